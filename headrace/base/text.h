@@ -1,0 +1,34 @@
+// Building strings from streamable values.
+#pragma once
+
+#include <sstream>
+#include <string>
+#include <string_view>
+
+namespace headrace {
+
+template <class... Parts>
+std::string concat(const Parts&... parts) {
+  std::ostringstream out;
+  (out << ... << parts);
+  return out.str();
+}
+
+template <class Range>
+std::string join(const Range& items, std::string_view separator = ", ") {
+  std::ostringstream out;
+  std::string_view gap;
+  for (const auto& item : items) {
+    out << gap << item;
+    gap = separator;
+  }
+  return out.str();
+}
+
+/// "1 stage", "2 stages".
+template <class Count>
+std::string counted(Count count, std::string_view noun) {
+  return concat(count, ' ', noun, count == 1 ? "" : noun.ends_with("ch") ? "es" : "s");
+}
+
+}  // namespace headrace

@@ -1,0 +1,49 @@
+// A schedule is data: for each rank, the actions it runs, in order.
+#pragma once
+
+#include <cstdint>
+#include <iosfwd>
+#include <string>
+#include <vector>
+
+namespace headrace {
+
+/// F, I, W, and B for I and W at once.
+enum class Pass : std::uint8_t { forward, input_gradient, weight_gradient, backward };
+
+struct Action {
+  int stage = 0;
+  Pass pass = Pass::forward;
+  int microbatch = 0;
+
+  bool operator==(const Action&) const = default;
+};
+
+/// Prints as PyTorch does: `2I0` is stage 2, I, micro-batch 0.
+std::ostream& operator<<(std::ostream& out, const Action& action);
+
+/// Always valid: the constructor runs the verifier.
+class Schedule {
+ public:
+  /// `rows[r]` is rank r's list. Throws `ArgumentError` naming the missing or repeated action,
+  /// the wrong order, or the cycle of a deadlock.
+  explicit Schedule(std::vector<std::vector<Action>> rows, std::string name = "custom");
+
+  [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] int ranks() const { return static_cast<int>(rows_.size()); }
+  [[nodiscard]] int stages() const { return static_cast<int>(placement_.size()); }
+  [[nodiscard]] int microbatches() const { return microbatches_; }
+  [[nodiscard]] int rank_of(int stage) const { return placement_.at(stage); }
+  [[nodiscard]] const std::vector<Action>& actions(int rank) const { return rows_.at(rank); }
+
+  /// PyTorch's compute-only format: a row per rank, a cell per action.
+  [[nodiscard]] std::string csv() const;
+
+ private:
+  std::string name_;
+  std::vector<std::vector<Action>> rows_;
+  std::vector<int> placement_;
+  int microbatches_ = 0;
+};
+
+}  // namespace headrace
