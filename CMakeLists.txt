@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.25)
+project(Headrace VERSION 0.1.0 LANGUAGES CXX)
+
+option(HEADRACE_CLI "Build the headrace command" ON)
+option(HEADRACE_PYTHON "Build the Python extension" OFF)
+option(HEADRACE_EXAMPLES "Build the examples" OFF)
+option(HEADRACE_TESTS "Build the C++ tests" OFF)
+
+list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
+include(Compiling)
+
+find_package(Threads REQUIRED)
+find_package(LibTorch 2.11 REQUIRED)
+
+add_subdirectory(headrace)
+if(HEADRACE_CLI)
+  add_subdirectory(cli)
+endif()
+if(HEADRACE_PYTHON)
+  add_subdirectory(python/bindings)
+endif()
+if(HEADRACE_EXAMPLES)
+  add_subdirectory(examples)
+endif()
+if(HEADRACE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+
+include(Installing)

@@ -1,0 +1,11 @@
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+if(NOT sources)
+  return()
+endif()
+
+find_package(CLI11 REQUIRED)
+find_package(nlohmann_json REQUIRED)
+
+add_executable(headrace_cli ${sources})
+target_link_libraries(headrace_cli PRIVATE headrace_core CLI11::CLI11 nlohmann_json::nlohmann_json)
+set_target_properties(headrace_cli PROPERTIES OUTPUT_NAME headrace)

@@ -1,0 +1,29 @@
+# What `cmake --install` and a wheel contain. A wheel's prefix is the Python package's folder.
+
+include(GNUInstallDirs)
+include(CMakePackageConfigHelpers)
+
+if(SKBUILD)
+  set(CMAKE_INSTALL_BINDIR "${SKBUILD_SCRIPTS_DIR}")
+  set(CMAKE_INSTALL_LIBDIR lib)
+  set_target_properties(headrace PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib")
+  set_target_properties(headrace_python PROPERTIES INSTALL_RPATH "$ORIGIN/lib;$ORIGIN/../torch/lib")
+  install(TARGETS headrace_python DESTINATION .)
+else()
+  set_target_properties(headrace PROPERTIES
+    INSTALL_RPATH "${LibTorch_LIBRARY_DIR}" BUILD_WITH_INSTALL_RPATH ON)
+endif()
+
+install(TARGETS headrace EXPORT HeadraceTargets INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
+install(DIRECTORY headrace TYPE INCLUDE FILES_MATCHING PATTERN "*.h")
+install(DIRECTORY "${PROJECT_BINARY_DIR}/generated/headrace" TYPE INCLUDE)
+if(TARGET headrace_cli)
+  install(TARGETS headrace_cli)
+endif()
+
+set(config_dir "${CMAKE_INSTALL_LIBDIR}/cmake/Headrace")
+configure_file(cmake/HeadraceConfig.cmake.in package/HeadraceConfig.cmake @ONLY)
+write_basic_package_version_file(package/HeadraceConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+install(EXPORT HeadraceTargets NAMESPACE Headrace:: DESTINATION "${config_dir}")
+install(DIRECTORY "${PROJECT_BINARY_DIR}/package/" DESTINATION "${config_dir}")
+install(FILES cmake/FindLibTorch.cmake DESTINATION "${config_dir}")

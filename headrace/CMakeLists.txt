@@ -1,0 +1,22 @@
+set(generated "${PROJECT_BINARY_DIR}/generated")
+configure_file(base/version.h.in "${generated}/headrace/base/version.h" @ONLY)
+
+# The layers without LibTorch. The command line and their own tests link them directly.
+add_library(headrace_core OBJECT)
+headrace_add_folders(headrace_core base schedule codegen)
+target_include_directories(headrace_core PUBLIC "${PROJECT_SOURCE_DIR}" "${generated}")
+target_link_libraries(headrace_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+
+add_library(headrace SHARED)
+add_library(Headrace::headrace ALIAS headrace)
+headrace_add_folders(headrace dispatch comm graph compile pipeline)
+target_compile_features(headrace PUBLIC cxx_std_20)
+target_include_directories(headrace PUBLIC
+  "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>" "$<BUILD_INTERFACE:${generated}>")
+target_link_libraries(headrace PUBLIC LibTorch::LibTorch PRIVATE $<BUILD_INTERFACE:headrace_core>)
+target_precompile_headers(headrace PRIVATE
+  <ATen/core/Tensor.h> <ATen/core/ivalue.h> <ATen/core/dispatch/Dispatcher.h>)
+
+# at::parallel_for is inline OpenMP. The flag is for compiling only: left unlinked, the calls bind to
+# the runtime that LibTorch loads, and the process never has a second pool of threads.
+target_compile_options(headrace PRIVATE -fopenmp)

@@ -1,0 +1,25 @@
+find_package(GTest CONFIG REQUIRED)
+find_package(nlohmann_json REQUIRED)
+
+function(headrace_add_tests target)
+  add_executable(${target})
+  headrace_add_folders(${target} ${ARGN})
+  target_link_libraries(${target} PRIVATE GTest::gmock GTest::gtest_main)
+  # Checking is quick and compiling is not.
+  target_compile_options(${target} PRIVATE -O0)
+  target_precompile_headers(${target} PRIVATE <gmock/gmock.h> <gtest/gtest.h>)
+  add_test(NAME ${target} COMMAND ${target} --gtest_brief=1)
+  set_tests_properties(${target} PROPERTIES
+    ENVIRONMENT "HEADRACE_CACHE=${PROJECT_BINARY_DIR}/kernel-cache" TIMEOUT 900)
+endfunction()
+
+headrace_add_tests(core_tests base schedule codegen)
+target_link_libraries(core_tests PRIVATE headrace_core nlohmann_json::nlohmann_json)
+
+file(GLOB sources CONFIGURE_DEPENDS support/*.cpp dispatch/*.cpp comm/*.cpp graph/*.cpp compile/*.cpp pipeline/*.cpp)
+if(NOT sources)
+  return()
+endif()
+headrace_add_tests(torch_tests support dispatch comm graph compile pipeline)
+target_link_libraries(torch_tests PRIVATE Headrace::headrace)
+target_precompile_headers(torch_tests PRIVATE <torch/nn.h>)
