@@ -1,0 +1,55 @@
+# Every target sets up what it needs. CONTRIBUTING.md describes them.
+
+PYTHON ?= python3
+BIN := .venv/bin
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
+
+# The path reaches the shell through the environment, so it may hold any character.
+unexport TEXT
+export DEMO_TEXT := $(value TEXT)
+
+.PHONY: build demo test lint format bench clean packages
+.NOTPARALLEL:
+
+build: .venv/dev.installed packages build/dev/build.ninja
+	$(BIN)/cmake --build --preset dev
+	@ln -sfr build/dev/cli/headrace $(BIN)/headrace
+	@ln -sfr build/dev/python/bindings/_C.so python/headrace/_C.so
+	@for site in .venv/lib/python*/site-packages; do realpath python > $$site/headrace.pth; done
+
+demo: build/release/build.ninja
+	$(BIN)/cmake --build --preset release --target train_gpt
+	@build/release/examples/train_gpt $(if $(DEMO_TEXT),"$$DEMO_TEXT",README.md CONTRIBUTING.md docs/*.md)
+
+test: build
+	$(BIN)/ctest --preset dev
+	HEADRACE_CACHE="$$PWD/build/dev/kernel-cache" $(BIN)/python -m pytest
+
+lint: .venv/dev.installed packages
+	$(BIN)/python tools/lint.py $(ONLY)
+
+format: .venv/dev.installed
+	$(BIN)/python tools/lint.py --format $(ONLY)
+
+bench: build
+	$(BIN)/python bench/pipeline.py $(ARGS)
+
+clean:
+	rm -rf build python/headrace/_C.so $(BIN)/headrace
+
+packages: .venv/build.installed
+	@tools/install_packages.sh
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/build.installed: requirements/build.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet -r $<
+	@touch $@
+
+.venv/dev.installed: requirements/dev.txt .venv/build.installed
+	$(BIN)/pip install --quiet -r requirements/build.txt -r $<
+	@touch $@
+
+build/%/build.ninja: CMakePresets.json .venv/build.installed
+	$(BIN)/cmake --preset $* --fresh
