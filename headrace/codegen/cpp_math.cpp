@@ -1,0 +1,215 @@
+// Vector mathematics for generated C++: the hot f32 functions inline, the rest from the C library.
+//
+// The polynomials minimise the largest relative error of the function that they serve. They were
+// fitted in double precision on 1000 Chebyshev nodes by Lawson's reweighted least squares, rounding
+// one coefficient at a time to f32, lowest first, and refitting the others.
+#include "headrace/codegen/cpp_math.h"
+
+#include <string>
+#include <string_view>
+
+#include "headrace/base/text.h"
+
+namespace headrace::codegen {
+namespace {
+
+constexpr std::string_view kAbs = R"(
+INLINE f32 abs(f32 x) { return (f32)((i32)x & __INT32_MAX__); }
+INLINE f64_half abs(f64_half x) { return (f64_half)((boolean_half)x & __INT64_MAX__); }
+)";
+
+// Equal values can differ only in the sign of zero, and -0 counts as the smaller.
+constexpr std::string_view kMaximum = R"(
+template <class V> INLINE V maximum(V a, V b) {
+  typedef decltype(a < b) Bits;
+  return (V)(((Bits)(a > b ? a : b) & (Bits)(b > a ? b : a)) | (a != a) | (b != b));
+}
+)";
+
+constexpr std::string_view kMinimum = R"(
+template <class V> INLINE V minimum(V a, V b) {
+  typedef decltype(a < b) Bits;
+  return (V)((Bits)(a < b ? a : b) | (Bits)(b < a ? b : a));
+}
+)";
+
+// Vector extensions have no square root and no fused multiply-add, and the headers that do take
+// longer to parse than a batch of kernels takes to build.
+constexpr std::string_view kSqrt = R"(
+#if defined(__AVX__)
+INLINE f32 sqrt(f32 x) { asm("vsqrtps %0, %0" : "+v"(x)); return x; }
+INLINE f64_half sqrt(f64_half x) { asm("vsqrtpd %0, %0" : "+v"(x)); return x; }
+#elif defined(__SSE2__)
+INLINE f32 sqrt(f32 x) { asm("sqrtps %0, %0" : "+x"(x)); return x; }
+INLINE f64_half sqrt(f64_half x) { asm("sqrtpd %0, %0" : "+x"(x)); return x; }
+#elif defined(__aarch64__)
+INLINE f32 sqrt(f32 x) { asm("fsqrt %0.4s, %0.4s" : "+w"(x)); return x; }
+INLINE f64_half sqrt(f64_half x) { asm("fsqrt %0.2d, %0.2d" : "+w"(x)); return x; }
+#else
+INLINE f32 sqrt(f32 x) { for (int i = 0; i < lanes; ++i) x[i] = __builtin_sqrtf(x[i]); return x; }
+INLINE f64_half sqrt(f64_half x) { return f64_half{__builtin_sqrt(x[0]), __builtin_sqrt(x[1])}; }
+#endif
+)";
+
+constexpr std::string_view kMultiplyAdd = R"(
+INLINE f32 multiply_add(f32 a, f32 b, f32 c) {
+#if defined(__FMA__) && defined(__clang__)
+  asm("vfmadd213ps %2, %1, %0" : "+v"(a) : "v"(b), "v"(c));
+  return a;
+#elif defined(__FMA__)
+  asm("vfmadd213ps %2, %1, %0" : "+v"(a) : "v"(b), "vm"(c));
+  return a;
+#elif defined(__aarch64__)
+  asm("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));
+  return c;
+#else
+  return a * b + c;
+#endif
+}
+)";
+
+// Coefficients come lowest first.
+constexpr std::string_view kPolynomial = R"(
+INLINE f32 polynomial(f32, float only) { return splat(only); }
+template <class... Rest> INLINE f32 polynomial(f32 x, float first, Rest... rest) {
+  return multiply_add(polynomial(x, rest...), x, splat(first));
+}
+)";
+
+// For a magnitude whose sign bit is clear.
+constexpr std::string_view kWithSign = R"(
+INLINE f32 with_sign(f32 magnitude, f32 x) { return (f32)((u32)magnitude | ((u32)x & 1u << 31)); }
+)";
+
+// Keeps NaN.
+constexpr std::string_view kAtMost = R"(
+INLINE f32 at_most(f32 x, float limit) { return splat(limit) < x ? splat(limit) : x; }
+)";
+
+// e^x = 2^n (1 + fraction), for x = n ln 2 + r. Adding 1.5 * 2^23 rounds to an integer and leaves
+// it in the low bits. ln 2 comes in two parts, the first so short that n times it is exact.
+// The polynomial is (e^r - 1 - r) / r^2 on |r| <= ln 2 / 2.
+constexpr std::string_view kSplitExp = R"(
+struct SplitExp { i32 n; f32 fraction; };
+INLINE SplitExp split_exp(f32 x) {
+  const f32 shift = splat(0x1.8p23f);
+  const f32 shifted = multiply_add(x, splat(1.44269504f), shift);
+  const f32 n = shifted - shift;
+  const f32 r = multiply_add(n, splat(-1.42860682e-6f), multiply_add(n, splat(-0x1.62e4p-1f), x));
+  const f32 p = polynomial(r, 0.49999997f, 0.166665465f, 0.0416674353f, 0.00836625881f,
+                           0.00138706458f);
+  return {(i32)((u32)shifted - (u32)shift), multiply_add(p, r * r, r)};
+}
+INLINE f32 power_of_two(i32 n) { return (f32)(((u32)n + 127) << 23); }
+)";
+
+// For |x| < 80. It does not keep the sign of zero.
+constexpr std::string_view kBoundedExpm1 = R"(
+INLINE f32 bounded_expm1(f32 x) {
+  const SplitExp e = split_exp(x);
+  const f32 scale = power_of_two(e.n);
+  return multiply_add(e.fraction, scale, scale - 1);
+}
+)";
+
+// Scaling twice reaches infinity and the denormals with one rounding. Lanes whose result is zero,
+// as under an attention mask, are not computed: underflow is slow on many processors.
+constexpr std::string_view kExp = R"(
+INLINE f32 exp(f32 x) {
+  const i32 kept = ~(x < -104.0f);
+  const SplitExp e = split_exp((f32)((i32)at_most(x, 89) & kept));
+  const i32 half = e.n >> 1;
+  return (f32)((i32)((e.fraction + 1) * power_of_two(half) * power_of_two(e.n - half)) & kept);
+}
+)";
+
+constexpr std::string_view kTanh = R"(
+INLINE f32 tanh(f32 x) {
+  const f32 t = bounded_expm1(at_most(abs(x + x), 20));
+  return with_sign(t / (t + 2), x);
+}
+)";
+
+// erf a = 1 - e^(a p - a), which needs no branch between small and large a. The polynomial p is
+// ln(erfc a) / a + 1 on [0, 4], past which erf rounds to 1.
+constexpr std::string_view kErf = R"(
+INLINE f32 erf(f32 x) {
+  const f32 a = at_most(abs(x), 4);
+  const f32 p = polynomial(a, -0.128379211f, -0.63661623f, -0.102817386f, 0.0193335395f,
+                           -0.000227033815f, -0.00123286294f, 0.000373030751f, -3.94339186e-5f);
+  return with_sign(abs(bounded_expm1(multiply_add(p, a, -a))), x);
+}
+)";
+
+// The exponent is never positive, so nothing overflows, and stops at -40, where the result is
+// already 1, so a large x makes no denormal.
+constexpr std::string_view kSigmoid = R"(
+template <class V> INLINE V sigmoid(V x) {
+  const V e = exp(-abs(x > 40 ? V{} + 40 : x));
+  return (x < 0 ? e : V{} + 1) / (e + 1);
+}
+)";
+
+// Defines `name` by glibc's libmvec from release 2.`since` on, and otherwise lane by lane.
+constexpr std::string_view kFromLibrary = R"(
+#if VECTOR_BYTES == 64
+#define MVEC_f32 "_ZGVeN16v_"
+#define MVEC_f64_half "_ZGVeN8v_"
+#elif VECTOR_BYTES == 32
+#define MVEC_f32 "_ZGVdN8v_"
+#define MVEC_f64_half "_ZGVdN4v_"
+#else
+#define MVEC_f32 "_ZGVbN4v_"
+#define MVEC_f64_half "_ZGVbN2v_"
+#endif
+#if defined(__x86_64__) && defined(__GLIBC__)
+constexpr int libmvec_release = __GLIBC_MINOR__;
+#else
+constexpr int libmvec_release = 0;
+#endif
+#define FROM_LIBRARY(V, name, symbol, since)                              \
+  extern "C" V vector_##symbol(V) asm(MVEC_##V #symbol) __attribute__((const)); \
+  INLINE V name(V x) {                                                    \
+    if constexpr (libmvec_release >= since) return vector_##symbol(x);    \
+    for (unsigned i = 0; i < sizeof x / sizeof x[0]; ++i) x[i] = __builtin_##symbol(x[i]); \
+    return x;                                                             \
+  }
+)";
+
+std::string f64_from_library(std::string_view name, int since) {
+  return concat("FROM_LIBRARY(f64_half, ", name, ", ", name, ", ", since, ")\n");
+}
+
+PreludePiece from_library(std::string_view name, int since) {
+  return {name, concat("FROM_LIBRARY(f32, ", name, ", ", name, "f, ", since, ")\n",
+                       f64_from_library(name, since))};
+}
+
+}  // namespace
+
+std::vector<PreludePiece> cpp_math_pieces() {
+  return {
+      {"abs", std::string(kAbs)},
+      {"maximum", std::string(kMaximum)},
+      {"minimum", std::string(kMinimum)},
+      {"sqrt", std::string(kSqrt)},
+      {"multiply_add", std::string(kMultiplyAdd)},
+      {"polynomial", std::string(kPolynomial)},
+      {"with_sign", std::string(kWithSign)},
+      {"at_most", std::string(kAtMost)},
+      {"split_exp", std::string(kSplitExp)},
+      {"bounded_expm1", std::string(kBoundedExpm1)},
+      {"FROM_LIBRARY", std::string(kFromLibrary)},
+      {"exp", concat(kExp, f64_from_library("exp", 22))},
+      {"tanh", concat(kTanh, f64_from_library("tanh", 35))},
+      {"erf", concat(kErf, f64_from_library("erf", 35))},
+      {"sigmoid", std::string(kSigmoid)},
+      from_library("expm1", 35),
+      from_library("log", 22),
+      from_library("log1p", 35),
+      from_library("sin", 22),
+      from_library("cos", 22),
+  };
+}
+
+}  // namespace headrace::codegen
