@@ -23,3 +23,5 @@ endif()
 headrace_add_tests(torch_tests support dispatch comm graph compile pipeline)
 target_link_libraries(torch_tests PRIVATE Headrace::headrace)
 target_precompile_headers(torch_tests PRIVATE <torch/nn.h>)
+# Even precompiled, torch::nn costs each translation unit many seconds of template instantiation.
+set_target_properties(torch_tests PROPERTIES UNITY_BUILD ON)
