@@ -32,8 +32,12 @@ struct Costs {
 /// Equal stages that together cost `ranks` times `share`.
 Costs even_costs(int ranks, int stages, const StageCost& share = {}, double latency = 0);
 
-/// Throws `ArgumentError`, in the name of `call`, for a negative or non-finite cost.
+/// Throws `ArgumentError`, in the name of `call`, unless `is_cost` holds throughout and each
+/// `kept_for_w` is a fraction.
 void check_costs(std::string_view call, const Costs& costs);
+
+/// From 0 to 1e100, so that sums and squares stay finite.
+bool is_cost(double value);
 
 /// `amount <= limit`, forgiving the rounding of long sums.
 bool within(double amount, double limit);

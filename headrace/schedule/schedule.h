@@ -11,6 +11,9 @@ namespace headrace {
 /// F, I, W, and B for I and W at once.
 enum class Pass : std::uint8_t { forward, input_gradient, weight_gradient, backward };
 
+/// 'F', 'I', 'W' or 'B'.
+char letter(Pass pass);
+
 struct Action {
   int stage = 0;
   Pass pass = Pass::forward;
@@ -35,6 +38,9 @@ class Schedule {
   [[nodiscard]] int microbatches() const { return microbatches_; }
   [[nodiscard]] int rank_of(int stage) const { return placement_.at(stage); }
   [[nodiscard]] const std::vector<Action>& actions(int rank) const { return rows_.at(rank); }
+  [[nodiscard]] const std::vector<std::vector<Action>>& rows() const { return rows_; }
+  /// The rank of each stage.
+  [[nodiscard]] const std::vector<int>& placement() const { return placement_; }
 
   /// PyTorch's compute-only format: a row per rank, a cell per action.
   [[nodiscard]] std::string csv() const;

@@ -1,0 +1,17 @@
+// The largest schedule that is accepted, so that a mistyped size fails at once.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+namespace headrace::schedule {
+
+inline constexpr std::int64_t kMaxStages = 65'536;
+/// Stages times micro-batches.
+inline constexpr std::int64_t kMaxForwards = 4'194'304;
+
+/// Throws `ArgumentError`, in the name of `call`, unless the sizes are positive, give each rank a
+/// stage and are within the limits.
+void check_sizes(std::string_view call, int ranks, std::int64_t stages, std::int64_t microbatches);
+
+}  // namespace headrace::schedule

@@ -1,0 +1,18 @@
+// Proves that rows of actions do all of a step's work once and cannot deadlock.
+#pragma once
+
+#include "headrace/schedule/placement.h"
+#include "headrace/schedule/walk.h"
+
+namespace headrace::schedule {
+
+struct Shape {
+  Placement placement;
+  int microbatches = 0;
+};
+
+/// Each stage must stay on one rank and run, for each micro-batch, F and then either B, or I and
+/// then W. Sends never block. Takes linear time. Throws `ArgumentError` naming the first fault.
+Shape verify(const Rows& rows);
+
+}  // namespace headrace::schedule
