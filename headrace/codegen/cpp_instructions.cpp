@@ -21,7 +21,7 @@ struct Spelling {
 
 constexpr std::array<Spelling, kOpcodeCount> kSpellings{{
     {Opcode::load, "splat(*inN)", true},
-    {Opcode::scalar, "to_V(splat(scalars[N]))", true},
+    {Opcode::scalar, "to_V(scalars[N])", true},
     {Opcode::cast, "to_V(A)", true},
     {Opcode::neg, "-A"},
     {Opcode::abs, "abs(A)"},

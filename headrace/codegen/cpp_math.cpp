@@ -1,8 +1,8 @@
-// Vector mathematics for generated C++: the hot f32 functions inline, the rest from the C library.
+// Vector mathematics for generated C++.
 //
-// The polynomials minimise the largest relative error of the function that they serve. They were
-// fitted in double precision on 1000 Chebyshev nodes by Lawson's reweighted least squares, rounding
-// one coefficient at a time to f32, lowest first, and refitting the others.
+// Functions come from the C library, but for three in f32 that are faster inline: libmvec's tanh
+// takes nearly twice as long, and its exp, which sigmoid would also call, takes over ten times as
+// long once a lane is out of range, as masked attention scores are.
 #include "headrace/codegen/cpp_math.h"
 
 #include <string>
@@ -68,19 +68,6 @@ INLINE f32 multiply_add(f32 a, f32 b, f32 c) {
 }
 )";
 
-// Coefficients come lowest first.
-constexpr std::string_view kPolynomial = R"(
-INLINE f32 polynomial(f32, float only) { return splat(only); }
-template <class... Rest> INLINE f32 polynomial(f32 x, float first, Rest... rest) {
-  return multiply_add(polynomial(x, rest...), x, splat(first));
-}
-)";
-
-// For a magnitude whose sign bit is clear.
-constexpr std::string_view kWithSign = R"(
-INLINE f32 with_sign(f32 magnitude, f32 x) { return (f32)((u32)magnitude | ((u32)x & 1u << 31)); }
-)";
-
 // Keeps NaN.
 constexpr std::string_view kAtMost = R"(
 INLINE f32 at_most(f32 x, float limit) { return splat(limit) < x ? splat(limit) : x; }
@@ -88,7 +75,10 @@ INLINE f32 at_most(f32 x, float limit) { return splat(limit) < x ? splat(limit) 
 
 // e^x = 2^n (1 + fraction), for x = n ln 2 + r. Adding 1.5 * 2^23 rounds to an integer and leaves
 // it in the low bits. ln 2 comes in two parts, the first so short that n times it is exact.
-// The polynomial is (e^r - 1 - r) / r^2 on |r| <= ln 2 / 2.
+//
+// p is (e^r - 1 - r) / r^2 on |r| <= ln 2 / 2, fitted for the least worst relative error of e^r - 1
+// (2^-26) by Lawson's reweighted least squares on 1000 Chebyshev nodes. The coefficients were
+// rounded to f32 one at a time, lowest first, and the others refitted after each.
 constexpr std::string_view kSplitExp = R"(
 struct SplitExp { i32 n; f32 fraction; };
 INLINE SplitExp split_exp(f32 x) {
@@ -96,20 +86,13 @@ INLINE SplitExp split_exp(f32 x) {
   const f32 shifted = multiply_add(x, splat(1.44269504f), shift);
   const f32 n = shifted - shift;
   const f32 r = multiply_add(n, splat(-1.42860682e-6f), multiply_add(n, splat(-0x1.62e4p-1f), x));
-  const f32 p = polynomial(r, 0.49999997f, 0.166665465f, 0.0416674353f, 0.00836625881f,
-                           0.00138706458f);
+  f32 p = multiply_add(splat(0.00138706458f), r, splat(0.00836625881f));
+  p = multiply_add(p, r, splat(0.0416674353f));
+  p = multiply_add(p, r, splat(0.166665465f));
+  p = multiply_add(p, r, splat(0.49999997f));
   return {(i32)((u32)shifted - (u32)shift), multiply_add(p, r * r, r)};
 }
 INLINE f32 power_of_two(i32 n) { return (f32)(((u32)n + 127) << 23); }
-)";
-
-// For |x| < 80. It does not keep the sign of zero.
-constexpr std::string_view kBoundedExpm1 = R"(
-INLINE f32 bounded_expm1(f32 x) {
-  const SplitExp e = split_exp(x);
-  const f32 scale = power_of_two(e.n);
-  return multiply_add(e.fraction, scale, scale - 1);
-}
 )";
 
 // Scaling twice reaches infinity and the denormals with one rounding. Lanes whose result is zero,
@@ -123,30 +106,28 @@ INLINE f32 exp(f32 x) {
 }
 )";
 
+// tanh |x| = t / (t + 2) for t = e^(2|x|) - 1, which keeps its relative accuracy near zero.
 constexpr std::string_view kTanh = R"(
 INLINE f32 tanh(f32 x) {
-  const f32 t = bounded_expm1(at_most(abs(x + x), 20));
-  return with_sign(t / (t + 2), x);
+  const SplitExp e = split_exp(at_most(abs(x + x), 20));
+  const f32 scale = power_of_two(e.n);
+  const f32 t = multiply_add(e.fraction, scale, scale - 1);
+  return (f32)((u32)(t / (t + 2)) | ((u32)x & 0x80000000));
 }
 )";
 
-// erf a = 1 - e^(a p - a), which needs no branch between small and large a. The polynomial p is
-// ln(erfc a) / a + 1 on [0, 4], past which erf rounds to 1.
-constexpr std::string_view kErf = R"(
-INLINE f32 erf(f32 x) {
-  const f32 a = at_most(abs(x), 4);
-  const f32 p = polynomial(a, -0.128379211f, -0.63661623f, -0.102817386f, 0.0193335395f,
-                           -0.000227033815f, -0.00123286294f, 0.000373030751f, -3.94339186e-5f);
-  return with_sign(abs(bounded_expm1(multiply_add(p, a, -a))), x);
-}
-)";
-
-// The exponent is never positive, so nothing overflows, and stops at -40, where the result is
-// already 1, so a large x makes no denormal.
+// For f32, 1 / (1 + e^-x) with both sides scaled by 2^-32, so that e^-x cannot overflow while the
+// result is still a denormal. As in exp, a result of zero is not reached by underflow.
 constexpr std::string_view kSigmoid = R"(
-template <class V> INLINE V sigmoid(V x) {
-  const V e = exp(-abs(x > 40 ? V{} + 40 : x));
-  return (x < 0 ? e : V{} + 1) / (e + 1);
+INLINE f32 sigmoid(f32 x) {
+  const f32 one = splat(0x1p-32f);
+  const SplitExp e = split_exp(at_most(-at_most(x, 20), 104));
+  const f32 scale = power_of_two(e.n - 32);
+  return (x < -104.0f ? f32{} : one) / multiply_add(e.fraction, scale, scale + one);
+}
+INLINE f64_half sigmoid(f64_half x) {
+  const f64_half e = exp(-abs(x > 40 ? f64_half{} + 40 : x));
+  return (x < 0 ? e : f64_half{} + 1) / (e + 1);
 }
 )";
 
@@ -194,16 +175,13 @@ std::vector<PreludePiece> cpp_math_pieces() {
       {"minimum", std::string(kMinimum)},
       {"sqrt", std::string(kSqrt)},
       {"multiply_add", std::string(kMultiplyAdd)},
-      {"polynomial", std::string(kPolynomial)},
-      {"with_sign", std::string(kWithSign)},
       {"at_most", std::string(kAtMost)},
       {"split_exp", std::string(kSplitExp)},
-      {"bounded_expm1", std::string(kBoundedExpm1)},
       {"FROM_LIBRARY", std::string(kFromLibrary)},
       {"exp", concat(kExp, f64_from_library("exp", 22))},
       {"tanh", concat(kTanh, f64_from_library("tanh", 35))},
-      {"erf", concat(kErf, f64_from_library("erf", 35))},
       {"sigmoid", std::string(kSigmoid)},
+      from_library("erf", 35),
       from_library("expm1", 35),
       from_library("log", 22),
       from_library("log1p", 35),

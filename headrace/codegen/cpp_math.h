@@ -1,4 +1,4 @@
-// Vector mathematics for generated C++.
+// The mathematical functions of the C++ prelude.
 #pragma once
 
 #include <vector>

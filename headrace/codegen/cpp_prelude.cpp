@@ -69,6 +69,7 @@ template <class Half> INLINE boolean narrow(Half low, Half high) {
 )";
 
 constexpr std::string_view kToF32 = R"(
+INLINE f32 to_f32(double x) { return splat((float)x); }
 INLINE f32 to_f32(f32 x) { return x; }
 INLINE f32 to_f32(boolean x) { return (f32)(x & (i32)splat(1.0f)); }
 INLINE f32 to_f32(f64 x) {
@@ -79,6 +80,7 @@ INLINE f32 to_f32(f64 x) {
 )";
 
 constexpr std::string_view kToF64 = R"(
+INLINE f64 to_f64(double x) { return splat(x); }
 INLINE f64 to_f64(f64 x) { return x; }
 INLINE f64 to_f64(f32 x) {
   typedef VECTOR_OF(double, lanes) Wide;
@@ -91,6 +93,7 @@ INLINE f64 to_f64(boolean x) { return to_f64(to_f32(x)); }
 )";
 
 constexpr std::string_view kToBoolean = R"(
+INLINE boolean to_boolean(double x) { return splat((byte)(x != 0)); }
 INLINE boolean to_boolean(boolean x) { return x; }
 INLINE boolean to_boolean(f32 x) { return x != 0; }
 INLINE boolean to_boolean(f64 x) { return narrow(x.low != 0, x.high != 0); }
@@ -123,7 +126,8 @@ INLINE void store(byte* p, boolean x) {
 }
 )";
 
-// Spare lanes repeat the last element, so they take no slow path that the data does not.
+// Spare lanes, here and in a tail, repeat an element, so they take no slow path that the data does
+// not.
 constexpr std::string_view kGather = R"(
 template <class V, class T> INLINE V read_lanes(const T* p, i64 stride, i64 count, int first) {
   constexpr int size = sizeof(V) / sizeof(V{}[0]);
@@ -150,8 +154,26 @@ template <class T> OUTLINE auto gather_tail(const T* p, i64 stride, i64 count) {
 }
 )";
 
+constexpr std::string_view kFirstLanes = R"(
+#if VECTOR_BYTES == 64
+INLINE unsigned short first_lanes(i64 count) { return (1 << count) - 1; }
+#elif VECTOR_BYTES == 32
+INLINE boolean first_lanes(i64 count) { return i32{0, 1, 2, 3, 4, 5, 6, 7} < (int)count; }
+#endif
+)";
+
 constexpr std::string_view kLoadTail = R"(
 template <class T> OUTLINE auto load_tail(const T* p, i64 count) { return gather(p, 1, count); }
+#if VECTOR_BYTES == 64
+INLINE f32 load_tail(const float* p, i64 count) {
+  return __builtin_ia32_loadups512_mask(p, splat(*p), first_lanes(count));
+}
+#elif VECTOR_BYTES == 32
+INLINE f32 load_tail(const float* p, i64 count) {
+  const boolean mask = first_lanes(count);
+  return mask ? __builtin_ia32_maskloadps256((const f32*)p, mask) : splat(*p);
+}
+#endif
 )";
 
 constexpr std::string_view kStoreTail = R"(
@@ -164,16 +186,32 @@ template <class T, class V> OUTLINE void store_tail(T* p, V x, i64 count) {
     p[i] = values[i];
   }
 }
+#if VECTOR_BYTES == 64
+INLINE void store_tail(float* p, f32 x, i64 count) {
+  __builtin_ia32_storeups512_mask(p, x, first_lanes(count));
+}
+#elif VECTOR_BYTES == 32
+INLINE void store_tail(float* p, f32 x, i64 count) {
+  __builtin_ia32_maskstoreps256((f32*)p, first_lanes(count), x);
+}
+#endif
 )";
 
 std::vector<PreludePiece> all_prelude_pieces() {
   std::vector<PreludePiece> pieces{
-      {"splat", std::string(kSplat)},        {"widen", std::string(kWiden)},
-      {"narrow", std::string(kNarrow)},      {"to_f32", std::string(kToF32)},
-      {"to_f64", std::string(kToF64)},       {"to_boolean", std::string(kToBoolean)},
-      {"load", std::string(kLoad)},          {"store", std::string(kStore)},
-      {"gather", std::string(kGather)},      {"gather_tail", std::string(kGatherTail)},
-      {"load_tail", std::string(kLoadTail)}, {"store_tail", std::string(kStoreTail)},
+      {"splat", std::string(kSplat)},
+      {"widen", std::string(kWiden)},
+      {"narrow", std::string(kNarrow)},
+      {"to_f32", std::string(kToF32)},
+      {"to_f64", std::string(kToF64)},
+      {"to_boolean", std::string(kToBoolean)},
+      {"load", std::string(kLoad)},
+      {"store", std::string(kStore)},
+      {"gather", std::string(kGather)},
+      {"gather_tail", std::string(kGatherTail)},
+      {"first_lanes", std::string(kFirstLanes)},
+      {"load_tail", std::string(kLoadTail)},
+      {"store_tail", std::string(kStoreTail)},
   };
   std::ranges::move(cpp_math_pieces(), std::back_inserter(pieces));
   return pieces;
