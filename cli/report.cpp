@@ -28,9 +28,11 @@ const char* objective_name(schedule::Objective objective) {
 Json row_json(const std::vector<Action>& actions, const schedule::RankTimeline& timeline) {
   Json row = Json::array();
   for (size_t index = 0; index < actions.size(); ++index) {
-    row.push_back({{"action", concat(actions[index])},
-                   {"start", timeline.intervals[index].start},
-                   {"end", timeline.intervals[index].end}});
+    row.push_back({
+        {"action", concat(actions[index])},
+        {"start", timeline.intervals[index].start},
+        {"end", timeline.intervals[index].end},
+    });
   }
   return row;
 }
@@ -54,16 +56,18 @@ std::string text_report(const TimedSchedule& timed, schedule::Objective objectiv
 
 std::string json_report(const TimedSchedule& timed, schedule::Objective objective) {
   const auto& [plan, timeline] = timed;
-  Json report{{"name", plan.name()},
-              {"ranks", plan.ranks()},
-              {"stages", plan.stages()},
-              {"microbatches", plan.microbatches()},
-              {"placement", plan.placement()},
-              {"objective", objective_name(objective)},
-              {"step", timeline.step},
-              {"span", timeline.span},
-              {"bubble", timeline.bubble(objective)},
-              {"peak_memory", timeline.peak_memory}};
+  Json report{
+      {"name", plan.name()},
+      {"ranks", plan.ranks()},
+      {"stages", plan.stages()},
+      {"microbatches", plan.microbatches()},
+      {"placement", plan.placement()},
+      {"objective", objective_name(objective)},
+      {"step", timeline.step},
+      {"span", timeline.span},
+      {"bubble", timeline.bubble(objective)},
+      {"peak_memory", timeline.peak_memory},
+  };
   for (int rank = 0; rank < plan.ranks(); ++rank) {
     report["timeline"].push_back(row_json(plan.actions(rank), timeline.ranks[rank]));
   }

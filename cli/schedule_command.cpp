@@ -41,10 +41,12 @@ schedule::Costs requested_costs(const ScheduleRequest& request, int stages_per_r
                         "\" but must be F,I,W or F,I,W,LATENCY, each a number from 0 to 1e100, ",
                         "as in --cost 2,2,1,0.1.");
   }
-  const schedule::StageCost share{.forward = cost[0],
-                                  .input_gradient = cost[1],
-                                  .weight_gradient = cost[2],
-                                  .kept_for_w = request.kept_for_w};
+  const schedule::StageCost share{
+      .forward = cost[0],
+      .input_gradient = cost[1],
+      .weight_gradient = cost[2],
+      .kept_for_w = request.kept_for_w,
+  };
   return schedule::even_costs(request.ranks, static_cast<int>(stages), share,
                               cost.size() == 4 ? cost[3] : 0);
 }

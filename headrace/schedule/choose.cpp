@@ -66,8 +66,12 @@ std::vector<Placement> candidate_placements(int ranks, const Costs& costs) {
     times.push_back(stage.time(Pass::forward) + stage.time(Pass::backward));
     memories.push_back(stage.memory);
   }
-  return {looped_placement(ranks, stages), consecutive_placement(ranks, memories),
-          consecutive_placement(ranks, times), zigzag_placement(ranks, stages)};
+  return {
+      looped_placement(ranks, stages),
+      consecutive_placement(ranks, memories),
+      consecutive_placement(ranks, times),
+      zigzag_placement(ranks, stages),
+  };
 }
 
 std::optional<Schedule> best_named(int ranks, int microbatches, const Costs& costs, double memory,

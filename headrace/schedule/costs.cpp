@@ -12,10 +12,12 @@ namespace {
 constexpr std::string_view kCostRule = " but must be from 0 to 1e100.";
 
 void check_stage_cost(std::string_view call, size_t stage, const StageCost& cost) {
-  for (const auto& [name, value] : {std::pair{"forward", cost.forward},
-                                    {"input_gradient", cost.input_gradient},
-                                    {"weight_gradient", cost.weight_gradient},
-                                    {"memory", cost.memory}}) {
+  for (const auto& [name, value] : {
+           std::pair{"forward", cost.forward},
+           {"input_gradient", cost.input_gradient},
+           {"weight_gradient", cost.weight_gradient},
+           {"memory", cost.memory},
+       }) {
     if (!is_cost(value)) {
       fail<ArgumentError>(call, ": the ", name, " cost of stage ", stage, " is ", value, kCostRule);
     }
@@ -57,11 +59,13 @@ double StageCost::memory_change(Pass pass) const {
 Costs even_costs(int ranks, int stages, const StageCost& share, double latency) {
   check_sizes("even_costs", ranks, stages, 1);
   const double part = static_cast<double>(ranks) / stages;
-  const StageCost stage{.forward = share.forward * part,
-                        .input_gradient = share.input_gradient * part,
-                        .weight_gradient = share.weight_gradient * part,
-                        .memory = share.memory * part,
-                        .kept_for_w = share.kept_for_w};
+  const StageCost stage{
+      .forward = share.forward * part,
+      .input_gradient = share.input_gradient * part,
+      .weight_gradient = share.weight_gradient * part,
+      .memory = share.memory * part,
+      .kept_for_w = share.kept_for_w,
+  };
   return {.stages = std::vector(stages, stage), .latency = latency};
 }
 

@@ -58,7 +58,11 @@ struct Family {
 constexpr std::array kFamilies{
     Family{.name = "gpipe", .stages_per_rank = 1, .place = looped_placement, .order = gpipe_rows},
     Family{
-        .name = "1f1b", .stages_per_rank = 1, .place = looped_placement, .order = one_f_one_b_rows},
+        .name = "1f1b",
+        .stages_per_rank = 1,
+        .place = looped_placement,
+        .order = one_f_one_b_rows,
+    },
     Family{.name = "zb-h1", .stages_per_rank = 1, .place = looped_placement, .order = zb_h1_rows},
     Family{.name = "zb-v", .stages_per_rank = 2, .place = zigzag_placement, .order = zb_v_rows},
 };

@@ -45,8 +45,10 @@ Shape measure_rows(const Rows& rows) {
   }
   // More rows than stages is left to `place_stages`, which can name the stage that they share.
   check_sizes("Schedule", 1, stages, microbatches);
-  return {.placement = Placement(stages, kUnplaced),
-          .microbatches = static_cast<int>(microbatches)};
+  return {
+      .placement = Placement(stages, kUnplaced),
+      .microbatches = static_cast<int>(microbatches),
+  };
 }
 
 void place_stages(const Rows& rows, Placement& placement) {

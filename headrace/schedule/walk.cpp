@@ -13,9 +13,11 @@ std::optional<Action> downstream(const Action& action, int hops, int stages) {
   if (action.pass == Pass::weight_gradient || stage < 0 || stage >= stages) {
     return std::nullopt;
   }
-  return Action{.stage = stage,
-                .pass = forward ? Pass::forward : Pass::input_gradient,
-                .microbatch = action.microbatch};
+  return Action{
+      .stage = stage,
+      .pass = forward ? Pass::forward : Pass::input_gradient,
+      .microbatch = action.microbatch,
+  };
 }
 
 }  // namespace
