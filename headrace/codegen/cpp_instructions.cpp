@@ -19,7 +19,7 @@ struct Spelling {
   bool whole = false;
 };
 
-constexpr std::array<Spelling, kOpcodeCount> kSpellings{{
+constexpr auto kSpellings = std::to_array<Spelling>({
     {Opcode::load, "splat(*inN)", true},
     {Opcode::scalar, "to_V(scalars[N])", true},
     {Opcode::cast, "to_V(A)", true},
@@ -49,7 +49,7 @@ constexpr std::array<Spelling, kOpcodeCount> kSpellings{{
     {Opcode::logical_and, "A & B"},
     {Opcode::logical_or, "A | B"},
     {Opcode::select, "A ? B : C"},
-}};
+});
 static_assert(lists_every_opcode(kSpellings));
 
 Type type_of_value(const Loop& loop, int value) {

@@ -162,8 +162,11 @@ std::string f64_from_library(std::string_view name, int since) {
 }
 
 PreludePiece from_library(std::string_view name, int since) {
-  return {name, concat("FROM_LIBRARY(f32, ", name, ", ", name, "f, ", since, ")\n",
-                       f64_from_library(name, since))};
+  return {
+      name,
+      concat("FROM_LIBRARY(f32, ", name, ", ", name, "f, ", since, ")\n",
+             f64_from_library(name, since)),
+  };
 }
 
 }  // namespace

@@ -45,9 +45,10 @@ void make_private_folders(const std::filesystem::path& folder) {
 }
 
 bool is_ours_alone(const std::filesystem::path& path) {
+  constexpr mode_t kWritableByOthers = 0022;
   struct stat status{};
   return stat(path.c_str(), &status) == 0 && status.st_uid == geteuid() &&
-         (status.st_mode & (S_IWGRP | S_IWOTH)) == 0;
+         (status.st_mode & kWritableByOthers) == 0;
 }
 
 ScratchFolder::ScratchFolder(const std::filesystem::path& parent) {

@@ -38,7 +38,8 @@ constexpr std::array<std::string_view, 3> kLinkFlags{"-nodefaultlibs", "-lm", "-
 /// The first processor's model and features, without what changes as it runs.
 std::string cpu_identity() {
   constexpr std::array<std::string_view, 7> kFields{
-      "vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features"};
+      "vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features",
+  };
   utsname system{};
   uname(&system);
   std::string identity = std::data(system.machine);
@@ -76,8 +77,12 @@ HostCompiler HostCompiler::from_environment() {
 }
 
 std::string HostCompiler::identity() const {
-  std::vector<std::string> parts{join(command_), join(kCompileFlags), join(kLinkFlags),
-                                 cpu_identity()};
+  std::vector<std::string> parts{
+      join(command_),
+      join(kCompileFlags),
+      join(kLinkFlags),
+      cpu_identity(),
+  };
   for (const std::string& word : command_) {
     if (const auto program = find_program(word)) parts.push_back(program_identity(*program));
   }

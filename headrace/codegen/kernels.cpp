@@ -20,7 +20,10 @@ std::filesystem::path path_in_variable(const char* variable) {
 /// It is cached like any other kernel, so a warm start compiles nothing.
 void load_trivial_kernel() {
   const Loop copy{
-      .inputs = {Operand{}}, .body = {{.opcode = Opcode::load, .a = 0}}, .outputs = {0}};
+      .inputs = {Operand{}},
+      .body = {{.opcode = Opcode::load, .a = 0}},
+      .outputs = {0},
+  };
   load_kernels(std::array{copy});
 }
 

@@ -21,6 +21,7 @@ enum class Opcode : std::uint8_t {
   load,    // inputs[a]
   scalar,  // the launch's scalars[a], converted to the instruction's type
   cast,    // a, converted to the instruction's type; to boolean is a != 0
+  // clang-format off
   // Of one floating-point value.
   neg, abs, sqrt, exp, expm1, log, log1p, sin, cos, tanh, erf, sigmoid,
   // Of two. maximum and minimum keep NaN.
@@ -29,6 +30,7 @@ enum class Opcode : std::uint8_t {
   less, less_equal, equal, not_equal,
   // Of booleans.
   logical_not, logical_and, logical_or,
+  // clang-format on
   select,  // a ? b : c
 };
 

@@ -19,7 +19,7 @@ struct Signature {
   char result;
 };
 
-constexpr std::array<Signature, kOpcodeCount> kSignatures{{
+constexpr auto kSignatures = std::to_array<Signature>({
     {Opcode::load, "load", "", 't'},
     {Opcode::scalar, "scalar", "", 't'},
     {Opcode::cast, "cast", "u", 't'},
@@ -49,7 +49,7 @@ constexpr std::array<Signature, kOpcodeCount> kSignatures{{
     {Opcode::logical_and, "logical_and", "bb", 'b'},
     {Opcode::logical_or, "logical_or", "bb", 'b'},
     {Opcode::select, "select", "btt", 't'},
-}};
+});
 static_assert(lists_every_opcode(kSignatures));
 
 const Signature& signature_of(Opcode opcode) { return kSignatures.at(static_cast<size_t>(opcode)); }

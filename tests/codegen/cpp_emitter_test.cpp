@@ -22,14 +22,30 @@ using testing::Not;
 
 constexpr std::array kAllTypes{Type::f32, Type::f64, Type::boolean};
 constexpr std::array kAllAccesses{Access::contiguous, Access::broadcast, Access::strided};
-constexpr std::array kArithmetic{Opcode::add, Opcode::sub,     Opcode::mul,
-                                 Opcode::div, Opcode::maximum, Opcode::minimum};
-constexpr std::array kComparisons{Opcode::less, Opcode::less_equal, Opcode::equal,
-                                  Opcode::not_equal};
+constexpr std::array kArithmetic{
+    Opcode::add, Opcode::sub, Opcode::mul, Opcode::div, Opcode::maximum, Opcode::minimum,
+};
+constexpr std::array kComparisons{
+    Opcode::less,
+    Opcode::less_equal,
+    Opcode::equal,
+    Opcode::not_equal,
+};
 constexpr double kInfinity = std::numeric_limits<double>::infinity();
-constexpr auto kAwkwardValues =
-    std::to_array({0.0, -0.0, 1.0, -1.5, 0.1, 1e-42, -1e-310, 3e38, -1e300, kInfinity, -kInfinity,
-                   std::numeric_limits<double>::quiet_NaN()});
+constexpr auto kAwkwardValues = std::to_array({
+    0.0,
+    -0.0,
+    1.0,
+    -1.5,
+    0.1,
+    1e-42,
+    -1e-310,
+    3e38,
+    -1e300,
+    kInfinity,
+    -kInfinity,
+    std::numeric_limits<double>::quiet_NaN(),
+});
 
 double ramp(size_t input, int64_t i) {
   return static_cast<double>(i * 7 % 5 * (i + 1) * static_cast<int64_t>(input + 1)) / 3;
@@ -58,8 +74,11 @@ Loop exact_opcodes_loop(Type type) {
 }
 
 TEST(CppEmitter, ExactOpcodesHoldForEveryPairOfAwkwardValues) {
-  const std::array loops{exact_opcodes_loop(Type::f32), exact_opcodes_loop(Type::f64),
-                         exact_opcodes_loop(Type::boolean)};
+  const std::array loops{
+      exact_opcodes_loop(Type::f32),
+      exact_opcodes_loop(Type::f64),
+      exact_opcodes_loop(Type::boolean),
+  };
   const auto kernels = build_afresh(loops);
   const int64_t n = kAwkwardValues.size();
   const Launch launch{.sizes = {n, n}, .strides = {1, 0, 0, 1}, .end = n * n};
@@ -127,9 +146,13 @@ TEST(CppEmitter, OutputsMayOverwriteInputs) {
 TEST(CppEmitter, IndexesPast32Bits) {
   Loop loop{.depth = 2};
   loop.outputs = {append_input(loop, Type::boolean, Access::strided)};
-  const int64_t rows = (int64_t{1} << 31) + 16;
+  const int64_t rows = int64_t{std::numeric_limits<std::int32_t>::max()} + 17;
   const Launch launch{
-      .sizes = {rows, 2}, .strides = {1, rows}, .begin = 2 * rows - 5, .end = 2 * rows};
+      .sizes = {rows, 2},
+      .strides = {1, rows},
+      .begin = 2 * rows - 5,
+      .end = 2 * rows,
+  };
   Buffer transposed(Type::boolean, launch.end);
   const Buffer output(Type::boolean, launch.end);
   transposed.set(launch.offset(0, launch.end - 3), 1);
@@ -150,8 +173,9 @@ TEST(CppEmitter, EmitsOnlyThePreludeThatIsCalled) {
 
 class RandomLoops {
  public:
-  static constexpr std::array kFunctions{Opcode::exp,  Opcode::log, Opcode::sin,
-                                         Opcode::tanh, Opcode::erf, Opcode::sigmoid};
+  static constexpr std::array kFunctions{
+      Opcode::exp, Opcode::log, Opcode::sin, Opcode::tanh, Opcode::erf, Opcode::sigmoid,
+  };
 
   explicit RandomLoops(unsigned seed) : random_(seed) {}
 

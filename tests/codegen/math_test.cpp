@@ -41,13 +41,15 @@ constexpr auto kMathCases = std::to_array<MathCase>({
 template <class T>
 std::vector<T> math_arguments() {
   using Limits = std::numeric_limits<T>;
-  std::vector<T> values{0,
-                        1,
-                        Limits::denorm_min(),
-                        Limits::min(),
-                        Limits::max(),
-                        Limits::infinity(),
-                        Limits::quiet_NaN()};
+  std::vector<T> values{
+      0,
+      1,
+      Limits::denorm_min(),
+      Limits::min(),
+      Limits::max(),
+      Limits::infinity(),
+      Limits::quiet_NaN(),
+  };
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)
   std::uniform_real_distribution<T> unit(0, 1);
   for (int e = Limits::min_exponent - Limits::digits; e < Limits::max_exponent; ++e) {
