@@ -23,9 +23,12 @@
 #include <iomanip>
 #include <iostream>
 #include <iterator>
+#include <memory>
 #include <span>
 #include <stdexcept>
 #include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include "headrace/headrace.h"
@@ -35,11 +38,11 @@ namespace {
 namespace nn = torch::nn;
 
 constexpr int64_t kVocabulary = 256;
-constexpr int64_t kContext = 64;
+constexpr int64_t kContext = 32;
 constexpr int64_t kWidth = 128;
 constexpr int64_t kHeads = 4;
 constexpr int kDepth = 4;
-constexpr int64_t kBatch = 16;
+constexpr int64_t kBatch = 32;
 constexpr double kLearningRate = 3e-3;
 
 struct Block : nn::Module {
@@ -64,9 +67,8 @@ struct Gpt : nn::Module {
     for (int i = 0; i < kDepth; ++i) {
       blocks.push_back(register_module("block" + std::to_string(i), std::make_shared<Block>()));
     }
-    for (const at::Tensor& parameter : parameters()) {
-      if (parameter.dim() == 2) parameter.detach().normal_(0.0, 0.02);
-    }
+    embedding->weight.detach().normal_(0.0, 0.1);
+    positions.detach().normal_(0.0, 0.1);
   }
 
   at::Tensor forward(const at::Tensor& bytes) {

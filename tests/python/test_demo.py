@@ -39,7 +39,7 @@ def test_loss_falls_and_the_sample_is_safe_to_print(tmp_path: Path) -> None:
 
 
 def test_shortest_text_trains(tmp_path: Path) -> None:
-    (tmp_path / "text").write_text("a" * 65)
+    (tmp_path / "text").write_text("a" * 33)
     result = train_gpt("--seconds", "0.1", tmp_path / "text")
     assert result.returncode == 0, result.stderr
 
@@ -53,7 +53,7 @@ def test_directory(tmp_path: Path) -> None:
 
 
 @pytest.mark.parametrize(
-    ("size", "message"), [(0, "is empty"), (64, "needs at least 65 bytes, and it has 64")]
+    ("size", "message"), [(0, "is empty"), (32, "needs at least 33 bytes, and it has 32")]
 )
 def test_too_little_text(tmp_path: Path, size: int, message: str) -> None:
     (tmp_path / "text").write_text("a" * size)
