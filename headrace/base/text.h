@@ -28,7 +28,8 @@ std::string join(const Range& items, std::string_view separator = ", ") {
 /// "1 stage", "2 stages".
 template <class Count>
 std::string counted(Count count, std::string_view noun) {
-  return concat(count, ' ', noun, count == 1 ? "" : noun.ends_with("ch") ? "es" : "s");
+  const std::string_view plural = noun.ends_with("ch") ? "es" : "s";
+  return concat(count, ' ', noun, count == 1 ? "" : plural);
 }
 
 }  // namespace headrace

@@ -1,7 +1,4 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-if(NOT sources)
-  return()
-endif()
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_library(LibTorch_PYTHON_LIBRARY torch_python HINTS "${LibTorch_PACKAGE_DIR}/lib" REQUIRED)

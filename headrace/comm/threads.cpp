@@ -1,0 +1,114 @@
+#include "headrace/comm/threads.h"
+
+#include <ATen/Parallel.h>
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+namespace headrace::comm {
+
+class ThreadGroup::Endpoint final : public Transport {
+ public:
+  Endpoint(ThreadGroup& group, int rank) : group_(group), rank_(rank) {}
+
+  [[nodiscard]] int rank() const override { return rank_; }
+  [[nodiscard]] int ranks() const override { return static_cast<int>(group_.endpoints_.size()); }
+
+  void send(int peer, Tag tag, Message message) override {
+    Endpoint& receiver = *group_.endpoints_.at(peer);
+    {
+      const std::scoped_lock lock(receiver.mutex_);
+      receiver.inbox_.emplace(std::pair(rank_, tag), std::move(message));
+    }
+    receiver.arrived_.raise();
+  }
+
+  Message receive(int peer, Tag tag) override {
+    const std::pair key(peer, tag);
+    Message message;
+    const auto take = [&] {
+      const std::scoped_lock lock(mutex_);
+      const auto first = inbox_.lower_bound(key);
+      if (first == inbox_.end() || first->first != key) return false;
+      message = std::move(inbox_.extract(first).mapped());
+      return true;
+    };
+    arrived_.wait_until(take, kPeerPatience);
+    return message;
+  }
+
+ private:
+  ThreadGroup& group_;
+  int rank_;
+  std::mutex mutex_;
+  std::multimap<std::pair<int, Tag>, Message> inbox_;
+  Signal arrived_;
+};
+
+ThreadGroup::ThreadGroup(int ranks) : errors_(ranks) {
+  for (int rank = 0; rank < ranks; ++rank) {
+    endpoints_.push_back(std::make_unique<Endpoint>(*this, rank));
+  }
+  try {
+    for (int rank = 0; rank < ranks; ++rank) threads_.emplace_back(&ThreadGroup::serve, this, rank);
+  } catch (...) {
+    stop();
+    throw;
+  }
+}
+
+ThreadGroup::~ThreadGroup() { stop(); }
+
+void ThreadGroup::stop() {
+  job_ = nullptr;
+  ++round_;
+  started_.raise();
+  for (std::thread& thread : threads_) thread.join();
+}
+
+void ThreadGroup::serve(int rank) {
+  for (uint64_t done = 0;; ++done) {
+    started_.wait_until([&] { return round_ > done; }, kPeerPatience);
+    if (job_ == nullptr) return;
+    try {
+      (*job_)(*endpoints_[rank]);
+    } catch (...) {
+      errors_[rank] = std::current_exception();
+    }
+    if (--running_ == 0) finished_.raise();
+  }
+}
+
+void ThreadGroup::run_on_all(const Job& job) {
+  std::ranges::fill(errors_, nullptr);
+  job_ = &job;
+  running_ = static_cast<int>(threads_.size());
+  ++round_;
+  started_.raise();
+  finished_.wait_until([&] { return running_ == 0; }, {});  // the ranks need every core
+  for (const std::exception_ptr& error : errors_) {
+    if (error) std::rethrow_exception(error);
+  }
+}
+
+// The count is each thread's own, but setting it also sets the default for new threads.
+void ThreadGroup::share_intra_op_threads() {
+  const int total = at::get_num_threads();
+  if (total == shared_threads_) return;
+  std::mutex setting;
+  run_on_all([&](Transport& self) {
+    const std::scoped_lock lock(setting);
+    at::get_num_threads();  // a thread's first call applies the default
+    at::set_num_threads(std::max(1, (total + self.ranks() - 1 - self.rank()) / self.ranks()));
+  });
+  at::set_num_threads(total);
+  shared_threads_ = total;
+}
+
+void ThreadGroup::run(const Job& job) {
+  share_intra_op_threads();
+  run_on_all(job);
+}
+
+}  // namespace headrace::comm

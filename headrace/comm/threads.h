@@ -1,0 +1,48 @@
+// Ranks as threads of this process. Tensors pass between them without a copy.
+#pragma once
+
+#include <exception>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "headrace/comm/signal.h"
+#include "headrace/comm/transport.h"
+
+namespace headrace::comm {
+
+class ThreadGroup {
+ public:
+  using Job = std::function<void(Transport&)>;
+
+  explicit ThreadGroup(int ranks);
+  ThreadGroup(const ThreadGroup&) = delete;
+  ThreadGroup& operator=(const ThreadGroup&) = delete;
+  ~ThreadGroup();
+
+  /// Runs `job` on every rank's thread and waits for all, then throws the first rank's exception.
+  /// The caller's intra-op threads are shared out among them. One call at a time.
+  void run(const Job& job);
+
+ private:
+  class Endpoint;
+
+  void serve(int rank);
+  void run_on_all(const Job& job);
+  void share_intra_op_threads();
+  void stop();
+
+  std::vector<std::unique_ptr<Endpoint>> endpoints_;
+  std::vector<std::exception_ptr> errors_;
+  std::vector<std::thread> threads_;
+  const Job* job_ = nullptr;  // null tells the threads to end
+  std::atomic<uint64_t> round_ = 0;
+  std::atomic<int> running_ = 0;
+  Signal started_;
+  Signal finished_;
+  int shared_threads_ = 0;
+};
+
+}  // namespace headrace::comm

@@ -1,0 +1,38 @@
+// How ranks reach each other. The runtime knows no other way.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <exception>
+#include <vector>
+
+namespace headrace::comm {
+
+/// Tensors, or the error that kept their sender from computing them.
+struct Message {
+  std::vector<at::Tensor> tensors;
+  std::exception_ptr error;
+};
+
+/// Tells apart the messages from one rank to another.
+using Tag = uint64_t;
+
+/// One rank's end. A rank may also send to itself.
+class Transport {
+ public:
+  Transport() = default;
+  Transport(const Transport&) = delete;
+  Transport& operator=(const Transport&) = delete;
+  virtual ~Transport() = default;
+
+  [[nodiscard]] virtual int rank() const = 0;
+  [[nodiscard]] virtual int ranks() const = 0;
+
+  /// Does not wait for the receiver. The sender must not write to the tensors afterwards.
+  virtual void send(int peer, Tag tag, Message message) = 0;
+  /// Waits for that message. Those with one peer and tag arrive in the order they were sent.
+  virtual Message receive(int peer, Tag tag) = 0;
+};
+
+}  // namespace headrace::comm

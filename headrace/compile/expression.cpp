@@ -1,0 +1,53 @@
+#include "headrace/compile/expression.h"
+
+namespace headrace::compile {
+
+using codegen::Opcode;
+using codegen::Type;
+
+Expression::Expression(Pointwise& code, codegen::Instruction instruction)
+    : code_(&code), index_(static_cast<int>(code.body.size())) {
+  code.body.push_back(instruction);
+}
+
+Expression Expression::load(Pointwise& code, const graph::Ref& ref, Type type) {
+  code.inputs.push_back(ref);
+  return {code,
+          {.opcode = Opcode::load, .type = type, .a = static_cast<int>(code.inputs.size()) - 1}};
+}
+
+Expression Expression::scalar(Pointwise& code, double value, Type type) {
+  code.scalars.push_back(value);
+  return {code,
+          {.opcode = Opcode::scalar, .type = type, .a = static_cast<int>(code.scalars.size()) - 1}};
+}
+
+Expression Expression::to(Type type) const {
+  if (type == this->type()) return *this;
+  return {*code_, {.opcode = Opcode::cast, .type = type, .a = index_}};
+}
+
+Expression Expression::apply(Opcode opcode) const {
+  return {*code_, {.opcode = opcode, .type = type(), .a = index_}};
+}
+
+Expression Expression::apply(Opcode opcode, Expression other) const {
+  const bool compares = opcode == Opcode::less || opcode == Opcode::less_equal ||
+                        opcode == Opcode::equal || opcode == Opcode::not_equal;
+  return {*code_,
+          {.opcode = opcode,
+           .type = compares ? Type::boolean : type(),
+           .a = index_,
+           .b = other.index_}};
+}
+
+Expression Expression::select(Expression if_true, Expression if_false) const {
+  return {*code_,
+          {.opcode = Opcode::select,
+           .type = if_true.type(),
+           .a = index_,
+           .b = if_true.index_,
+           .c = if_false.index_}};
+}
+
+}  // namespace headrace::compile

@@ -1,0 +1,190 @@
+#include "headrace/compile/program.h"
+
+#include <algorithm>
+#include <map>
+#include <unordered_map>
+#include <utility>
+
+#include "headrace/codegen/kernels.h"
+#include "headrace/compile/aten_steps.h"
+#include "headrace/compile/kernel_step.h"
+
+namespace headrace::compile {
+namespace {
+
+using Steps = std::vector<std::unique_ptr<Step>>;
+using ReadCounts = std::unordered_map<ValueId, int>;
+
+std::vector<ValueId> values_of(const std::vector<Edge>& edges) {
+  std::vector<ValueId> values;
+  for (const Edge& edge : edges)
+    values.insert(values.end(), edge.values.begin(), edge.values.end());
+  return values;
+}
+
+ReadCounts count_reads(const graph::Graph& graph, const Sections& sections) {
+  ReadCounts counts;
+  for (const Section& section : sections) {
+    for (const NodeId id : section.nodes) {
+      for (const ValueId input : graph.nodes[id].inputs()) ++counts[input];
+    }
+    for (const graph::Term& term : section.terms) ++counts[term.ref.value];
+    for (const ValueId sent : values_of(section.sends)) ++counts[sent];
+    for (const ValueId result : section.results) ++counts[result];
+  }
+  return counts;
+}
+
+// Turns one section into steps. Each term is accumulated as soon as its value exists.
+class Lowering {
+ public:
+  /// Makes no kernels if `kernels` is null.
+  Lowering(const graph::Capture& capture, const ReadCounts& reads,
+           std::vector<KernelStep*>* kernels)
+      : capture_(capture), graph_(capture.graph), reads_(reads), kernels_(kernels) {}
+
+  Steps run(const Section& section) && {
+    for (const graph::Term& term : section.terms) terms_.emplace(term.ref.value, &term);
+    if (kernels_ == nullptr) {
+      for (const NodeId id : section.nodes) add_call(graph_.nodes[id]);
+    } else {
+      for (const Group& group : fuse(graph_, section.nodes)) add_group(group);
+    }
+    for (const auto& [value, term] : terms_) steps_.push_back(make_accumulation(*term));
+    return std::move(steps_);
+  }
+
+ private:
+  void add(std::unique_ptr<Step> step) {
+    const std::vector<ValueId> written = step->writes;
+    steps_.push_back(std::move(step));
+    for (const ValueId value : written) {
+      while (const auto term = terms_.extract(value)) {
+        steps_.push_back(make_accumulation(*term.mapped()));
+      }
+    }
+  }
+
+  void add_call(const graph::Node& node) {
+    const auto term = node.results.size() == 1 ? terms_.find(node.results[0]) : terms_.end();
+    if (term != terms_.end() && reads_.at(term->first) == 1) {
+      if (std::unique_ptr<Step> step = make_direct_accumulation(capture_, *term->second)) {
+        terms_.erase(term);
+        add(std::move(step));
+        return;
+      }
+    }
+    add(make_call(graph_, node));
+  }
+
+  void add_group(const Group& group) {
+    if (group.nest) {
+      ReadCounts inside;
+      for (const NodeId id : group.nodes) {
+        for (const ValueId input : graph_.nodes[id].inputs()) ++inside[input];
+      }
+      auto kernel = std::make_unique<KernelStep>(graph_, group, [&](ValueId value) {
+        return !reads_.contains(value) || reads_.at(value) > inside[value];
+      });
+      if (kernel->beats_aten()) {
+        kernels_->push_back(kernel.get());
+        add(std::move(kernel));
+        return;
+      }
+    }
+    add_call(graph_.nodes[group.nodes[0]]);
+  }
+
+  const graph::Capture& capture_;
+  const graph::Graph& graph_;
+  const ReadCounts& reads_;
+  std::vector<KernelStep*>* kernels_;
+  std::multimap<ValueId, const graph::Term*> terms_;
+  Steps steps_;
+};
+
+}  // namespace
+
+Program::Program(const graph::Capture& capture, Sections sections,
+                 std::vector<KernelStep*>* kernels)
+    : sections_(std::move(sections)) {
+  const ReadCounts reads = count_reads(capture.graph, sections_);
+  for (size_t i = 0; i < passes_.size(); ++i) {
+    const Section& section = sections_[i];
+    Pass& pass = passes_[i];
+    for (const size_t source : section.sources)
+      pass.inputs.push_back(capture.sources[source].value);
+    std::ranges::copy(values_of(section.receives), std::back_inserter(pass.inputs));
+    pass.steps = Lowering(capture, reads, kernels).run(section);
+    pass.outputs = values_of(section.sends);
+    std::ranges::copy(section.results, std::back_inserter(pass.outputs));
+  }
+  plan_memory(capture.graph.values.size());
+}
+
+// Going backwards, the first mention of a value is its last use.
+void Program::plan_memory(size_t values) {
+  slots_.assign(values, -1);
+  const auto mention = [&](const std::vector<ValueId>& mentioned, std::vector<ValueId>& frees) {
+    for (const ValueId value : mentioned) {
+      if (slots_[value] >= 0) continue;
+      slots_[value] = static_cast<int>(frame_size_++);
+      frees.push_back(value);
+    }
+  };
+  for (auto pass = passes_.rbegin(); pass != passes_.rend(); ++pass) {
+    mention(pass->outputs, pass->frees);
+    for (auto step = pass->steps.rbegin(); step != pass->steps.rend(); ++step) {
+      mention((*step)->writes, (*step)->frees);
+      mention((*step)->reads, (*step)->frees);
+    }
+    mention(pass->inputs, pass->frees);
+  }
+}
+
+std::vector<Program> Program::compile(const graph::Capture& capture, std::vector<Sections> stages) {
+  std::vector<KernelStep*> kernels;
+  std::vector<KernelStep*>* const wanted = codegen::can_build_kernels() ? &kernels : nullptr;
+  std::vector<Program> programs;
+  programs.reserve(stages.size());
+  for (Sections& sections : stages) programs.push_back({capture, std::move(sections), wanted});
+  if (kernels.empty()) return programs;
+  std::vector<codegen::Loop> loops;
+  loops.reserve(kernels.size());
+  for (const KernelStep* kernel : kernels) loops.push_back(kernel->loop());
+  const std::vector<codegen::KernelFunction> functions = codegen::load_kernels(loops);
+  for (size_t i = 0; i < kernels.size(); ++i) kernels[i]->link(functions[i]);
+  return programs;
+}
+
+graph::Tensors Program::run(size_t pass, Frame& frame, graph::Tensors inputs,
+                            const Context& context) const {
+  const Pass& code = passes_[pass];
+  frame.resize(frame_size_);
+  Machine machine(slots_, frame, context);
+  for (size_t i = 0; i < inputs.size(); ++i) machine.set(code.inputs[i], std::move(inputs[i]));
+  for (const auto& step : code.steps) machine.run(*step);
+  graph::Tensors outputs;
+  outputs.reserve(code.outputs.size());
+  for (const ValueId value : code.outputs) outputs.push_back(machine.get(value));
+  for (const ValueId value : code.frees) machine.take(value);
+  return outputs;
+}
+
+std::string Program::text(const graph::Printer& print) const {
+  constexpr std::array kTitles{"F:\n", "I:\n", "W:\n"};
+  std::string text;
+  for (size_t i = 0; i < passes_.size(); ++i) {
+    text += kTitles.at(i);
+    for (const Edge& edge : sections_[i].receives) {
+      text += concat("  ", print.values(edge.values), " = receive from ", edge.stage, '\n');
+    }
+    for (const auto& step : passes_[i].steps) text += concat("  ", step->text(print), '\n');
+    for (const Edge& edge : sections_[i].sends) {
+      text += concat("  send ", print.values(edge.values), " to ", edge.stage, '\n');
+    }
+  }
+  return text;
+}
+
+}  // namespace headrace::compile

@@ -1,0 +1,47 @@
+// One stage, compiled: its passes as lists of steps that run with no Python and no autograd.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "headrace/compile/partition.h"
+#include "headrace/compile/step.h"
+
+namespace headrace::compile {
+
+class KernelStep;
+
+class Program {
+ public:
+  /// One per stage, with all their kernels built at once. They refer to `capture`.
+  static std::vector<Program> compile(const graph::Capture& capture, std::vector<Sections> stages);
+
+  [[nodiscard]] const Section& section(size_t pass) const { return sections_[pass]; }
+
+  /// `inputs` are the section's sources and then what it receives. Returns what it sends and then
+  /// its results. Start with an empty frame, run the passes in order, and hold a `Bypass`.
+  graph::Tensors run(size_t pass, Frame& frame, graph::Tensors inputs,
+                     const Context& context) const;
+
+  [[nodiscard]] std::string text(const graph::Printer& print) const;
+
+ private:
+  struct Pass {
+    std::vector<ValueId> inputs;
+    std::vector<std::unique_ptr<Step>> steps;
+    std::vector<ValueId> outputs;
+    std::vector<ValueId> frees;  // once the outputs are out
+  };
+
+  Program(const graph::Capture& capture, Sections sections, std::vector<KernelStep*>* kernels);
+  void plan_memory(size_t values);
+
+  Sections sections_;
+  std::array<Pass, 3> passes_;
+  std::vector<int> slots_;
+  size_t frame_size_ = 0;
+};
+
+}  // namespace headrace::compile

@@ -1,0 +1,76 @@
+// The steps that a program is made of, and the machine that they run on.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "headrace/compile/buffer_pool.h"
+#include "headrace/graph/interpreter.h"
+#include "headrace/graph/print.h"
+
+namespace headrace::compile {
+
+/// Where one stage sums a gradient over the micro-batches.
+struct Accumulator {
+  at::Tensor sum;        // of `accumulator_type`
+  bool is_empty = true;  // the first term overwrites, so that nothing has to be zeroed
+};
+
+/// Dense, laid out as its tensor where that is dense, and in single precision or better.
+graph::TensorType accumulator_type(const graph::TensorType& tensor);
+
+/// One micro-batch's values in one stage, from the start of F to the end of W.
+using Frame = std::vector<at::Tensor>;
+
+struct Context {
+  uint64_t seed = 0;
+  BufferPool* pool = nullptr;
+  std::span<Accumulator* const> accumulators;  // by source
+};
+
+class Machine;
+
+class Step {
+ public:
+  Step() = default;
+  Step(const Step&) = delete;
+  Step& operator=(const Step&) = delete;
+  virtual ~Step() = default;
+
+  virtual void run(Machine& machine) const = 0;
+  [[nodiscard]] virtual std::string text(const graph::Printer& print) const = 0;
+
+  std::vector<graph::ValueId> reads;  // once for each way in which it reads them
+  std::vector<graph::ValueId> writes;
+  std::vector<graph::ValueId> frees;  // those that no later step reads
+};
+
+class Machine final : public graph::Environment {
+ public:
+  /// `slots` gives each value's place in the frame.
+  Machine(const std::vector<int>& slots, Frame& frame, const Context& context)
+      : slots_(slots), frame_(frame), context_(context) {}
+
+  void run(const Step& step);
+
+  const at::Tensor& get(graph::ValueId value) override { return frame_[slots_[value]]; }
+  void set(graph::ValueId value, at::Tensor tensor) override;
+  at::Tensor take(graph::ValueId value);
+  at::Tensor writable(graph::ValueId old, const graph::TensorType& type) override;
+  at::Tensor read(const graph::Ref& ref) { return graph::read_as(get(ref.value), ref.type); }
+  /// Whether the running step may overwrite the value: nothing else can read it any more.
+  bool can_reuse(graph::ValueId value);
+
+  [[nodiscard]] const Context& context() const { return context_; }
+
+ private:
+  const std::vector<int>& slots_;
+  Frame& frame_;
+  const Context& context_;
+  const Step* running_ = nullptr;
+};
+
+}  // namespace headrace::compile

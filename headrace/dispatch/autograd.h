@@ -1,0 +1,38 @@
+// The few things Headrace asks of autograd, kept here because its headers are slow to compile.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace headrace::dispatch {
+
+using Tensors = std::vector<at::Tensor>;
+
+/// The gradient of each input, undefined where it is unused. The inputs' own hooks stay silent:
+/// they are due once, for the whole batch.
+Tensors differentiate(const Tensors& outputs, const Tensors& cotangents, const Tensors& inputs);
+
+/// `torch.autograd.backward`.
+void backpropagate(const Tensors& tensors, const Tensors& gradients);
+
+/// Whether a gradient must reach this tensor through autograd, not by a write to `.grad`: it is
+/// no leaf, or has hooks.
+bool needs_autograd(const at::Tensor& tensor);
+
+/// The number of the backward node that this thread is running, if any.
+std::optional<uint64_t> running_backward_node();
+
+/// Takes a gradient per output, undefined where there is none, and returns one per input.
+using BackwardFunction = std::function<Tensors(const Tensors&)>;
+
+/// Makes `outputs` the results of a function of `inputs`. Autograd drops `backward` after one
+/// use, unless asked to retain the graph, and throws if an input has been changed in place.
+void attach_backward(std::string name, const Tensors& inputs, const Tensors& outputs,
+                     BackwardFunction backward);
+
+}  // namespace headrace::dispatch

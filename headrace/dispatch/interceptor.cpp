@@ -1,0 +1,119 @@
+#include "headrace/dispatch/interceptor.h"
+
+#include <algorithm>
+#include <iterator>
+#include <memory>
+#include <mutex>
+#include <unordered_set>
+
+namespace headrace::dispatch {
+namespace {
+
+using c10::DispatchKey;
+
+// Below autograd, autocast and Python. Operators with no tensor argument never reach it.
+constexpr DispatchKey kKernelKey = DispatchKey::CustomRNGKeyId;
+// Above all of those.
+constexpr DispatchKey kEntryKey = DispatchKey::DeferredInit;
+constexpr c10::DispatchKeySet kInterceptorKeys{kKernelKey, kEntryKey};
+
+// Autograd copies debug info to its own threads, which it does not do for a thread_local.
+struct HandlerInfo : c10::DebugInfoBase {
+  explicit HandlerInfo(Handler& handler) : handler(&handler) {}
+  Handler* handler;
+};
+
+template <class Function>
+void with_own_stack(const Operator& op, Stack& stack, const Function& function) {
+  const auto first = stack.end() - std::ssize(op.schema().arguments());
+  Stack own(std::make_move_iterator(first), std::make_move_iterator(stack.end()));
+  stack.erase(first, stack.end());
+  function(own);
+  std::ranges::move(own, std::back_inserter(stack));
+}
+
+bool holds_tensor(const c10::IValue& value) {
+  return value.isList() ? std::ranges::any_of(value.toListRef(), holds_tensor)
+                        : value.isTensor() && value.toTensor().defined();
+}
+
+// Composites are left to decompose, unless a backend would run a kernel of its own instead.
+bool has_own_kernel(const Operator& op) {
+  return !op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) ||
+         op.hasKernelForDispatchKey(DispatchKey::CPU) ||
+         op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) ||
+         op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional);
+}
+
+void enter(const Operator& op, c10::DispatchKeySet keys, Stack* stack) {
+  Handler& handler = *current_handler();
+  with_own_stack(op, *stack, [&](Stack& own) {
+    handler.observe(op, own, [&] {
+      if (std::ranges::none_of(own, holds_tensor) && has_own_kernel(op)) {
+        handler.call(op, own);
+      } else {
+        op.redispatchBoxed(keys.remove(kEntryKey), &own);
+      }
+    });
+  });
+}
+
+void intercept(const Operator& op, Stack* stack) {
+  with_own_stack(op, *stack, [&](Stack& own) { current_handler()->call(op, own); });
+}
+
+// A fallback cannot serve kKernelKey, where composite kernels outrank it, so each operator gets
+// a kernel. Libraries define operators at any time, so each interception looks for new ones.
+class Registry {
+ public:
+  Registry() {
+    auto& dispatcher = c10::Dispatcher::singleton();
+    handles_.push_back(dispatcher.registerFallback(
+        kEntryKey, c10::KernelFunction::makeFromBoxedFunction<&enter>(), "headrace"));
+    handles_.push_back(dispatcher.registerFallback(
+        kKernelKey, c10::KernelFunction::makeFallthrough(), "headrace"));
+  }
+
+  void rescan() {
+    const std::scoped_lock lock(mutex_);
+    auto& dispatcher = c10::Dispatcher::singleton();
+    for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+      if (registered_.contains(name)) continue;
+      const std::optional<Operator> op = dispatcher.findSchema(name);
+      if (!op || !has_own_kernel(*op)) continue;
+      handles_.push_back(dispatcher.registerImpl(
+          name, kKernelKey, c10::KernelFunction::makeFromBoxedFunction<&intercept>(), std::nullopt,
+          nullptr, "headrace"));
+      registered_.insert(name);
+    }
+  }
+
+ private:
+  std::mutex mutex_;
+  std::unordered_set<c10::OperatorName> registered_;
+  std::vector<c10::RegistrationHandleRAII> handles_;
+};
+
+c10::DispatchKeySet prepared_keys() {
+  static auto* const registry = new Registry();  // never destroyed: the dispatcher may go first
+  registry->rescan();
+  return kInterceptorKeys;
+}
+
+}  // namespace
+
+Interception::Interception(Handler& handler)
+    : handler_(c10::DebugInfoKind::PRODUCER_INFO, std::make_shared<HandlerInfo>(handler)),
+      keys_(prepared_keys()) {}
+
+Handler* current_handler() {
+  const auto* info = dynamic_cast<const HandlerInfo*>(
+      c10::ThreadLocalDebugInfo::get(c10::DebugInfoKind::PRODUCER_INFO));
+  return info != nullptr ? info->handler : nullptr;
+}
+
+Bypass::Bypass()
+    : keys_(kInterceptorKeys | c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+            c10::autocast_dispatch_keyset) {}
+
+}  // namespace headrace::dispatch

@@ -1,0 +1,34 @@
+#include "headrace/dispatch/modes.h"
+
+#include <ATen/Context.h>
+#include <c10/core/DefaultDtype.h>
+#include <c10/core/GradMode.h>
+
+#include "headrace/base/text.h"
+
+// Their header, ATen/autocast_mode.h, includes every operator and takes 20 s to compile.
+namespace at::autocast {
+TORCH_API bool is_autocast_enabled(at::DeviceType device_type);
+TORCH_API at::ScalarType get_autocast_dtype(at::DeviceType device_type);
+TORCH_API void clear_cache();
+}  // namespace at::autocast
+
+namespace headrace::dispatch {
+
+std::string describe_modes() {
+  const at::Context& context = at::globalContext();
+  std::string text =
+      concat(c10::GradMode::is_enabled(), c10::get_default_dtype_as_scalartype(),
+             context.userEnabledFlashSDP(), context.userEnabledMemEfficientSDP(),
+             context.userEnabledMathSDP(), context.userEnabledMkldnn(), context.userEnabledCuDNN());
+  for (const c10::DeviceType type : {c10::kCPU, c10::kCUDA, c10::kXPU, c10::kMPS}) {
+    if (at::autocast::is_autocast_enabled(type)) {
+      text += concat(' ', type, at::autocast::get_autocast_dtype(type));
+    }
+  }
+  return text;
+}
+
+void clear_autocast_cache() { at::autocast::clear_cache(); }
+
+}  // namespace headrace::dispatch

@@ -1,0 +1,256 @@
+#include "headrace/graph/capture.h"
+
+#include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "headrace/dispatch/autograd.h"
+#include "headrace/dispatch/modes.h"
+#include "headrace/dispatch/random.h"
+#include "headrace/graph/counts.h"
+#include "headrace/graph/recorder.h"
+#include "headrace/graph/side_effects.h"
+
+namespace headrace::graph {
+namespace {
+
+void check_capturable(const NamedTensor& entry) {
+  if (!dispatch::is_plain(entry.tensor)) {
+    fail<CaptureError>("\"", entry.name, "\" is a sparse, nested, quantized or subclassed tensor. ",
+                       "Use plain dense tensors.");
+  }
+  if (entry.tensor.is_meta()) {
+    fail<CaptureError>("\"", entry.name, "\" is on the meta device. Load its values first.");
+  }
+}
+
+void check_loss(const Tensors& outputs) {
+  if (outputs.empty() || outputs.size() > 2 || outputs.back().numel() != 1 ||
+      outputs[0].numel() != 1 || !outputs[0].is_floating_point()) {
+    std::vector<TensorType> types;
+    for (const at::Tensor& output : outputs) types.push_back(TensorType::of(output));
+    fail<ArgumentError>("Pipeline.step: the loss must be one floating-point number, or (sum, ",
+                        "count), but is (", join(types), "). Pass a loss_fn that reduces it.");
+  }
+  if (!outputs[0].requires_grad()) {
+    fail<ArgumentError>("Pipeline.step: the loss depends on nothing that requires grad. Unfreeze ",
+                        "a parameter, or call the pipeline itself to evaluate.");
+  }
+  if (outputs.size() == 2 && outputs[1].requires_grad()) {
+    fail<ArgumentError>("Pipeline.step: the count of (sum, count) requires grad. Detach it.");
+  }
+}
+
+// One run of the model under a recorder.
+class Session {
+ public:
+  Session(const Subject& subject, const std::vector<NamedTensor>& arguments, uint64_t seed)
+      : subject_(subject),
+        arguments_(arguments),
+        recorder_(capture_, [this](const Source& source) { return contents(source); }, seed) {}
+
+  /// Returns the attributes in which the model kept tensors.
+  std::vector<std::string> record(Goal goal) {
+    const dispatch::GeneratorRewind rewind(dispatch::default_generator());
+    dispatch::clear_autocast_cache();
+    const auto clear = c10::make_scope_exit(dispatch::clear_autocast_cache);
+    try {
+      std::vector<std::string> kept = record_passes(goal);
+      recorder_.rethrow_refusal();
+      return kept;
+    } catch (const std::exception& error) {
+      recorder_.rethrow_refusal();
+      if (!dispatch::is_phantom_read(error)) throw;
+      fail<CaptureError>("it reads a tensor's memory without calling an operator, as data_ptr(), ",
+                         "packed sequences and work on other threads do. Use tensor operators.");
+    }
+  }
+
+  Capture finish() {
+    if (fill_survivors(subject_, recorder_)) {
+      fail<CaptureError>(
+          "it keeps a tensor after it returns, in a list, a hook or a member, and a ",
+          "graph would not do so again. Return the tensor, or copy it to a buffer.");
+    }
+    capture_.updates = recorder_.memory().updates();
+    classify_updates(capture_);
+    return std::move(capture_);
+  }
+
+  /// Leaves the model with no tensor that lacks its data, as far as those can be computed.
+  void abandon() {
+    try {
+      fill_survivors(subject_, recorder_);
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first error matters
+    }
+  }
+
+ private:
+  [[nodiscard]] at::Tensor contents(const Source& source) const {
+    if (source.kind == Source::Kind::argument) return arguments_[source.index].tensor;
+    if (source.kind != Source::Kind::cotangent) return tensor_of(source, subject_.state, {});
+    return dispatch::allocate(capture_.graph.type(source.value)).fill_(1);
+  }
+
+  std::vector<std::string> record_passes(Goal goal) {
+    const StateKeeper keeper(subject_.state);
+    const Tensors inputs = add_sources();
+    const dispatch::Interception interception(recorder_);
+    Result result = subject_.run(inputs);
+    capture_.structure = std::move(result.structure);
+    capture_.repeatable = result.repeatable;
+    add_outputs(result.outputs, goal);
+    record_backward(result.outputs, inputs, goal);
+    keeper.record_replacements(recorder_.memory());
+    for (const auto& [index, tensor] : result.replaced) {
+      record_replacement(subject_.state.at(index), tensor, recorder_.memory());
+    }
+    return std::move(result.kept);
+  }
+
+  // The model gets phantoms for its arguments too, so that no read of them goes unseen.
+  Tensors add_sources() {
+    Memory& memory = recorder_.memory();
+    Tensors inputs;
+    for (const NamedTensor& argument : arguments_) {
+      check_capturable(argument);
+      at::Tensor input = dispatch::make_phantom(TensorType::of(argument.tensor).at_offset(0));
+      input.set_requires_grad(argument.tensor.requires_grad() && c10::GradMode::is_enabled());
+      memory.add_source(
+          {.kind = Source::Kind::argument, .index = inputs.size(), .name = argument.name}, input);
+      inputs.push_back(std::move(input));
+    }
+    for (size_t i = 0; i < subject_.state.size(); ++i) {
+      const NamedTensor& entry = subject_.state[i];
+      if (i < subject_.parameters) check_capturable(entry);
+      // Others are refused if they are read.
+      if (!dispatch::is_plain(entry.tensor) || dispatch::is_phantom(entry.tensor) ||
+          !entry.tensor.is_leaf()) {
+        continue;
+      }
+      memory.add_source({.kind = Source::Kind::state,
+                         .index = i,
+                         .name = entry.name,
+                         .is_parameter = i < subject_.parameters || entry.tensor.requires_grad()},
+                        entry.tensor);
+    }
+    return inputs;
+  }
+
+  void add_outputs(Tensors& outputs, Goal goal) {
+    std::optional<Ref> count;
+    if (goal == Goal::loss) {
+      check_loss(outputs);
+      if (outputs.size() == 2) count = recorder_.memory().read(outputs[1]);
+      capture_.returns_count = count.has_value();
+      outputs.resize(1);
+    }
+    for (const at::Tensor& tensor : outputs) {
+      Output output{.ref = recorder_.memory().read(tensor),
+                    .requires_grad = tensor.requires_grad() && c10::GradMode::is_enabled(),
+                    .count = count};
+      if (!count && tensor.numel() == 1) find_counts(output, recorder_);
+      capture_.outputs.push_back(std::move(output));
+    }
+  }
+
+  at::Tensor add_cotangent(size_t index, const at::Tensor& tensor, Goal goal) {
+    at::Tensor cotangent = dispatch::make_phantom(
+        TensorType::contiguous(tensor.sizes(), tensor.scalar_type(), tensor.device()));
+    recorder_.memory().add_source(
+        {.kind = Source::Kind::cotangent, .index = index, .name = concat("cotangent", index)},
+        cotangent);
+    const std::optional<Ref>& count = capture_.outputs[index].count;
+    if (goal == Goal::loss && capture_.weighs_own_loss()) {
+      return cotangent.mul(recorder_.memory().make(*count)).to(tensor.scalar_type());
+    }
+    return cotangent;
+  }
+
+  void record_backward(const Tensors& outputs, const Tensors& inputs, Goal goal) {
+    recorder_.begin_backward();
+    Tensors roots;
+    Tensors cotangents;
+    for (size_t i = 0; i < outputs.size(); ++i) {
+      if (!capture_.outputs[i].requires_grad) continue;
+      roots.push_back(outputs[i]);
+      cotangents.push_back(add_cotangent(i, outputs[i], goal));
+    }
+    Tensors leaves;
+    std::vector<size_t> sources;
+    for (size_t i = 0; i < capture_.sources.size(); ++i) {
+      if (!capture_.sources[i].requires_grad) continue;
+      leaves.push_back(tensor_of(capture_.sources[i], subject_.state, inputs));
+      sources.push_back(i);
+    }
+    if (roots.empty() || leaves.empty()) return;
+    const Tensors gradients = dispatch::differentiate(roots, cotangents, leaves);
+    for (size_t i = 0; i < gradients.size(); ++i) {
+      if (!gradients[i].defined()) continue;
+      capture_.gradients.push_back(
+          {.source = sources[i], .ref = recorder_.memory().read(gradients[i])});
+    }
+  }
+
+  const Subject& subject_;
+  const std::vector<NamedTensor>& arguments_;
+  Capture capture_;
+  Recorder recorder_;
+};
+
+Capture capture_or_refuse(const Subject& subject, const std::vector<NamedTensor>& arguments,
+                          Goal goal, uint64_t seed) {
+  if (Recorder::current() != nullptr) fail<CaptureError>("it holds a pipeline of its own.");
+  Session session(subject, arguments, seed);
+  std::vector<std::string> kept;
+  try {
+    kept = session.record(goal);
+    // Keeping a tensor is harmless if the next call does not read it, which a second run shows.
+    if (!kept.empty()) Session(subject, arguments, seed).record(goal);
+  } catch (...) {
+    session.abandon();
+    throw;
+  }
+  Capture capture = session.finish();
+  std::erase(kept, "");
+  if (!kept.empty()) {
+    capture.warnings.push_back(concat("Pipeline: the model stores a tensor in ", join(kept),
+                                      ", which pipelined calls leave unchanged. To read it ",
+                                      "afterwards, return it or copy it to a buffer."));
+  }
+  return capture;
+}
+
+}  // namespace
+
+const Source& Capture::source_of(ValueId value) const {
+  return *std::ranges::lower_bound(sources, value, {}, &Source::value);
+}
+
+bool Capture::is_random() const {
+  return std::ranges::any_of(graph.nodes, [](const Node& node) { return node.random.has_value(); });
+}
+
+bool Capture::weighs_own_loss() const {
+  const std::optional<Ref>& count = outputs.at(0).count;
+  return count && !returns_count && graph.values[count->value].depends_on_weights;
+}
+
+Capture capture(const Subject& subject, const std::vector<NamedTensor>& arguments, Goal goal,
+                uint64_t seed) {
+  try {
+    return capture_or_refuse(subject, arguments, goal, seed);
+  } catch (const CaptureError& error) {
+    fail<CaptureError>("Headrace cannot capture this model: ", error.what());
+  }
+}
+
+const at::Tensor& tensor_of(const Source& source, const std::vector<NamedTensor>& state,
+                            const Tensors& arguments) {
+  if (source.kind == Source::Kind::argument) return arguments[source.index];
+  return source.kind == Source::Kind::state ? state[source.index].tensor : source.constant;
+}
+
+}  // namespace headrace::graph

@@ -1,0 +1,176 @@
+#include "headrace/graph/cut.h"
+
+#include <algorithm>
+#include <climits>
+#include <unordered_map>
+#include <utility>
+
+#include "headrace/base/error.h"
+#include "headrace/graph/cost.h"
+#include "headrace/graph/passes.h"
+#include "headrace/schedule/balance.h"
+
+namespace headrace::graph {
+namespace {
+
+// Each parameter's name, at the position where the forward pass first reads it, in that order.
+std::vector<Mark> first_reads(const Capture& capture) {
+  std::unordered_map<ValueId, const Source*> unread;
+  for (const Source& source : capture.sources) {
+    if (source.is_parameter && source.kind == Source::Kind::state) unread[source.value] = &source;
+  }
+  std::vector<Mark> reads;
+  for (const Node& node : capture.graph.nodes) {
+    if (node.backward) continue;
+    for (const ValueId input : node.inputs()) {
+      if (const auto source = unread.extract(input)) {
+        reads.push_back({.name = source.mapped()->name, .position = node.position});
+      }
+    }
+  }
+  return reads;
+}
+
+// `starts` holds the position at which each stage after the first begins.
+int stage_at(const std::vector<int>& starts, int position) {
+  return static_cast<int>(std::ranges::upper_bound(starts, position) - starts.begin());
+}
+
+Cut cut_from(const Capture& capture, const std::vector<int>& starts,
+             std::vector<std::string> marks = {}) {
+  Cut cut{.stages = static_cast<int>(starts.size()) + 1, .marks = std::move(marks)};
+  for (const Mark& read : first_reads(capture)) {
+    cut.parameters[read.name] = stage_at(starts, read.position);
+  }
+  return cut;
+}
+
+std::vector<int> possible_starts(const Capture& capture) {
+  std::vector<int> positions;
+  for (const Mark& read : first_reads(capture)) {
+    if (positions.empty() || positions.back() != read.position) positions.push_back(read.position);
+  }
+  if (!positions.empty()) positions.erase(positions.begin());
+  return positions;
+}
+
+std::vector<int> starts_in(const Capture& capture, const Cut& cut) {
+  std::vector<int> starts;
+  for (const Mark& mark : capture.marks) {
+    if (starts.size() < cut.marks.size() && mark.name == cut.marks[starts.size()]) {
+      starts.push_back(mark.position);
+    }
+  }
+  if (std::ssize(starts) == cut.stages - 1) return starts;
+  starts.clear();
+  for (const Mark& read : first_reads(capture)) {
+    const auto known = cut.parameters.find(read.name);
+    while (known != cut.parameters.end() && std::ssize(starts) < known->second) {
+      starts.push_back(read.position);
+    }
+  }
+  starts.resize(cut.stages - 1, INT_MAX);
+  return starts;
+}
+
+std::optional<int> start_of_submodule(const Capture& capture, const std::string& name) {
+  const auto mark = std::ranges::find(capture.marks, name, &Mark::name);
+  if (mark != capture.marks.end()) return mark->position;
+  for (const Mark& read : first_reads(capture)) {
+    if (read.name.starts_with(name + '.')) return read.position;
+  }
+  return std::nullopt;
+}
+
+// For each run of nodes between two starts, the cost of what would cross a cut just before it.
+std::vector<double> crossing_costs(const Graph& graph, const std::vector<int>& starts) {
+  std::vector<int> last_read(graph.values.size());
+  for (const Node& node : graph.nodes) {
+    if (node.backward) continue;
+    for (const ValueId input : node.inputs()) last_read[input] = stage_at(starts, node.position);
+  }
+  std::vector<double> costs(starts.size() + 1);
+  for (ValueId value = 0; value < std::ssize(graph.values); ++value) {
+    const Node* producer = graph.producer(value);
+    if (producer == nullptr || producer->backward) continue;
+    for (int run = stage_at(starts, producer->position) + 1; run <= last_read[value]; ++run) {
+      costs[run] += 2 * transfer_cost(graph.type(value));
+    }
+  }
+  return costs;
+}
+
+}  // namespace
+
+Cut cut_at_markers(const Capture& capture) {
+  std::vector<int> starts;
+  for (const Mark& mark : capture.marks) {
+    if (mark.name.empty()) starts.push_back(mark.position);
+  }
+  return cut_from(capture, starts, std::vector<std::string>(starts.size()));
+}
+
+Cut cut_at_submodules(const Capture& capture, const std::vector<std::string>& names) {
+  std::multimap<int, std::string> ordered;
+  for (const std::string& name : names) {
+    const std::optional<int> start = start_of_submodule(capture, name);
+    if (!start) {
+      fail<ArgumentError>("Pipeline: split names \"", name, "\", but the model never calls it or ",
+                          "reads a parameter of it. Name a submodule that its forward pass uses.");
+    }
+    if (*start > 0)
+      ordered.emplace(*start, name);  // the first stage needs no name, but may have one
+  }
+  std::vector<int> starts;
+  std::vector<std::string> marks;
+  for (const auto& [start, name] : ordered) {
+    if (!starts.empty() && starts.back() == start) {
+      fail<ArgumentError>("Pipeline: \"", marks.back(), "\" and \"", name, "\" begin at the same ",
+                          "place, so a stage would be empty. Leave one of them out of split.");
+    }
+    starts.push_back(start);
+    marks.push_back(name);
+  }
+  return cut_from(capture, starts, std::move(marks));
+}
+
+int most_stages(const Capture& capture) {
+  return static_cast<int>(possible_starts(capture).size()) + 1;
+}
+
+Cut cut_by_cost(const Capture& capture, int stages) {
+  const Graph& graph = capture.graph;
+  const std::vector<int> possible = possible_starts(capture);
+  const std::vector<bool> live = live_nodes(capture);
+  std::vector<double> costs(possible.size() + 1);
+  for (size_t i = 0; i < graph.nodes.size(); ++i) {
+    if (live[i])
+      costs[stage_at(possible, graph.nodes[i].position)] += cost_of(graph, graph.nodes[i]);
+  }
+  std::vector<int> starts;
+  for (const size_t run : schedule::balance(costs, crossing_costs(graph, possible), stages)) {
+    starts.push_back(possible[run - 1]);
+  }
+  return cut_from(capture, starts);
+}
+
+std::vector<int> assign_stages(const Capture& capture, const Cut& cut) {
+  const Graph& graph = capture.graph;
+  const std::vector<int> starts = starts_in(capture, cut);
+  std::vector<int> stages;
+  stages.reserve(graph.nodes.size());
+  for (const Node& node : graph.nodes) {
+    // For a backward node the position is a hint, and the flow of gradients is the rule.
+    int stage = stage_at(starts, node.position);
+    for (const ValueId input : node.inputs()) {
+      const NodeId producer = graph.values[input].producer;
+      if (producer != kNoNode && graph.nodes[producer].backward) {
+        stage = std::min(stage, stages[producer]);
+      }
+    }
+    stages.push_back(stage);
+  }
+  return stages;
+}
+
+}  // namespace headrace::graph

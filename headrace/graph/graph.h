@@ -1,0 +1,108 @@
+// The IR: a functional graph of ATen operators.
+//
+// A value is a buffer, written once. A view is no node but a `Ref`, a way to read a buffer. An
+// in-place operator writes to a copy of its operand's buffer, and that copy is a new value.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "headrace/dispatch/interceptor.h"
+#include "headrace/dispatch/tensor_type.h"
+
+namespace headrace::graph {
+
+using dispatch::Operator;
+using dispatch::Stack;
+using dispatch::TensorType;
+using Tensors = std::vector<at::Tensor>;
+
+using ValueId = int;
+using NodeId = int;
+
+/// In a `Ref`, a tensor whose contents do not matter. Among results, one that is dropped.
+inline constexpr ValueId kBlank = -1;
+inline constexpr NodeId kNoNode = -1;
+
+struct Value {
+  TensorType type;  // at offset 0
+  NodeId producer = kNoNode;
+  bool depends_on_weights = false;
+  bool depends_on_buffers = false;
+  bool depends_on_batch = false;  // or on random numbers
+
+  [[nodiscard]] bool varies() const {
+    return depends_on_weights || depends_on_buffers || depends_on_batch;
+  }
+};
+
+struct Ref {
+  ValueId value = kBlank;
+  TensorType type;  // its offset counts from the value's first element
+};
+
+struct Argument {
+  c10::IValue constant;   // with `placeholder()` for each tensor of the graph
+  std::vector<Ref> refs;  // those tensors, in order
+  /// If the operator writes to them, the value that each one's buffer becomes.
+  std::vector<ValueId> updates;
+
+  static Argument of(Ref ref);
+};
+
+struct Node {
+  Operator op;
+  std::vector<Argument> arguments;
+  std::vector<ValueId> results;    // one per returned tensor
+  std::optional<uint64_t> random;  // which of the micro-batch's random streams it draws from
+  bool backward = false;
+  bool has_effect = false;  // an assertion, say: kept though nothing reads it
+  /// The position in the forward pass of this operator, or of the one it differentiates.
+  int position = 0;
+
+  [[nodiscard]] std::string_view name() const { return op.schema().name(); }
+  /// The single tensor at argument `index`, or null.
+  [[nodiscard]] const Ref* operand(size_t index) const;
+  /// Null if the operator has no such argument.
+  [[nodiscard]] const Argument* argument(std::string_view name) const;
+  /// What it reads, with repeats.
+  [[nodiscard]] std::vector<ValueId> inputs() const;
+  [[nodiscard]] std::vector<ValueId> outputs() const;
+};
+
+/// Nodes are in an order in which they can run.
+struct Graph {
+  std::vector<Value> values;
+  std::vector<Node> nodes;
+
+  ValueId add_value(const TensorType& type);
+  /// Becomes the producer of its outputs, which inherit what its inputs depend on.
+  void add_node(Node node);
+  /// Passes each node in turn to `emit`, which adds it, or others in its place.
+  void rebuild(c10::function_ref<void(Node)> emit);
+
+  [[nodiscard]] Ref ref(ValueId value) const { return {.value = value, .type = type(value)}; }
+  [[nodiscard]] const TensorType& type(ValueId value) const { return values[value].type; }
+  /// Null for the graph's own inputs.
+  [[nodiscard]] const Node* producer(ValueId value) const;
+  /// For each value, whether it is one of `roots` or is needed to compute one.
+  [[nodiscard]] std::vector<bool> ancestors(std::span<const ValueId> roots) const;
+  /// For each value, whether it is one of `roots` or is computed from one.
+  [[nodiscard]] std::vector<bool> descendants(std::span<const ValueId> roots) const;
+};
+
+const at::Tensor& placeholder();
+
+Operator find_operator(const char* name, const char* overload = "");
+
+/// Calls `visit` on each tensor in a value or a list, undefined ones too.
+void for_each_tensor(const c10::IValue& value, c10::function_ref<void(const at::Tensor&)> visit);
+
+/// A copy with each tensor replaced, undefined ones too.
+c10::IValue map_tensors(const c10::IValue& value,
+                        c10::function_ref<at::Tensor(const at::Tensor&)> replace);
+
+}  // namespace headrace::graph

@@ -1,0 +1,60 @@
+// Runs nodes with ATen's own kernels. Callers hold a `dispatch::Bypass`.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <unordered_map>
+
+#include "headrace/base/error.h"
+#include "headrace/graph/graph.h"
+
+namespace headrace::graph {
+
+/// An operator returned another shape than when it was captured.
+class ShapeChanged : public Error {
+ public:
+  using Error::Error;
+};
+
+/// Where a node finds its operands and leaves its results.
+class Environment {
+ public:
+  Environment() = default;
+  Environment(const Environment&) = delete;
+  Environment& operator=(const Environment&) = delete;
+  virtual ~Environment() = default;
+
+  virtual const at::Tensor& get(ValueId value) = 0;
+  virtual void set(ValueId value, at::Tensor tensor) = 0;
+  /// A buffer that the node may overwrite, holding the contents of `old` unless that is blank.
+  virtual at::Tensor writable(ValueId old, const TensorType& type);
+};
+
+/// `buffer` as `type` reads it.
+at::Tensor read_as(const at::Tensor& buffer, const TensorType& type);
+
+/// The device that an operator runs on.
+c10::Device device_of(const Stack& arguments);
+
+/// Each result gets the strides that it had in the capture, since refs rely on them.
+void run_node(const Graph& graph, const Node& node, Environment& environment, uint64_t seed);
+
+/// Computes values on demand, each once, and only the nodes they need.
+class Evaluator : public Environment {
+ public:
+  /// `input` supplies the values that no node produces.
+  Evaluator(const Graph& graph, std::function<at::Tensor(ValueId)> input, uint64_t seed);
+
+  at::Tensor evaluate(const Ref& ref);
+
+  const at::Tensor& get(ValueId value) override;
+  void set(ValueId value, at::Tensor tensor) override;
+
+ private:
+  const Graph& graph_;
+  std::function<at::Tensor(ValueId)> input_;
+  uint64_t seed_;
+  std::unordered_map<ValueId, at::Tensor> values_;
+};
+
+}  // namespace headrace::graph

@@ -1,0 +1,85 @@
+#include "headrace/graph/passes.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace headrace::graph {
+namespace {
+
+// The node that adds two tensors of the ref's own shape and dtype to give it, if one does.
+const Node* sum_behind(const Graph& graph, const Ref& ref) {
+  const Node* node = graph.producer(ref.value);
+  if (node == nullptr || !node->backward || ref.type != graph.type(ref.value)) return nullptr;
+  const bool in_place = node->name() == "aten::add_" && node->operand(0)->type == ref.type;
+  if ((node->name() != "aten::add" && !in_place) || node->arguments.size() != 3) return nullptr;
+  const auto is_addend = [&](const Ref* operand) {
+    return operand != nullptr && operand->type.sizes == ref.type.sizes &&
+           operand->type.dtype == ref.type.dtype;
+  };
+  const bool unscaled = node->arguments[2].constant.toScalar().equal(1);
+  return unscaled && is_addend(node->operand(0)) && is_addend(node->operand(1)) ? node : nullptr;
+}
+
+// A tied weight's terms then stay in their own stages, and meet once per step.
+void split_gradient_sums(Capture& capture) {
+  std::vector<Term>& terms = capture.gradients;
+  const size_t most =
+      terms.size() + capture.graph.nodes.size();  // a sum of shared sums can explode
+  for (size_t i = 0; i < terms.size(); ++i) {
+    while (const Node* sum = sum_behind(capture.graph, terms[i].ref)) {
+      if (terms.size() >= most) return;
+      terms[i].ref = *sum->operand(0);
+      terms.push_back({.source = terms[i].source, .ref = *sum->operand(1)});
+    }
+  }
+}
+
+// One operator gives a convolution's input and weight gradients, which belong to I and to W.
+void split_convolution_gradients(Graph& graph) {
+  graph.rebuild([&](Node node) {
+    if (node.name() == "aten::convolution_backward" && node.results[0] != kBlank &&
+        node.results[1] != kBlank) {
+      Node input = node;
+      input.arguments.back().constant = c10::List<bool>({true, false, false});
+      input.results = {node.results[0], kBlank, kBlank};
+      graph.add_node(std::move(input));
+      node.arguments.back().constant = c10::List<bool>({false, true, node.results[2] != kBlank});
+      node.results[0] = kBlank;
+    }
+    graph.add_node(std::move(node));
+  });
+}
+
+}  // namespace
+
+void clean_up(Capture& capture) {
+  split_gradient_sums(capture);
+  split_convolution_gradients(capture.graph);
+}
+
+std::vector<bool> live_nodes(const Capture& capture) {
+  const Graph& graph = capture.graph;
+  std::vector<ValueId> roots;
+  for (const Output& output : capture.outputs) {
+    roots.push_back(output.ref.value);
+    if (output.count && graph.values[output.count->value].depends_on_weights) {
+      roots.push_back(output.count->value);
+    }
+  }
+  for (const Term& term : capture.gradients) roots.push_back(term.ref.value);
+  for (const Update& update : capture.updates) roots.push_back(update.ref.value);
+  for (const Node& node : graph.nodes) {
+    if (node.has_effect) std::ranges::copy(node.inputs(), std::back_inserter(roots));
+  }
+  const std::vector<bool> needed = graph.ancestors(roots);
+  std::vector<bool> live;
+  live.reserve(graph.nodes.size());
+  for (const Node& node : graph.nodes) {
+    live.push_back(node.has_effect || std::ranges::any_of(node.outputs(), [&](ValueId value) {
+                     return needed[value];
+                   }));
+  }
+  return live;
+}
+
+}  // namespace headrace::graph

@@ -1,0 +1,291 @@
+#include "headrace/graph/recorder.h"
+
+#include <ATen/SequenceNumber.h>
+#include <ATen/core/Reduction.h>
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "headrace/dispatch/autograd.h"
+#include "headrace/dispatch/random.h"
+#include "headrace/graph/rewrites.h"
+#include "headrace/graph/traits.h"
+
+namespace headrace::graph {
+namespace {
+
+bool is_mask(const at::Tensor& tensor) {
+  return tensor.scalar_type() == c10::kBool || tensor.scalar_type() == c10::kByte;
+}
+
+void check_plain(const Operator& op, const Stack& arguments) {
+  for (const at::Tensor& operand : operands_of(arguments)) {
+    if (dispatch::is_plain(operand)) continue;
+    fail<CaptureError>("it passes a sparse, nested, quantized or subclassed tensor to ",
+                       op.schema().name(), ". Use plain dense tensors.");
+  }
+}
+
+}  // namespace
+
+Recorder::Recorder(Capture& capture, std::function<at::Tensor(const Source&)> input, uint64_t seed)
+    : capture_(capture),
+      memory_(capture),
+      evaluator_(
+          capture.graph,
+          [&capture, input = std::move(input)](ValueId value) {
+            return input(capture.source_of(value));
+          },
+          seed),
+      expected_draws_(dispatch::copy_of(dispatch::default_generator())) {}
+
+Recorder* Recorder::current() { return dynamic_cast<Recorder*>(dispatch::current_handler()); }
+
+void Recorder::remembering_refusal(c10::function_ref<void()> action) {
+  try {
+    action();
+  } catch (const CaptureError&) {
+    if (!refusal_) refusal_ = std::current_exception();
+    throw;
+  }
+}
+
+void Recorder::rethrow_refusal() const {
+  if (refusal_) std::rethrow_exception(refusal_);
+}
+
+void Recorder::observe(const Operator& op, Stack& stack, c10::function_ref<void()> proceed) {
+  constexpr std::array<std::string_view, 4> kLosses{"aten::cross_entropy_loss", "aten::nll_loss",
+                                                    "aten::nll_loss2d", "aten::nll_loss_nd"};
+  remembering_refusal([&] {
+    check_plain(op, stack);
+    const bool is_loss = std::ranges::find(kLosses, op.schema().name()) != kLosses.end();
+    const Stack arguments = is_loss ? stack : Stack();
+    proceed();
+    if (is_loss) note_cross_entropy(op, arguments, stack[0].toTensor());
+  });
+}
+
+void Recorder::note_cross_entropy(const Operator& op, const Stack& arguments,
+                                  const at::Tensor& result) {
+  const auto named = [&](std::string_view name) -> const c10::IValue& {
+    return arguments[*op.schema().argumentIndexWithName(name)];
+  };
+  const at::Tensor& target = named("target").toTensor();
+  if (named("reduction").toInt() != at::Reduction::Mean || target.is_floating_point()) return;
+  CrossEntropy loss{.target = memory_.read(target), .ignore_index = named("ignore_index").toInt()};
+  for (const at::Tensor& weights : operands_of({named("weight")})) {
+    loss.class_weights = memory_.read(weights);
+  }
+  cross_entropies_.insert_or_assign(memory_.read(result).value, std::move(loss));
+}
+
+void Recorder::call(const Operator& op, Stack& stack) {
+  remembering_refusal([&] {
+    if (rewrite(op, stack, *this)) return;
+    switch (const Role role = role_of(op)) {
+      case Role::allocation: {
+        const dispatch::Bypass bypass;
+        op.callBoxed(stack);
+        memory_.add_allocation(stack[0].toTensor());
+        break;
+      }
+      case Role::metadata:
+        call_on_metadata(op, stack);
+        break;
+      case Role::read:
+        call_read(op, stack);
+        break;
+      case Role::effect:
+      case Role::compute:
+        record(op, stack, role == Role::effect);
+        break;
+    }
+  });
+}
+
+void Recorder::mark(std::string name) {
+  if (backward_) return;  // a checkpointed block is running again
+  capture_.marks.push_back({.name = std::move(name), .position = position()});
+}
+
+bool Recorder::is_known(const at::Tensor& tensor) {
+  const ValueId value = memory_.read(tensor).value;
+  return !graph().values[value].depends_on_weights;
+}
+
+at::Tensor Recorder::reveal(const at::Tensor& tensor, const std::string& reason) {
+  remembering_refusal([&] {
+    if (is_known(tensor)) return;
+    fail<CaptureError>(
+        reason, " reads a value that depends on a weight, and a graph cannot follow ",
+        "that. Keep the value a tensor, with torch.where in place of a branch or mask.");
+  });
+  const Ref ref = memory_.read(tensor);
+  const dispatch::Bypass bypass;
+  const at::Tensor contents = evaluator_.evaluate(ref);
+  if (graph().values[ref.value].varies()) {
+    capture_.guards.push_back({.ref = ref, .expected = contents.clone(), .reason = reason});
+  }
+  return contents.clone();
+}
+
+void Recorder::call_on_metadata(const Operator& op, Stack& stack) {
+  for (const at::Tensor& operand : operands_of(stack)) memory_.meet(operand);
+  const dispatch::Bypass bypass;
+  op.callBoxed(stack);
+  for (const at::Tensor& view : operands_of(stack)) memory_.add_view(view);
+}
+
+void Recorder::call_read(const Operator& op, Stack& stack) {
+  const std::string& name = op.schema().name();
+  const std::string reason =
+      name == "aten::_local_scalar_dense" ? "item() or a branch (" + name + ")" : name;
+  for (c10::IValue& argument : stack) {
+    argument = map_tensors(argument, [&](const at::Tensor& tensor) {
+      return is_operand(tensor) ? reveal(tensor, reason) : tensor;
+    });
+  }
+  const dispatch::Bypass bypass;
+  op.callBoxed(stack);
+}
+
+Shapes Recorder::infer(const Operator& op, const Stack& arguments, bool& guard_results) {
+  const auto contents = [&](const at::Tensor& tensor) {
+    return is_known(tensor) ? evaluator_.evaluate(memory_.read(tensor)) : at::Tensor();
+  };
+  const Tensors operands = operands_of(arguments);
+  const std::string& name = op.schema().name();
+  const bool selects = name == "aten::index" || name == "aten::masked_select";
+  if (!has_dynamic_shape(op) || operands.empty() ||
+      (selects && std::none_of(operands.begin() + 1, operands.end(), is_mask))) {
+    return shapes_from_types(op, arguments, contents);
+  }
+  // Masks and lengths decide a shape. Where there are none, all of the operands do.
+  const std::string reason = "the shape of " + name;
+  guard_results = std::ranges::all_of(operands, [&](const auto& each) { return is_known(each); });
+  bool decided = guard_results;
+  for (size_t i = 1; i < operands.size() && !guard_results; ++i) {
+    if (selects ? !is_mask(operands[i]) : operands[i].is_floating_point()) continue;
+    reveal(selects ? operands[i].count_nonzero() : operands[i], reason);
+    decided = selects || operands[0].is_floating_point();
+  }
+  for (size_t i = 0; i < operands.size() && !decided; ++i) reveal(operands[i], reason);
+  return shapes_from_contents(op, arguments, contents);
+}
+
+Argument Recorder::make_argument(const Operator& op, size_t index, const c10::IValue& value) {
+  Argument argument;
+  argument.constant = map_tensors(value, [&](const at::Tensor& tensor) {
+    if (!is_operand(tensor)) return tensor;
+    Ref ref = memory_.peek(tensor);
+    const bool keeps_rest =
+        writes_argument(op, index) && !ref.type.covers(memory_.region_of(tensor).type);
+    if (ignores_contents(op, index) && !keeps_rest) {
+      argument.refs.push_back({.type = ref.type.at_offset(0)});
+    } else {
+      argument.refs.push_back(memory_.read(tensor));
+    }
+    return placeholder();
+  });
+  return argument;
+}
+
+void Recorder::add_writes(Node& node, const Tensors& operands, const Shapes& shapes) {
+  std::unordered_map<const Memory::Region*, ValueId> updates;
+  size_t next = 0;
+  for (size_t index = 0; index < node.arguments.size(); ++index) {
+    Argument& argument = node.arguments[index];
+    for (Ref& ref : argument.refs) {
+      const at::Tensor& tensor = operands[next];
+      const TensorType& after = shapes.operands[next++];
+      if (!writes_argument(node.op, index)) continue;
+      if (after.sizes != ref.type.sizes) {
+        ref = {.type = after};
+        memory_.move(tensor, argument.updates.emplace_back(capture_.graph.add_value(after)));
+        continue;
+      }
+      const Memory::Region& region = memory_.region_of(tensor);
+      const auto [update, is_new] = updates.try_emplace(&region);
+      if (is_new) update->second = capture_.graph.add_value(region.type);
+      memory_.write(tensor, argument.updates.emplace_back(update->second));
+    }
+  }
+}
+
+Stack Recorder::add_results(Node& node, const Tensors& operands, const Shapes& shapes) {
+  const auto next_result = [&](const at::Tensor& /*placeholder*/) {
+    const Returned& returned = shapes.tensors[node.results.size()];
+    ValueId& value = node.results.emplace_back(kBlank);
+    if (!returned.type) return at::Tensor();
+    if (returned.is_operand) return operands[*returned.alias];
+    if (returned.alias) return dispatch::view_of(operands[*returned.alias], *returned.type);
+    value = capture_.graph.add_value(*returned.type);
+    return memory_.make(graph().ref(value));
+  };
+  Stack returns;
+  for (const c10::IValue& each : shapes.returns) returns.push_back(map_tensors(each, next_result));
+  return returns;
+}
+
+void Recorder::record(const Operator& op, Stack& stack, bool has_effect) {
+  Node node{.op = op, .backward = backward_, .has_effect = has_effect};
+  if (dispatch::is_random(op, stack)) node.random = random_stream(op, stack);
+  bool guard_results = false;
+  const Shapes shapes = has_effect ? Shapes() : infer(op, stack, guard_results);
+  if (shapes.drew_numbers) node.random = random_stream(op, stack);
+  const Tensors operands = operands_of(stack);
+  for (size_t i = 0; i < stack.size(); ++i)
+    node.arguments.push_back(make_argument(op, i, stack[i]));
+  if (!has_effect) add_writes(node, operands, shapes);
+  stack = add_results(node, operands, shapes);
+  node.position = position();
+  if (!backward_) sequence_.push_back(at::sequence_number::peek());
+  if (guard_results) {
+    capture_.guards.push_back(
+        {.ref = graph().ref(node.outputs().at(0)), .reason = concat("the shape of ", node.name())});
+  }
+  capture_.graph.add_node(std::move(node));
+}
+
+// Each random operator draws one number from the default generator. A number seen before means
+// that the model rewound the generator, as torch.utils.checkpoint does, to get the same values.
+uint64_t Recorder::random_stream(const Operator& op, const Stack& arguments) {
+  if (std::ranges::any_of(arguments, &c10::IValue::isGenerator)) {
+    fail<CaptureError>("it passes its own generator to ", op.schema().name(),
+                       ". Use the default one, or draw the numbers outside and pass them in.");
+  }
+  const uint64_t drawn = dispatch::draw(dispatch::default_generator());
+  const auto [stream, is_new] = streams_.try_emplace(drawn, streams_.size());
+  if (is_new && drawn != dispatch::draw(expected_draws_)) {
+    fail<CaptureError>("it seeds the random generator before ", op.schema().name(),
+                       ". Seed it outside the model, before the step.");
+  }
+  return stream->second;
+}
+
+// Autograd numbers a node just before its operator runs.
+int Recorder::position() {
+  if (!backward_) return static_cast<int>(sequence_.size());
+  const uint64_t number = dispatch::running_backward_node().value_or(UINT64_MAX);
+  return static_cast<int>(std::ranges::upper_bound(sequence_, number) - sequence_.begin());
+}
+
+void mark(std::string name) {
+  if (Recorder* recorder = Recorder::current()) recorder->mark(std::move(name));
+}
+
+at::Tensor reveal(const at::Tensor& tensor, const std::string& reason) {
+  Recorder* recorder = Recorder::current();
+  return recorder != nullptr ? recorder->reveal(tensor, reason) : tensor;
+}
+
+bool varies(const at::Tensor& tensor) {
+  Recorder* recorder = Recorder::current();
+  if (recorder == nullptr || !dispatch::is_phantom(tensor)) return false;
+  const ValueId id = recorder->memory().read(tensor).value;
+  return recorder->graph().values[id].varies();
+}
+
+}  // namespace headrace::graph

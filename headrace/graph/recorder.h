@@ -1,0 +1,77 @@
+// Turns intercepted operators into nodes, and reads of their values into guards.
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "headrace/graph/capture.h"
+#include "headrace/graph/interpreter.h"
+#include "headrace/graph/memory.h"
+#include "headrace/graph/shapes.h"
+
+namespace headrace::graph {
+
+/// A mean cross-entropy or negative log-likelihood, as the model called it.
+struct CrossEntropy {
+  Ref target;
+  std::optional<Ref> class_weights;
+  int64_t ignore_index = 0;
+};
+
+class Recorder : public dispatch::Handler {
+ public:
+  /// `input` gives the real tensor behind a source.
+  Recorder(Capture& capture, std::function<at::Tensor(const Source&)> input, uint64_t seed);
+
+  /// The one that is recording on this thread, or null.
+  static Recorder* current();
+
+  void observe(const Operator& op, Stack& stack, c10::function_ref<void()> proceed) override;
+  void call(const Operator& op, Stack& stack) override;
+
+  void mark(std::string name);
+  /// From here on, nodes belong to the backward pass.
+  void begin_backward() { backward_ = true; }
+  /// Guards on the contents that it returns.
+  at::Tensor reveal(const at::Tensor& tensor, const std::string& reason);
+  /// Throws the first refusal again, since the model may have caught it.
+  void rethrow_refusal() const;
+
+  Memory& memory() { return memory_; }
+  Evaluator& evaluator() { return evaluator_; }
+  [[nodiscard]] const Graph& graph() const { return capture_.graph; }
+  /// By the value of their result.
+  [[nodiscard]] const auto& cross_entropies() const { return cross_entropies_; }
+
+ private:
+  void remembering_refusal(c10::function_ref<void()> action);
+  void note_cross_entropy(const Operator& op, const Stack& arguments, const at::Tensor& result);
+
+  void call_on_metadata(const Operator& op, Stack& stack);
+  void call_read(const Operator& op, Stack& stack);
+  void record(const Operator& op, Stack& stack, bool has_effect);
+
+  bool is_known(const at::Tensor& tensor);
+  Shapes infer(const Operator& op, const Stack& arguments, bool& guard_results);
+  Argument make_argument(const Operator& op, size_t index, const c10::IValue& value);
+  void add_writes(Node& node, const Tensors& operands, const Shapes& shapes);
+  Stack add_results(Node& node, const Tensors& operands, const Shapes& shapes);
+  uint64_t random_stream(const Operator& op, const Stack& arguments);
+  int position();
+
+  Capture& capture_;
+  Memory memory_;
+  Evaluator evaluator_;
+  bool backward_ = false;
+  std::exception_ptr refusal_;
+  std::unordered_map<ValueId, CrossEntropy> cross_entropies_;
+  /// For each forward node, the number that autograd would have given its next node.
+  std::vector<uint64_t> sequence_;
+  at::Generator expected_draws_;
+  std::unordered_map<uint64_t, uint64_t> streams_;  // by the number drawn for each
+};
+
+}  // namespace headrace::graph

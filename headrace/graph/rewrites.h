@@ -1,0 +1,15 @@
+// Operators that capture records as others, because their schema hides what they do or because a
+// guard on them would be needlessly strict.
+#pragma once
+
+#include "headrace/graph/graph.h"
+
+namespace headrace::graph {
+
+class Recorder;
+
+/// Returns true if the stack now holds the results. Otherwise the operator is still to be recorded,
+/// with the arguments that the stack now holds.
+bool rewrite(const Operator& op, Stack& stack, Recorder& recorder);
+
+}  // namespace headrace::graph

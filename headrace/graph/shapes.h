@@ -1,0 +1,40 @@
+// What an operator returns, learnt by running its real kernel on stand-ins. Meta kernels will not
+// do: many exist only in Python, and their strides differ from the real ones.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "headrace/graph/graph.h"
+
+namespace headrace::graph {
+
+/// An operator's operands are its tensors, in order, less undefined ones and wrapped numbers.
+bool is_operand(const at::Tensor& tensor);
+Tensors operands_of(const Stack& arguments);
+
+struct Returned {
+  std::optional<TensorType> type;  // nothing for an undefined tensor
+  /// The operand whose memory it shares. Its offset then counts from that operand's.
+  std::optional<size_t> alias;
+  bool is_operand = false;  // that very tensor, as an in-place operator returns it
+};
+
+struct Shapes {
+  Stack returns;                     // with `placeholder()` for each tensor
+  std::vector<Returned> tensors;     // those tensors, in order
+  std::vector<TensorType> operands;  // afterwards, since `out=` may resize one
+  bool drew_numbers = false;  // from the default generator, though its schema does not say so
+};
+
+/// Gives an operand's real contents, or an undefined tensor where they cannot be had.
+using Contents = c10::function_ref<at::Tensor(const at::Tensor&)>;
+
+/// Runs the operator on zeros, once per process for each set of types and constants. If it
+/// rejects zeros, tries again as `shapes_from_contents` does.
+Shapes shapes_from_types(const Operator& op, const Stack& arguments, Contents contents);
+
+/// Runs the operator on the contents that can be had, and on ones for the rest.
+Shapes shapes_from_contents(const Operator& op, const Stack& arguments, Contents contents);
+
+}  // namespace headrace::graph

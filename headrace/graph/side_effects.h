@@ -1,0 +1,42 @@
+// What a model does besides computing its outputs: each effect is reproduced, undone or refused.
+#pragma once
+
+#include <vector>
+
+#include "headrace/graph/capture.h"
+#include "headrace/graph/recorder.h"
+
+namespace headrace::graph {
+
+/// Undoes, when it goes, what the dispatcher does not see being done to the model's own tensors:
+/// `.data = ...`, a change of shape, a buffer drawn into autograd.
+class StateKeeper {
+ public:
+  explicit StateKeeper(const std::vector<NamedTensor>& state);
+  StateKeeper(const StateKeeper&) = delete;
+  StateKeeper& operator=(const StateKeeper&) = delete;
+  ~StateKeeper();
+
+  /// Records each `.data = ...` so far as a copy into the tensor's own memory.
+  void record_replacements(Memory& memory) const;
+
+ private:
+  struct Entry {
+    const NamedTensor* state;
+    at::Tensor data;
+    bool was_leaf;
+  };
+  std::vector<Entry> entries_;
+};
+
+/// Records that `state` ends up holding `replacement`.
+void record_replacement(const NamedTensor& state, const at::Tensor& replacement, Memory& memory);
+
+/// Decides which updates are chained, and finds `feedback`.
+void classify_updates(Capture& capture);
+
+/// Gives data to the phantoms that outlived the capture, and says whether any was more than a
+/// constant.
+bool fill_survivors(const Subject& subject, Recorder& recorder);
+
+}  // namespace headrace::graph

@@ -1,0 +1,29 @@
+// How capture must treat an operator, from its schema, its tags and a few lists of names.
+#pragma once
+
+#include <cstdint>
+
+#include "headrace/graph/graph.h"
+
+namespace headrace::graph {
+
+enum class Role : std::uint8_t {
+  metadata,    // touches no data: views, size queries, profiler ranges
+  allocation,  // returns memory that its caller may fill without the dispatcher
+  read,        // turns data into a number or a flag
+  effect,      // returns nothing and writes nothing
+  compute,
+};
+
+Role role_of(const Operator& op);
+
+bool writes_argument(const Operator& op, size_t index);
+
+/// Whether the result would be the same whatever the argument held, as for `zeros_like` and for
+/// the target of `copy_`.
+bool ignores_contents(const Operator& op, size_t index);
+
+/// Whether its results' shapes may depend on its operands' values.
+bool has_dynamic_shape(const Operator& op);
+
+}  // namespace headrace::graph

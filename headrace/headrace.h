@@ -1,0 +1,8 @@
+// Headrace's public interface. Headers that this one does not include are internal.
+#pragma once
+
+#include "headrace/base/error.h"
+#include "headrace/base/version.h"
+#include "headrace/pipeline/pipeline.h"
+#include "headrace/schedule/generate.h"
+#include "headrace/schedule/schedule.h"

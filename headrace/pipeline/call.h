@@ -1,0 +1,30 @@
+// One call of a pipeline, in the form that the C++ and the Python front ends both give it.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "headrace/graph/subject.h"
+
+namespace headrace::pipeline {
+
+struct Input {
+  std::string name;
+  at::Tensor tensor;
+  std::optional<int64_t> dim;  // along which it is split, if it is
+};
+
+struct Call {
+  std::string name;  // for errors: "Pipeline.step"
+  /// Its `run` takes one micro-batch's part of each input.
+  graph::Subject subject;
+  std::vector<Input> inputs;
+  /// Two texts that must differ whenever the model might do something else with the same tensors:
+  /// one for the other arguments, and one for the modules' own flags and numbers.
+  std::string arguments;
+  std::string attributes;
+};
+
+}  // namespace headrace::pipeline

@@ -1,0 +1,50 @@
+#include "headrace/pipeline/compiled_task.h"
+
+#include <algorithm>
+#include <iterator>
+
+namespace headrace::pipeline {
+
+static_assert(static_cast<size_t>(Pass::forward) == compile::kForward &&
+              static_cast<size_t>(Pass::input_gradient) == compile::kInputGradient &&
+              static_cast<size_t>(Pass::weight_gradient) == compile::kWeightGradient);
+
+std::span<const int> CompiledTask::senders(Pass pass) const {
+  return stage_.senders.at(static_cast<size_t>(pass));
+}
+
+std::span<const int> CompiledTask::receivers(Pass pass) const {
+  return stage_.receivers.at(static_cast<size_t>(pass));
+}
+
+Bundles CompiledTask::run(Pass pass, Bundles received) {
+  const dispatch::Bypass bypass;
+  const compile::Program& program = stage_.program;
+  const compile::Section& section = program.section(static_cast<size_t>(pass));
+  graph::Tensors inputs;
+  for (const size_t source : section.sources) inputs.push_back(sources_[source]);
+  for (graph::Tensors& bundle : received) std::ranges::move(bundle, std::back_inserter(inputs));
+
+  if (recompute_ && pass == Pass::forward) forward_inputs_ = inputs;
+  if (recompute_ && pass == Pass::input_gradient) {
+    program.run(compile::kForward, frame_, std::move(forward_inputs_), context_);
+  }
+  graph::Tensors outputs =
+      program.run(static_cast<size_t>(pass), frame_, std::move(inputs), context_);
+  if (recompute_ && pass == Pass::forward) frame_.clear();
+
+  auto next = std::make_move_iterator(outputs.begin());
+  Bundles sent;
+  for (const compile::Edge& edge : section.sends) {
+    sent.emplace_back(next, next + std::ssize(edge.values));
+    next += std::ssize(edge.values);
+  }
+  for (const graph::ValueId value : section.results) results_.emplace_back(value, *next++);
+  return sent;
+}
+
+void CompiledTask::deliver(graph::Environment& to) {
+  for (auto& [value, tensor] : std::exchange(results_, {})) to.set(value, std::move(tensor));
+}
+
+}  // namespace headrace::pipeline

@@ -1,0 +1,41 @@
+// A micro-batch in a compiled stage.
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "headrace/pipeline/runtime.h"
+#include "headrace/pipeline/variant.h"
+
+namespace headrace::pipeline {
+
+class CompiledTask final : public Task {
+ public:
+  /// Each of `sources` is read only when a pass needs it, so cotangents may come after F.
+  /// With `recompute`, F keeps nothing but its inputs, and I begins by running it again.
+  CompiledTask(const Variant::Stage& stage, const graph::Tensors& sources, compile::Context context,
+               bool recompute)
+      : stage_(stage), sources_(sources), context_(context), recompute_(recompute) {}
+
+  [[nodiscard]] std::span<const int> senders(Pass pass) const override;
+  [[nodiscard]] std::span<const int> receivers(Pass pass) const override;
+  Bundles run(Pass pass, Bundles received) override;
+
+  /// By source. Needed before I runs.
+  void set_accumulators(std::span<compile::Accumulator* const> accumulators) {
+    context_.accumulators = accumulators;
+  }
+  /// Moves out the results that its passes have computed so far.
+  void deliver(graph::Environment& to);
+
+ private:
+  const Variant::Stage& stage_;
+  const graph::Tensors& sources_;
+  compile::Context context_;
+  bool recompute_;
+  graph::Tensors forward_inputs_;
+  compile::Frame frame_;
+  std::vector<std::pair<graph::ValueId, at::Tensor>> results_;
+};
+
+}  // namespace headrace::pipeline

@@ -1,0 +1,41 @@
+// A pipeline behind either front end: captures, plans, compiles and runs each call.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "headrace/pipeline/call.h"
+#include "headrace/pipeline/options.h"
+#include "headrace/pipeline/plan.h"
+
+namespace headrace::pipeline {
+
+struct Forwarded {
+  std::vector<at::Tensor> outputs;
+  std::shared_ptr<const void> structure;  // as `graph::Result` gave it
+};
+
+/// Calls may come from any thread, and run one at a time.
+class Engine {
+ public:
+  explicit Engine(const PipelineOptions& options);
+
+  /// For these two, the subject returns the loss.
+  void prepare(const Call& call);
+  at::Tensor step(const Call& call, double loss_scale);
+
+  /// Differentiable in grad mode.
+  Forwarded forward(const Call& call);
+
+  /// Throws before the first call.
+  [[nodiscard]] const Plan& plan() const;
+
+  /// Forgets the captures and keeps the plan.
+  void recapture();
+
+ private:
+  class State;
+  std::shared_ptr<State> state_;  // a pending backward pass shares it
+};
+
+}  // namespace headrace::pipeline

@@ -1,0 +1,45 @@
+// Gradients gather here, and reach `.grad` only once every rank has finished the step.
+#pragma once
+
+#include <map>
+#include <unordered_map>
+#include <utility>
+
+#include "headrace/comm/threads.h"
+#include "headrace/compile/step.h"
+
+namespace headrace::pipeline {
+
+/// The last step's buffers, by tensor and stage. One that became a `.grad` is used again once
+/// `zero_grad` has let go of it.
+using GradientBuffers = std::map<std::pair<const void*, int>, at::Tensor>;
+
+/// The gradients of one backward pass.
+class Gradients {
+ public:
+  explicit Gradients(GradientBuffers& buffers);
+
+  /// Each stage has its own, so that the sum does not depend on the schedule or on timing.
+  compile::Accumulator* accumulator(const at::Tensor& tensor, int stage, int rank);
+
+  /// Undefined if no stage has a term for it.
+  at::Tensor take(const at::Tensor& tensor);
+
+  /// Adds each gradient, times `factor`, to its tensor's `.grad`, as `backward()` would.
+  void commit(comm::ThreadGroup& ranks, double factor);
+
+ private:
+  struct Entry {
+    at::Tensor tensor;
+    int rank = 0;
+    std::map<int, compile::Accumulator> by_stage;
+
+    at::Tensor total(double factor);
+  };
+
+  GradientBuffers& buffers_;
+  GradientBuffers spare_;
+  std::unordered_map<const void*, Entry> entries_;
+};
+
+}  // namespace headrace::pipeline

@@ -1,0 +1,37 @@
+// What a `Pipeline` can be told. Python takes the same as keywords.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "headrace/schedule/schedule.h"
+
+namespace headrace {
+
+struct PipelineOptions {
+  /// Threads of this process. By default two, or as many as a `Schedule` has.
+  std::optional<int> ranks;
+  /// By default four per rank, or as many as a `Schedule` has. A batch with fewer rows uses fewer.
+  std::optional<int> microbatches;
+  /// Submodules that each begin a stage. If empty, the model's `pipe_split()` markers if it has
+  /// any, and else a cut balanced by cost.
+  std::vector<std::string> split;
+  /// "auto", a name that `make_schedule` knows, or a schedule.
+  std::variant<std::string, Schedule> schedule = "auto";
+  /// The activation limit for "auto", in micro-batches per rank. By default what 1F1B needs.
+  std::optional<double> memory;
+  /// Which micro-batches are computed again before their backward pass, in place of keeping their
+  /// activations: "never", "except_last" or "always".
+  std::string checkpoint = "never";
+  /// What the loss computes over the rows: "mean" or "sum".
+  std::string reduction = "mean";
+  /// The dimension along which to split an argument, or nothing to give it whole to each
+  /// micro-batch. By default 0. In C++ the arguments are named "0", "1", ... and "target".
+  std::map<std::string, std::optional<int64_t>> chunk_spec;
+};
+
+}  // namespace headrace

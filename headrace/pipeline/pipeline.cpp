@@ -1,0 +1,133 @@
+#include "headrace/pipeline/pipeline.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "headrace/pipeline/engine.h"
+
+namespace headrace {
+namespace {
+
+using detail::Tensors;
+
+detail::NamedTensors without_repeats(detail::NamedTensors tensors) {
+  std::unordered_set<const void*> seen;
+  std::erase_if(tensors, [&](const auto& entry) {
+    return !seen.insert(entry.second.unsafeGetTensorImpl()).second;
+  });
+  return tensors;
+}
+
+}  // namespace
+
+class Pipeline::Adapter {
+ public:
+  Adapter(const PipelineOptions& options, detail::Model model)
+      : engine(options), model(std::move(model)), chunk_spec_(options.chunk_spec) {}
+
+  pipeline::Call make_call(std::string name, const Tensors& arguments, const at::Tensor& target,
+                           bool with_loss) const {
+    pipeline::Call call{.name = std::move(name), .attributes = model.attributes()};
+    // An undefined tensor stands for an argument that is left out.
+    for (size_t i = 0; i < arguments.size(); ++i) add_input(call, concat(i), arguments[i]);
+    add_input(call, "target", target);
+    check_names(call, arguments.size());
+    if (target.defined() && !model.loss) {
+      fail<ArgumentError>(call.name, ": there is a target but no loss_fn to give it to. Pass a ",
+                          "loss_fn, or pass the target as one of the model's arguments.");
+    }
+    add_state(call.subject, model.parameters());
+    call.subject.parameters = call.subject.state.size();
+    add_state(call.subject, model.buffers());
+    call.subject.run = [this, &arguments, &target, with_loss](const Tensors& inputs) {
+      auto next = inputs.begin();
+      Tensors own = arguments;
+      for (at::Tensor& argument : own) argument = argument.defined() ? *next++ : argument;
+      return graph::Result{.outputs = with_loss && model.loss
+                                          ? model.loss(own, target.defined() ? *next : target)
+                                          : model.forward(own)};
+    };
+    return call;
+  }
+
+  pipeline::Engine engine;
+  detail::Model model;
+
+ private:
+  void add_input(pipeline::Call& call, const std::string& name, const at::Tensor& tensor) const {
+    if (!tensor.defined()) return;
+    const auto given = chunk_spec_.find(name);
+    const auto usual = tensor.dim() > 0 ? std::optional<int64_t>(0) : std::nullopt;
+    call.inputs.push_back({.name = name,
+                           .tensor = tensor,
+                           .dim = given != chunk_spec_.end() ? given->second : usual});
+    call.arguments += name + ' ';
+  }
+
+  void check_names(pipeline::Call& call, size_t count) const {
+    std::vector<std::string> names{"target"};
+    for (size_t i = 0; i < count; ++i) names.push_back(concat(i));
+    call.arguments += concat("of ", count);
+    for (const auto& [name, dim] : chunk_spec_) {
+      if (std::ranges::find(names, name) != names.end()) continue;
+      fail<ArgumentError>(call.name, ": chunk_spec names \"", name, "\", but the arguments are ",
+                          join(names), '.');
+    }
+  }
+
+  static void add_state(graph::Subject& subject, detail::NamedTensors tensors) {
+    for (auto& [name, tensor] : without_repeats(std::move(tensors))) {
+      subject.state.push_back({.name = std::move(name), .tensor = std::move(tensor)});
+    }
+  }
+
+  decltype(PipelineOptions::chunk_spec) chunk_spec_;
+};
+
+void pipe_split() { graph::mark(""); }
+
+Pipeline::Pipeline(const PipelineOptions& options, detail::Model model)
+    : adapter_(std::make_unique<Adapter>(options, std::move(model))) {}
+Pipeline::Pipeline(Pipeline&&) noexcept = default;
+Pipeline& Pipeline::operator=(Pipeline&&) noexcept = default;
+Pipeline::~Pipeline() = default;
+
+at::Tensor Pipeline::step(const Tensors& arguments, const at::Tensor& target, double loss_scale) {
+  return adapter_->engine.step(adapter_->make_call("Pipeline.step", arguments, target, true),
+                               loss_scale);
+}
+
+void Pipeline::prepare(const Tensors& arguments, const at::Tensor& target) {
+  adapter_->engine.prepare(adapter_->make_call("Pipeline.prepare", arguments, target, true));
+}
+
+Tensors Pipeline::forward(const Tensors& arguments) {
+  return adapter_->engine.forward(adapter_->make_call("Pipeline", arguments, {}, false)).outputs;
+}
+
+at::Tensor Pipeline::operator()(const Tensors& arguments) {
+  const Tensors outputs = forward(arguments);
+  if (outputs.size() != 1) {
+    fail<ArgumentError>("Pipeline: the model returns ", counted(outputs.size(), "tensor"),
+                        ". Call forward() to get them all.");
+  }
+  return outputs[0];
+}
+
+at::Tensor Pipeline::operator()(const at::Tensor& argument) { return (*this)(Tensors{argument}); }
+
+const Plan& Pipeline::plan() const { return adapter_->engine.plan(); }
+
+detail::NamedTensors Pipeline::named_parameters() const {
+  return without_repeats(adapter_->model.parameters());
+}
+
+Tensors Pipeline::parameters() const {
+  Tensors tensors;
+  for (const auto& [name, tensor] : named_parameters()) tensors.push_back(tensor);
+  return tensors;
+}
+
+void Pipeline::recapture() { adapter_->engine.recapture(); }
+
+}  // namespace headrace

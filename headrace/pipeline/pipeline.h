@@ -1,0 +1,67 @@
+// Trains a torch::nn module as a pipeline, with the gradients that it would get unsplit.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "headrace/pipeline/model.h"
+#include "headrace/pipeline/options.h"
+#include "headrace/pipeline/plan.h"
+
+namespace headrace {
+
+/// Called in a model's forward pass, ends one stage and begins the next. Otherwise does nothing.
+void pipe_split();
+
+class Pipeline {
+ public:
+  /// `model` is a module holder or a shared pointer to a module whose `forward` takes tensors.
+  /// `loss_fn(output, target)` returns the loss, or a pair of a sum and a count. With `nullptr`
+  /// in its place, the model's output is the loss.
+  template <class Module, class Loss>
+  Pipeline(Module model, Loss loss_fn, const PipelineOptions& options = {})
+      : Pipeline(options, detail::erase_types(std::move(model), std::move(loss_fn))) {}
+
+  Pipeline(Pipeline&&) noexcept;
+  Pipeline& operator=(Pipeline&&) noexcept;
+  ~Pipeline();
+
+  /// Adds the batch's gradients, times `loss_scale`, to each `.grad()` and returns its loss. If it
+  /// throws, it has changed no gradient and no buffer.
+  at::Tensor step(const std::vector<at::Tensor>& arguments, const at::Tensor& target = {},
+                  double loss_scale = 1);
+
+  /// Plans and compiles for such a batch, as the first `step` would.
+  void prepare(const std::vector<at::Tensor>& arguments, const at::Tensor& target = {});
+
+  /// The forward pass alone, with the tensors that it returns in order. In grad mode they are
+  /// differentiable, and their backward pass is pipelined too.
+  std::vector<at::Tensor> forward(const std::vector<at::Tensor>& arguments);
+
+  /// `forward`, for a model that returns one tensor.
+  at::Tensor operator()(const std::vector<at::Tensor>& arguments);
+  at::Tensor operator()(const at::Tensor& argument);
+
+  /// Throws before the first batch.
+  [[nodiscard]] const Plan& plan() const;
+
+  /// A tied weight comes once, under its first name.
+  [[nodiscard]] std::vector<std::pair<std::string, at::Tensor>> named_parameters() const;
+  [[nodiscard]] std::vector<at::Tensor> parameters() const;
+
+  /// Call after changing something that the model reads and a capture cannot watch, such as a
+  /// data member that is no registered tensor. The plan stays.
+  void recapture();
+
+ private:
+  Pipeline(const PipelineOptions& options, detail::Model model);
+
+  class Adapter;
+  std::unique_ptr<Adapter> adapter_;
+};
+
+}  // namespace headrace

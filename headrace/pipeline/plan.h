@@ -1,0 +1,30 @@
+// How a pipeline has laid out its model.
+#pragma once
+
+#include <iosfwd>
+#include <string>
+#include <vector>
+
+#include "headrace/schedule/schedule.h"
+
+namespace headrace {
+
+struct StagePlan {
+  int rank = 0;
+  /// Those it reads, under the model's own names. A tied weight is in several stages.
+  std::vector<std::string> parameters;
+  /// Its estimated share of the work, from 0 to 1.
+  double share = 0;
+};
+
+struct Plan {
+  std::vector<StagePlan> stages;
+  Schedule schedule;
+  /// The estimated share of a step for which a rank is idle.
+  double bubble = 0;
+};
+
+/// A table with a row per stage.
+std::ostream& operator<<(std::ostream& out, const Plan& plan);
+
+}  // namespace headrace

@@ -1,0 +1,43 @@
+// The one loop that runs a schedule, whatever the stages are made of and however ranks talk.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "headrace/comm/transport.h"
+#include "headrace/schedule/schedule.h"
+
+namespace headrace::pipeline {
+
+/// The tensors of one message each.
+using Bundles = std::vector<std::vector<at::Tensor>>;
+
+/// One micro-batch in one stage. It is asked for F, I and W, never for B. Each micro-batch has
+/// edges of its own, which in F lead to later stages and in I to earlier ones.
+class Task {
+ public:
+  Task() = default;
+  Task(const Task&) = delete;
+  Task& operator=(const Task&) = delete;
+  virtual ~Task() = default;
+
+  [[nodiscard]] virtual std::span<const int> senders(Pass pass) const = 0;
+  [[nodiscard]] virtual std::span<const int> receivers(Pass pass) const = 0;
+  /// Takes a bundle per sender and returns one per receiver.
+  virtual Bundles run(Pass pass, Bundles received) = 0;
+};
+
+/// By micro-batch and then by stage. There may be fewer micro-batches than the schedule has.
+using Tasks = std::vector<std::vector<std::unique_ptr<Task>>>;
+
+enum class Passes : std::uint8_t { forward, backward, both };
+
+/// Runs this rank's row of the schedule. After an error, its own or a sender's, it computes nothing
+/// more but still receives all it is sent and sends the error wherever it owes a message. Then it
+/// throws. So no rank waits for ever, and no message is left over for the next step.
+void run_rank(comm::Transport& transport, const Schedule& schedule, const Tasks& tasks,
+              Passes passes);
+
+}  // namespace headrace::pipeline

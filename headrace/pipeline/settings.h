@@ -1,0 +1,29 @@
+// A pipeline's options, checked and with their defaults filled in.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "headrace/pipeline/options.h"
+
+namespace headrace::pipeline {
+
+enum class Checkpoint : std::uint8_t { never, except_last, always };
+enum class Reduction : std::uint8_t { mean, sum };
+
+struct Settings {
+  /// Throws `ArgumentError` for options that are out of range or contradict each other.
+  explicit Settings(const PipelineOptions& options);
+
+  int ranks = 0;
+  int microbatches = 0;
+  std::vector<std::string> split;
+  std::optional<Schedule> schedule;  // nothing for "auto"
+  std::optional<double> memory;
+  Checkpoint checkpoint = Checkpoint::never;
+  Reduction reduction = Reduction::mean;
+};
+
+}  // namespace headrace::pipeline

@@ -1,0 +1,93 @@
+#include "headrace/pipeline/updates.h"
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <unordered_map>
+
+namespace headrace::pipeline {
+namespace {
+
+bool overlap(const at::Tensor& left, const at::Tensor& right) {
+  if (!dispatch::is_plain(right) || !left.is_alias_of(right)) return false;
+  const auto begin = [](const at::Tensor& each) {
+    return each.storage_offset() * each.element_size();
+  };
+  const auto end = [&](const at::Tensor& each) {
+    return begin(each) + graph::TensorType::of(each).extent_bytes();
+  };
+  return begin(left) < end(right) && begin(right) < end(left);
+}
+
+// Capture gave each argument memory of its own.
+void check_unshared(const Call& call, const graph::Source& source, const at::Tensor& written) {
+  const bool is_argument = source.kind == graph::Source::Kind::argument;
+  const auto check = [&](const std::string& name, const at::Tensor& other) {
+    if (!overlap(is_argument ? call.inputs[source.index].tensor : written, other)) return;
+    fail<ArgumentError>(call.name, ": the model writes to \"", source.name,
+                        "\", which shares memory with \"", name, "\". Pass a clone().");
+  };
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    if (!is_argument || i != source.index) check(call.inputs[i].name, call.inputs[i].tensor);
+  }
+  if (!is_argument) return;
+  for (const graph::NamedTensor& entry : call.subject.state) check(entry.name, entry.tensor);
+}
+
+}  // namespace
+
+void prepare_updates(const Call& call, Batch& batch) {
+  const dispatch::Bypass bypass;
+  std::unordered_map<const void*, at::Tensor> copies;
+  for (MicroBatch& microbatch : batch.microbatches) {
+    const graph::Capture& capture = microbatch.capture();
+    if (!capture.feedback.empty() && batch.microbatches.size() > 1) {
+      fail<CaptureError>(
+          call.name, ": the model updates \"", capture.feedback, "\" from the batch ",
+          "and also computes with it, so micro-batches would give other gradients ",
+          "than the whole batch. Update it outside the model, or use microbatches=1.");
+    }
+    for (const graph::Update& update : capture.updates) {
+      const at::Tensor& origin = microbatch.origins()[update.source];
+      at::Tensor& copy = copies[origin.unsafeGetTensorImpl()];
+      if (!copy.defined()) {
+        check_unshared(call, capture.sources[update.source], origin);
+        copy = dispatch::snapshot(origin);
+      }
+      microbatch.sources()[update.source] = copy;
+    }
+  }
+}
+
+std::vector<Write> collect_updates(Batch& batch) {
+  std::unordered_map<const void*, Write> latest;
+  for (MicroBatch& microbatch : batch.microbatches) {
+    const graph::Capture& capture = microbatch.capture();
+    const auto target_of = [&](const graph::Update& update) -> const at::Tensor& {
+      const graph::Source& source = capture.sources[update.source];
+      return source.kind == graph::Source::Kind::argument ? microbatch.chunk().views[source.index]
+                                                          : microbatch.origins()[update.source];
+    };
+    for (const graph::Update& update : capture.updates) {
+      const auto earlier = latest.find(target_of(update).unsafeGetTensorImpl());
+      if (!update.chained || earlier == latest.end()) continue;
+      microbatch.values().set(capture.sources[update.source].value, earlier->second.contents);
+    }
+    for (const graph::Update& update : capture.updates) {
+      const at::Tensor& target = target_of(update);
+      latest[target.unsafeGetTensorImpl()] = {.target = target,
+                                              .contents = microbatch.evaluate(update.ref)};
+    }
+  }
+  std::vector<Write> writes;
+  writes.reserve(latest.size());
+  for (auto& [identity, write] : latest) writes.push_back(std::move(write));
+  return writes;
+}
+
+void apply_updates(const std::vector<Write>& writes) {
+  const c10::NoGradGuard no_grad;
+  for (const Write& write : writes) write.target.copy_(write.contents);
+}
+
+}  // namespace headrace::pipeline

@@ -1,0 +1,104 @@
+// The pipeline's engine. It runs without the GIL, and takes it only to capture.
+#include "bindings.h"
+
+#include "headrace/pipeline/engine.h"
+
+namespace headrace::python {
+namespace {
+
+using pipeline::Call;
+using pipeline::Engine;
+using Tensors = std::vector<at::Tensor>;
+
+// An object that may be dropped by a thread that does not hold the GIL.
+std::shared_ptr<const void> share(py::object object) {
+  return {object.release().ptr(), [](PyObject* pointer) {
+            const py::gil_scoped_acquire gil;
+            Py_DECREF(pointer);
+          }};
+}
+
+graph::Result to_result(const py::object& result) {
+  return {
+      .outputs = result.attr("outputs").cast<Tensors>(),
+      .structure = share(result.attr("structure")),
+      .replaced = result.attr("replaced").cast<decltype(graph::Result::replaced)>(),
+      .kept = result.attr("kept").cast<std::vector<std::string>>(),
+      .repeatable = result.attr("repeatable").cast<bool>(),
+  };
+}
+
+// `source` is a `headrace._call.Call`, and must outlive the result.
+Call to_call(py::handle source) {
+  Call call{
+      .name = source.attr("name").cast<std::string>(),
+      .arguments = source.attr("arguments").cast<std::string>(),
+      .attributes = source.attr("attributes").cast<std::string>(),
+  };
+  for (const py::handle input : source.attr("inputs")) {
+    auto [name, tensor, dim] =
+        input.cast<std::tuple<std::string, at::Tensor, std::optional<int64_t>>>();
+    call.inputs.push_back({.name = std::move(name), .tensor = std::move(tensor), .dim = dim});
+  }
+  for (const py::handle entry : source.attr("state")) {
+    auto [name, tensor] = entry.cast<std::pair<std::string, at::Tensor>>();
+    call.subject.state.push_back({.name = std::move(name), .tensor = std::move(tensor)});
+  }
+  call.subject.parameters = source.attr("parameter_count").cast<size_t>();
+  call.subject.run = [source](const Tensors& inputs) {
+    const py::gil_scoped_acquire gil;
+    return to_result(source.attr("run")(inputs));
+  };
+  call.subject.release = [source](bool thorough) {
+    const py::gil_scoped_acquire gil;
+    source.attr("release")(thorough);
+  };
+  return call;
+}
+
+template <class Method, class... Arguments>
+auto without_gil(Method method, Engine& engine, py::handle source, Arguments... arguments) {
+  const Call call = to_call(source);
+  const py::gil_scoped_release released;
+  return (engine.*method)(call, arguments...);
+}
+
+void bind_options(py::module_& module) {
+  py::class_<PipelineOptions>(module, "PipelineOptions")
+      .def(py::init<>())
+      .def_readwrite("ranks", &PipelineOptions::ranks)
+      .def_readwrite("microbatches", &PipelineOptions::microbatches)
+      .def_readwrite("split", &PipelineOptions::split)
+      .def_readwrite("schedule", &PipelineOptions::schedule)
+      .def_readwrite("memory", &PipelineOptions::memory)
+      .def_readwrite("checkpoint", &PipelineOptions::checkpoint)
+      .def_readwrite("reduction", &PipelineOptions::reduction);
+}
+
+}  // namespace
+
+void bind_pipeline(py::module_& module) {
+  const py::call_guard<py::gil_scoped_release> released;
+  bind_options(module);
+  py::class_<Engine>(module, "Engine")
+      .def(py::init<const PipelineOptions&>())
+      .def("prepare",
+           [](Engine& engine, py::handle call) { without_gil(&Engine::prepare, engine, call); })
+      .def("step",
+           [](Engine& engine, py::handle call, double loss_scale) {
+             return without_gil(&Engine::step, engine, call, loss_scale);
+           })
+      .def("forward",
+           [](Engine& engine, py::handle call) {
+             const pipeline::Forwarded result = without_gil(&Engine::forward, engine, call);
+             auto* structure = static_cast<PyObject*>(const_cast<void*>(result.structure.get()));
+             return py::make_tuple(result.outputs, py::handle(structure));
+           })
+      .def("plan", &Engine::plan, released)
+      .def("recapture", &Engine::recapture, released);
+  module.def("mark", &graph::mark);
+  module.def("reveal", &graph::reveal, released);
+  module.def("varies", &graph::varies);
+}
+
+}  // namespace headrace::python

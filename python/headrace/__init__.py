@@ -1,0 +1,38 @@
+"""Headrace trains an unmodified PyTorch model as a pipeline, with the same gradients."""
+
+import torch as _torch  # loads the libraries that the extension links to
+
+from headrace import _C
+from headrace._C import (
+    Action,
+    ArgumentError,
+    CaptureError,
+    Error,
+    Pass,
+    Plan,
+    Schedule,
+    StagePlan,
+    make_schedule,
+)
+from headrace._pipeline import Pipeline, pipe_split
+
+if _torch.__version__.partition("+")[0] != _C.torch_version:
+    raise ImportError(
+        f"Headrace was built for PyTorch {_C.torch_version}, but {_torch.__version__} is "
+        "installed. Rebuild it: pip install --force-reinstall --no-deps --no-build-isolation ."
+    )
+
+__version__ = _C.version
+__all__ = [
+    "Action",
+    "ArgumentError",
+    "CaptureError",
+    "Error",
+    "Pass",
+    "Pipeline",
+    "Plan",
+    "Schedule",
+    "StagePlan",
+    "make_schedule",
+    "pipe_split",
+]

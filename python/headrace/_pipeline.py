@@ -1,0 +1,206 @@
+"""The Python face of headrace::Pipeline."""
+
+import difflib
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from headrace import _C
+from headrace._call import Call, Subject
+
+
+def pipe_split() -> None:
+    """In a model's forward pass, ends one stage and begins the next. Otherwise does nothing."""
+    _C.mark("")
+
+
+class Pipeline:
+    """Trains `model` as a pipeline, with the gradients that it would get unsplit.
+
+    `loss_fn(output, target)` returns the loss, or a pair of a sum and a count. Without one, the
+    loss is the model's output or its `loss` field. docs/pipeline.md describes the options.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: Callable[..., Any] | None = None,
+        *,
+        ranks: int | None = None,
+        microbatches: int | None = None,
+        split: str | Sequence[str] = "auto",
+        schedule: str | _C.Schedule = "auto",
+        memory: float | None = None,
+        checkpoint: str = "never",
+        reduction: str = "mean",
+        chunk_spec: Mapping[str | int, int | None] | None = None,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"Pipeline: model is a {type(model).__name__}. Pass an nn.Module.")
+        if not (loss_fn is None or callable(loss_fn)):
+            raise TypeError(f"Pipeline: loss_fn is a {type(loss_fn).__name__}. Pass a function.")
+        self._formals = inspect.signature(model.forward).parameters
+        self._positional = [
+            name
+            for name, formal in self._formals.items()
+            if formal.kind <= formal.POSITIONAL_OR_KEYWORD
+        ]
+        marked = _submodules(model, split)
+        spec = {self._name(key): dim for key, dim in (chunk_spec or {}).items()}
+        self._check_names(spec)
+        self._subject = Subject(model, loss_fn, marked, spec)
+        self._engine = _C.Engine(
+            _options(
+                ranks=ranks,
+                microbatches=microbatches,
+                split=list(marked),
+                schedule=schedule,
+                memory=memory,
+                checkpoint=checkpoint,
+                reduction=reduction,
+            )
+        )
+
+    def step(
+        self, *args: Any, target: Any = None, loss_scale: float | Tensor = 1, **kwargs: Any
+    ) -> Tensor:
+        """Adds the batch's gradients, times `loss_scale`, to each `.grad` and returns its loss.
+
+        If it raises, it has changed no gradient and no buffer.
+        """
+        call = self._loss_call("Pipeline.step", args, kwargs, target)
+        return self._engine.step(call, float(loss_scale))
+
+    def prepare(self, *args: Any, target: Any = None, **kwargs: Any) -> None:
+        """Plans and compiles for such a batch, as the first `step` would."""
+        call = self._loss_call("Pipeline.prepare", args, kwargs, target)
+        try:
+            self._engine.prepare(call)
+        finally:
+            call.undo()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The forward pass alone. In grad mode it is differentiable, and pipelined backward too."""
+        call = self._call("Pipeline", args, kwargs, {}, lambda output, _: output)
+        tensors, structure = self._engine.forward(call)
+        return structure.fill(tensors)
+
+    @property
+    def plan(self) -> _C.Plan:
+        """The stages and the schedule. Raises before the first batch."""
+        return self._engine.plan()
+
+    def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        return self._subject.model.named_parameters()
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        return self._subject.model.parameters()
+
+    def recapture(self) -> None:
+        """Call after changing Python state that the model reads and a capture does not watch."""
+        self._engine.recapture()
+
+    def _name(self, argument: str | int) -> str:
+        """A positional argument goes by its parameter's name, if it has one."""
+        if isinstance(argument, int) and 0 <= argument < len(self._positional):
+            return self._positional[argument]
+        return str(argument)
+
+    def _check_names(self, chunk_spec: Mapping[str, int | None]) -> None:
+        if any(
+            formal.kind in (formal.VAR_POSITIONAL, formal.VAR_KEYWORD)
+            for formal in self._formals.values()
+        ):
+            return
+        names = [*self._formals, "target"]
+        for name in chunk_spec:
+            if name not in names:
+                raise _C.ArgumentError(
+                    f'Pipeline: chunk_spec names "{name}", but the arguments are {", ".join(names)}.'
+                )
+
+    def _call(
+        self,
+        name: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        extra: dict[str, Any],
+        finish: Callable[[Any, Any], Any],
+    ) -> Call:
+        positional = [self._name(i) for i in range(len(args))]
+        arguments = dict(zip(positional, args, strict=True))
+        if repeated := arguments.keys() & kwargs.keys():
+            raise TypeError(f'{name}: argument "{repeated.pop()}" is given twice.')
+        arguments |= kwargs
+        # The model's own argument may be called "target" too.
+        arguments |= {key + "'" * (key in arguments): value for key, value in extra.items()}
+        model = self._subject.model
+
+        def function(own: dict[str, Any]) -> Any:
+            output = model(*(own[key] for key in positional), **{key: own[key] for key in kwargs})
+            return finish(output, list(own.values())[-1])
+
+        return Call(name, self._subject, arguments, function)
+
+    def _loss_call(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any
+    ) -> Call:
+        loss_fn = self._subject.loss_fn
+        if loss_fn is not None:
+            return self._call(
+                name, args, kwargs, {"target": target}, lambda out, own: _as_loss(loss_fn(out, own))
+            )
+        if target is not None:
+            raise _C.ArgumentError(
+                f"{name}: there is a target but no loss_fn to give it to. Pass a loss_fn, or pass "
+                "the target as one of the model's arguments."
+            )
+        return self._call(name, args, kwargs, {}, lambda output, _: _own_loss(output))
+
+
+def _options(**values: Any) -> _C.PipelineOptions:
+    options = _C.PipelineOptions()
+    for name, value in values.items():
+        try:
+            setattr(options, name, value)
+        except TypeError:
+            wanted = inspect.signature(Pipeline).parameters[name].annotation
+            raise TypeError(f"Pipeline: {name} is {value!r} but must be {wanted}.") from None
+    return options
+
+
+def _submodules(model: nn.Module, split: str | Sequence[str]) -> dict[str, nn.Module]:
+    if split == "auto":
+        return {}
+    if isinstance(split, str):
+        raise _C.ArgumentError(f'Pipeline: split is "auto" or a list of names. Pass ["{split}"].')
+    known = dict(model.named_modules(remove_duplicate=False))
+    del known[""]
+    for name in split:
+        if name not in known:
+            near = difflib.get_close_matches(str(name), known) or list(known)[:3]
+            raise _C.ArgumentError(
+                f"Pipeline: split names {name!r}, which is no submodule of the model. "
+                f"Choose from model.named_modules(), such as {', '.join(map(repr, near))}."
+            )
+    return {name: known[name] for name in split}
+
+
+def _as_loss(loss: Any) -> Any:
+    if isinstance(loss, Tensor):
+        return loss
+    if isinstance(loss, (tuple, list)) and len(loss) == 2 and isinstance(loss[0], Tensor):
+        return loss[0], torch.as_tensor(loss[1])
+    raise _C.ArgumentError(
+        f"Pipeline.step: the loss is a {type(loss).__name__}. It must be a tensor, or a pair of a "
+        "sum and a count, from loss_fn, the model's output or its loss field."
+    )
+
+
+def _own_loss(output: Any) -> Any:
+    if isinstance(output, Mapping):
+        return _as_loss(output.get("loss"))
+    return _as_loss(getattr(output, "loss", output))

@@ -1,0 +1,77 @@
+"""Finds and replaces the tensors in nested arguments and outputs."""
+
+import copy
+import dataclasses
+import enum
+import numbers
+from collections.abc import Callable, Iterable, Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+SCALARS = (
+    type(None),
+    numbers.Number,
+    str,
+    bytes,
+    enum.Enum,
+    torch.dtype,
+    torch.device,
+    slice,
+    range,
+)
+
+
+def _children(value: Any) -> dict[Any, Any] | None:
+    """By index, key or attribute name. None for what is not looked into."""
+    if isinstance(value, (tuple, list)):
+        return dict(enumerate(value))
+    if isinstance(value, dict):
+        return dict(value.items())
+    if isinstance(value, (Tensor, ModuleType, *SCALARS)) or callable(value):
+        return None
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return getattr(value, "__dict__", None)
+
+
+def _with_children(value: Any, children: dict[Any, Any]) -> Any:
+    if isinstance(value, tuple):
+        make = getattr(value, "_make", type(value))
+        return make(list(children.values()))
+    result = copy.copy(value)
+    for key, child in children.items():
+        if isinstance(value, (list, dict)):
+            result[key] = child
+        else:
+            object.__setattr__(result, key, child)
+    return result
+
+
+def walk(
+    value: Any, path: str = "", parents: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Any, bool]]:
+    """Yields the path of each part, the part, and whether it is a leaf."""
+    children = None if id(value) in parents else _children(value)
+    yield path, value, children is None
+    for key, child in (children or {}).items():
+        yield from walk(child, f"{path}[{key!r}]", (*parents, id(value)))
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [part for _, part, _ in walk(value) if isinstance(part, Tensor)]
+
+
+def _replace(value: Any, take: Callable[[], Tensor], parents: tuple[int, ...]) -> Any:
+    if isinstance(value, Tensor):
+        return take()
+    old = (None if id(value) in parents else _children(value)) or {}
+    new = {key: _replace(child, take, (*parents, id(value))) for key, child in old.items()}
+    return value if all(new[key] is old[key] for key in old) else _with_children(value, new)
+
+
+def with_tensors(value: Any, tensors: Iterable[Tensor]) -> Any:
+    """A copy of `value` that holds `tensors`, in the order of `tensors_in`."""
+    return _replace(value, iter(tensors).__next__, ())
