@@ -99,7 +99,9 @@ void ThreadGroup::share_intra_op_threads() {
   std::mutex setting;
   run_on_all([&](Transport& self) {
     const std::scoped_lock lock(setting);
-    at::get_num_threads();  // a thread's first call applies the default
+    // LibTorch and this library each apply the default on a thread's first use, so get that over.
+    at::get_num_threads();
+    at::internal::lazy_init_num_threads();
     at::set_num_threads(std::max(1, (total + self.ranks() - 1 - self.rank()) / self.ranks()));
   });
   at::set_num_threads(total);
