@@ -2,6 +2,7 @@
 #include "headrace/codegen/cpp_prelude.h"
 
 #include <algorithm>
+#include <cctype>
 #include <iterator>
 #include <ranges>
 
@@ -220,9 +221,8 @@ std::vector<PreludePiece> all_prelude_pieces() {
 bool calls(std::string_view code, std::string_view function) {
   const std::string call = std::string(function) + '(';
   for (size_t at = code.find(call); at != std::string_view::npos; at = code.find(call, at + 1)) {
-    if (at == 0 || std::string_view("\n ({-").find(code[at - 1]) != std::string_view::npos) {
-      return true;
-    }
+    const unsigned char before = at == 0 ? ' ' : code[at - 1];
+    if (std::isalnum(before) == 0 && before != '_') return true;
   }
   return false;
 }

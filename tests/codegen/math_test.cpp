@@ -100,6 +100,15 @@ TEST(Math, IsAccurateInF32) { expect_accurate<float>(Type::f32, &MathCase::f32_u
 
 TEST(Math, IsAccurateInF64) { expect_accurate<double>(Type::f64, &MathCase::f64_ulps); }
 
+// In a batch, one function's pieces of the prelude can make up for those that another lacks.
+TEST(Math, EachFunctionBuildsAlone) {
+  for (const MathCase& math : kMathCases) {
+    const KernelFunction kernel = build_afresh(std::array{unary_loop(math.opcode)})[0];
+    EXPECT_LE(error_in_ulps(run_unary<float>(kernel, {0.5})[0], math.reference(0.5)),
+              math.f32_ulps);
+  }
+}
+
 TEST(Math, SaturatesExactly) {
   const auto kernels = build_afresh(
       std::array{unary_loop(Opcode::tanh), unary_loop(Opcode::sigmoid), unary_loop(Opcode::exp)});
