@@ -23,7 +23,10 @@ class Handler {
   virtual ~Handler() = default;
 
   /// An operator as it was called: above autograd and autocast, and not yet decomposed.
-  virtual void observe(const Operator& op, Stack& stack, c10::function_ref<void()> proceed) = 0;
+  virtual void observe(const Operator& /*op*/, Stack& /*stack*/,
+                       c10::function_ref<void()> proceed) {
+    proceed();
+  }
 
   /// An operator that has a kernel of its own, in place of that kernel.
   virtual void call(const Operator& op, Stack& stack) = 0;

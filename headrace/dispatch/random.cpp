@@ -3,11 +3,25 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 
+#include <algorithm>
 #include <mutex>
 #include <utility>
 
+#include "headrace/base/error.h"
+
 namespace headrace::dispatch {
 namespace {
+
+c10::Device device_of(const Stack& arguments) {
+  c10::Device device = c10::kCPU;
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isDevice()) return argument.toDevice();
+    if (argument.isTensor() && argument.toTensor().defined() && !argument.toTensor().is_cpu()) {
+      device = argument.toTensor().device();
+    }
+  }
+  return device;
+}
 
 at::Generator new_generator(c10::Device device, uint64_t seed) {
   if (device.is_cpu()) return at::detail::createCPUGenerator(seed);
@@ -37,7 +51,8 @@ uint64_t mix_seed(uint64_t seed, uint64_t value) {
   return c10::twang_mix64(c10::twang_mix64(seed) + value);
 }
 
-void call_seeded(const Operator& op, Stack& stack, c10::Device device, uint64_t seed) {
+void call_seeded(const Operator& op, Stack& stack, uint64_t seed) {
+  const c10::Device device = device_of(stack);
   if (const std::optional<int> index = op.schema().argumentIndexWithName("generator")) {
     stack[*index] = new_generator(device, seed);
     op.callBoxed(stack);
@@ -64,6 +79,29 @@ at::Generator copy_of(at::Generator generator) {
 uint64_t draw(at::Generator generator) {
   const std::scoped_lock lock(generator.mutex());
   return generator.get<at::CPUGeneratorImpl>()->random64();
+}
+
+uint64_t RandomStreams::next(const Operator& op, const Stack& arguments) {
+  if (std::ranges::any_of(arguments, &c10::IValue::isGenerator)) {
+    fail<CaptureError>("it passes its own generator to ", op.schema().name(),
+                       ". Use the default one, or draw the numbers outside and pass them in.");
+  }
+  const uint64_t drawn = draw(default_generator());
+  const auto [stream, is_new] = streams_.try_emplace(drawn, streams_.size());
+  if (is_new && drawn != draw(expected_)) {
+    fail<CaptureError>("it seeds the random generator before ", op.schema().name(),
+                       ". Seed it outside the model, before the step.");
+  }
+  return stream->second;
+}
+
+void SeededRandomness::call(const Operator& op, Stack& stack) {
+  const Bypass bypass;
+  if (is_random(op, stack)) {
+    call_seeded(op, stack, mix_seed(seed_, streams_.next(op, stack)));
+  } else {
+    op.callBoxed(stack);
+  }
 }
 
 GeneratorRewind::GeneratorRewind(at::Generator generator) : generator_(std::move(generator)) {

@@ -4,6 +4,7 @@
 #include <ATen/core/Generator.h>
 
 #include <cstdint>
+#include <unordered_map>
 
 #include "headrace/dispatch/interceptor.h"
 
@@ -15,7 +16,7 @@ bool is_random(const Operator& op, const Stack& arguments);
 uint64_t mix_seed(uint64_t seed, uint64_t value);
 
 /// Leaves the default generators as they were.
-void call_seeded(const Operator& op, Stack& stack, c10::Device device, uint64_t seed);
+void call_seeded(const Operator& op, Stack& stack, uint64_t seed);
 
 /// The one that `torch.manual_seed` sets for the CPU.
 at::Generator default_generator();
@@ -24,6 +25,33 @@ at::Generator copy_of(at::Generator generator);
 
 /// The generator's next number.
 uint64_t draw(at::Generator generator);
+
+/// Numbers the random operators of one forward and backward pass. Each draws once from the default
+/// generator, so that a model which rewinds it, as torch.utils.checkpoint does, gets the same
+/// stream.
+class RandomStreams {
+ public:
+  RandomStreams() : expected_(copy_of(default_generator())) {}
+
+  /// Throws `CaptureError` if the model brings a generator or a seed of its own.
+  uint64_t next(const Operator& op, const Stack& arguments);
+
+ private:
+  at::Generator expected_;
+  std::unordered_map<uint64_t, uint64_t> streams_;  // by the number drawn for each
+};
+
+/// Runs operators eagerly, with the random numbers that a capture of them gets from `seed`.
+class SeededRandomness final : public Handler {
+ public:
+  explicit SeededRandomness(uint64_t seed) : seed_(seed) {}
+
+  void call(const Operator& op, Stack& stack) override;
+
+ private:
+  uint64_t seed_;
+  RandomStreams streams_;
+};
 
 /// Puts a generator back to where it stood.
 class GeneratorRewind {

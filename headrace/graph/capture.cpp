@@ -214,7 +214,6 @@ Capture capture_or_refuse(const Subject& subject, const std::vector<NamedTensor>
     throw;
   }
   Capture capture = session.finish();
-  std::erase(kept, "");
   if (!kept.empty()) {
     capture.warnings.push_back(concat("Pipeline: the model stores a tensor in ", join(kept),
                                       ", which pipelined calls leave unchanged. To read it ",

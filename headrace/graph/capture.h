@@ -43,7 +43,7 @@ struct Output {
   bool requires_grad = false;
   /// If the output is a mean cross-entropy, or the sum of a (sum, count): what it is a mean over.
   std::optional<Ref> count;
-  /// The counts of the mean cross-entropies that it mixes with other terms.
+  /// Otherwise, the counts of the means among its terms, where those depend on the batch.
   std::vector<Ref> mixed_counts;
   /// If it comes straight from a loss operator, whether that one sums.
   std::optional<bool> is_sum;
@@ -64,6 +64,15 @@ struct Update {
   bool chained = false;
 };
 
+/// What one call of a BatchNorm adds to its running statistics.
+struct Statistics {
+  size_t running_mean = 0;  // sources
+  size_t running_variance = 0;
+  ValueId mean = kBlank;
+  ValueId variance = kBlank;  // biased
+  double count = 0;
+};
+
 /// A place in the forward pass: a `pipe_split()`, with no name, or the start of a submodule.
 struct Mark {
   std::string name;
@@ -77,6 +86,7 @@ struct Capture {
   std::vector<Output> outputs;
   std::vector<Term> gradients;
   std::vector<Update> updates;
+  std::vector<Statistics> statistics;
   std::vector<Mark> marks;
   std::shared_ptr<const void> structure;  // as in `Result`
   bool repeatable = true;                 // as in `Result`

@@ -30,6 +30,15 @@ Ref record_count(const CrossEntropy& loss, Memory& memory) {
   return memory.read(weights.take(target.mul(counted).to(c10::kLong)).mul(counted).sum());
 }
 
+// A mean written out, such as (loss * mask).sum() / mask.sum().
+bool is_ratio_over_batch(const Graph& graph, const Node& node) {
+  if (node.name() != "aten::div" && node.name() != "aten::div_") return false;
+  const Ref* divisor = node.operand(1);
+  return divisor != nullptr && divisor->type.dim() == 0 &&
+         graph.values[divisor->value].depends_on_batch &&
+         graph.type(node.outputs()[0]).numel() == 1;
+}
+
 std::optional<bool> sums(const Node* node) {
   const Argument* reduction = node != nullptr ? node->argument("reduction") : nullptr;
   if (reduction == nullptr || !reduction->constant.isInt()) return {};
@@ -50,6 +59,11 @@ void find_counts(Output& output, Recorder& recorder) {
     }
   }
   const std::vector<bool> feeds_output = graph.ancestors({&output.ref.value, 1});
+  for (const Node& node : graph.nodes) {
+    if (is_ratio_over_batch(graph, node) && feeds_output[node.outputs()[0]]) {
+      output.mixed_counts.push_back(*node.operand(1));
+    }
+  }
   for (const auto& [value, loss] : losses) {
     if (feeds_output[value]) output.mixed_counts.push_back(record_count(loss, recorder.memory()));
   }

@@ -72,24 +72,13 @@ at::Tensor read_as(const at::Tensor& buffer, const TensorType& type) {
   return type.offset == 0 && type.describes(buffer) ? buffer : dispatch::view_of(buffer, type);
 }
 
-c10::Device device_of(const Stack& arguments) {
-  c10::Device device = c10::kCPU;
-  for (const c10::IValue& argument : arguments) {
-    if (argument.isDevice()) return argument.toDevice();
-    for_each_tensor(argument, [&](const at::Tensor& tensor) {
-      if (tensor.defined() && !tensor.is_cpu()) device = tensor.device();
-    });
-  }
-  return device;
-}
-
 void run_node(const Graph& graph, const Node& node, Environment& environment, uint64_t seed) {
   Targets targets(graph, node, environment);
   Stack stack;
   stack.reserve(node.arguments.size());
   for (const Argument& each : node.arguments) stack.push_back(bind(each, targets, environment));
   if (node.random) {
-    dispatch::call_seeded(node.op, stack, device_of(stack), dispatch::mix_seed(seed, *node.random));
+    dispatch::call_seeded(node.op, stack, dispatch::mix_seed(seed, *node.random));
   } else {
     node.op.callBoxed(stack);
   }

@@ -33,9 +33,6 @@ class Environment {
 /// `buffer` as `type` reads it.
 at::Tensor read_as(const at::Tensor& buffer, const TensorType& type);
 
-/// The device that an operator runs on.
-c10::Device device_of(const Stack& arguments);
-
 /// Each result gets the strides that it had in the capture, since refs rely on them.
 void run_node(const Graph& graph, const Node& node, Environment& environment, uint64_t seed);
 

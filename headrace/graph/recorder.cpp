@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "headrace/dispatch/autograd.h"
-#include "headrace/dispatch/random.h"
 #include "headrace/graph/rewrites.h"
 #include "headrace/graph/traits.h"
 
@@ -37,8 +36,7 @@ Recorder::Recorder(Capture& capture, std::function<at::Tensor(const Source&)> in
           [&capture, input = std::move(input)](ValueId value) {
             return input(capture.source_of(value));
           },
-          seed),
-      expected_draws_(dispatch::copy_of(dispatch::default_generator())) {}
+          seed) {}
 
 Recorder* Recorder::current() { return dynamic_cast<Recorder*>(dispatch::current_handler()); }
 
@@ -231,10 +229,10 @@ Stack Recorder::add_results(Node& node, const Tensors& operands, const Shapes& s
 
 void Recorder::record(const Operator& op, Stack& stack, bool has_effect) {
   Node node{.op = op, .backward = backward_, .has_effect = has_effect};
-  if (dispatch::is_random(op, stack)) node.random = random_stream(op, stack);
+  if (dispatch::is_random(op, stack)) node.random = streams_.next(op, stack);
   bool guard_results = false;
   const Shapes shapes = has_effect ? Shapes() : infer(op, stack, guard_results);
-  if (shapes.drew_numbers) node.random = random_stream(op, stack);
+  if (shapes.drew_numbers) node.random = streams_.next(op, stack);
   const Tensors operands = operands_of(stack);
   for (size_t i = 0; i < stack.size(); ++i)
     node.arguments.push_back(make_argument(op, i, stack[i]));
@@ -247,22 +245,6 @@ void Recorder::record(const Operator& op, Stack& stack, bool has_effect) {
         {.ref = graph().ref(node.outputs().at(0)), .reason = concat("the shape of ", node.name())});
   }
   capture_.graph.add_node(std::move(node));
-}
-
-// Each random operator draws one number from the default generator. A number seen before means
-// that the model rewound the generator, as torch.utils.checkpoint does, to get the same values.
-uint64_t Recorder::random_stream(const Operator& op, const Stack& arguments) {
-  if (std::ranges::any_of(arguments, &c10::IValue::isGenerator)) {
-    fail<CaptureError>("it passes its own generator to ", op.schema().name(),
-                       ". Use the default one, or draw the numbers outside and pass them in.");
-  }
-  const uint64_t drawn = dispatch::draw(dispatch::default_generator());
-  const auto [stream, is_new] = streams_.try_emplace(drawn, streams_.size());
-  if (is_new && drawn != dispatch::draw(expected_draws_)) {
-    fail<CaptureError>("it seeds the random generator before ", op.schema().name(),
-                       ". Seed it outside the model, before the step.");
-  }
-  return stream->second;
 }
 
 // Autograd numbers a node just before its operator runs.

@@ -7,6 +7,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "headrace/dispatch/random.h"
 #include "headrace/graph/capture.h"
 #include "headrace/graph/interpreter.h"
 #include "headrace/graph/memory.h"
@@ -40,6 +41,8 @@ class Recorder : public dispatch::Handler {
   /// Throws the first refusal again, since the model may have caught it.
   void rethrow_refusal() const;
 
+  void add_statistics(const Statistics& statistics) { capture_.statistics.push_back(statistics); }
+
   Memory& memory() { return memory_; }
   Evaluator& evaluator() { return evaluator_; }
   [[nodiscard]] const Graph& graph() const { return capture_.graph; }
@@ -59,7 +62,6 @@ class Recorder : public dispatch::Handler {
   Argument make_argument(const Operator& op, size_t index, const c10::IValue& value);
   void add_writes(Node& node, const Tensors& operands, const Shapes& shapes);
   Stack add_results(Node& node, const Tensors& operands, const Shapes& shapes);
-  uint64_t random_stream(const Operator& op, const Stack& arguments);
   int position();
 
   Capture& capture_;
@@ -70,8 +72,7 @@ class Recorder : public dispatch::Handler {
   std::unordered_map<ValueId, CrossEntropy> cross_entropies_;
   /// For each forward node, the number that autograd would have given its next node.
   std::vector<uint64_t> sequence_;
-  at::Generator expected_draws_;
-  std::unordered_map<uint64_t, uint64_t> streams_;  // by the number drawn for each
+  dispatch::RandomStreams streams_;
 };
 
 }  // namespace headrace::graph

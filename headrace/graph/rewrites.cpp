@@ -22,7 +22,7 @@ Tensors take(const Operator& op, Stack& stack, std::string_view name) {
 }
 
 // BatchNorm's schema hides its writes. Recorded apart, the running statistics feed no gradient.
-bool update_statistics_apart(const Operator& op, Stack& stack, Recorder& /*recorder*/) {
+bool update_statistics_apart(const Operator& op, Stack& stack, Recorder& recorder) {
   if (op.schema().argumentIndexWithName("training") && !named(op, stack, "training").toBool()) {
     return false;
   }
@@ -39,6 +39,19 @@ bool update_statistics_apart(const Operator& op, Stack& stack, Recorder& /*recor
   for (const at::Tensor& running : means) running.mul_(1 - momentum).add_(mean, momentum);
   for (const at::Tensor& running : variances) {
     running.mul_(1 - momentum).add_(variance, momentum * count / (count - 1));
+  }
+  Memory& memory = recorder.memory();
+  const auto source_of = [&](const Tensors& running) {
+    return running.empty() ? std::nullopt : memory.region_of(running[0]).source;
+  };
+  if (source_of(means) && source_of(variances)) {
+    recorder.add_statistics({
+        .running_mean = *source_of(means),
+        .running_variance = *source_of(variances),
+        .mean = memory.read(mean).value,
+        .variance = memory.read(variance).value,
+        .count = count,
+    });
   }
   return false;
 }

@@ -7,9 +7,9 @@
 #include <unordered_map>
 #include <utility>
 
+#include "headrace/base/error.h"
 #include "headrace/dispatch/modes.h"
 #include "headrace/dispatch/random.h"
-#include "headrace/graph/interpreter.h"
 
 namespace headrace::graph {
 namespace {
@@ -52,7 +52,7 @@ Shapes run_on(const Operator& op, const Stack& arguments, Contents make_stand_in
   const Tensors operands = operands_of(stack);
   Shapes shapes;
   if (dispatch::is_random(op, stack)) {
-    dispatch::call_seeded(op, stack, device_of(stack), 0);
+    dispatch::call_seeded(op, stack, 0);
   } else {
     const at::Generator generator = dispatch::default_generator();
     const dispatch::GeneratorRewind rewind(generator);

@@ -6,13 +6,16 @@ namespace headrace::graph {
 namespace {
 
 bool same_memory(const at::Tensor& left, const at::Tensor& right) {
-  return left.is_alias_of(right) && TensorType::of(left) == TensorType::of(right);
+  // Not is_alias_of, which looks at the data.
+  return left.storage().unsafeGetStorageImpl() == right.storage().unsafeGetStorageImpl() &&
+         TensorType::of(left) == TensorType::of(right);
 }
 
 }  // namespace
 
 StateKeeper::StateKeeper(const std::vector<NamedTensor>& state) {
   for (const NamedTensor& entry : state) {
+    if (!dispatch::is_plain(entry.tensor) || entry.tensor.is_inference()) continue;
     entries_.push_back({.state = &entry,
                         .data = entry.tensor.variable_data(),
                         .was_leaf = entry.tensor.is_leaf()});

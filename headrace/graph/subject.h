@@ -23,8 +23,7 @@ struct Result {
   std::shared_ptr<const void> structure;
   /// Entries of the state that the model replaced with another tensor of the same shape.
   std::vector<std::pair<size_t, at::Tensor>> replaced;
-  /// Attributes in which it left other tensors, which `Subject::release` takes out. One that
-  /// needs no warning has an empty name.
+  /// Attributes in which it left other tensors, which `Subject::release` takes out.
   std::vector<std::string> kept;
   /// False if it changed something that a replay would not, such as a Python counter.
   bool repeatable = true;

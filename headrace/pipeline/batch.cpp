@@ -57,6 +57,10 @@ void MicroBatch::set_cotangent(size_t output, const at::Tensor& cotangent) {
   }
 }
 
+bool Batch::is_random() const {
+  return std::ranges::any_of(microbatches, &Variant::is_random, &MicroBatch::variant);
+}
+
 CompiledTask& Batch::task(size_t microbatch, size_t stage) {
   return dynamic_cast<CompiledTask&>(*tasks_[microbatch][stage]);
 }

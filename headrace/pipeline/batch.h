@@ -59,6 +59,8 @@ class Batch {
   void run(Passes passes, const Schedule& schedule, Checkpoint checkpoint, Ranks& ranks,
            Gradients* gradients);
 
+  [[nodiscard]] bool is_random() const;
+
   /// Whether the last run left the activations for a backward pass.
   [[nodiscard]] bool awaits_backward() const { return !tasks_.empty(); }
 

@@ -19,6 +19,7 @@
 #include "headrace/pipeline/planner.h"
 #include "headrace/pipeline/updates.h"
 #include "headrace/pipeline/variant_cache.h"
+#include "headrace/pipeline/verification.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -86,9 +87,7 @@ class Engine::State {
 
   // `bind` only peeked at the seed, so that a model with no random operator consumes none.
   static void consume_seed(const Batch& batch) {
-    const auto is_random = [](const MicroBatch& each) { return each.variant().is_random(); };
-    if (std::ranges::any_of(batch.microbatches, is_random))
-      dispatch::draw(dispatch::default_generator());
+    if (batch.is_random()) dispatch::draw(dispatch::default_generator());
   }
 
   void run(Batch& batch, Passes passes, Gradients* gradients) {
@@ -156,10 +155,19 @@ at::Tensor Engine::step(const Call& call, double loss_scale) {
   Gradients gradients(state_->ranks.gradient_buffers);
   state_->run(*batch, Passes::both, &gradients);
   at::Tensor value = loss.value();
-  const std::vector<Write> writes = collect_updates(*batch);
+  const std::vector<Write> writes = collect_updates(*batch, state_->settings.deferred_batch_norm);
   gradients.commit(state_->ranks.threads, loss.correction());
   apply_updates(writes);
   return value;
+}
+
+void Engine::verify(const Call& call) {
+  const std::scoped_lock lock(state_->mutex);
+  const std::shared_ptr<Batch> batch = state_->bind(call, Goal::loss);
+  const Loss loss(*batch, state_->settings.reduction, 1);
+  Gradients gradients(state_->ranks.gradient_buffers);
+  state_->run(*batch, Passes::both, &gradients);
+  compare_with_unsplit(call, *batch, loss, gradients);
 }
 
 Forwarded Engine::forward(const Call& call) {
@@ -168,7 +176,7 @@ Forwarded Engine::forward(const Call& call) {
   State::consume_seed(*batch);
   state_->run(*batch, Passes::forward, nullptr);
   const Tensors gathered = gather_outputs(call, *batch);
-  apply_updates(collect_updates(*batch));
+  apply_updates(collect_updates(*batch, state_->settings.deferred_batch_norm));
   Tensors differentiable;
   for_each_differentiable(*batch, [&](MicroBatch& /*microbatch*/, size_t /*output*/, size_t place) {
     differentiable.push_back(gathered[place]);

@@ -20,9 +20,10 @@ class Engine {
  public:
   explicit Engine(const PipelineOptions& options);
 
-  /// For these two, the subject returns the loss.
+  /// For these three, the subject returns the loss.
   void prepare(const Call& call);
   at::Tensor step(const Call& call, double loss_scale);
+  void verify(const Call& call);
 
   /// Differentiable in grad mode.
   Forwarded forward(const Call& call);

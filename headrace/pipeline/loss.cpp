@@ -72,26 +72,36 @@ std::string Loss::warning() const {
     std::ranges::sort(per_row);
     if (&microbatch == &batch_.microbatches.front()) first = per_row;
     if (per_row != first) {
-      return "Pipeline.step: the loss mixes a mean over ignored or weighted targets with other "
-             "terms. Micro-batches count different numbers of targets but are weighed by their "
-             "rows, so the gradients differ from the whole batch's. Return (sum, count) from "
-             "loss_fn.";
+      return "Pipeline.step: the loss holds a mean over ignored, masked or weighted targets, "
+             "written out or mixed with other terms. Micro-batches count different numbers of "
+             "targets but are weighed by their rows, so the gradients differ from the whole "
+             "batch's. Return (sum, count) from loss_fn.";
     }
   }
   return {};
 }
 
+std::vector<double> Loss::weights() const {
+  std::vector<double> weights(batch_.microbatches.size(), 1);
+  if (reduction_ == Reduction::sum) return weights;
+  const double total = total_count();
+  for (size_t i = 0; i < weights.size(); ++i) {
+    MicroBatch& microbatch = batch_.microbatches[i];
+    weights[i] = (microbatch.capture().returns_count ? 1 : count_of(microbatch, 0)) / total;
+  }
+  return weights;
+}
+
 at::Tensor Loss::value() const {
   double sum = 0;
-  for (MicroBatch& microbatch : batch_.microbatches) {
-    const graph::Capture& capture = microbatch.capture();
-    const bool is_sum = reduction_ == Reduction::sum || capture.returns_count;
-    const double weight = is_sum ? 1 : count_of(microbatch, 0);
+  auto microbatch = batch_.microbatches.begin();
+  for (const double weight : weights()) {
+    const graph::Ref& loss = microbatch->capture().outputs[0].ref;
     // A mean over no targets is NaN.
-    if (weight != 0) sum += weight * microbatch.evaluate(capture.outputs[0].ref).item<double>();
+    if (weight != 0) sum += weight * microbatch->evaluate(loss).item<double>();
+    ++microbatch;
   }
-  return filled(batch_.microbatches[0].capture().outputs[0].ref.type,
-                reduction_ == Reduction::sum ? sum : sum / total_count());
+  return filled(batch_.microbatches[0].capture().outputs[0].ref.type, sum);
 }
 
 double Loss::correction() const {

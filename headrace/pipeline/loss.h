@@ -17,11 +17,15 @@ class Loss {
   /// another way than `reduction` says.
   Loss(Batch& batch, Reduction reduction, double scale);
 
+  [[nodiscard]] Reduction reduction() const { return reduction_; }
+
   /// Empty unless the loss has a term that these weights get wrong.
   [[nodiscard]] std::string warning() const;
 
   // Once the stages have run:
 
+  /// What each micro-batch's loss is multiplied by in the batch's.
+  [[nodiscard]] std::vector<double> weights() const;
   [[nodiscard]] at::Tensor value() const;
   /// What the gradients must still be multiplied by, if the counts were not known beforehand.
   [[nodiscard]] double correction() const;

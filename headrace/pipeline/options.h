@@ -32,6 +32,8 @@ struct PipelineOptions {
   /// The dimension along which to split an argument, or nothing to give it whole to each
   /// micro-batch. By default 0. In C++ the arguments are named "0", "1", ... and "target".
   std::map<std::string, std::optional<int64_t>> chunk_spec;
+  /// Updates BatchNorm's running statistics once per step, from the whole batch.
+  bool deferred_batch_norm = false;
 };
 
 }  // namespace headrace

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "headrace/pipeline/clipping.h"
 #include "headrace/pipeline/engine.h"
 
 namespace headrace {
@@ -101,6 +102,10 @@ void Pipeline::prepare(const Tensors& arguments, const at::Tensor& target) {
   adapter_->engine.prepare(adapter_->make_call("Pipeline.prepare", arguments, target, true));
 }
 
+void Pipeline::verify(const Tensors& arguments, const at::Tensor& target) {
+  adapter_->engine.verify(adapter_->make_call("Pipeline.verify", arguments, target, true));
+}
+
 Tensors Pipeline::forward(const Tensors& arguments) {
   return adapter_->engine.forward(adapter_->make_call("Pipeline", arguments, {}, false)).outputs;
 }
@@ -126,6 +131,10 @@ Tensors Pipeline::parameters() const {
   Tensors tensors;
   for (const auto& [name, tensor] : named_parameters()) tensors.push_back(tensor);
   return tensors;
+}
+
+at::Tensor Pipeline::clip_grad_norm(double max_norm) const {
+  return pipeline::clip_grad_norm(parameters(), max_norm);
 }
 
 void Pipeline::recapture() { adapter_->engine.recapture(); }

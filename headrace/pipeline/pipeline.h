@@ -38,6 +38,10 @@ class Pipeline {
   /// Plans and compiles for such a batch, as the first `step` would.
   void prepare(const std::vector<at::Tensor>& arguments, const at::Tensor& target = {});
 
+  /// Runs the batch pipelined and unsplit, changes nothing, and throws `Error`, naming the
+  /// parameter, if a gradient differs.
+  void verify(const std::vector<at::Tensor>& arguments, const at::Tensor& target = {});
+
   /// The forward pass alone, with the tensors that it returns in order. In grad mode they are
   /// differentiable, and their backward pass is pipelined too.
   std::vector<at::Tensor> forward(const std::vector<at::Tensor>& arguments);
@@ -52,6 +56,9 @@ class Pipeline {
   /// A tied weight comes once, under its first name.
   [[nodiscard]] std::vector<std::pair<std::string, at::Tensor>> named_parameters() const;
   [[nodiscard]] std::vector<at::Tensor> parameters() const;
+
+  /// Scales the gradients down to that norm, and returns the norm that they had.
+  at::Tensor clip_grad_norm(double max_norm) const;
 
   /// Call after changing something that the model reads and a capture cannot watch, such as a
   /// data member that is no registered tensor. The plan stays.

@@ -42,7 +42,8 @@ Settings::Settings(const PipelineOptions& options)
       memory(options.memory),
       checkpoint(static_cast<Checkpoint>(
           index_of("checkpoint", options.checkpoint, {"never", "except_last", "always"}))),
-      reduction(static_cast<Reduction>(index_of("reduction", options.reduction, {"mean", "sum"}))) {
+      reduction(static_cast<Reduction>(index_of("reduction", options.reduction, {"mean", "sum"}))),
+      deferred_batch_norm(options.deferred_batch_norm) {
   if (const auto* given = std::get_if<Schedule>(&options.schedule)) schedule = *given;
   ranks = count_of("ranks", options.ranks,
                    schedule ? std::optional(schedule->ranks()) : std::nullopt, 2, kMostThreadRanks);

@@ -24,6 +24,7 @@ struct Settings {
   std::optional<double> memory;
   Checkpoint checkpoint = Checkpoint::never;
   Reduction reduction = Reduction::mean;
+  bool deferred_batch_norm = false;
 };
 
 }  // namespace headrace::pipeline

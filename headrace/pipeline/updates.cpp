@@ -4,6 +4,9 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
+
+#include "headrace/pipeline/batch_norm.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -59,7 +62,9 @@ void prepare_updates(const Call& call, Batch& batch) {
   }
 }
 
-std::vector<Write> collect_updates(Batch& batch) {
+std::vector<Write> collect_updates(Batch& batch, bool deferred_batch_norm) {
+  const std::unordered_set<const void*> once =
+      deferred_batch_norm ? pool_statistics(batch) : std::unordered_set<const void*>();
   std::unordered_map<const void*, Write> latest;
   for (MicroBatch& microbatch : batch.microbatches) {
     const graph::Capture& capture = microbatch.capture();
@@ -75,6 +80,9 @@ std::vector<Write> collect_updates(Batch& batch) {
     }
     for (const graph::Update& update : capture.updates) {
       const at::Tensor& target = target_of(update);
+      if (once.contains(target.unsafeGetTensorImpl()) &&
+          latest.contains(target.unsafeGetTensorImpl()))
+        continue;
       latest[target.unsafeGetTensorImpl()] = {.target = target,
                                               .contents = microbatch.evaluate(update.ref)};
     }

@@ -17,7 +17,7 @@ struct Write {
 };
 
 /// Once the stages have run. Changes nothing.
-std::vector<Write> collect_updates(Batch& batch);
+std::vector<Write> collect_updates(Batch& batch, bool deferred_batch_norm);
 
 void apply_updates(const std::vector<Write>& writes);
 

@@ -1,6 +1,7 @@
 // The pipeline's engine. It runs without the GIL, and takes it only to capture.
 #include "bindings.h"
 
+#include "headrace/pipeline/clipping.h"
 #include "headrace/pipeline/engine.h"
 
 namespace headrace::python {
@@ -72,7 +73,8 @@ void bind_options(py::module_& module) {
       .def_readwrite("schedule", &PipelineOptions::schedule)
       .def_readwrite("memory", &PipelineOptions::memory)
       .def_readwrite("checkpoint", &PipelineOptions::checkpoint)
-      .def_readwrite("reduction", &PipelineOptions::reduction);
+      .def_readwrite("reduction", &PipelineOptions::reduction)
+      .def_readwrite("deferred_batch_norm", &PipelineOptions::deferred_batch_norm);
 }
 
 }  // namespace
@@ -84,6 +86,8 @@ void bind_pipeline(py::module_& module) {
       .def(py::init<const PipelineOptions&>())
       .def("prepare",
            [](Engine& engine, py::handle call) { without_gil(&Engine::prepare, engine, call); })
+      .def("verify",
+           [](Engine& engine, py::handle call) { without_gil(&Engine::verify, engine, call); })
       .def("step",
            [](Engine& engine, py::handle call, double loss_scale) {
              return without_gil(&Engine::step, engine, call, loss_scale);
@@ -96,6 +100,7 @@ void bind_pipeline(py::module_& module) {
            })
       .def("plan", &Engine::plan, released)
       .def("recapture", &Engine::recapture, released);
+  module.def("clip_grad_norm", &pipeline::clip_grad_norm, released);
   module.def("mark", &graph::mark);
   module.def("reveal", &graph::reveal, released);
   module.def("varies", &graph::varies);

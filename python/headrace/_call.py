@@ -2,7 +2,8 @@
 
 import gc
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -122,10 +123,15 @@ class Call:
                     f'{self.name}: "{name}" is lazy and has no shape yet. Call the model once first.'
                 )
 
-    def undo(self) -> None:
-        """Takes back what the model's Python code changed, if it ran."""
-        if self._watcher:
-            self._watcher.rewind()
+    @contextmanager
+    def undone(self) -> Iterator["Call"]:
+        """Afterwards, takes back what the model's Python code changed."""
+        try:
+            yield self
+        finally:
+            if self._watcher:
+                self._watcher.release()
+                self._watcher.rewind()
 
     def release(self, thorough: bool) -> None:
         if self._watcher:

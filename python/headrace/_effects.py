@@ -91,9 +91,7 @@ class Watcher:
                 change.undo()
             elif any(_C.varies(tensor) for tensor in tensors_in(new)):
                 self._kept[change.name] = change
-                # weight_norm and the like compute a weight afresh before each call.
-                is_derived = isinstance(old, Tensor) and not old.is_leaf
-                effects.kept.append("" if is_derived else change.name)
+                effects.kept.append(change.name)
         return effects
 
     @contextmanager

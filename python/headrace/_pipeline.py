@@ -37,6 +37,7 @@ class Pipeline:
         checkpoint: str = "never",
         reduction: str = "mean",
         chunk_spec: Mapping[str | int, int | None] | None = None,
+        deferred_batch_norm: bool = False,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"Pipeline: model is a {type(model).__name__}. Pass an nn.Module.")
@@ -61,6 +62,7 @@ class Pipeline:
                 memory=memory,
                 checkpoint=checkpoint,
                 reduction=reduction,
+                deferred_batch_norm=deferred_batch_norm,
             )
         )
 
@@ -76,11 +78,13 @@ class Pipeline:
 
     def prepare(self, *args: Any, target: Any = None, **kwargs: Any) -> None:
         """Plans and compiles for such a batch, as the first `step` would."""
-        call = self._loss_call("Pipeline.prepare", args, kwargs, target)
-        try:
+        with self._loss_call("Pipeline.prepare", args, kwargs, target).undone() as call:
             self._engine.prepare(call)
-        finally:
-            call.undo()
+
+    def verify(self, *args: Any, target: Any = None, **kwargs: Any) -> None:
+        """Runs the batch pipelined and unsplit, changes nothing, and raises if a gradient differs."""
+        with self._loss_call("Pipeline.verify", args, kwargs, target).undone() as call:
+            self._engine.verify(call)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The forward pass alone. In grad mode it is differentiable, and pipelined backward too."""
@@ -98,6 +102,10 @@ class Pipeline:
 
     def parameters(self) -> Iterator[nn.Parameter]:
         return self._subject.model.parameters()
+
+    def clip_grad_norm(self, max_norm: float) -> Tensor:
+        """Scales the gradients down to that norm, and returns the norm that they had."""
+        return _C.clip_grad_norm(list(self.parameters()), max_norm)
 
     def recapture(self) -> None:
         """Call after changing Python state that the model reads and a capture does not watch."""

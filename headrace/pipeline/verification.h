@@ -1,0 +1,12 @@
+// Checks a step's gradients against plain autograd on the unsplit model.
+#pragma once
+
+#include "headrace/pipeline/batch.h"
+#include "headrace/pipeline/loss.h"
+
+namespace headrace::pipeline {
+
+/// For a batch whose stages have run. Changes nothing, and throws `Error` if a gradient differs.
+void compare_with_unsplit(const Call& call, Batch& batch, const Loss& loss, Gradients& gradients);
+
+}  // namespace headrace::pipeline
