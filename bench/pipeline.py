@@ -82,10 +82,14 @@ def main() -> None:
     os.sched_setaffinity(0, cores)  # Both sides inherit it.
     print(f"{processor()}, cores {cores}, PyTorch {version('torch')}")
     print("Forward and backward on two ranks: the median of 9 steps after 2 warm-ups.")
+    print("Headrace is timed before and after PyTorch, and its figure is the mean of the two.")
     for workload in arguments.workloads:
         sys.stdout.flush()
-        ours = measure([HERE / "time_headrace.py", workload], arguments.folder)
+        # Timed on both sides of PyTorch's much longer run, so that a drifting machine favours neither.
+        before = measure([HERE / "time_headrace.py", workload], arguments.folder)
         theirs = measure_pytorch(workload, arguments.folder, arguments.compile)
+        after = measure([HERE / "time_headrace.py", workload], arguments.folder)
+        ours = {name: (before[name] + after[name]) / 2 for name in before}
         print_table(workload, theirs, ours)
 
 

@@ -1,0 +1,124 @@
+"""Small models, and comparisons with plain PyTorch tensor by tensor."""
+
+import copy
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import headrace as hr
+
+SCHEDULES = ["gpipe", "1f1b", "zb-h1", "zb-v"]
+
+
+def assert_close(actual, expected, name="", tolerance=1e-4, scale=None):
+    """By relative error in norm. `scale` stands in for the norm of what is zero but for rounding."""
+    assert (actual is None) == (expected is None), name
+    if expected is None:
+        return
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), name
+    wide = torch.promote_types(expected.dtype, torch.float64)
+    error = (actual.detach().to(wide) - expected.detach().to(wide)).norm()
+    size = expected.detach().to(wide).norm()
+    if scale is not None and size < 1e-5 * scale:
+        size = scale
+    assert error <= tolerance * size, f"{name}: an error of {error} in a norm of {size}"
+
+
+def gradients(model):
+    return {
+        name: p.grad if p.grad is None else p.grad.clone() for name, p in model.named_parameters()
+    }
+
+
+def assert_same_gradients(model, reference, tolerance=1e-4):
+    actual, expected = gradients(model), gradients(reference)
+    assert actual.keys() == expected.keys()
+    largest = max(each.norm() for each in expected.values() if each is not None)
+    for name in expected:
+        assert_close(actual[name], expected[name], name, tolerance, scale=largest)
+
+
+class Twins:
+    """A pipelined model and a plain copy, which must agree after every step."""
+
+    def __init__(self, model, loss_fn=F.mse_loss, **options):
+        self.model, self.reference, self.loss_fn = model, copy.deepcopy(model), loss_fn
+        self.pipe = hr.Pipeline(model, loss_fn, **{"ranks": 2, "microbatches": 4, **options})
+
+    def both(self, change):
+        change(self.model)
+        change(self.reference)
+
+    def step(self, *args, target=None, **kwargs):
+        expected = self.reference(*args, **kwargs)
+        if self.loss_fn:
+            expected = self.loss_fn(expected, target)
+        expected = getattr(expected, "loss", expected)
+        if isinstance(expected, tuple):
+            expected = expected[0] / expected[1]
+        expected.backward()
+        assert_close(self.pipe.step(*args, target=target, **kwargs), expected, "loss")
+        assert_same_gradients(self.model, self.reference)
+        return self
+
+
+class Around(nn.Module):
+    """Two layers around `function(self, hidden, x)`, with the given members."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function, self.first, self.last = function, nn.Linear(6, 6), nn.Linear(6, 6)
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, x):
+        return self.last(self.function(self, self.first(x), x))
+
+
+def mlp(depth=8):
+    return nn.Sequential(*(nn.Sequential(nn.Linear(6, 6), nn.Tanh()) for _ in range(depth)))
+
+
+def rows(count=8):
+    return torch.randn(count, 6)
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+
+    def forward(self, x):
+        parts = self.qkv(self.norm1(x)).chunk(3, -1)
+        q, k, v = (part.unflatten(-1, (2, -1)).transpose(1, 2) for part in parts)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        return x + self.down(F.gelu(self.up(self.norm2(x))))
+
+
+class Gpt(nn.Module):
+    """Its embedding and head are tied."""
+
+    def __init__(self, depth=3, width=16, vocabulary=31):
+        super().__init__()
+        self.embed, self.positions = nn.Embedding(vocabulary, width), nn.Embedding(32, width)
+        self.blocks = nn.ModuleList(Block(width) for _ in range(depth))
+        self.head = nn.Linear(width, vocabulary, bias=False)
+        self.head.weight = self.embed.weight
+
+    def forward(self, tokens):
+        x = self.embed(tokens) + self.positions(torch.arange(tokens.size(1)))
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+
+
+def tokens(count=8, length=5):
+    return torch.randint(31, (count, length))
+
+
+def token_loss(logits, target, **options):
+    return F.cross_entropy(logits.flatten(0, 1), target.flatten(), **options)

@@ -1,0 +1,188 @@
+"""A step gives the loss and gradients of the unsplit model."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import (
+    SCHEDULES,
+    Around,
+    Gpt,
+    Twins,
+    assert_close,
+    assert_same_gradients,
+    mlp,
+    rows,
+    token_loss,
+    tokens,
+)
+from torch import nn
+
+import headrace as hr
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+@pytest.mark.parametrize("schedule", [*SCHEDULES, "auto"])
+def test_each_schedule_on_each_number_of_ranks(schedule, ranks):
+    twins = Twins(Gpt(), token_loss, ranks=ranks, schedule=schedule)
+    twins.step(tokens(), target=tokens()).step(tokens(), target=tokens())
+    assert {stage.rank for stage in twins.pipe.plan.stages} == set(range(ranks))
+    Twins(mlp(), ranks=ranks, schedule=schedule).step(rows(), target=rows())
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_batches_of_any_size_and_length(schedule):
+    twins = Twins(Gpt(), token_loss, ranks=3, schedule=schedule)
+    for shape in [(10, 5), (3, 5), (1, 5), (8, 7), (10, 5)]:
+        twins.step(tokens(*shape), target=tokens(*shape))
+
+
+def test_training_follows_the_plain_model():
+    twins = Twins(Gpt(), token_loss)
+    optimizers = [
+        torch.optim.SGD(each.parameters(), 0.01) for each in (twins.pipe, twins.reference)
+    ]
+    for step in range(6):
+        twins.step(tokens(), target=tokens())
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=step % 3 > 0)
+
+
+def test_a_gradient_that_the_caller_keeps_is_not_overwritten():
+    model = mlp()
+    pipe = hr.Pipeline(model, F.mse_loss)
+    pipe.step(rows(), target=rows())
+    kept, expected = model[0][0].weight.grad, model[0][0].weight.grad.clone()
+    model.zero_grad()
+    pipe.step(rows(), target=rows())
+    assert torch.equal(kept, expected)
+
+
+class Skips(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(6, 6) for _ in range(4))
+        self.register_buffer("offset", torch.randn(6))
+
+    def forward(self, x):
+        first = self.layers[0](x)
+        mask, offset = first > 0, self.offset.clone()
+        hr.pipe_split()
+        hidden = self.layers[1](first.sin())
+        hr.pipe_split()
+        hidden = self.layers[2](self.layers[2](hidden.mul_(2).relu_()))
+        hr.pipe_split()
+        return self.layers[3](hidden) * first * mask + offset + self.layers[0](x)
+
+
+@pytest.mark.parametrize(("schedule", "ranks"), [(s, 2 if s == "zb-v" else 4) for s in SCHEDULES])
+def test_values_and_weights_that_skip_stages(schedule, ranks):
+    Twins(Skips(), ranks=ranks, schedule=schedule).step(rows(), target=rows())
+
+
+def test_frozen_and_unused_parameters():
+    model = mlp()
+    model[0].unused = nn.Parameter(torch.ones(3))
+    model[:4].requires_grad_(False)
+    model[0].unused.requires_grad_()
+    twins = Twins(model, split=["4"], schedule="zb-h1").step(rows(), target=rows())
+    assert model[0].unused.grad is None
+    twins.both(lambda each: each[6].requires_grad_(False))
+    twins.step(rows(), target=rows())
+    twins.both(lambda each: each.requires_grad_(True))
+    twins.step(rows(), target=rows())
+
+
+def test_gradients_reach_inputs_targets_and_what_made_them():
+    model, source, target = mlp(), rows().requires_grad_(), rows().requires_grad_()
+    expected = torch.autograd.grad(F.mse_loss(model(source.sin()), target), [source, target])
+    hr.Pipeline(model, F.mse_loss).step(source.sin(), target=target)
+    assert_close(source.grad, expected[0])
+    assert_close(target.grad, expected[1])
+
+
+def test_a_weight_outside_the_model_gets_its_gradient():
+    model, x, y, temperature = mlp(), rows(), rows(), torch.tensor(2.0, requires_grad=True)
+
+    def loss_fn(output, target):
+        return F.mse_loss(output * temperature, target)
+
+    (expected,) = torch.autograd.grad(loss_fn(model(x), y), temperature)
+    hr.Pipeline(model, loss_fn).step(x, target=y)
+    assert_close(temperature.grad, expected)
+
+
+def test_hooks_see_the_whole_gradient_once():
+    twins, calls = Twins(mlp()), []
+    twins.both(lambda each: each[2][0].weight.register_hook(lambda g: g.clamp(-1e-4, 1e-4)))
+    twins.model[5][0].bias.register_post_accumulate_grad_hook(
+        lambda p: calls.append(p.grad.clone())
+    )
+    twins.step(rows(), target=rows())
+    assert len(calls) == 1
+    assert_close(calls[0], twins.reference[5][0].bias.grad)
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -gradient * ctx.saved_tensors[0].cos()
+
+
+def test_a_custom_function_keeps_its_own_backward():
+    Twins(Around(lambda _m, h, _x: Reverse.apply(h))).step(rows(), target=rows())
+
+
+def test_nested_and_keyword_arguments():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = mlp(2)
+
+        def forward(self, pair, table, *, mask=None, double=False):
+            hidden = self.body(pair[0] + pair[1]["b"] + table.sum(0)) * (2 if double else 1)
+            return hidden if mask is None else hidden.masked_fill(mask, 0)
+
+    twins = Twins(Model(), chunk_spec={"table": None})
+    for keywords in [{}, {"double": True}, {"mask": rows() > 0}, {"mask": None}]:
+        twins.step((rows(), {"b": rows()}), rows(3), target=rows(), **keywords)
+
+
+def test_a_batch_along_another_dimension_and_strided_inputs():
+    twins = Twins(mlp(), chunk_spec={0: 1, "target": -2})
+    twins.step(torch.randn(3, 8, 12)[..., ::2], target=torch.randn(8, 3, 6).transpose(0, 1))
+
+
+@pytest.mark.parametrize("checkpoint", ["except_last", "always"])
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_recomputation(schedule, checkpoint):
+    Twins(Gpt(), token_loss, schedule=schedule, checkpoint=checkpoint).step(
+        tokens(), target=tokens()
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex64])
+def test_other_dtypes(dtype):
+    model = nn.Sequential(*(nn.Linear(6, 6, dtype=dtype) for _ in range(4)))
+    twins = Twins(model, lambda output, target: (output.conj() - target).abs().mean())
+    twins.step(torch.randn(8, 6, dtype=dtype), target=torch.randn(8, 6, dtype=dtype))
+
+
+def test_autocast_and_a_scaled_loss():
+    model, x, y = mlp(4), rows(), rows()
+    reference = copy.deepcopy(model)
+    for part, target in zip(x.chunk(2), y.chunk(2), strict=True):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = F.mse_loss(reference(part), target)
+        (loss * 512).backward()
+    with torch.autocast("cpu", torch.bfloat16):
+        model(x)  # fills autocast's cache of weights
+        hr.Pipeline(model, F.mse_loss, microbatches=2).step(x, target=y, loss_scale=1024)
+    assert_same_gradients(model, reference)

@@ -1,0 +1,89 @@
+"""Micro-batches' losses are weighed so that they add up to the whole batch's."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import Gpt, Twins, mlp, rows, token_loss, tokens
+
+import headrace as hr
+
+
+def ragged_targets():
+    """Each micro-batch of two rows counts another number of them, and one counts none."""
+    target = tokens()
+    target[:2] = -100
+    target[2, 1:] = -100
+    target[7, 3] = -100
+    return target
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        token_loss,
+        partial(token_loss, label_smoothing=0.1),
+        partial(token_loss, weight=torch.linspace(0.5, 2, 31)),
+        lambda out, target: token_loss(out, target) / 4,
+        lambda out, target: F.cross_entropy(out.transpose(1, 2), target),
+        lambda out, target: F.nll_loss(out.log_softmax(-1).flatten(0, 1), target.flatten()),
+        lambda out, target: ((out[..., 0].square() * (target >= 0)).sum(), (target >= 0).sum()),
+        lambda out, target: (out.square().sum(), target.numel()),
+        # The count depends on the weights.
+        lambda out, target: token_loss(out, target.masked_fill(out[..., 0] > 0, -100)),
+        lambda out, _target: (out.relu().sum(), (out > 0).sum()),
+    ],
+)
+def test_means_over_counted_targets(loss_fn):
+    twins = Twins(Gpt(1), loss_fn)
+    twins.step(tokens(), target=ragged_targets()).step(tokens(), target=tokens())
+
+
+def test_a_batch_with_no_counted_target_gives_nan_and_zero_gradients():
+    model = Gpt(1)
+    loss = hr.Pipeline(model, token_loss).step(tokens(), target=torch.full((8, 5), -100))
+    assert loss.isnan()
+    assert all(not p.grad.any() for p in model.parameters())
+
+
+def test_a_sum():
+    Twins(mlp(), partial(F.mse_loss, reduction="sum"), reduction="sum").step(
+        rows(10), target=rows(10)
+    )
+
+
+@pytest.mark.parametrize(("actual", "claimed"), [("sum", "mean"), ("mean", "sum")])
+def test_the_wrong_reduction_is_refused(actual, claimed):
+    pipe = hr.Pipeline(mlp(), partial(F.mse_loss, reduction=actual), reduction=claimed)
+    with pytest.raises(ValueError, match=f'Pass reduction="{actual}"'):
+        pipe.step(rows(), target=rows())
+
+
+def test_a_mixed_loss_warns_only_when_the_counts_differ():
+    twins = Twins(Gpt(1), lambda out, target: token_loss(out, target) + out.square().mean())
+    twins.step(tokens(), target=tokens())
+    with pytest.warns(UserWarning, match=r"Return \(sum, count\)"):
+        twins.pipe.step(tokens(), target=ragged_targets())
+
+
+def test_a_masked_mean_warns_when_the_counts_differ():
+    pipe = hr.Pipeline(mlp(), lambda out, mask: (out.square() * mask).sum() / mask.sum())
+    pipe.step(rows(), target=torch.ones(8, 6))
+    with pytest.warns(UserWarning, match=r"Return \(sum, count\)"):
+        pipe.step(rows(), target=torch.ones(8, 6).tril())
+
+
+def test_a_loss_module_with_weights():
+    class Scaled(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = torch.nn.Parameter(torch.tensor(2.0))
+
+        def forward(self, output, target):
+            return F.mse_loss(output * self.scale, target)
+
+    model, loss_fn, x, y = mlp(), Scaled(), rows(), rows()
+    (expected,) = torch.autograd.grad(loss_fn(model(x), y), loss_fn.scale)
+    hr.Pipeline(model, loss_fn).step(x, target=y)
+    torch.testing.assert_close(loss_fn.scale.grad, expected)
