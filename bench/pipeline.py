@@ -85,7 +85,7 @@ def main() -> None:
     print("Headrace is timed before and after PyTorch, and its figure is the mean of the two.")
     for workload in arguments.workloads:
         sys.stdout.flush()
-        # Timed on both sides of PyTorch's much longer run, so that a drifting machine favours neither.
+        # Timed around PyTorch's much longer run, so that a drifting machine favours neither.
         before = measure([HERE / "time_headrace.py", workload], arguments.folder)
         theirs = measure_pytorch(workload, arguments.folder, arguments.compile)
         after = measure([HERE / "time_headrace.py", workload], arguments.folder)

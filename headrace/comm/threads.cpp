@@ -6,6 +6,8 @@
 #include <map>
 #include <utility>
 
+#include "headrace/base/error.h"
+
 namespace headrace::comm {
 
 class ThreadGroup::Endpoint final : public Transport {
@@ -58,7 +60,15 @@ ThreadGroup::ThreadGroup(int ranks) : errors_(ranks) {
   }
 }
 
-ThreadGroup::~ThreadGroup() { stop(); }
+ThreadGroup::~ThreadGroup() {
+  if (getpid() == process_) {
+    stop();
+    return;
+  }
+  // A forked child has the handles and not the threads, so it can neither join nor destroy them.
+  static auto* const orphans = new std::vector<std::thread>();
+  std::ranges::move(threads_, std::back_inserter(*orphans));
+}
 
 void ThreadGroup::stop() {
   job_ = nullptr;
@@ -109,6 +119,11 @@ void ThreadGroup::share_intra_op_threads() {
 }
 
 void ThreadGroup::run(const Job& job) {
+  if (getpid() != process_) {
+    fail(
+        "Pipeline: its ranks are threads of the process that this one was forked from. Make a new ",
+        "pipeline here, or start the process with \"spawn\".");
+  }
   share_intra_op_threads();
   run_on_all(job);
 }

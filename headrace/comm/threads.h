@@ -1,6 +1,8 @@
 // Ranks as threads of this process. Tensors pass between them without a copy.
 #pragma once
 
+#include <unistd.h>
+
 #include <exception>
 #include <functional>
 #include <memory>
@@ -43,6 +45,7 @@ class ThreadGroup {
   Signal started_;
   Signal finished_;
   int shared_threads_ = 0;
+  pid_t process_ = getpid();
 };
 
 }  // namespace headrace::comm

@@ -19,7 +19,7 @@ Node replacing(const Node& old, const graph::Operator& op, std::vector<Argument>
 
 // The bias joins the activation or residual that follows. Half precision would round twice.
 bool split_bias(graph::Graph& graph, const Node& node) {
-  if (node.name() != "aten::addmm" || node.op.schema().overload_name() != "") return false;
+  if (node.name() != "aten::addmm" || !node.op.schema().overload_name().empty()) return false;
   const graph::TensorType type = graph.type(node.results[0]);
   const auto is_one = [&](size_t i) { return node.arguments[i].constant.toScalar().equal(1); };
   if (!type.device.is_cpu() || (type.dtype != c10::kFloat && type.dtype != c10::kDouble) ||

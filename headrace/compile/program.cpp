@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <unordered_map>
 #include <utility>
 
@@ -132,13 +133,13 @@ void Program::plan_memory(size_t values) {
       frees.push_back(value);
     }
   };
-  for (auto pass = passes_.rbegin(); pass != passes_.rend(); ++pass) {
-    mention(pass->outputs, pass->frees);
-    for (auto step = pass->steps.rbegin(); step != pass->steps.rend(); ++step) {
-      mention((*step)->writes, (*step)->frees);
-      mention((*step)->reads, (*step)->frees);
+  for (Pass& pass : std::views::reverse(passes_)) {
+    mention(pass.outputs, pass.frees);
+    for (const auto& step : std::views::reverse(pass.steps)) {
+      mention(step->writes, step->frees);
+      mention(step->reads, step->frees);
     }
-    mention(pass->inputs, pass->frees);
+    mention(pass.inputs, pass.frees);
   }
 }
 

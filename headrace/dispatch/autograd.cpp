@@ -28,16 +28,17 @@ class FunctionNode : public autograd::Node {
 
   std::string name() const override { return name_; }
 
+  void release_variables() override {
+    for (autograd::SavedVariable& input : inputs_) input.reset_data();
+    backward_ = nullptr;
+  }
+
+ protected:
   Tensors apply(Tensors&& gradients) override {
     for (const autograd::SavedVariable& input : inputs_) input.unpack();  // checks its version
     TORCH_CHECK(!c10::GradMode::is_enabled(), name_,
                 " cannot be differentiated twice. Leave out create_graph=True.");
     return backward_(gradients);
-  }
-
-  void release_variables() override {
-    for (autograd::SavedVariable& input : inputs_) input.reset_data();
-    backward_ = nullptr;
   }
 
  private:

@@ -54,6 +54,8 @@ void classify_updates(Capture& capture) {
   const Graph& graph = capture.graph;
   std::vector<ValueId> results;
   std::vector<ValueId> guarded;
+  results.reserve(capture.outputs.size() + capture.gradients.size());
+  guarded.reserve(capture.guards.size());
   for (const Output& output : capture.outputs) results.push_back(output.ref.value);
   for (const Term& term : capture.gradients) results.push_back(term.ref.value);
   for (const Guard& guard : capture.guards) guarded.push_back(guard.ref.value);

@@ -108,8 +108,8 @@ class Engine::State {
     return results;
   }
 
-  void warn_once(const std::string& message) {
-    if (!message.empty() && warnings_.insert(message).second) warn(message);
+  void warn_once(std::string_view message) {
+    if (!message.empty() && warnings_.emplace(message).second) warn(std::string(message));
   }
 
   std::recursive_mutex mutex;  // a step's backward pass may lead into an earlier call's

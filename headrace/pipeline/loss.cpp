@@ -60,7 +60,7 @@ double Loss::total_count() const {
   return total;
 }
 
-std::string Loss::warning() const {
+std::string_view Loss::warning() const {
   std::vector<double> first;
   for (MicroBatch& microbatch : batch_.microbatches) {
     std::vector<double> per_row;

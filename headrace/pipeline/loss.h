@@ -1,7 +1,7 @@
 // Weighs the micro-batches' losses so that they add up to the whole batch's.
 #pragma once
 
-#include <string>
+#include <string_view>
 #include <vector>
 
 #include "headrace/pipeline/batch.h"
@@ -20,7 +20,7 @@ class Loss {
   [[nodiscard]] Reduction reduction() const { return reduction_; }
 
   /// Empty unless the loss has a term that these weights get wrong.
-  [[nodiscard]] std::string warning() const;
+  [[nodiscard]] std::string_view warning() const;
 
   // Once the stages have run:
 

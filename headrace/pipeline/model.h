@@ -39,7 +39,7 @@ void flatten(const Value& value, Tensors& flat) {
     if (value.defined()) flat.push_back(value);
   } else if constexpr (std::is_arithmetic_v<Value>) {
     flat.push_back(flat.at(0).new_full({}, value, at::dtype(c10::kDouble)));
-  } else if constexpr (requires { std::tuple_size<Value>::value; }) {
+  } else if constexpr (requires { typename std::tuple_size<Value>::type; }) {
     std::apply([&](const auto&... items) { (flatten(items, flat), ...); }, value);
   } else {
     for (const auto& item : value) flatten(item, flat);

@@ -71,6 +71,7 @@ graph::Tensors merge_outputs(const Call& call, Batch& batch, const graph::Tensor
   const graph::Capture& capture = batch.microbatches[0].capture();
   const std::vector<bool> follows = follow_batch(call, capture);
   std::vector<int64_t> rows;
+  rows.reserve(batch.microbatches.size());
   for (const MicroBatch& microbatch : batch.microbatches) rows.push_back(microbatch.chunk().rows);
   const int64_t preferred = batch_dim(call);
   graph::Tensors merged;

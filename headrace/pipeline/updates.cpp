@@ -37,6 +37,12 @@ void check_unshared(const Call& call, const graph::Source& source, const at::Ten
   for (const graph::NamedTensor& entry : call.subject.state) check(entry.name, entry.tensor);
 }
 
+const at::Tensor& target_of(const MicroBatch& microbatch, const graph::Update& update) {
+  const graph::Source& source = microbatch.capture().sources[update.source];
+  return source.kind == graph::Source::Kind::argument ? microbatch.chunk().views[source.index]
+                                                      : microbatch.origins()[update.source];
+}
+
 }  // namespace
 
 void prepare_updates(const Call& call, Batch& batch) {
@@ -63,33 +69,27 @@ void prepare_updates(const Call& call, Batch& batch) {
 }
 
 std::vector<Write> collect_updates(Batch& batch, bool deferred_batch_norm) {
-  const std::unordered_set<const void*> once =
+  const auto once =
       deferred_batch_norm ? pool_statistics(batch) : std::unordered_set<const void*>();
-  std::unordered_map<const void*, Write> latest;
+  std::vector<Write> writes;
+  std::unordered_map<const void*, size_t> places;  // in `writes`, by target
   for (MicroBatch& microbatch : batch.microbatches) {
     const graph::Capture& capture = microbatch.capture();
-    const auto target_of = [&](const graph::Update& update) -> const at::Tensor& {
-      const graph::Source& source = capture.sources[update.source];
-      return source.kind == graph::Source::Kind::argument ? microbatch.chunk().views[source.index]
-                                                          : microbatch.origins()[update.source];
-    };
     for (const graph::Update& update : capture.updates) {
-      const auto earlier = latest.find(target_of(update).unsafeGetTensorImpl());
-      if (!update.chained || earlier == latest.end()) continue;
-      microbatch.values().set(capture.sources[update.source].value, earlier->second.contents);
+      const auto earlier = places.find(target_of(microbatch, update).unsafeGetTensorImpl());
+      if (!update.chained || earlier == places.end()) continue;
+      microbatch.values().set(capture.sources[update.source].value,
+                              writes[earlier->second].contents);
     }
     for (const graph::Update& update : capture.updates) {
-      const at::Tensor& target = target_of(update);
-      if (once.contains(target.unsafeGetTensorImpl()) &&
-          latest.contains(target.unsafeGetTensorImpl()))
-        continue;
-      latest[target.unsafeGetTensorImpl()] = {.target = target,
-                                              .contents = microbatch.evaluate(update.ref)};
+      const at::Tensor& target = target_of(microbatch, update);
+      const auto [place, is_new] = places.try_emplace(target.unsafeGetTensorImpl(), writes.size());
+      if (is_new) writes.push_back({.target = target});
+      if (is_new || !once.contains(place->first)) {
+        writes[place->second].contents = microbatch.evaluate(update.ref);
+      }
     }
   }
-  std::vector<Write> writes;
-  writes.reserve(latest.size());
-  for (auto& [identity, write] : latest) writes.push_back(std::move(write));
   return writes;
 }
 

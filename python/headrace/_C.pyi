@@ -15,7 +15,7 @@ class ArgumentError(Error, ValueError): ...
 
 class Pass(Enum):
     F = 0
-    I = 1  # noqa: E741
+    I = 1
     W = 2
     B = 3
 

@@ -120,7 +120,7 @@ class Call:
         for name, tensor in self.state:
             if nn.parameter.is_lazy(tensor):
                 raise _C.ArgumentError(
-                    f'{self.name}: "{name}" is lazy and has no shape yet. Call the model once first.'
+                    f'{self.name}: "{name}" is lazy and has no shape yet. Call the model first.'
                 )
 
     @contextmanager

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 from torch import Tensor
 
@@ -110,7 +110,7 @@ class Watcher:
             self._kept.popitem()[1].undo()
 
 
-def _can_hold(old: Tensor, new: Any) -> bool:
+def _can_hold(old: Tensor, new: Any) -> TypeGuard[Tensor]:
     return (
         isinstance(new, Tensor)
         and old.is_leaf

@@ -82,7 +82,7 @@ class Pipeline:
             self._engine.prepare(call)
 
     def verify(self, *args: Any, target: Any = None, **kwargs: Any) -> None:
-        """Runs the batch pipelined and unsplit, changes nothing, and raises if a gradient differs."""
+        """Raises if a gradient differs from the unsplit model's. Changes nothing."""
         with self._loss_call("Pipeline.verify", args, kwargs, target).undone() as call:
             self._engine.verify(call)
 
@@ -127,7 +127,8 @@ class Pipeline:
         for name in chunk_spec:
             if name not in names:
                 raise _C.ArgumentError(
-                    f'Pipeline: chunk_spec names "{name}", but the arguments are {", ".join(names)}.'
+                    f'Pipeline: chunk_spec names "{name}", but the arguments are '
+                    f"{', '.join(names)}."
                 )
 
     def _call(

@@ -12,7 +12,7 @@ SCHEDULES = ["gpipe", "1f1b", "zb-h1", "zb-v"]
 
 
 def assert_close(actual, expected, name="", tolerance=1e-4, scale=None):
-    """By relative error in norm. `scale` stands in for the norm of what is zero but for rounding."""
+    """By relative error in norm. `scale` is the norm to use for what is only rounding."""
     assert (actual is None) == (expected is None), name
     if expected is None:
         return

@@ -223,6 +223,6 @@ def test_a_custom_operator():
 
     cube.register_autograd(
         lambda ctx, gradient: 3 * gradient * ctx.saved_tensors[0] ** 2,
-        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),  # noqa: ARG005
+        setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
     )
     Twins(Around(lambda _m, h, _x: cube(h))).step(rows(), target=rows())

@@ -1,5 +1,6 @@
 """Bad arguments are named before any work, and a failing rank fails the step cleanly."""
 
+import os
 import threading
 
 import pytest
@@ -119,3 +120,19 @@ def test_steps_from_several_threads_add_up():
         thread.join()
     (20 * F.mse_loss(twins.reference(x), y)).backward()
     twins.step(x, target=y)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_gets_an_error_and_no_hang():
+    pipe, x, y = hr.Pipeline(mlp(), F.mse_loss), rows(), rows()
+    pipe.step(x, target=y)
+    if (child := os.fork()) == 0:
+        refused = False
+        try:
+            with pytest.raises(hr.Error, match="forked"):
+                pipe.step(x, target=y)
+            del pipe
+            refused = True
+        finally:
+            os._exit(0 if refused else 1)
+    assert os.waitpid(child, 0)[1] == 0

@@ -1,0 +1,22 @@
+"""The first example of the README and of docs/pipeline.md runs as written."""
+
+import re
+from pathlib import Path
+
+import torch.nn.functional as F
+from support import assert_close
+
+ROOT = Path(__file__).parents[2]
+
+
+def run_example(page, names):
+    exec(re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1], names)
+
+
+def test_the_examples(capsys):
+    names = {"loss_fn": F.mse_loss}
+    run_example("docs/pipeline.md", names)
+    assert capsys.readouterr().out.startswith("zb-v: 4 stages on 2 ranks")
+    expected = F.mse_loss(names["model"](names["x"]), names["y"])
+    run_example("README.md", names)
+    assert_close(names["loss"], expected)
