@@ -9,8 +9,8 @@
 #include "headrace/dispatch/autograd.h"
 #include "headrace/dispatch/modes.h"
 #include "headrace/dispatch/random.h"
-#include "headrace/graph/counts.h"
 #include "headrace/graph/recorder.h"
+#include "headrace/graph/reductions.h"
 #include "headrace/graph/side_effects.h"
 
 namespace headrace::graph {
@@ -149,9 +149,9 @@ class Session {
     }
     for (const at::Tensor& tensor : outputs) {
       Output output{.ref = recorder_.memory().read(tensor),
-                    .requires_grad = tensor.requires_grad() && c10::GradMode::is_enabled(),
-                    .count = count};
-      if (!count && tensor.numel() == 1) find_counts(output, recorder_);
+                    .requires_grad = tensor.requires_grad() && c10::GradMode::is_enabled()};
+      if (tensor.numel() == 1) output.reduced = find_reduction(output.ref.value, recorder_);
+      if (count) output.reduced = {.has_fixed_term = output.reduced.has_fixed_term, .count = count};
       capture_.outputs.push_back(std::move(output));
     }
   }
@@ -162,7 +162,7 @@ class Session {
     recorder_.memory().add_source(
         {.kind = Source::Kind::cotangent, .index = index, .name = concat("cotangent", index)},
         cotangent);
-    const std::optional<Ref>& count = capture_.outputs[index].count;
+    const std::optional<Ref>& count = capture_.outputs[index].reduced.count;
     if (goal == Goal::loss && capture_.weighs_own_loss()) {
       return cotangent.mul(recorder_.memory().make(*count)).to(tensor.scalar_type());
     }
@@ -224,6 +224,13 @@ Capture capture_or_refuse(const Subject& subject, const std::vector<NamedTensor>
 
 }  // namespace
 
+std::vector<ValueId> Reduced::counts() const {
+  std::vector<ValueId> values;
+  if (count) values.push_back(count->value);
+  for (const Ref& ref : mixed_counts) values.push_back(ref.value);
+  return values;
+}
+
 const Source& Capture::source_of(ValueId value) const {
   return *std::ranges::lower_bound(sources, value, {}, &Source::value);
 }
@@ -233,7 +240,7 @@ bool Capture::is_random() const {
 }
 
 bool Capture::weighs_own_loss() const {
-  const std::optional<Ref>& count = outputs.at(0).count;
+  const std::optional<Ref>& count = outputs.at(0).reduced.count;
   return count && !returns_count && graph.values[count->value].depends_on_weights;
 }
 

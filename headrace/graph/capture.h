@@ -38,15 +38,27 @@ struct Guard {
   std::string reason;
 };
 
-struct Output {
-  Ref ref;
-  bool requires_grad = false;
-  /// If the output is a mean cross-entropy, or the sum of a (sum, count): what it is a mean over.
+/// How a scalar comes about, as far as the graph shows. It is `scale` times the reduction.
+struct Reduced {
+  enum class Kind : std::uint8_t { unknown, mean, sum, other };
+  Kind kind = Kind::unknown;
+  bool is_declared = false;  // by the `reduction` argument of a PyTorch loss
+  std::optional<double> scale;
+  int64_t elements = 0;  // that the last operator reduces
+  /// It adds a term that no row of the batch affects, such as a penalty on the weights.
+  bool has_fixed_term = false;
+  /// If it is a mean cross-entropy, or the sum of a (sum, count): what it is a mean over.
   std::optional<Ref> count;
   /// Otherwise, the counts of the means among its terms, where those depend on the batch.
   std::vector<Ref> mixed_counts;
-  /// If it comes straight from a loss operator, whether that one sums.
-  std::optional<bool> is_sum;
+
+  [[nodiscard]] std::vector<ValueId> counts() const;
+};
+
+struct Output {
+  Ref ref;
+  bool requires_grad = false;
+  Reduced reduced;
 };
 
 /// One of the terms that add up to a source's gradient.

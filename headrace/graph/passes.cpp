@@ -57,13 +57,43 @@ void clean_up(Capture& capture) {
   split_convolution_gradients(capture.graph);
 }
 
+void drop_cotangents(Capture& capture, const std::vector<bool>& unused) {
+  Graph& graph = capture.graph;
+  std::vector<ValueId> dropped;
+  std::vector<ValueId> kept;
+  for (const Source& source : capture.sources) {
+    if (source.kind != Source::Kind::cotangent) continue;
+    (unused[source.index] ? dropped : kept).push_back(source.value);
+  }
+  const std::vector<bool> from_dropped = graph.descendants(dropped);
+  const std::vector<bool> from_kept = graph.descendants(kept);
+  const auto is_zero = [&](ValueId value) { return from_dropped[value] && !from_kept[value]; };
+  std::erase_if(capture.gradients, [&](const Term& term) { return is_zero(term.ref.value); });
+  graph.rebuild([&](Node node) {
+    const std::vector<ValueId> outputs = node.outputs();
+    if (std::ranges::none_of(outputs, is_zero)) {
+      graph.add_node(std::move(node));
+      return;
+    }
+    for (const ValueId output : outputs) {
+      const Argument target{
+          .constant = placeholder(), .refs = {{.type = graph.type(output)}}, .updates = {output}};
+      graph.add_node({.op = find_operator("aten::zero_"),
+                      .arguments = {target},
+                      .results = {kBlank},
+                      .backward = true,
+                      .position = node.position});
+    }
+  });
+}
+
 std::vector<bool> live_nodes(const Capture& capture) {
   const Graph& graph = capture.graph;
   std::vector<ValueId> roots;
   for (const Output& output : capture.outputs) {
     roots.push_back(output.ref.value);
-    if (output.count && graph.values[output.count->value].depends_on_weights) {
-      roots.push_back(output.count->value);
+    for (const ValueId count : output.reduced.counts()) {
+      if (graph.values[count].depends_on_weights) roots.push_back(count);
     }
   }
   for (const Term& term : capture.gradients) roots.push_back(term.ref.value);

@@ -8,6 +8,10 @@ namespace headrace::graph {
 
 void clean_up(Capture& capture);
 
+/// Leaves out what flows back from the outputs that are `unused`. Zeros in their place would give
+/// a gradient to weights that autograd leaves alone, and NaN wherever they met an infinity.
+void drop_cotangents(Capture& capture, const std::vector<bool>& unused);
+
 /// For each node, whether the outputs, gradients, updates or an effect need it.
 std::vector<bool> live_nodes(const Capture& capture);
 

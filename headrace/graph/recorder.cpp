@@ -4,7 +4,6 @@
 #include <ATen/core/Reduction.h>
 
 #include <algorithm>
-#include <array>
 #include <utility>
 
 #include "headrace/dispatch/autograd.h"
@@ -21,7 +20,7 @@ bool is_mask(const at::Tensor& tensor) {
 void check_plain(const Operator& op, const Stack& arguments) {
   for (const at::Tensor& operand : operands_of(arguments)) {
     if (dispatch::is_plain(operand)) continue;
-    fail<CaptureError>("it passes a sparse, nested, quantized or subclassed tensor to ",
+    fail<CaptureError>("a sparse, nested, quantized or subclassed tensor passes through ",
                        op.schema().name(), ". Use plain dense tensors.");
   }
 }
@@ -54,29 +53,35 @@ void Recorder::rethrow_refusal() const {
 }
 
 void Recorder::observe(const Operator& op, Stack& stack, c10::function_ref<void()> proceed) {
-  constexpr std::array<std::string_view, 4> kLosses{"aten::cross_entropy_loss", "aten::nll_loss",
-                                                    "aten::nll_loss2d", "aten::nll_loss_nd"};
   remembering_refusal([&] {
     check_plain(op, stack);
-    const bool is_loss = std::ranges::find(kLosses, op.schema().name()) != kLosses.end();
+    const std::optional<int> reduction = op.schema().argumentIndexWithName("reduction");
+    const bool is_loss = !backward_ && reduction && stack[*reduction].isInt() &&
+                         stack[*reduction].toInt() != at::Reduction::None;
     const Stack arguments = is_loss ? stack : Stack();
     proceed();
-    if (is_loss) note_cross_entropy(op, arguments, stack[0].toTensor());
+    check_plain(op, stack);
+    if (is_loss && !stack.empty() && stack[0].isTensor())
+      note_loss(op, arguments, stack[0].toTensor());
   });
 }
 
-void Recorder::note_cross_entropy(const Operator& op, const Stack& arguments,
-                                  const at::Tensor& result) {
+void Recorder::note_loss(const Operator& op, const Stack& arguments, const at::Tensor& result) {
+  const c10::FunctionSchema& schema = op.schema();
   const auto named = [&](std::string_view name) -> const c10::IValue& {
-    return arguments[*op.schema().argumentIndexWithName(name)];
+    return arguments[schema.argumentIndexWithName(name).value()];
   };
-  const at::Tensor& target = named("target").toTensor();
-  if (named("reduction").toInt() != at::Reduction::Mean || target.is_floating_point()) return;
-  CrossEntropy loss{.target = memory_.read(target), .ignore_index = named("ignore_index").toInt()};
-  for (const at::Tensor& weights : operands_of({named("weight")})) {
-    loss.class_weights = memory_.read(weights);
+  LossCall loss{.is_sum = named("reduction").toInt() == at::Reduction::Sum};
+  if (!loss.is_sum && schema.name().starts_with("aten::") &&
+      schema.argumentIndexWithName("ignore_index") &&
+      !named("target").toTensor().is_floating_point()) {
+    loss.target = memory_.read(named("target").toTensor());
+    loss.ignore_index = named("ignore_index").toInt();
+    for (const at::Tensor& weights : operands_of({named("weight")})) {
+      loss.class_weights = memory_.read(weights);
+    }
   }
-  cross_entropies_.insert_or_assign(memory_.read(result).value, std::move(loss));
+  losses_.insert_or_assign(memory_.read(result).value, std::move(loss));
 }
 
 void Recorder::call(const Operator& op, Stack& stack) {
@@ -116,6 +121,12 @@ bool Recorder::is_known(const at::Tensor& tensor) {
 at::Tensor Recorder::reveal(const at::Tensor& tensor, const std::string& reason) {
   remembering_refusal([&] {
     if (is_known(tensor)) return;
+    if (backward_) {
+      fail<CaptureError>(
+          "in its backward pass, ", reason, " reads a value that depends on a weight. ",
+          "PyTorch's gradients of max(), min() and median() of a whole tensor, and of prod and "
+          "cumprod, do so. Use amax, amin or a dim, or sum the logarithms.");
+    }
     fail<CaptureError>(
         reason, " reads a value that depends on a weight, and a graph cannot follow ",
         "that. Keep the value a tensor, with torch.where in place of a branch or mask.");

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 #include <exception>
+#include <map>
 #include <string>
-#include <unordered_map>
 #include <vector>
 
 #include "headrace/dispatch/random.h"
@@ -15,9 +15,11 @@
 
 namespace headrace::graph {
 
-/// A mean cross-entropy or negative log-likelihood, as the model called it.
-struct CrossEntropy {
-  Ref target;
+/// A PyTorch loss that reduces to one number, as the model called it.
+struct LossCall {
+  bool is_sum = false;
+  // If it is a mean cross-entropy or negative log-likelihood over class indices:
+  std::optional<Ref> target;
   std::optional<Ref> class_weights;
   int64_t ignore_index = 0;
 };
@@ -47,11 +49,11 @@ class Recorder : public dispatch::Handler {
   Evaluator& evaluator() { return evaluator_; }
   [[nodiscard]] const Graph& graph() const { return capture_.graph; }
   /// By the value of their result.
-  [[nodiscard]] const auto& cross_entropies() const { return cross_entropies_; }
+  [[nodiscard]] const auto& losses() const { return losses_; }
 
  private:
   void remembering_refusal(c10::function_ref<void()> action);
-  void note_cross_entropy(const Operator& op, const Stack& arguments, const at::Tensor& result);
+  void note_loss(const Operator& op, const Stack& arguments, const at::Tensor& result);
 
   void call_on_metadata(const Operator& op, Stack& stack);
   void call_read(const Operator& op, Stack& stack);
@@ -69,7 +71,7 @@ class Recorder : public dispatch::Handler {
   Evaluator evaluator_;
   bool backward_ = false;
   std::exception_ptr refusal_;
-  std::unordered_map<ValueId, CrossEntropy> cross_entropies_;
+  std::map<ValueId, LossCall> losses_;
   /// For each forward node, the number that autograd would have given its next node.
   std::vector<uint64_t> sequence_;
   dispatch::RandomStreams streams_;

@@ -1,5 +1,6 @@
 #include "headrace/graph/rewrites.h"
 
+#include <ATen/ops/_assert_async.h>
 #include <ATen/ops/batch_norm_update_stats.h>
 
 #include <string_view>
@@ -72,6 +73,15 @@ bool compare_as_tensors(const Operator& /*op*/, Stack& stack, Recorder& /*record
   return true;
 }
 
+// torch.distributions and torch._check_tensor_all branch on this only to raise an error.
+bool assert_when_run(const Operator& /*op*/, Stack& stack, Recorder& /*recorder*/) {
+  const at::Tensor condition = stack[0].toTensor();
+  at::_assert_async(condition.all(),
+                    "A check of the model's failed, such as that of a distribution's arguments.");
+  stack = {condition.new_ones({})};
+  return true;
+}
+
 // A phantom has no memory to grow.
 bool resize_phantom(const Operator& op, Stack& stack, Recorder& recorder) {
   const at::Tensor self = stack[0].toTensor();
@@ -101,6 +111,7 @@ bool rewrite(const Operator& op, Stack& stack, Recorder& recorder) {
       {"aten::cudnn_batch_norm_backward", drop_unused_statistics},
       {"aten::miopen_batch_norm_backward", drop_unused_statistics},
       {"aten::equal", compare_as_tensors},
+      {"aten::_is_all_true", assert_when_run},
       {"aten::resize_", resize_phantom},
       {"aten::resize_as_", resize_phantom},
   };

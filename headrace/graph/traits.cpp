@@ -1,15 +1,9 @@
 #include "headrace/graph/traits.h"
 
 #include <algorithm>
-#include <initializer_list>
 
 namespace headrace::graph {
 namespace {
-
-bool is_one_of(const Operator& op, std::initializer_list<std::string_view> names) {
-  const std::string_view name = op.schema().name();
-  return name.starts_with("aten::") && std::ranges::find(names, name.substr(6)) != names.end();
-}
 
 bool mentions_tensor(const c10::TypePtr& type) {
   return type->kind() == c10::TypeKind::TensorType ||
@@ -29,6 +23,11 @@ bool is_view(const Operator& op) {
 }
 
 }  // namespace
+
+bool is_one_of(const Operator& op, std::initializer_list<std::string_view> names) {
+  const std::string_view name = op.schema().name();
+  return name.starts_with("aten::") && std::ranges::find(names, name.substr(6)) != names.end();
+}
 
 Role role_of(const Operator& op) {
   const c10::FunctionSchema& schema = op.schema();

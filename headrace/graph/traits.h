@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
+#include <string_view>
 
 #include "headrace/graph/graph.h"
 
@@ -14,6 +16,9 @@ enum class Role : std::uint8_t {
   effect,      // returns nothing and writes nothing
   compute,
 };
+
+/// By the names of ATen's operators, without their namespace.
+bool is_one_of(const Operator& op, std::initializer_list<std::string_view> names);
 
 Role role_of(const Operator& op);
 

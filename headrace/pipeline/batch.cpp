@@ -22,6 +22,8 @@ MicroBatch::MicroBatch(Chunk chunk, std::shared_ptr<const Variant> variant,
                        const std::vector<graph::NamedTensor>& state, uint64_t seed)
     : chunk_(std::move(chunk)),
       variant_(std::move(variant)),
+      running_(variant_.get()),
+      unused_(capture().outputs.size()),
       seed_(seed),
       values_(
           capture().graph,
@@ -43,6 +45,7 @@ at::Tensor MicroBatch::evaluate(const graph::Ref& ref) {
 }
 
 void MicroBatch::set_cotangent(size_t output, const at::Tensor& cotangent) {
+  unused_[output] = !cotangent.defined();
   const dispatch::Bypass bypass;
   for (size_t i = 0; i < sources_.size(); ++i) {
     const graph::Source& source = capture().sources[i];
@@ -54,6 +57,21 @@ void MicroBatch::set_cotangent(size_t output, const at::Tensor& cotangent) {
       sources_[i] =
           type.describes(cotangent) ? cotangent : dispatch::allocate(type).copy_(cotangent);
     }
+  }
+}
+
+bool MicroBatch::drop_unused_outputs(const graph::Cut& cut) {
+  const Variant* previous = std::exchange(running_, &variant_->without(unused_, cut));
+  return running_ != previous;
+}
+
+void MicroBatch::check_sources() const {
+  for (size_t i = 0; i < origins_.size(); ++i) {
+    const graph::Source& source = capture().sources[i];
+    if (!origins_[i].defined() || capture().graph.type(source.value).describes(origins_[i]))
+      continue;
+    fail("Pipeline: \"", source.name, "\" changed its shape or dtype between the forward and the ",
+         "backward pass. Call backward() first.");
   }
 }
 

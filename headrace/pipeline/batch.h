@@ -28,7 +28,7 @@ class MicroBatch {
              const std::vector<graph::NamedTensor>& state, uint64_t seed);
 
   [[nodiscard]] const graph::Capture& capture() const { return variant_->capture(); }
-  [[nodiscard]] const Variant& variant() const { return *variant_; }
+  [[nodiscard]] const Variant& variant() const { return *running_; }
   [[nodiscard]] const Chunk& chunk() const { return chunk_; }
   [[nodiscard]] uint64_t seed() const { return seed_; }
   /// The caller's own tensor for each source, and undefined for cotangents.
@@ -41,10 +41,16 @@ class MicroBatch {
   at::Tensor evaluate(const graph::Ref& ref);
   /// Zeros if `cotangent` is undefined.
   void set_cotangent(size_t output, const at::Tensor& cotangent);
+  /// Fits `variant()` to the cotangents that were set, and says whether that changed it.
+  bool drop_unused_outputs(const graph::Cut& cut);
+  /// Throws if a source no longer has the type that the stages were compiled for.
+  void check_sources() const;
 
  private:
   Chunk chunk_;
   std::shared_ptr<const Variant> variant_;
+  const Variant* running_;
+  std::vector<bool> unused_;  // by output
   uint64_t seed_;
   graph::Tensors origins_;
   graph::Tensors sources_;

@@ -27,18 +27,24 @@ namespace {
 using graph::Goal;
 using graph::Tensors;
 
-// What a later backward pass gives gradients to, and the arguments, which must not change before.
-Tensors differentiable_inputs(const Batch& batch) {
+// What a later backward pass gives gradients to, and all else that must not change before it.
+Tensors differentiable_inputs(MicroBatch& microbatch) {
+  Tensors inputs;
+  for (size_t i = 0; i < microbatch.origins().size(); ++i) {
+    const at::Tensor& origin = microbatch.origins()[i];
+    if (!origin.defined() || origin.is_inference()) continue;
+    const bool is_copied = !origin.is_same(microbatch.sources()[i]);
+    if (origin.requires_grad() || !is_copied) inputs.push_back(origin);
+  }
+  return inputs;
+}
+
+Tensors differentiable_inputs(Batch& batch) {
   Tensors inputs;
   std::unordered_set<const void*> seen;
-  for (const MicroBatch& microbatch : batch.microbatches) {
-    const auto add = [&](const at::Tensor& tensor) {
-      if (seen.insert(tensor.unsafeGetTensorImpl()).second) inputs.push_back(tensor);
-    };
-    for (const graph::Term& term : microbatch.capture().gradients)
-      add(microbatch.origins()[term.source]);
-    for (const at::Tensor& argument : microbatch.chunk().arguments) {
-      if (!argument.is_inference()) add(argument);
+  for (MicroBatch& microbatch : batch.microbatches) {
+    for (const at::Tensor& input : differentiable_inputs(microbatch)) {
+      if (seen.insert(input.unsafeGetTensorImpl()).second) inputs.push_back(input);
     }
   }
   return inputs;
@@ -74,15 +80,26 @@ class Engine::State {
     auto batch = std::make_shared<Batch>();
     for (Chunk& chunk : chunks) {
       const uint64_t own_seed = dispatch::mix_seed(seed, batch->microbatches.size());
-      auto variant = variants.find(key, call, chunk.arguments, own_seed);
-      if (!variant) {
-        variant = make_variant(call, goal, chunk.arguments, own_seed);
-        variants.add(key, chunk.arguments, variant);
-      }
+      auto variant = variant_for(key, call, goal, chunk.arguments, own_seed);
       batch->microbatches.emplace_back(std::move(chunk), variant, call.subject.state, own_seed);
     }
     prepare_updates(call, *batch);
     return batch;
+  }
+
+  // One size of micro-batch does not show which dimensions follow the rows, so this captures
+  // another.
+  std::vector<OutputShapes> output_shapes(const Call& call, const Batch& batch) {
+    std::vector<OutputShapes> shapes;
+    for (const MicroBatch& each : batch.microbatches)
+      shapes.emplace_back(each.chunk().rows, each.capture());
+    if (shapes.size() > 1 && shapes.front().rows == shapes.back().rows) {
+      const int64_t rows = 2 * shapes.front().rows;
+      const auto larger = variant_for(CallKey(call, Goal::outputs), call, Goal::outputs,
+                                      first_rows(call, rows), batch.microbatches[0].seed());
+      shapes.emplace_back(rows, larger->capture());
+    }
+    return shapes;
   }
 
   // `bind` only peeked at the seed, so that a model with no random operator consumes none.
@@ -94,15 +111,20 @@ class Engine::State {
     batch.run(passes, layout->plan.schedule, settings.checkpoint, ranks, gradients);
   }
 
-  // A second backward pass, after retain_graph=True, runs the forward one again too.
+  // It runs the forward pass again if an output is unused, or after retain_graph=True.
   Tensors backward(Batch& batch, const Tensors& inputs, const Tensors& cotangents) {
     const std::scoped_lock lock(mutex);
     size_t next = 0;
     for_each_differentiable(batch, [&](MicroBatch& microbatch, size_t output, size_t /*place*/) {
       microbatch.set_cotangent(output, cotangents[next++]);
     });
+    bool can_resume = batch.awaits_backward();
+    for (MicroBatch& microbatch : batch.microbatches) {
+      microbatch.check_sources();
+      if (microbatch.drop_unused_outputs(layout->cut)) can_resume = false;
+    }
     Gradients gradients(ranks.gradient_buffers);
-    run(batch, batch.awaits_backward() ? Passes::backward : Passes::both, &gradients);
+    run(batch, can_resume ? Passes::backward : Passes::both, &gradients);
     Tensors results;
     for (const at::Tensor& input : inputs) results.push_back(gradients.take(input));
     return results;
@@ -119,6 +141,16 @@ class Engine::State {
   VariantCache variants;
 
  private:
+  std::shared_ptr<const Variant> variant_for(const CallKey& key, const Call& call, Goal goal,
+                                             const Tensors& arguments, uint64_t seed) {
+    auto variant = variants.find(key, call, arguments, seed);
+    if (!variant) {
+      variant = make_variant(call, goal, arguments, seed);
+      variants.add(key, arguments, variant);
+    }
+    return variant;
+  }
+
   std::shared_ptr<const Variant> make_variant(const Call& call, Goal goal, const Tensors& tensors,
                                               uint64_t seed) {
     std::vector<graph::NamedTensor> arguments;
@@ -150,10 +182,10 @@ at::Tensor Engine::step(const Call& call, double loss_scale) {
   const std::scoped_lock lock(state_->mutex);
   const std::shared_ptr<Batch> batch = state_->bind(call, Goal::loss);
   const Loss loss(*batch, state_->settings.reduction, loss_scale);
-  state_->warn_once(loss.warning());
   State::consume_seed(*batch);
   Gradients gradients(state_->ranks.gradient_buffers);
   state_->run(*batch, Passes::both, &gradients);
+  state_->warn_once(loss.warning());
   at::Tensor value = loss.value();
   const std::vector<Write> writes = collect_updates(*batch, state_->settings.deferred_batch_norm);
   gradients.commit(state_->ranks.threads, loss.correction());
@@ -173,9 +205,12 @@ void Engine::verify(const Call& call) {
 Forwarded Engine::forward(const Call& call) {
   const std::scoped_lock lock(state_->mutex);
   const std::shared_ptr<Batch> batch = state_->bind(call, Goal::outputs);
+  const Joining joining(call, *batch, state_->output_shapes(call, *batch),
+                        state_->settings.reduction);
+  state_->warn_once(joining.warning());
   State::consume_seed(*batch);
   state_->run(*batch, Passes::forward, nullptr);
-  const Tensors gathered = gather_outputs(call, *batch);
+  const Tensors gathered = gather_outputs(*batch);
   apply_updates(collect_updates(*batch, state_->settings.deferred_batch_norm));
   Tensors differentiable;
   for_each_differentiable(*batch, [&](MicroBatch& /*microbatch*/, size_t /*output*/, size_t place) {
@@ -189,7 +224,7 @@ Forwarded Engine::forward(const Call& call) {
                               });
   }
   const dispatch::NoAutocast no_autocast;
-  return {.outputs = merge_outputs(call, *batch, gathered, state_->settings.reduction),
+  return {.outputs = joining.join(gathered),
           .structure = batch->microbatches[0].capture().structure};
 }
 

@@ -8,6 +8,9 @@
 
 namespace headrace::pipeline {
 
+/// How a scalar output reduces over the rows, where its graph shows that.
+std::optional<Reduction> reduction_of(const MicroBatch& microbatch, size_t output);
+
 /// What one micro-batch's scalar output is a mean over: its counted targets, or else its rows.
 double count_of(MicroBatch& microbatch, size_t output);
 
@@ -19,11 +22,10 @@ class Loss {
 
   [[nodiscard]] Reduction reduction() const { return reduction_; }
 
-  /// Empty unless the loss has a term that these weights get wrong.
-  [[nodiscard]] std::string_view warning() const;
-
   // Once the stages have run:
 
+  /// Empty unless the loss has a term that these weights get wrong.
+  [[nodiscard]] std::string_view warning() const;
   /// What each micro-batch's loss is multiplied by in the batch's.
   [[nodiscard]] std::vector<double> weights() const;
   [[nodiscard]] at::Tensor value() const;

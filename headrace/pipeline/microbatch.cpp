@@ -80,26 +80,14 @@ std::vector<Chunk> split(const Call& call, int count) {
   return chunks;
 }
 
-int64_t batch_dim(const Call& call) {
-  const Input& first = first_split(call);
-  return c10::maybe_wrap_dim(*first.dim, first.tensor.dim());
-}
-
-std::optional<int64_t> find_batch_dim(const std::vector<at::Tensor>& parts,
-                                      const std::vector<int64_t>& rows, int64_t preferred,
-                                      bool exact) {
-  const auto follows_rows = [&](int64_t dim) {
-    for (size_t i = 0; i < parts.size(); ++i) {
-      if (dim >= parts[i].dim()) return false;
-      if (parts[i].size(dim) != rows[i] * (exact ? 1 : parts[0].size(dim) / rows[0])) return false;
-    }
-    return true;
-  };
-  if (follows_rows(preferred)) return preferred;
-  for (int64_t dim = 0; dim < parts[0].dim(); ++dim) {
-    if (follows_rows(dim)) return dim;
+std::vector<at::Tensor> first_rows(const Call& call, int64_t rows) {
+  std::vector<at::Tensor> arguments;
+  arguments.reserve(call.inputs.size());
+  for (const Input& input : call.inputs) {
+    arguments.push_back(
+        densified(input.dim ? input.tensor.narrow(*input.dim, 0, rows) : input.tensor));
   }
-  return std::nullopt;
+  return arguments;
 }
 
 }  // namespace headrace::pipeline

@@ -1,4 +1,4 @@
-// Splits a batch into micro-batches, and finds the batch again in their outputs.
+// Splits a batch into micro-batches.
 #pragma once
 
 #include <cstdint>
@@ -17,13 +17,7 @@ struct Chunk {
 /// At most `count` chunks, none of them empty, whose rows differ by at most one. Differentiable.
 std::vector<Chunk> split(const Call& call, int count);
 
-/// The dimension of the first input that is split.
-int64_t batch_dim(const Call& call);
-
-/// The dimension that grows with the rows in one output of each chunk, trying `preferred` first.
-/// With `exact`, it must equal them.
-std::optional<int64_t> find_batch_dim(const std::vector<at::Tensor>& parts,
-                                      const std::vector<int64_t>& rows, int64_t preferred,
-                                      bool exact);
+/// The arguments for a micro-batch of the batch's first `rows`.
+std::vector<at::Tensor> first_rows(const Call& call, int64_t rows);
 
 }  // namespace headrace::pipeline

@@ -31,7 +31,7 @@ class Pipeline {
   ~Pipeline();
 
   /// Adds the batch's gradients, times `loss_scale`, to each `.grad()` and returns its loss. If it
-  /// throws, it has changed no gradient and no buffer.
+  /// throws, it has changed no gradient and no buffer, unless a gradient hook threw.
   at::Tensor step(const std::vector<at::Tensor>& arguments, const at::Tensor& target = {},
                   double loss_scale = 1);
 

@@ -1,10 +1,12 @@
 #include "headrace/pipeline/variant.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "headrace/base/dump.h"
 #include "headrace/codegen/kernels.h"
 #include "headrace/compile/decompose.h"
+#include "headrace/graph/passes.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -32,6 +34,17 @@ Variant::Variant(graph::Capture capture, const graph::Cut& cut)
       stage.receivers[pass] = stages_of(stage.program.section(pass).sends);
     }
   }
+}
+
+const Variant& Variant::without(const std::vector<bool>& unused, const graph::Cut& cut) const {
+  if (std::ranges::count(unused, true) == 0) return *this;
+  std::unique_ptr<const Variant>& variant = narrowed_[unused];
+  if (!variant) {
+    graph::Capture capture = capture_;
+    graph::drop_cotangents(capture, unused);
+    variant = std::make_unique<const Variant>(std::move(capture), cut);
+  }
+  return *variant;
 }
 
 }  // namespace headrace::pipeline

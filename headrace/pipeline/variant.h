@@ -2,6 +2,8 @@
 #pragma once
 
 #include <array>
+#include <map>
+#include <memory>
 #include <vector>
 
 #include "headrace/compile/program.h"
@@ -25,10 +27,15 @@ class Variant {
   [[nodiscard]] const std::vector<Stage>& stages() const { return stages_; }
   [[nodiscard]] bool is_random() const { return is_random_; }
 
+  /// The same, for a backward pass in which the outputs that are `unused` get no gradient.
+  [[nodiscard]] const Variant& without(const std::vector<bool>& unused,
+                                       const graph::Cut& cut) const;
+
  private:
   graph::Capture capture_;
   std::vector<Stage> stages_;
   bool is_random_;
+  mutable std::map<std::vector<bool>, std::unique_ptr<const Variant>> narrowed_;
 };
 
 }  // namespace headrace::pipeline

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from headrace import _C
 from headrace._capturing import capturing
 from headrace._effects import Effects, Watcher
-from headrace._state import ModelState
+from headrace._state import ModelState, identity
 from headrace._tree import SCALARS, tensors_in, walk, with_tensors
 
 _HOLE = torch.empty(0)
@@ -27,22 +27,10 @@ class Subject:
     chunk_spec: Mapping[str, int | None]
 
 
-@dataclass
-class Structure:
-    """A model's output with the tensors taken out."""
-
-    template: Any
-    # Arguments that are known by their id, which another object must not get meanwhile.
-    pinned: list[Any]
-
-    def fill(self, tensors: list[Tensor]) -> Any:
-        return with_tensors(self.template, tensors)
-
-
 @dataclass(kw_only=True)
 class Result(Effects):
     outputs: list[Tensor]
-    structure: Structure
+    structure: Any  # the output, with a stand-in for each tensor
     repeatable: bool
 
 
@@ -62,7 +50,6 @@ class Call:
         self._function = function
         self._reading = ModelState(subject.model, subject.loss_fn)
         self._watcher: Watcher | None = None
-        self._pinned: list[Any] = []
         self.state = self._reading.tensors
         self.parameter_count = self._reading.parameter_count
         self.attributes = self._reading.attributes
@@ -80,8 +67,7 @@ class Call:
             elif isinstance(part, SCALARS):
                 facts.append(part)
             elif is_leaf and callable(part):
-                facts.append(id(part))
-                self._pinned.append(part)
+                facts.append(identity(part))
             elif isinstance(part, (set, frozenset)):
                 facts.append(list(part))
             elif is_leaf:
@@ -107,7 +93,7 @@ class Call:
             replaced=effects.replaced,
             kept=effects.kept,
             outputs=tensors_in(output),
-            structure=Structure(with_tensors(output, itertools.repeat(_HOLE)), self._pinned),
+            structure=with_tensors(output, itertools.repeat(_HOLE)),
             repeatable=not watcher.random.has_moved() and self._is_unchanged(watcher),
         )
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from headrace import _C
 from headrace._call import Call, Subject
+from headrace._tree import with_tensors
 
 
 def pipe_split() -> None:
@@ -71,7 +72,7 @@ class Pipeline:
     ) -> Tensor:
         """Adds the batch's gradients, times `loss_scale`, to each `.grad` and returns its loss.
 
-        If it raises, it has changed no gradient and no buffer.
+        If it raises, it has changed no gradient and no buffer, unless a gradient hook raised.
         """
         call = self._loss_call("Pipeline.step", args, kwargs, target)
         return self._engine.step(call, float(loss_scale))
@@ -90,7 +91,7 @@ class Pipeline:
         """The forward pass alone. In grad mode it is differentiable, and pipelined backward too."""
         call = self._call("Pipeline", args, kwargs, {}, lambda output, _: output)
         tensors, structure = self._engine.forward(call)
-        return structure.fill(tensors)
+        return with_tensors(structure, tensors)
 
     @property
     def plan(self) -> _C.Plan:

@@ -3,7 +3,10 @@
 import dis
 import functools
 import inspect
+import itertools
+import weakref
 from collections.abc import Iterator, Mapping
+from functools import partial
 from types import CodeType
 from typing import Any
 
@@ -14,45 +17,65 @@ from headrace._tree import SCALARS
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 _COMMON = frozenset({bool, int, float, str, type(None)})  # quicker to test for than SCALARS
+_MOST_ITEMS = 256
+_serials: dict[int, tuple[int, Any]] = {}
+_next_serial = itertools.count()
 
 
-def _describe(value: Any) -> Any:
-    """Scalars and containers by value, and anything else by identity."""
+def identity(value: Any) -> int:
+    """Like `id`, but not given again to a later object at the same address."""
+    key = id(value)
+    if key not in _serials:
+        try:
+            alive = weakref.ref(value, partial(_serials.pop, key))
+        except TypeError:  # it cannot be watched, so it is kept
+            alive = value
+        _serials[key] = next(_next_serial), alive
+    return _serials[key][0]
+
+
+def _describe(value: Any, depth: int = 3) -> Any:
+    """Scalars and small containers by value, and anything else by identity."""
     if type(value) in _COMMON or isinstance(value, SCALARS):
         return value
-    if isinstance(value, (tuple, list, set)):
-        return [item if isinstance(item, SCALARS) else id(item) for item in value]
-    if isinstance(value, dict):
-        return _describe(list(value)), _describe(list(value.values()))
-    return id(value)
+    if not isinstance(value, (tuple, list, set, dict)):
+        return [identity(value)]
+    if depth == 0 or len(value) > _MOST_ITEMS:
+        return id(value), len(value)
+    items = [*value, *value.values()] if isinstance(value, dict) else value
+    return tuple(_describe(item, depth - 1) for item in items)
+
+
+def _names(code: CodeType, verb: str) -> set[str]:
+    """The globals and closure variables that the code, nested code too, loads or stores."""
+    wanted = (f"{verb}_GLOBAL", f"{verb}_DEREF")
+    own = {each.argval for each in dis.get_instructions(code) if each.opname in wanted}
+    return own.union(*(_names(each, verb) for each in code.co_consts if isinstance(each, CodeType)))
 
 
 @functools.lru_cache(maxsize=1024)
-def _outer_names(code: CodeType) -> tuple[str, ...]:
-    """The globals and closure variables that the code reads and does not assign."""
-    names: dict[str, set[str]] = {"LOAD": set(), "STORE": set()}
-    for instruction in dis.get_instructions(code):
-        verb, _, place = instruction.opname.partition("_")
-        if verb in names and place in ("GLOBAL", "DEREF"):
-            names[verb].add(instruction.argval)
-    return tuple(sorted(names["LOAD"] - names["STORE"]))
+def _outer_names(code: CodeType) -> list[str]:
+    return sorted(_names(code, "LOAD") - _names(code, "STORE"))
 
 
 def _outer_values(function: Any) -> Iterator[Any]:
-    """The numbers, flags and tensors that a function takes from outside itself."""
-    if isinstance(function, functools.partial):
+    """The numbers, flags and tensors that a function reads from outside and does not assign."""
+    if isinstance(function, partial):
         yield _describe(function.keywords)
         function = function.func
     if not inspect.isfunction(function):
-        yield _describe(getattr(getattr(function, "__self__", function), "__dict__", None))
+        members = getattr(getattr(function, "__self__", function), "__dict__", {})
+        yield from (value for value in members.values() if isinstance(value, SCALARS))
         return
+    if hasattr(function, "__wrapped__"):
+        yield from _outer_values(function.__wrapped__)
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     for name in _outer_names(function.__code__):
         try:
             value = cells[name].cell_contents if name in cells else function.__globals__.get(name)
         except ValueError:  # a variable that is not assigned yet
             continue
-        if isinstance(value, (Tensor, *SCALARS)):
+        if isinstance(value, (Tensor, tuple, *SCALARS)):
             yield _describe(value)
 
 
@@ -63,7 +86,7 @@ class ModelState:
         self.modules: dict[str, nn.Module] = {}  # by the prefix of their members' names
         self._parameters: dict[int, tuple[str, Tensor]] = {}
         self._buffers: dict[int, tuple[str, Tensor]] = {}
-        self._facts: list[Any] = []
+        self._facts: list[Any] = [list(getattr(nn.modules.module, f"_global{n}")) for n in _HOOKS]
         self._seen: set[Any] = set()
         self._read(model, "")
         if isinstance(loss_fn, nn.Module):
@@ -76,14 +99,14 @@ class ModelState:
         self.attributes = repr(self._facts)
 
     def _read(self, module: nn.Module, prefix: str) -> None:
-        self._facts.append(id(module))
+        self._facts.append(identity(module))
         if id(module) in self._seen:
             return
         self._seen.add(id(module))
         self.modules[prefix] = module
         if (kind := type(module)) not in self._seen:
             self._seen.add(kind)
-            self._facts.extend(_outer_values(kind.forward))
+            self._facts.extend(_outer_values(getattr(kind, "forward", None)))
         members = vars(module)
         self._add(self._parameters, prefix, module._parameters)
         self._add(self._buffers, prefix, module._buffers)

@@ -66,6 +66,7 @@ CAPTURED = {
     "a linear solve": lambda m, h, _x: torch.linalg.solve(
         m.first.weight + 3 * torch.eye(6), h.t()
     ).t(),
+    "a distribution": lambda _m, h, x: torch.distributions.Normal(h, h.exp()).log_prob(x),
     "mish and silu": lambda _m, h, _x: F.mish(F.silu(h)),
     "fft": lambda _m, h, _x: torch.fft.irfft(torch.fft.rfft(h) * 2, 6),
 }
@@ -110,6 +111,8 @@ REFUSED = {
     "kept from an earlier call": carry_state,
     'updates "level" from the batch': follow_the_batch,
     "sparse": lambda m, h, _x: h @ torch.sparse.mm(m.sparse, m.first.weight),
+    "passes through": lambda m, h, x: h + F.embedding(x.argmax(1), m.first.weight, sparse=True),
+    "in its backward pass.*Use amax": lambda m, h, _x: h / m.first.weight.max(),
     "own generator": lambda _m, h, _x: h * torch.rand(6, generator=torch.Generator()),
     "seeds the random generator": reseed,
 }
@@ -176,10 +179,24 @@ def test_flags_hooks_and_tensors_changed_between_steps():
 
 def test_a_number_that_the_loss_closes_over():
     weight = 1.0
-    twins = Twins(mlp(), lambda out, target: F.mse_loss(out, target) + weight * out.mean())
+    twins = Twins(mlp(), lambda out, _: sum(weight * each.mean() for each in out.chunk(2, 1)))
     twins.step(rows(), target=rows())
     weight = 3.0
     twins.step(rows(), target=rows())
+
+
+def test_a_new_attribute_at_an_old_ones_address():
+    twins = Twins(Around(None))
+    for scale in range(1, 5):
+        twins.both(lambda each: setattr(each, "function", None))
+        twins.model.function = twins.reference.function = lambda _m, h, _x, scale=scale: h * scale
+        twins.step(rows(), target=rows())
+
+
+def test_a_distributions_check_still_runs():
+    model = Around(lambda _m, h, x: torch.distributions.Normal(h, x + 0 * h).mean)
+    with pytest.raises(RuntimeError, match="A check of the model's failed"):
+        hr.Pipeline(model, F.mse_loss).step(rows(), target=rows())
 
 
 def test_recapture_picks_up_what_is_not_watched():

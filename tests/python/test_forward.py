@@ -48,12 +48,21 @@ def test_a_step_on_the_pipelines_own_output():
     assert_same_gradients(twins.model, twins.reference)
 
 
-def test_a_weight_changed_before_the_backward_pass_is_an_error():
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda model: model[3][0].weight.zero_(), "modified by an inplace operation"),
+        (lambda model: model[4][0].weight.zero_(), "modified by an inplace operation"),
+        (lambda model: model.half(), "changed its shape or dtype"),
+    ],
+)
+def test_a_weight_changed_before_the_backward_pass_is_an_error(change, message):
     model = mlp()
+    model[4].requires_grad_(False)
     output = hr.Pipeline(model)(rows())
     with torch.no_grad():
-        model[3][0].weight.zero_()
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        change(model)
+    with pytest.raises(RuntimeError, match=message):
         output.sum().backward()
 
 
@@ -68,7 +77,7 @@ class Rich(nn.Module):
     def forward(self, x):
         y = self.body(x)
         return {
-            "pair": Pair(y.flatten(), y.mean()),
+            "pair": Pair(y[:, :1].squeeze(), y.mean()),
             "others": [
                 x,
                 y.t(),
@@ -77,13 +86,17 @@ class Rich(nn.Module):
                 torch.ones(len(x)),
                 self.body[0][0].bias,
             ],
+            "layers": torch.stack([y, 2 * y]),
+            "total": y.sum(),
+            "part of a weight": self.body[0][0].weight[:2] * 2,
             "label": "text",
             "nothing": None,
         }
 
 
-def test_structured_outputs_are_joined():
-    twins, x = Twins(Rich()), rows(10)
+@pytest.mark.parametrize("count", [1, 4, 6, 8, 10])
+def test_structured_outputs_are_joined(count):
+    twins, x = Twins(Rich()), rows(count)
     output, expected = twins.pipe(x), twins.reference(x)
     assert (output.pop("label"), type(output["pair"])) == (expected.pop("label"), Pair)
     torch.testing.assert_close(output, expected)
@@ -92,8 +105,38 @@ def test_structured_outputs_are_joined():
     assert_same_gradients(twins.model, twins.reference)
 
 
-def test_an_output_with_no_batch_dimension_is_refused():
-    model = mlp()
-    model.register_forward_hook(lambda _m, _x, out: out.mean(0))
+def ending_with(function):
+    model = mlp(2)
+    model.register_forward_hook(lambda _m, args, out: function(out, args[0]))
+    return model
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda y, _: y.mean(0), lambda y, _: y.amax(), lambda y, _: y @ y.t(), lambda y, x: y[x > 0]],
+)
+def test_an_output_with_no_batch_dimension_is_refused(function):
     with pytest.raises(hr.Error, match="no dimension along which to join"):
-        hr.Pipeline(model, microbatches=2)(rows(10))
+        hr.Pipeline(ending_with(function), microbatches=4)(rows())
+
+
+def test_flattened_rows_are_joined_with_a_warning():
+    model, x = ending_with(lambda y, _: y.flatten()), rows()
+    with pytest.warns(UserWarning, match="merges the rows with another dimension"):
+        assert_close(hr.Pipeline(model)(x), model(x))
+
+
+def test_an_unused_output_sends_back_no_gradient():
+    class Heads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.used, self.unused = mlp(3)
+
+        def forward(self, x):
+            hidden = self.body(x)
+            return self.used(hidden), (self.unused(hidden) * 0).sqrt()
+
+    twins, x = Twins(Heads()), rows()
+    for function in (twins.pipe, twins.reference):
+        function(x)[0].sum().backward()
+    assert_same_gradients(twins.model, twins.reference)

@@ -54,10 +54,35 @@ def test_a_sum():
 
 
 @pytest.mark.parametrize(("actual", "claimed"), [("sum", "mean"), ("mean", "sum")])
-def test_the_wrong_reduction_is_refused(actual, claimed):
-    pipe = hr.Pipeline(mlp(), partial(F.mse_loss, reduction=actual), reduction=claimed)
+@pytest.mark.parametrize("loss", [F.mse_loss, F.l1_loss, F.cross_entropy, F.huber_loss])
+def test_the_wrong_reduction_is_refused(loss, actual, claimed):
+    pipe = hr.Pipeline(mlp(), lambda *both: 0.3 * loss(*both, reduction=actual), reduction=claimed)
     with pytest.raises(ValueError, match=f'Pass reduction="{actual}"'):
         pipe.step(rows(), target=rows())
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "reduction"),
+    [
+        (lambda out, y: F.mse_loss(out, y, reduction="sum") / len(y), "mean"),
+        (lambda out, y: F.kl_div(out, y.softmax(1), reduction="batchmean"), "mean"),
+        (lambda out, y: (out - y).square().mean(0).sum(), "mean"),
+        (lambda out, y: F.mse_loss(out, y) * y.numel(), "sum"),
+    ],
+)
+def test_a_factor_of_the_rows_turns_one_reduction_into_the_other(loss_fn, reduction):
+    Twins(mlp(), loss_fn, reduction=reduction).step(rows(6), target=rows(6))
+
+
+def test_a_written_sum_and_a_penalty_beside_a_sum_warn():
+    model = mlp()
+    with pytest.warns(UserWarning, match='Pass reduction="sum"'):
+        hr.Pipeline(model, lambda out, y: (out * y).sum()).step(rows(), target=rows())
+    pipe = hr.Pipeline(model, lambda out, _: out.sum() + model[0][0].bias.norm(), reduction="sum")
+    with pytest.warns(UserWarning, match="each micro-batch adds again"):
+        pipe.step(rows())
+    with pytest.raises(ValueError, match="stands for a mean"):
+        hr.Pipeline(model, lambda out, _: (out.sum(), 3), reduction="sum").step(rows())
 
 
 def test_a_mixed_loss_warns_only_when_the_counts_differ():
@@ -67,8 +92,17 @@ def test_a_mixed_loss_warns_only_when_the_counts_differ():
         twins.pipe.step(tokens(), target=ragged_targets())
 
 
-def test_a_masked_mean_warns_when_the_counts_differ():
-    pipe = hr.Pipeline(mlp(), lambda out, mask: (out.square() * mask).sum() / mask.sum())
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        lambda out, mask: (out.square() * mask).sum() / mask.sum(),
+        lambda out, mask: (out.square() * mask).sum() / mask.sum().item(),
+        lambda out, mask: F.mse_loss(out[mask > 0], mask[mask > 0]),
+        lambda out, mask: out.masked_fill(mask == 0, torch.nan).nanmean(),
+    ],
+)
+def test_a_masked_mean_warns_when_the_counts_differ(loss_fn):
+    pipe = hr.Pipeline(mlp(), loss_fn)
     pipe.step(rows(), target=torch.ones(8, 6))
     with pytest.warns(UserWarning, match=r"Return \(sum, count\)"):
         pipe.step(rows(), target=torch.ones(8, 6).tril())
