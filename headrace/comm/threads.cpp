@@ -1,6 +1,7 @@
 #include "headrace/comm/threads.h"
 
 #include <ATen/Parallel.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <map>
@@ -9,6 +10,21 @@
 #include "headrace/base/error.h"
 
 namespace headrace::comm {
+namespace {
+
+// Left alone, Linux often wakes two ranks on one core and keeps them there for a whole short step.
+void keep_to_own_cores(int rank, int ranks) {
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) != 0 || CPU_COUNT(&cores) < ranks) return;
+  const int count = CPU_COUNT(&cores);
+  for (int core = 0, seen = 0; core < CPU_SETSIZE; ++core) {
+    if (!CPU_ISSET(core, &cores)) continue;
+    if (seen++ * ranks / count != rank) CPU_CLR(core, &cores);
+  }
+  sched_setaffinity(0, sizeof cores, &cores);
+}
+
+}  // namespace
 
 class ThreadGroup::Endpoint final : public Transport {
  public:
@@ -78,6 +94,7 @@ void ThreadGroup::stop() {
 }
 
 void ThreadGroup::serve(int rank) {
+  keep_to_own_cores(rank, static_cast<int>(endpoints_.size()));
   for (uint64_t done = 0;; ++done) {
     started_.wait_until([&] { return round_ > done; }, kPeerPatience);
     if (job_ == nullptr) return;

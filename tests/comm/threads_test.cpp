@@ -55,6 +55,23 @@ TEST(ThreadGroup, ThrowsTheFirstRanksExceptionAndRunsAgain) {
   EXPECT_THAT(runs, ElementsAre(2, 2, 2));
 }
 
+TEST(ThreadGroup, SharesOutTheCallersCores) {
+  const auto own_cores = [] {
+    cpu_set_t cores;
+    sched_getaffinity(0, sizeof cores, &cores);
+    return cores;
+  };
+  const cpu_set_t all = own_cores();
+  if (CPU_COUNT(&all) < 2) GTEST_SKIP() << "needs two cores";
+  std::vector<cpu_set_t> shares(2);
+  ThreadGroup(2).run([&](Transport& self) { shares[self.rank()] = own_cores(); });
+  cpu_set_t in_just_one;
+  CPU_XOR(&in_just_one, shares.data(), &shares[1]);
+  const cpu_set_t callers = own_cores();
+  EXPECT_TRUE(CPU_EQUAL(&in_just_one, &all));
+  EXPECT_TRUE(CPU_EQUAL(&callers, &all));
+}
+
 TEST(ThreadGroup, SharesOutTheCallersIntraOpThreads) {
   const auto restore =
       c10::make_scope_exit([n = at::get_num_threads()] { at::set_num_threads(n); });

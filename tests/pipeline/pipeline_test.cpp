@@ -357,6 +357,22 @@ TEST(Pipeline, AFailureInACustomBackwardChangesNoGradient) {
   }
 }
 
+TEST(Pipeline, VerifyShowsFrozenStateAndRecaptureRenewsIt) {
+  double scale = 1;
+  const auto net = testing::Net::make(2, [&](testing::Net& self, const at::Tensor& x) {
+    return self.layer(1, self.layer(0, x) * scale);
+  });
+  const at::Tensor x = testing::random_rows(8);
+  const at::Tensor y = testing::random_rows(8);
+  Pipeline pipe(net, torch::nn::MSELoss());
+  pipe.verify({x}, y);
+  scale = 2;
+  EXPECT_THROW(pipe.verify({x}, y), Error);
+  pipe.recapture();
+  pipe.verify({x}, y);
+  EXPECT_FALSE(pipe.parameters()[0].grad().defined());
+}
+
 TEST(Pipeline, RefusesBadOptionsAndNamesTheWayOut) {
   const auto net = Net::make(3);
   const auto expect_refusal = [&](const PipelineOptions& options, const char* message) {
