@@ -1,10 +1,12 @@
 """What must be in place in Python while a model is captured."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
@@ -42,5 +44,7 @@ def capturing(marked: Mapping[str, nn.Module]) -> Iterator[None]:
             stack.enter_context(
                 module.register_forward_pre_hook(partial(_mark, name), prepend=True)
             )
+        if "torch._dynamo" in sys.modules:  # else nothing is compiled, and it is slow to import
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(_RevealReads())
         yield

@@ -60,7 +60,7 @@ class Watcher:
     def __init__(self, state: ModelState) -> None:
         self._index = {id(tensor): i for i, (_, tensor) in enumerate(state.tensors)}
         self._members = [
-            (prefix, members, dict(members))
+            (prefix, members, dict(members.items()))
             for prefix, module in state.modules.items()
             for members in (vars(module), module._buffers, module._parameters)
         ]
@@ -69,9 +69,10 @@ class Watcher:
 
     def _changes(self) -> Iterator[_Change]:
         for prefix, members, before in self._members:
-            for key in {**before, **members}:
+            now = dict(members.items())  # a scripted module's are no dicts
+            for key in before | now:
                 old = before.get(key, _ABSENT)
-                if members.get(key, _ABSENT) is not old:
+                if now.get(key, _ABSENT) is not old:
                     yield _Change(prefix + key, members, key, old)
 
     def rewind(self) -> None:
@@ -86,7 +87,7 @@ class Watcher:
         effects = Effects()
         for change in self._changes():
             old, new = change.old, change.members.get(change.key)
-            if id(old) in self._index and _can_hold(old, new):
+            if id(old) in self._index and _fits(new, old):
                 effects.replaced.append((self._index[id(old)], new))
                 change.undo()
             elif any(_C.varies(tensor) for tensor in tensors_in(new)):
@@ -110,7 +111,7 @@ class Watcher:
             self._kept.popitem()[1].undo()
 
 
-def _can_hold(old: Tensor, new: Any) -> TypeGuard[Tensor]:
+def _fits(new: Any, old: Tensor) -> TypeGuard[Tensor]:
     return (
         isinstance(new, Tensor)
         and old.is_leaf

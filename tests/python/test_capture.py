@@ -243,3 +243,15 @@ def test_a_custom_operator():
         setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
     )
     Twins(Around(lambda _m, h, _x: cube(h))).step(rows(), target=rows())
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("wrap", [torch.compile, torch.jit.script])
+def test_a_compiled_submodule(wrap):
+    twins = Twins(mlp(3))
+    twins.model[1] = wrap(twins.model[1])
+    x, y = rows(), rows()
+    twins.pipe.step(x, target=y)
+    F.mse_loss(twins.reference(x), y).backward()
+    for ours, theirs in zip(twins.model.parameters(), twins.reference.parameters(), strict=True):
+        assert_close(ours.grad, theirs.grad)
