@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <map>
+#include <tuple>
 #include <utility>
 
 #include "headrace/base/error.h"
@@ -82,8 +83,7 @@ ThreadGroup::~ThreadGroup() {
     return;
   }
   // A forked child has the handles and not the threads, so it can neither join nor destroy them.
-  static auto* const orphans = new std::vector<std::thread>();
-  std::ranges::move(threads_, std::back_inserter(*orphans));
+  std::ignore = std::make_unique<std::vector<std::thread>>(std::move(threads_)).release();
 }
 
 void ThreadGroup::stop() {

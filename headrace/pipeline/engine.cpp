@@ -91,6 +91,7 @@ class Engine::State {
   // another.
   std::vector<OutputShapes> output_shapes(const Call& call, const Batch& batch) {
     std::vector<OutputShapes> shapes;
+    shapes.reserve(batch.microbatches.size() + 1);
     for (const MicroBatch& each : batch.microbatches)
       shapes.emplace_back(each.chunk().rows, each.capture());
     if (shapes.size() > 1 && shapes.front().rows == shapes.back().rows) {
