@@ -10,6 +10,7 @@ list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 include(Compiling)
 
 find_package(Threads REQUIRED)
+find_package(nlohmann_json REQUIRED)
 find_package(LibTorch 2.11 REQUIRED)
 
 add_subdirectory(headrace)

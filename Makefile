@@ -8,7 +8,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 unexport TEXT
 export DEMO_TEXT := $(value TEXT)
 
-.PHONY: build demo test lint format bench clean packages
+.PHONY: build demo test lint format bench clean packages library-packages
 .NOTPARALLEL:
 
 build: .venv/dev.installed packages build/dev/build.ninja
@@ -17,7 +17,7 @@ build: .venv/dev.installed packages build/dev/build.ninja
 	@ln -sfr build/dev/python/bindings/_C.so python/headrace/_C.so
 	@for site in .venv/lib/python*/site-packages; do realpath python > $$site/headrace.pth; done
 
-demo: build/release/build.ninja
+demo: library-packages build/release/build.ninja
 	$(BIN)/cmake --build --preset release --target train_gpt
 	@build/release/examples/train_gpt $(if $(DEMO_TEXT),"$$DEMO_TEXT",README.md CONTRIBUTING.md docs/*.md)
 
@@ -39,6 +39,9 @@ clean:
 
 packages: .venv/build.installed
 	@tools/install_packages.sh
+
+library-packages:
+	@tools/install_packages.sh library
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

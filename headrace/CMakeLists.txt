@@ -6,6 +6,8 @@ add_library(headrace_core OBJECT)
 headrace_add_folders(headrace_core base schedule codegen)
 target_include_directories(headrace_core PUBLIC "${PROJECT_SOURCE_DIR}" "${generated}")
 target_link_libraries(headrace_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
+# Headers only, and in no header of ours, so an installed Headrace does not need it.
+target_link_libraries(headrace_core PRIVATE nlohmann_json::nlohmann_json)
 
 add_library(headrace SHARED)
 add_library(Headrace::headrace ALIAS headrace)

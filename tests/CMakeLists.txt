@@ -1,5 +1,4 @@
 find_package(GTest CONFIG REQUIRED)
-find_package(nlohmann_json REQUIRED)
 
 function(headrace_add_tests target)
   add_executable(${target})

@@ -1,6 +1,7 @@
 #!/bin/sh
-# Installs the system packages that the tests, the command line and the Python module need, where
-# they are missing. Without root or apt it prints the command instead.
+# Installs the system packages that the library, the tests, the command line and the Python module
+# need, where they are missing; with the argument "library", only the library's. Without root or apt
+# it prints the command instead.
 set -eu
 
 missing=""
@@ -10,15 +11,17 @@ need_header() {
     ${CXX:-c++} -E -x c++ - >/dev/null 2>&1 || missing="$missing $2"
 }
 
-python_headers=$(.venv/bin/python -c "import sysconfig; print(sysconfig.get_path('include'))")
-need_header "$python_headers/Python.h" python3-dev
-need_header gtest/gtest.h libgtest-dev
-need_header gmock/gmock.h libgmock-dev
 need_header nlohmann/json.hpp nlohmann-json3-dev
-need_header CLI/CLI.hpp libcli11-dev
+if [ "${1:-}" != library ]; then
+  python_headers=$(.venv/bin/python -c "import sysconfig; print(sysconfig.get_path('include'))")
+  need_header "$python_headers/Python.h" python3-dev
+  need_header gtest/gtest.h libgtest-dev
+  need_header gmock/gmock.h libgmock-dev
+  need_header CLI/CLI.hpp libcli11-dev
+fi
 
 if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then
-  command -v ccache >/dev/null || missing="$missing ccache"
+  [ "${1:-}" = library ] || command -v ccache >/dev/null || missing="$missing ccache"
   if [ -n "$missing" ]; then
     apt-get update -qq
     DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends $missing

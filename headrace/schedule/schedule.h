@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <iosfwd>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace headrace {
@@ -31,6 +33,15 @@ class Schedule {
   /// `rows[r]` is rank r's list. Throws `ArgumentError` naming the missing or repeated action,
   /// the wrong order, or the cycle of a deadlock.
   explicit Schedule(std::vector<std::vector<Action>> rows, std::string name = "custom");
+
+  /// Reads PyTorch's CSV, with or without its communication cells, as docs/cli.md describes it.
+  /// Throws `ArgumentError` with the row and column of a bad cell, or as the constructor does.
+  static Schedule from_csv(std::string_view text, std::string name = "custom");
+  /// As `from_csv`, and named after the file.
+  static Schedule load(const std::filesystem::path& path);
+
+  /// The same actions in the same order on the same ranks, whatever the names.
+  bool operator==(const Schedule& other) const { return rows_ == other.rows_; }
 
   [[nodiscard]] const std::string& name() const { return name_; }
   [[nodiscard]] int ranks() const { return static_cast<int>(rows_.size()); }

@@ -1,8 +1,11 @@
 // Schedules and plans.
 #include "bindings.h"
 
+#include <pybind11/stl/filesystem.h>
+
 #include "headrace/base/text.h"
 #include "headrace/pipeline/plan.h"
+#include "headrace/schedule/csv.h"
 #include "headrace/schedule/generate.h"
 
 namespace headrace::python {
@@ -11,6 +14,17 @@ namespace {
 template <class Value>
 std::string printed(const Value& value) {
   return concat(value);
+}
+
+constexpr const char* kPathOrTextDoc =
+    "Reads PyTorch's schedule CSV. A str that names no file is the CSV itself if it holds a line "
+    "break or a comma, or is one cell. Any other str, and any os.PathLike, is a path.";
+
+Schedule from_path_or_text(const py::str& source) {
+  const std::string bytes = py::bytes(source.attr("encode")("utf-8", "surrogateescape"));
+  std::error_code too_long;
+  const bool is_text = schedule::looks_like_csv(bytes) && !std::filesystem::exists(bytes, too_long);
+  return is_text ? Schedule::from_csv(bytes) : Schedule::load(bytes);
 }
 
 void bind_plan(py::module_& module) {
@@ -46,6 +60,12 @@ void bind_schedule(py::module_& module) {
   py::class_<Schedule>(module, "Schedule")
       .def(py::init<std::vector<std::vector<Action>>, std::string>(), py::arg("rows"),
            py::arg("name") = "custom")
+      .def(py::init(&from_path_or_text), py::arg("path_or_text"), kPathOrTextDoc)
+      .def(py::init(&Schedule::load), py::arg("path_or_text"))
+      .def_static("from_csv", &Schedule::from_csv, py::arg("text"), py::arg("name") = "custom")
+      .def_static("load", &Schedule::load, py::arg("path"))
+      .def("__eq__", &Schedule::operator==, py::is_operator())
+      .def("__hash__", [](const Schedule& schedule) { return py::hash(py::str(schedule.csv())); })
       .def_property_readonly("name", &Schedule::name)
       .def_property_readonly("ranks", &Schedule::ranks)
       .def_property_readonly("stages", &Schedule::stages)
