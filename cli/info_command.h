@@ -7,4 +7,7 @@ namespace headrace::cli {
 
 std::string run_info();
 
+/// The folder of this installation's HeadraceConfig.cmake. Throws `Error` if it has none.
+std::string run_cmake_dir();
+
 }  // namespace headrace::cli

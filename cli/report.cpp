@@ -9,6 +9,8 @@
 
 #include "headrace/base/text.h"
 #include "headrace/schedule/picture.h"
+#include "headrace/schedule/trace.h"
+#include "headrace/schedule/user_file.h"
 
 namespace headrace::cli {
 namespace {
@@ -37,21 +39,24 @@ Json row_json(const std::vector<Action>& actions, const schedule::RankTimeline& 
   return row;
 }
 
-}  // namespace
+std::string heading(const Schedule& plan) {
+  return concat(plan.name(), ": ", counted(plan.ranks(), "rank"), ", ",
+                counted(plan.stages(), "stage"), ", ", counted(plan.microbatches(), "micro-batch"),
+                '\n');
+}
+
+std::string figures(const schedule::Timeline& timeline, schedule::Objective objective) {
+  return concat("\nstep         ", timeline.step,         //
+                "\nspan         ", timeline.span,         //
+                "\npeak memory  ", timeline.peak_memory,  //
+                "\nbubble       ", std::fixed, std::setprecision(4), timeline.bubble(objective),
+                " (by ", objective_name(objective), ")\n");
+}
 
 std::string text_report(const TimedSchedule& timed, schedule::Objective objective) {
   const auto& [plan, timeline] = timed;
-  const bool shared_ranks = plan.stages() > plan.ranks();
-  return concat(plan.name(), ": ", counted(plan.ranks(), "rank"), ", ",
-                counted(plan.stages(), "stage"), ", ", counted(plan.microbatches(), "micro-batch"),
-                "\n\n", schedule::draw_text(plan, timeline, terminal_width()),
-                "\nF forward, I input gradient, W weight gradient, B both, . idle\n",
-                shared_ranks ? "Lower case is a rank's second stage.\n" : "",  //
-                "\nstep         ", timeline.step,                              //
-                "\nspan         ", timeline.span,                              //
-                "\npeak memory  ", timeline.peak_memory,                       //
-                "\nbubble       ", std::fixed, std::setprecision(4), timeline.bubble(objective),
-                " (by ", objective_name(objective), ")\n");
+  const auto [lines, key] = schedule::draw_text(plan, timeline, terminal_width());
+  return concat(heading(plan), '\n', lines, '\n', key, figures(timeline, objective));
 }
 
 std::string json_report(const TimedSchedule& timed, schedule::Objective objective) {
@@ -72,6 +77,29 @@ std::string json_report(const TimedSchedule& timed, schedule::Objective objectiv
     report["timeline"].push_back(row_json(plan.actions(rank), timeline.ranks[rank]));
   }
   return report.dump() + '\n';
+}
+
+}  // namespace
+
+std::string report(const TimedSchedule& timed, schedule::Objective objective,
+                   const OutputRequest& output) {
+  const auto& [plan, timeline] = timed;
+  const schedule::TraceOptions options{.objective = objective};
+  switch (output.format) {
+    case Format::timeline:
+      return text_report(timed, objective);
+    case Format::csv:
+      return plan.csv();
+    case Format::json:
+      return json_report(timed, objective);
+    case Format::svg:
+      schedule::write_user_file("--svg", output.file, schedule::draw_svg(plan, timeline, options));
+      break;
+    case Format::trace:
+      schedule::write_trace(output.file, plan, timeline, options);
+      break;
+  }
+  return heading(plan) + figures(timeline, objective);
 }
 
 }  // namespace headrace::cli

@@ -1,22 +1,15 @@
-// The printed forms of a timed schedule.
+// The forms in which a timed schedule is printed or saved.
 #pragma once
 
 #include <string>
 
-#include "headrace/schedule/schedule.h"
-#include "headrace/schedule/simulate.h"
+#include "cli/request.h"
+#include "cli/timing.h"
 
 namespace headrace::cli {
 
-struct TimedSchedule {
-  Schedule schedule;
-  schedule::Timeline timeline;
-};
-
-/// A picture as wide as the terminal, then the bubble and the peak memory.
-std::string text_report(const TimedSchedule& timed, schedule::Objective objective);
-
-/// The same figures, with the start and end of every action.
-std::string json_report(const TimedSchedule& timed, schedule::Objective objective);
+/// Writes the file that `output` asks for, if any, and returns what to print.
+std::string report(const TimedSchedule& timed, schedule::Objective objective,
+                   const OutputRequest& output);
 
 }  // namespace headrace::cli

@@ -27,3 +27,21 @@ write_basic_package_version_file(package/HeadraceConfigVersion.cmake COMPATIBILI
 install(EXPORT HeadraceTargets NAMESPACE Headrace:: DESTINATION "${config_dir}")
 install(DIRECTORY "${PROJECT_BINARY_DIR}/package/" DESTINATION "${config_dir}")
 install(FILES cmake/FindLibTorch.cmake DESTINATION "${config_dir}")
+
+# `headrace info --cmake-dir` looks from the command's own folder, so an install may be moved.
+set(config_dirs "")
+if(NOT SKBUILD)
+  file(RELATIVE_PATH config_dirs
+    "${CMAKE_INSTALL_FULL_BINDIR}" "${CMAKE_INSTALL_FULL_LIBDIR}/cmake/Headrace")
+endif()
+if(HEADRACE_PYTHON)
+  # pip puts the command in bin/, and the package in one of these. The last is for --target.
+  get_directory_property(python_version DIRECTORY python/bindings DEFINITION Python_VERSION)
+  string(REGEX MATCH "^[0-9]+[.][0-9]+" python_version "${python_version}")
+  set(python "python${python_version}")
+  foreach(site lib/${python}/site-packages lib64/${python}/site-packages lib/${python}/dist-packages .)
+    list(APPEND config_dirs "../${site}/headrace/lib/cmake/Headrace")
+  endforeach()
+endif()
+list(JOIN config_dirs "\", \"" config_dirs)
+configure_file(cli/config_dirs.h.in generated/cli/config_dirs.h @ONLY)

@@ -6,3 +6,4 @@
 #include "headrace/pipeline/pipeline.h"
 #include "headrace/schedule/generate.h"
 #include "headrace/schedule/schedule.h"
+#include "headrace/schedule/trace.h"

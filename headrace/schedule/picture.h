@@ -8,9 +8,16 @@
 
 namespace headrace::schedule {
 
-/// A line per rank, with time running to the right, in at most `width` columns (but at least 20).
-/// An action shows its letter, and its micro-batch if all have room for that; idle time is dots.
-/// A rank's second, fourth, ... stage is in lower case.
-std::string draw_text(const Schedule& schedule, const Timeline& timeline, int width);
+struct TextPicture {
+  /// A line per rank, with time running to the right.
+  std::string lines;
+  /// What the marks in these lines mean.
+  std::string key;
+};
+
+/// The lines have at most `width` columns (but at least 20). An action shows its letter, and its
+/// numbers if all have room for them. Where most actions are narrower than a column, a column sums
+/// up its slice of time. Of more than 64 ranks, 32 are shown.
+TextPicture draw_text(const Schedule& schedule, const Timeline& timeline, int width);
 
 }  // namespace headrace::schedule

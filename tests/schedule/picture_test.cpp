@@ -9,7 +9,7 @@ namespace {
 
 std::string picture_of(const Schedule& schedule, int width, const StageCost& share = {}) {
   const Costs costs = even_costs(schedule.ranks(), schedule.stages(), share);
-  return draw_text(schedule, simulate(schedule, costs), width);
+  return draw_text(schedule, simulate(schedule, costs), width).lines;
 }
 
 TEST(Picture, NumbersActionsWhenThereIsRoom) {
@@ -26,6 +26,25 @@ TEST(Picture, PutsARanksSecondStageInLowerCase) {
   EXPECT_EQ(picture_of(make_schedule("zb-v", 1, 1), 80), "rank 0 F0-f0-i0-I0-w0-W0-\n");
 }
 
+TEST(Picture, NumbersTheStagesOfARankThatHasMoreThanTwo) {
+  const Schedule schedule(rows_from({"0F0 1F0 2F0 2B0 1B0 0B0"}));
+  EXPECT_EQ(picture_of(schedule, 80), "rank 0 0F0-1F0-2F0-2B0-----1B0-----0B0-----\n");
+  EXPECT_EQ(picture_of(schedule, 30), "rank 0 F0f0F0B0--b0--B0--\n");
+}
+
+TEST(Picture, SumsUpActionsThatAreNarrowerThanAColumn) {
+  EXPECT_EQ(picture_of(make_schedule("gpipe", 1, 100), 20), "rank 0 FFFF#BBBBBBBB\n");
+  EXPECT_EQ(picture_of(make_schedule("1f1b", 1, 100), 20), "rank 0 #############\n");
+}
+
+TEST(Picture, SamplesManyRanks) {
+  const Schedule schedule = make_schedule("gpipe", 100, 1);
+  const auto [lines, key] = draw_text(schedule, simulate(schedule, even_costs(100, 100)), 20);
+  EXPECT_EQ(std::ranges::count(lines, '\n'), 32);
+  EXPECT_THAT(lines, testing::EndsWith("rank 99 ....:.......\n"));
+  EXPECT_THAT(key, testing::HasSubstr("32 of the 100 ranks are shown."));
+}
+
 TEST(Picture, IsEmptyWhenNothingTakesTime) {
   EXPECT_EQ(picture_of(make_schedule("gpipe", 1, 2), 80, {0, 0, 0}), "rank 0 \n");
 }
@@ -36,7 +55,7 @@ TEST(Picture, NeverExceedsTheWidth) {
     const int width = draw_between(random, 20, 200);
     const Schedule schedule = make_schedule("zb-v", 1 + (seed % 12), draw_between(random, 1, 20));
     const Timeline timeline = simulate(schedule, draw_costs(random, schedule.stages()));
-    std::istringstream lines(draw_text(schedule, timeline, width));
+    std::istringstream lines(draw_text(schedule, timeline, width).lines);
     for (std::string line; std::getline(lines, line);) {
       EXPECT_LE(line.size(), width) << "seed " << seed;
     }
