@@ -19,6 +19,9 @@ target_link_libraries(headrace PUBLIC LibTorch::LibTorch PRIVATE $<BUILD_INTERFA
 target_precompile_headers(headrace PRIVATE
   <ATen/core/Tensor.h> <ATen/core/ivalue.h> <ATen/core/dispatch/Dispatcher.h>)
 
+# Keeps autograd's headers from including every operator.
+target_compile_definitions(headrace PRIVATE AT_PER_OPERATOR_HEADERS)
+
 # at::parallel_for is inline OpenMP. The flag is for compiling only: left unlinked, the calls bind to
 # the runtime that LibTorch loads, and the process never has a second pool of threads.
 target_compile_options(headrace PRIVATE -fopenmp)

@@ -4,6 +4,8 @@
 #include "headrace/base/error.h"
 #include "headrace/base/version.h"
 #include "headrace/pipeline/pipeline.h"
+#include "headrace/pipeline/skip.h"
+#include "headrace/pipeline/stage_backward.h"
 #include "headrace/schedule/generate.h"
 #include "headrace/schedule/schedule.h"
 #include "headrace/schedule/trace.h"

@@ -27,6 +27,12 @@ class CaptureError : public Error {
   using Error::Error;
 };
 
+/// Stashes and pops do not pair up. Also a `TypeError` in Python.
+class SkipError : public ArgumentError {
+ public:
+  using ArgumentError::ArgumentError;
+};
+
 template <class Exception = Error, class... Parts>
 [[noreturn]] void fail(const Parts&... parts) {
   throw Exception(concat(parts...));

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <exception>
+#include <memory>
 #include <vector>
 
 namespace headrace::comm {
@@ -12,6 +13,7 @@ namespace headrace::comm {
 /// Tensors, or the error that kept their sender from computing them.
 struct Message {
   std::vector<at::Tensor> tensors;
+  std::shared_ptr<const void> note;  // what the receiver must know about them
   std::exception_ptr error;
 };
 

@@ -61,7 +61,7 @@ class Partitioner {
     }
     for (const graph::Output& output : capture_.outputs) {
       results_.insert(output.ref.value);
-      for (const ValueId count : output.reduced.counts()) results_.insert(count);
+      for (const ValueId count : output.counts()) results_.insert(count);
     }
     const std::vector<bool> continues_chain = graph_.descendants(chained);
     for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) {

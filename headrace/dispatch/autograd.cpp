@@ -4,18 +4,17 @@
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/functions/utils.h>
+#include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/saved_variable.h>
 
 #include <memory>
-#include <type_traits>
 #include <utility>
 
 #include "headrace/dispatch/modes.h"
+#include "headrace/dispatch/nodes.h"
 
 namespace headrace::dispatch {
 namespace {
-
-namespace autograd = torch::autograd;
 
 class FunctionNode : public autograd::Node {
  public:
@@ -46,16 +45,6 @@ class FunctionNode : public autograd::Node {
   std::vector<autograd::SavedVariable> inputs_;
   BackwardFunction backward_;
 };
-
-// PyTorch 2.11 holds its nodes in shared pointers, and 2.13 in intrusive ones.
-template <class Node, class... Arguments>
-auto make_node(Arguments&&... arguments) {
-  if constexpr (std::is_base_of_v<c10::intrusive_ptr_target, Node>) {
-    return c10::make_intrusive<Node>(std::forward<Arguments>(arguments)...);
-  } else {
-    return std::make_shared<Node>(std::forward<Arguments>(arguments)...);
-  }
-}
 
 }  // namespace
 
@@ -89,10 +78,36 @@ std::optional<uint64_t> running_backward_node() {
   return node ? std::optional(node->sequence_nr()) : std::nullopt;
 }
 
+bool is_retaining_graph() { return autograd::get_current_graph_task_keep_graph(); }
+
+void mark_written(const at::Tensor& tensor) { autograd::impl::bump_version(tensor); }
+
 void attach_backward(std::string name, const Tensors& inputs, const Tensors& outputs,
                      BackwardFunction backward) {
   autograd::set_history(outputs,
                         make_node<FunctionNode>(std::move(name), inputs, std::move(backward)));
+}
+
+struct GradientShelter::Entry {
+  at::Tensor weight;
+  at::Tensor gradient;
+  std::vector<std::unique_ptr<autograd::FunctionPreHook>> hooks;
+  std::unique_ptr<autograd::PostAccumulateGradHook> final_hook;
+
+  void swap() {
+    std::swap(gradient, weight.mutable_grad());
+    hooks.swap(autograd::impl::hooks(weight));
+    final_hook.swap(autograd::impl::post_acc_grad_hooks(weight));
+  }
+};
+
+GradientShelter::GradientShelter(const Tensors& weights) {
+  entries_.reserve(weights.size());
+  for (const at::Tensor& weight : weights) entries_.emplace_back(Entry{.weight = weight}).swap();
+}
+
+GradientShelter::~GradientShelter() {
+  for (Entry& entry : entries_) entry.swap();
 }
 
 }  // namespace headrace::dispatch

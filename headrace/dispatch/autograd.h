@@ -27,6 +27,12 @@ bool needs_autograd(const at::Tensor& tensor);
 /// The number of the backward node that this thread is running, if any.
 std::optional<uint64_t> running_backward_node();
 
+/// Whether the backward pass that this thread is running was asked to retain its graph.
+bool is_retaining_graph();
+
+/// Makes autograd treat the tensor as changed in place.
+void mark_written(const at::Tensor& tensor);
+
 /// Takes a gradient per output, undefined where there is none, and returns one per input.
 using BackwardFunction = std::function<Tensors(const Tensors&)>;
 
@@ -34,5 +40,19 @@ using BackwardFunction = std::function<Tensors(const Tensors&)>;
 /// use, unless asked to retain the graph, and throws if an input has been changed in place.
 void attach_backward(std::string name, const Tensors& inputs, const Tensors& outputs,
                      BackwardFunction backward);
+
+/// Sets aside the `.grad` and the hooks of distinct leaves that require grad, and puts them back
+/// when it goes. What a nested `backward()` writes to `.grad` meanwhile can be read before that.
+class GradientShelter {
+ public:
+  explicit GradientShelter(const Tensors& weights);
+  GradientShelter(const GradientShelter&) = delete;
+  GradientShelter& operator=(const GradientShelter&) = delete;
+  ~GradientShelter();
+
+ private:
+  struct Entry;
+  std::vector<Entry> entries_;
+};
 
 }  // namespace headrace::dispatch

@@ -19,9 +19,15 @@ constexpr c10::DispatchKeySet kInterceptorKeys{kKernelKey, kEntryKey};
 
 // Autograd copies debug info to its own threads, which it does not do for a thread_local.
 struct HandlerInfo : c10::DebugInfoBase {
-  explicit HandlerInfo(Handler& handler) : handler(&handler) {}
+  HandlerInfo(Observer& observer, Handler* handler) : observer(&observer), handler(handler) {}
+  Observer* observer;
   Handler* handler;
 };
+
+const HandlerInfo* current_info() {
+  return dynamic_cast<const HandlerInfo*>(
+      c10::ThreadLocalDebugInfo::get(c10::DebugInfoKind::PRODUCER_INFO));
+}
 
 template <class Function>
 void with_own_stack(const Operator& op, Stack& stack, const Function& function) {
@@ -37,20 +43,13 @@ bool holds_tensor(const c10::IValue& value) {
                         : value.isTensor() && value.toTensor().defined();
 }
 
-// Composites are left to decompose, unless a backend would run a kernel of its own instead.
-bool has_own_kernel(const Operator& op) {
-  return !op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) ||
-         op.hasKernelForDispatchKey(DispatchKey::CPU) ||
-         op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) ||
-         op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional);
-}
-
 void enter(const Operator& op, c10::DispatchKeySet keys, Stack* stack) {
-  Handler& handler = *current_handler();
+  const HandlerInfo& info = *current_info();
   with_own_stack(op, *stack, [&](Stack& own) {
-    handler.observe(op, own, [&] {
-      if (std::ranges::none_of(own, holds_tensor) && has_own_kernel(op)) {
-        handler.call(op, own);
+    info.observer->observe(op, own, [&] {
+      if (info.handler != nullptr && std::ranges::none_of(own, holds_tensor) &&
+          has_own_kernel(op)) {
+        info.handler->call(op, own);
       } else {
         op.redispatchBoxed(keys.remove(kEntryKey), &own);
       }
@@ -94,23 +93,39 @@ class Registry {
   std::vector<c10::RegistrationHandleRAII> handles_;
 };
 
-c10::DispatchKeySet prepared_keys() {
+Registry& registry() {
   static auto* const registry = new Registry();  // never destroyed: the dispatcher may go first
-  registry->rescan();
-  return kInterceptorKeys;
+  return *registry;
 }
 
 }  // namespace
 
 Interception::Interception(Handler& handler)
-    : handler_(c10::DebugInfoKind::PRODUCER_INFO, std::make_shared<HandlerInfo>(handler)),
-      keys_(prepared_keys()) {}
+    : handler_(c10::DebugInfoKind::PRODUCER_INFO, std::make_shared<HandlerInfo>(handler, &handler)),
+      keys_(kInterceptorKeys) {
+  registry().rescan();
+}
+
+Interception::Interception(Observer& observer)
+    : handler_(c10::DebugInfoKind::PRODUCER_INFO, std::make_shared<HandlerInfo>(observer, nullptr)),
+      keys_(kEntryKey) {
+  registry();
+}
 
 Handler* current_handler() {
-  const auto* info = dynamic_cast<const HandlerInfo*>(
-      c10::ThreadLocalDebugInfo::get(c10::DebugInfoKind::PRODUCER_INFO));
+  const HandlerInfo* info = current_info();
   return info != nullptr ? info->handler : nullptr;
 }
+
+// Composites are left to decompose, unless a backend would run a kernel of its own instead.
+bool has_own_kernel(const Operator& op) {
+  return !op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) ||
+         op.hasKernelForDispatchKey(DispatchKey::CPU) ||
+         op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd) ||
+         op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutogradNonFunctional);
+}
+
+Unobserved::Unobserved() : keys_(kEntryKey) {}
 
 Bypass::Bypass()
     : keys_(kInterceptorKeys | c10::autograd_dispatch_keyset_with_ADInplaceOrView |

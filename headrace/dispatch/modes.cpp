@@ -1,8 +1,10 @@
 #include "headrace/dispatch/modes.h"
 
 #include <ATen/Context.h>
+#include <ATen/SavedTensorHooks.h>
 #include <c10/core/DefaultDtype.h>
 #include <c10/core/GradMode.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "headrace/base/text.h"
 
@@ -11,6 +13,7 @@ namespace at::autocast {
 TORCH_API bool is_autocast_enabled(at::DeviceType device_type);
 TORCH_API at::ScalarType get_autocast_dtype(at::DeviceType device_type);
 TORCH_API void clear_cache();
+TORCH_API void set_autocast_cache_enabled(bool enabled);
 }  // namespace at::autocast
 
 namespace headrace::dispatch {
@@ -30,5 +33,16 @@ std::string describe_modes() {
 }
 
 void clear_autocast_cache() { at::autocast::clear_cache(); }
+
+void disable_autocast_cache() { at::autocast::set_autocast_cache_enabled(false); }
+
+bool has_saved_tensor_hooks() {
+  return !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();
+}
+
+bool is_tracing() {
+  return c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE)
+      .has_value();
+}
 
 }  // namespace headrace::dispatch

@@ -13,6 +13,15 @@ std::string describe_modes();
 /// Autocast keeps casts of the weights, which must neither enter nor leave a capture.
 void clear_autocast_cache();
 
+/// For this thread, so that no cast of a weight is shared between micro-batches.
+void disable_autocast_cache();
+
+/// Whether saved tensors pass through hooks, as they do inside torch.utils.checkpoint.
+bool has_saved_tensor_hooks();
+
+/// Whether operators run on torch.compile's stand-ins, which is no part of the computation.
+bool is_tracing();
+
 /// Backward passes run outside autocast.
 class NoAutocast {
  public:

@@ -23,14 +23,7 @@ c10::Device device_of(const Stack& arguments) {
   return device;
 }
 
-at::Generator new_generator(c10::Device device, uint64_t seed) {
-  if (device.is_cpu()) return at::detail::createCPUGenerator(seed);
-  at::Generator generator = at::globalContext()
-                                .getAcceleratorHooksInterface(device.type())
-                                .getNewGenerator(device.index());
-  generator.set_current_seed(seed);
-  return generator;
-}
+std::mutex swapping;  // held while a default generator has an operator's seed
 
 }  // namespace
 
@@ -51,22 +44,39 @@ uint64_t mix_seed(uint64_t seed, uint64_t value) {
   return c10::twang_mix64(c10::twang_mix64(seed) + value);
 }
 
-void call_seeded(const Operator& op, Stack& stack, uint64_t seed) {
-  const c10::Device device = device_of(stack);
+at::Generator new_generator(const Stack& arguments, uint64_t seed) {
+  const c10::Device device = device_of(arguments);
+  if (device.is_cpu() || device.is_meta()) return at::detail::createCPUGenerator(seed);
+  at::Generator generator = at::globalContext()
+                                .getAcceleratorHooksInterface(device.type())
+                                .getNewGenerator(device.index());
+  generator.set_current_seed(seed);
+  return generator;
+}
+
+void run_seeded(const Operator& op, Stack& stack, uint64_t seed, Proceed proceed) {
   if (const std::optional<int> index = op.schema().argumentIndexWithName("generator")) {
-    stack[*index] = new_generator(device, seed);
-    op.callBoxed(stack);
+    stack[*index] = new_generator(stack, seed);
+    proceed();
     return;
   }
-  static std::mutex swapping;
   const std::scoped_lock lock(swapping);
-  at::Generator generator = at::globalContext().defaultGenerator(device);
+  at::Generator generator = at::globalContext().defaultGenerator(device_of(stack));
   const GeneratorRewind rewind(generator);
   {
     const std::scoped_lock generator_lock(generator.mutex());
     generator.set_current_seed(seed);
   }
-  op.callBoxed(stack);
+  proceed();
+}
+
+void call_seeded(const Operator& op, Stack& stack, uint64_t seed) {
+  run_seeded(op, stack, seed, [&] { op.callBoxed(stack); });
+}
+
+uint64_t default_seed() {
+  const std::scoped_lock lock(swapping);
+  return default_generator().current_seed();
 }
 
 at::Generator default_generator() { return at::detail::getDefaultCPUGenerator(); }
@@ -93,15 +103,6 @@ uint64_t RandomStreams::next(const Operator& op, const Stack& arguments) {
                        ". Seed it outside the model, before the step.");
   }
   return stream->second;
-}
-
-void SeededRandomness::call(const Operator& op, Stack& stack) {
-  const Bypass bypass;
-  if (is_random(op, stack)) {
-    call_seeded(op, stack, mix_seed(seed_, streams_.next(op, stack)));
-  } else {
-    op.callBoxed(stack);
-  }
 }
 
 GeneratorRewind::GeneratorRewind(at::Generator generator) : generator_(std::move(generator)) {

@@ -15,8 +15,16 @@ bool is_random(const Operator& op, const Stack& arguments);
 
 uint64_t mix_seed(uint64_t seed, uint64_t value);
 
-/// Leaves the default generators as they were.
+/// For the device on which an operator with these arguments runs.
+at::Generator new_generator(const Stack& arguments, uint64_t seed);
+
+/// Has `proceed` call the operator. Leaves the default generators as they were.
+void run_seeded(const Operator& op, Stack& stack, uint64_t seed, Proceed proceed);
+
 void call_seeded(const Operator& op, Stack& stack, uint64_t seed);
+
+/// What the default generator was last seeded with.
+uint64_t default_seed();
 
 /// The one that `torch.manual_seed` sets for the CPU.
 at::Generator default_generator();
@@ -39,18 +47,6 @@ class RandomStreams {
  private:
   at::Generator expected_;
   std::unordered_map<uint64_t, uint64_t> streams_;  // by the number drawn for each
-};
-
-/// Runs operators eagerly, with the random numbers that a capture of them gets from `seed`.
-class SeededRandomness final : public Handler {
- public:
-  explicit SeededRandomness(uint64_t seed) : seed_(seed) {}
-
-  void call(const Operator& op, Stack& stack) override;
-
- private:
-  uint64_t seed_;
-  RandomStreams streams_;
 };
 
 /// Puts a generator back to where it stood.

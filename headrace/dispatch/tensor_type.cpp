@@ -160,6 +160,17 @@ bool is_wrapped_number(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->is_wrapped_number();
 }
 
+bool overlap(const at::Tensor& left, const at::Tensor& right) {
+  if (!is_plain(left) || !is_plain(right) || !left.is_alias_of(right)) return false;
+  const auto begin = [](const at::Tensor& each) {
+    return each.storage_offset() * each.element_size();
+  };
+  const auto end = [&](const at::Tensor& each) {
+    return begin(each) + TensorType::of(each).extent_bytes();
+  };
+  return begin(left) < end(right) && begin(right) < end(left);
+}
+
 bool is_sole_owner(const at::Tensor& tensor) {
   return tensor.use_count() == 1 && tensor.storage().use_count() == 1;
 }

@@ -64,6 +64,9 @@ bool is_plain(const at::Tensor& tensor);
 /// A Python number that PyTorch passes as a tensor.
 bool is_wrapped_number(const at::Tensor& tensor);
 
+/// Whether two plain tensors' ranges of bytes meet. False for other tensors.
+bool overlap(const at::Tensor& left, const at::Tensor& right);
+
 /// Whether nothing else can reach the tensor's memory.
 bool is_sole_owner(const at::Tensor& tensor);
 

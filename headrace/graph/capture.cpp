@@ -26,23 +26,6 @@ void check_capturable(const NamedTensor& entry) {
   }
 }
 
-void check_loss(const Tensors& outputs) {
-  if (outputs.empty() || outputs.size() > 2 || outputs.back().numel() != 1 ||
-      outputs[0].numel() != 1 || !outputs[0].is_floating_point()) {
-    std::vector<TensorType> types;
-    for (const at::Tensor& output : outputs) types.push_back(TensorType::of(output));
-    fail<ArgumentError>("Pipeline.step: the loss must be one floating-point number, or (sum, ",
-                        "count), but is (", join(types), "). Pass a loss_fn that reduces it.");
-  }
-  if (!outputs[0].requires_grad()) {
-    fail<ArgumentError>("Pipeline.step: the loss depends on nothing that requires grad. Unfreeze ",
-                        "a parameter, or call the pipeline itself to evaluate.");
-  }
-  if (outputs.size() == 2 && outputs[1].requires_grad()) {
-    fail<ArgumentError>("Pipeline.step: the count of (sum, count) requires grad. Detach it.");
-  }
-}
-
 // One run of the model under a recorder.
 class Session {
  public:
@@ -224,10 +207,10 @@ Capture capture_or_refuse(const Subject& subject, const std::vector<NamedTensor>
 
 }  // namespace
 
-std::vector<ValueId> Reduced::counts() const {
+std::vector<ValueId> Output::counts() const {
   std::vector<ValueId> values;
-  if (count) values.push_back(count->value);
-  for (const Ref& ref : mixed_counts) values.push_back(ref.value);
+  if (reduced.count) values.push_back(reduced.count->value);
+  for (const Ref& ref : reduced.mixed_counts) values.push_back(ref.value);
   return values;
 }
 
@@ -246,10 +229,13 @@ bool Capture::weighs_own_loss() const {
 
 Capture capture(const Subject& subject, const std::vector<NamedTensor>& arguments, Goal goal,
                 uint64_t seed) {
+  constexpr std::string_view kPreface = "Headrace cannot capture this model: ";
   try {
     return capture_or_refuse(subject, arguments, goal, seed);
+  } catch (const CarriedState& error) {
+    fail<CarriedState>(kPreface, error.what());
   } catch (const CaptureError& error) {
-    fail<CaptureError>("Headrace cannot capture this model: ", error.what());
+    fail<CaptureError>(kPreface, error.what());
   }
 }
 

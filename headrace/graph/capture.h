@@ -9,7 +9,9 @@
 #include <string>
 #include <vector>
 
+#include "headrace/base/error.h"
 #include "headrace/graph/graph.h"
+#include "headrace/graph/losses.h"
 #include "headrace/graph/subject.h"
 
 namespace headrace::graph {
@@ -38,27 +40,14 @@ struct Guard {
   std::string reason;
 };
 
-/// How a scalar comes about, as far as the graph shows. It is `scale` times the reduction.
-struct Reduced {
-  enum class Kind : std::uint8_t { unknown, mean, sum, other };
-  Kind kind = Kind::unknown;
-  bool is_declared = false;  // by the `reduction` argument of a PyTorch loss
-  std::optional<double> scale;
-  int64_t elements = 0;  // that the last operator reduces
-  /// It adds a term that no row of the batch affects, such as a penalty on the weights.
-  bool has_fixed_term = false;
-  /// If it is a mean cross-entropy, or the sum of a (sum, count): what it is a mean over.
-  std::optional<Ref> count;
-  /// Otherwise, the counts of the means among its terms, where those depend on the batch.
-  std::vector<Ref> mixed_counts;
-
-  [[nodiscard]] std::vector<ValueId> counts() const;
-};
+using Reduced = Reducing<Ref>;
 
 struct Output {
   Ref ref;
   bool requires_grad = false;
   Reduced reduced;
+
+  [[nodiscard]] std::vector<ValueId> counts() const;
 };
 
 /// One of the terms that add up to a source's gradient.
@@ -112,6 +101,12 @@ struct Capture {
   [[nodiscard]] bool is_random() const;
   /// The loss's count cannot be had before the step, so the graph multiplies the cotangent by it.
   [[nodiscard]] bool weighs_own_loss() const;
+};
+
+/// The model would be no more right if its micro-batches ran eagerly.
+class CarriedState : public CaptureError {
+ public:
+  using CaptureError::CaptureError;
 };
 
 enum class Goal : std::uint8_t {

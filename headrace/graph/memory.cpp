@@ -104,7 +104,7 @@ Memory::Region& Memory::add_constant(const at::Tensor& tensor) {
 Memory::Region& Memory::region_of(const at::Tensor& tensor) {
   Block& block = block_of(tensor);
   if (!block.is_phantom && dispatch::is_phantom(tensor)) {
-    fail<CaptureError>(
+    fail<CarriedState>(
         "it reads a tensor that it kept from an earlier call, so micro-batches ",
         "would depend on each other. Pass that tensor as an argument and return it.");
   }

@@ -92,7 +92,7 @@ std::vector<bool> live_nodes(const Capture& capture) {
   std::vector<ValueId> roots;
   for (const Output& output : capture.outputs) {
     roots.push_back(output.ref.value);
-    for (const ValueId count : output.reduced.counts()) {
+    for (const ValueId count : output.counts()) {
       if (graph.values[count].depends_on_weights) roots.push_back(count);
     }
   }

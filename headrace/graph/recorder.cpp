@@ -1,7 +1,6 @@
 #include "headrace/graph/recorder.h"
 
 #include <ATen/SequenceNumber.h>
-#include <ATen/core/Reduction.h>
 
 #include <algorithm>
 #include <utility>
@@ -55,32 +54,17 @@ void Recorder::rethrow_refusal() const {
 void Recorder::observe(const Operator& op, Stack& stack, c10::function_ref<void()> proceed) {
   remembering_refusal([&] {
     check_plain(op, stack);
-    const std::optional<int> reduction = op.schema().argumentIndexWithName("reduction");
-    const bool is_loss = !backward_ && reduction && stack[*reduction].isInt() &&
-                         stack[*reduction].toInt() != at::Reduction::None;
-    const Stack arguments = is_loss ? stack : Stack();
+    const auto loss = backward_ ? std::nullopt : as_loss_call(op, stack);
     proceed();
     check_plain(op, stack);
-    if (is_loss && !stack.empty() && stack[0].isTensor())
-      note_loss(op, arguments, stack[0].toTensor());
+    if (loss && !stack.empty() && stack[0].isTensor()) note_loss(*loss, stack[0].toTensor());
   });
 }
 
-void Recorder::note_loss(const Operator& op, const Stack& arguments, const at::Tensor& result) {
-  const c10::FunctionSchema& schema = op.schema();
-  const auto named = [&](std::string_view name) -> const c10::IValue& {
-    return arguments[schema.argumentIndexWithName(name).value()];
-  };
-  LossCall loss{.is_sum = named("reduction").toInt() == at::Reduction::Sum};
-  if (!loss.is_sum && schema.name().starts_with("aten::") &&
-      schema.argumentIndexWithName("ignore_index") &&
-      !named("target").toTensor().is_floating_point()) {
-    loss.target = memory_.read(named("target").toTensor());
-    loss.ignore_index = named("ignore_index").toInt();
-    for (const at::Tensor& weights : operands_of({named("weight")})) {
-      loss.class_weights = memory_.read(weights);
-    }
-  }
+void Recorder::note_loss(const LossCall<at::Tensor>& call, const at::Tensor& result) {
+  LossCall<Ref> loss{.kind = call.kind, .ignore_index = call.ignore_index};
+  if (call.target) loss.target = memory_.read(*call.target);
+  if (call.class_weights) loss.class_weights = memory_.read(*call.class_weights);
   losses_.insert_or_assign(memory_.read(result).value, std::move(loss));
 }
 

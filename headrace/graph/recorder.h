@@ -15,15 +15,6 @@
 
 namespace headrace::graph {
 
-/// A PyTorch loss that reduces to one number, as the model called it.
-struct LossCall {
-  bool is_sum = false;
-  // If it is a mean cross-entropy or negative log-likelihood over class indices:
-  std::optional<Ref> target;
-  std::optional<Ref> class_weights;
-  int64_t ignore_index = 0;
-};
-
 class Recorder : public dispatch::Handler {
  public:
   /// `input` gives the real tensor behind a source.
@@ -53,7 +44,7 @@ class Recorder : public dispatch::Handler {
 
  private:
   void remembering_refusal(c10::function_ref<void()> action);
-  void note_loss(const Operator& op, const Stack& arguments, const at::Tensor& result);
+  void note_loss(const LossCall<at::Tensor>& call, const at::Tensor& result);
 
   void call_on_metadata(const Operator& op, Stack& stack);
   void call_read(const Operator& op, Stack& stack);
@@ -71,7 +62,7 @@ class Recorder : public dispatch::Handler {
   Evaluator evaluator_;
   bool backward_ = false;
   std::exception_ptr refusal_;
-  std::map<ValueId, LossCall> losses_;
+  std::map<ValueId, LossCall<Ref>> losses_;
   /// For each forward node, the number that autograd would have given its next node.
   std::vector<uint64_t> sequence_;
   dispatch::RandomStreams streams_;

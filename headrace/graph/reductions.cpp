@@ -18,27 +18,16 @@ std::optional<Scaling> scaling_of(const Graph& graph, const Node& node) {
   const Ref* operand = node.inputs().size() == 1 ? node.operand(0) : nullptr;
   if (operand == nullptr || operand->value == kBlank || graph.type(operand->value).numel() != 1)
     return {};
-  if (is_one_of(node.op, {"neg", "sum", "mean", "clone", "_to_copy"}))
-    return {{.value = operand->value}};
-  if (!is_one_of(node.op, {"mul", "mul_", "div", "div_"})) return {};
-  const c10::IValue& number = node.arguments[1].constant;
-  const double factor =
-      (number.isTensor() ? number.toTensor().item() : number.toScalar()).toDouble();
-  return {{.value = operand->value,
-           .factor = is_one_of(node.op, {"mul", "mul_"}) ? factor : 1 / factor}};
+  if (!scales(node.op)) return {};
+  if (node.arguments.size() == 1) return {{.value = operand->value}};
+  return {{.value = operand->value, .factor = factor_of(node.op, node.arguments[1].constant)}};
 }
 
-Reduced::Kind kind_of(const Graph& graph, const Node& node) {
-  if (is_one_of(node.op, {"mean"})) return Reduced::Kind::mean;
-  if (is_one_of(node.op, {"sum"})) {
-    const Node* before = graph.producer(node.operand(0)->value);
-    const bool may_be_mean = before != nullptr && is_one_of(before->op, {"mean", "div"});
-    return may_be_mean ? Reduced::Kind::unknown : Reduced::Kind::sum;
-  }
-  const bool is_other =
-      is_one_of(node.op, {"max", "min", "amax", "amin", "argmax", "argmin", "median", "std", "var",
-                          "prod", "logsumexp", "linalg_vector_norm", "norm", "all", "any"});
-  return is_other ? Reduced::Kind::other : Reduced::Kind::unknown;
+ReductionKind kind_in(const Graph& graph, const Node& node) {
+  const ReductionKind kind = kind_of(node.op);
+  const Node* before =
+      kind == ReductionKind::sum ? graph.producer(node.operand(0)->value) : nullptr;
+  return before != nullptr && may_average(before->op) ? ReductionKind::unknown : kind;
 }
 
 bool has_fixed_term(const Graph& graph, ValueId scalar) {
@@ -56,12 +45,10 @@ bool has_fixed_term(const Graph& graph, ValueId scalar) {
   return false;
 }
 
-Ref record_count(const LossCall& loss, Memory& memory) {
-  const at::Tensor target = memory.make(*loss.target);
-  const at::Tensor counted = target.ne(loss.ignore_index);
-  if (!loss.class_weights) return memory.read(counted.sum());
-  const at::Tensor weights = memory.make(*loss.class_weights);
-  return memory.read(weights.take(target.mul(counted).to(c10::kLong)).mul(counted).sum());
+Ref record_count(const LossCall<Ref>& loss, Memory& memory) {
+  LossCall<at::Tensor> call{.target = memory.make(*loss.target), .ignore_index = loss.ignore_index};
+  if (loss.class_weights) call.class_weights = memory.make(*loss.class_weights);
+  return memory.read(count_targets(call));
 }
 
 // A mean written out, such as (loss * mask).sum() / mask.sum().
@@ -100,11 +87,11 @@ Reduced find_reduction(ValueId scalar, Recorder& recorder) {
     if (scaling->factor) reduced.scale = reduced.scale.value_or(1) * *scaling->factor;
   }
   if (const Node* node = graph.producer(value); node != nullptr && !node->inputs().empty()) {
-    reduced.kind = kind_of(graph, *node);
+    reduced.kind = kind_in(graph, *node);
     reduced.elements = node->operand(0) != nullptr ? node->operand(0)->type.numel() : 0;
   }
   if (const auto loss = recorder.losses().find(value); loss != recorder.losses().end()) {
-    reduced.kind = loss->second.is_sum ? Reduced::Kind::sum : Reduced::Kind::mean;
+    reduced.kind = loss->second.kind;
     reduced.is_declared = true;
     if (loss->second.target) reduced.count = record_count(loss->second, recorder.memory());
   }

@@ -1,7 +1,6 @@
 #include "headrace/graph/rewrites.h"
 
 #include <ATen/ops/_assert_async.h>
-#include <ATen/ops/batch_norm_update_stats.h>
 
 #include <string_view>
 #include <unordered_map>
@@ -9,59 +8,37 @@
 
 #include "headrace/dispatch/phantom.h"
 #include "headrace/graph/recorder.h"
+#include "headrace/graph/statistics.h"
 
 namespace headrace::graph {
 namespace {
 
-c10::IValue& named(const Operator& op, Stack& stack, std::string_view name) {
-  return stack[op.schema().argumentIndexWithName(name).value()];
-}
-
-// Removes an optional tensor from the arguments, and returns it if there was one.
-Tensors take(const Operator& op, Stack& stack, std::string_view name) {
-  return operands_of({std::exchange(named(op, stack, name), {})});
-}
-
 // BatchNorm's schema hides its writes. Recorded apart, the running statistics feed no gradient.
 bool update_statistics_apart(const Operator& op, Stack& stack, Recorder& recorder) {
-  if (op.schema().argumentIndexWithName("training") && !named(op, stack, "training").toBool()) {
-    return false;
-  }
-  const Tensors means = take(op, stack, "running_mean");
-  const Tensors variances = take(op, stack, "running_var");
-  if (means.empty() && variances.empty()) return false;
-  const bool is_aten = op.schema().argumentIndexWithName("momentum").has_value();
-  const double momentum =
-      named(op, stack, is_aten ? "momentum" : "exponential_average_factor").toDouble();
-  const at::Tensor& input = stack[0].toTensor();
-  const at::Tensor exact = input.to(c10::promoteTypes(input.scalar_type(), c10::kFloat));
-  const auto [mean, variance] = at::batch_norm_update_stats(exact, {}, {}, 0);
-  const double count = static_cast<double>(input.numel()) / static_cast<double>(input.size(1));
-  for (const at::Tensor& running : means) running.mul_(1 - momentum).add_(mean, momentum);
-  for (const at::Tensor& running : variances) {
-    running.mul_(1 - momentum).add_(variance, momentum * count / (count - 1));
-  }
+  const std::optional<RunningStatistics> running = running_statistics(op, stack);
+  if (!running) return false;
+  drop_running_statistics(op, stack);
+  const Moments moments = moments_of(stack[0].toTensor());
+  running->update(moments);
   Memory& memory = recorder.memory();
-  const auto source_of = [&](const Tensors& running) {
-    return running.empty() ? std::nullopt : memory.region_of(running[0]).source;
+  const auto source_of = [&](const at::Tensor& tensor) {
+    return tensor.defined() ? memory.region_of(tensor).source : std::nullopt;
   };
-  if (source_of(means) && source_of(variances)) {
+  if (source_of(running->mean) && source_of(running->variance)) {
     recorder.add_statistics({
-        .running_mean = *source_of(means),
-        .running_variance = *source_of(variances),
-        .mean = memory.read(mean).value,
-        .variance = memory.read(variance).value,
-        .count = count,
+        .running_mean = *source_of(running->mean),
+        .running_variance = *source_of(running->variance),
+        .mean = memory.read(moments.mean).value,
+        .variance = memory.read(moments.variance).value,
+        .count = moments.count,
     });
   }
   return false;
 }
 
 bool drop_unused_statistics(const Operator& op, Stack& stack, Recorder& /*recorder*/) {
-  if (!op.schema().argumentIndexWithName("train") || named(op, stack, "train").toBool()) {
-    take(op, stack, "running_mean");
-    take(op, stack, "running_var");
-  }
+  const std::optional<int> train = op.schema().argumentIndexWithName("train");
+  if (!train || stack[*train].toBool()) drop_running_statistics(op, stack);
   return false;
 }
 

@@ -1,82 +1,62 @@
-// One call's micro-batches, each bound to a variant of its own, on their way through the ranks.
+// One call's micro-batches on their way through the ranks, in stages of either kind.
 #pragma once
 
-#include <deque>
 #include <memory>
 #include <vector>
 
-#include "headrace/comm/threads.h"
-#include "headrace/pipeline/compiled_task.h"
-#include "headrace/pipeline/gradients.h"
+#include "headrace/pipeline/loss.h"
 #include "headrace/pipeline/microbatch.h"
-#include "headrace/pipeline/settings.h"
+#include "headrace/pipeline/outputs.h"
+#include "headrace/pipeline/site.h"
 
 namespace headrace::pipeline {
 
-/// The threads of a pipeline's ranks, and what they keep from one call to the next.
-struct Ranks {
-  explicit Ranks(int count) : threads(count), pools(count) {}
-
-  comm::ThreadGroup threads;
-  std::vector<compile::BufferPool> pools;
-  GradientBuffers gradient_buffers;
-};
-
-class MicroBatch {
- public:
-  MicroBatch(Chunk chunk, std::shared_ptr<const Variant> variant,
-             const std::vector<graph::NamedTensor>& state, uint64_t seed);
-
-  [[nodiscard]] const graph::Capture& capture() const { return variant_->capture(); }
-  [[nodiscard]] const Variant& variant() const { return *running_; }
-  [[nodiscard]] const Chunk& chunk() const { return chunk_; }
-  [[nodiscard]] uint64_t seed() const { return seed_; }
-  /// The caller's own tensor for each source, and undefined for cotangents.
-  [[nodiscard]] const graph::Tensors& origins() const { return origins_; }
-  /// What the stages read for each source.
-  graph::Tensors& sources() { return sources_; }
-  graph::Evaluator& values() { return values_; }
-
-  /// Of a result, once its stage has run, or of a value that depends on no weight.
-  at::Tensor evaluate(const graph::Ref& ref);
-  /// Zeros if `cotangent` is undefined.
-  void set_cotangent(size_t output, const at::Tensor& cotangent);
-  /// Fits `variant()` to the cotangents that were set, and says whether that changed it.
-  bool drop_unused_outputs(const graph::Cut& cut);
-  /// Throws if a source no longer has the type that the stages were compiled for.
-  void check_sources() const;
-
- private:
-  Chunk chunk_;
-  std::shared_ptr<const Variant> variant_;
-  const Variant* running_;
-  std::vector<bool> unused_;  // by output
-  uint64_t seed_;
-  graph::Tensors origins_;
-  graph::Tensors sources_;
-  graph::Evaluator values_;
-};
-
+/// Call `step` or `forward`, once, and then `commit`. A batch that goes without that leaves the
+/// model's buffers as it found them.
 class Batch {
  public:
-  std::deque<MicroBatch> microbatches;
+  Batch(std::shared_ptr<Site> site, std::vector<Chunk> chunks)
+      : site_(std::move(site)), chunks_(std::move(chunks)) {}
+  Batch(const Batch&) = delete;
+  Batch& operator=(const Batch&) = delete;
+  virtual ~Batch() = default;
 
-  /// Passes that include the backward one need the cotangents, and add to `gradients`.
-  void run(Passes passes, const Schedule& schedule, Checkpoint checkpoint, Ranks& ranks,
-           Gradients* gradients);
+  virtual Loss step(double scale, Gradients& gradients) = 0;
+  virtual Gathered forward() = 0;
+  virtual void commit() = 0;
 
-  [[nodiscard]] bool is_random() const;
+  // After `forward`:
 
-  /// Whether the last run left the activations for a backward pass.
-  [[nodiscard]] bool awaits_backward() const { return !tasks_.empty(); }
+  /// What the backward pass gives gradients to, and all else that must not change before it.
+  virtual graph::Tensors differentiable_inputs() = 0;
+  /// Takes a cotangent for each output that requires grad, undefined where it is unused.
+  virtual void backward(const graph::Tensors& cotangents, Gradients& gradients) = 0;
+
+  // After `step` or `forward`:
+
+  [[nodiscard]] virtual bool is_random() const = 0;
+  [[nodiscard]] virtual bool uses_half_precision() const = 0;
+  /// The plain model's loss, on this thread.
+  [[nodiscard]] virtual graph::Tensors run_unsplit(const Call& call,
+                                                   const graph::Tensors& arguments) const = 0;
+  /// Takes back what the stages or `run_unsplit` have written to the model.
+  virtual void rewind() = 0;
+
+  /// The chunks' seeds were only peeked at, so that a model with no random operator consumes none.
+  void consume_seed() const;
+
+  [[nodiscard]] const std::vector<Chunk>& chunks() const { return chunks_; }
+  [[nodiscard]] Site& site() const { return *site_; }
 
  private:
-  void make_tasks(const Schedule& schedule, Checkpoint checkpoint, Ranks& ranks);
-  void bind_accumulators(const Schedule& schedule, Gradients& gradients);
-  CompiledTask& task(size_t microbatch, size_t stage);
-
-  Tasks tasks_;
-  std::deque<std::vector<compile::Accumulator*>> accumulators_;
+  std::shared_ptr<Site> site_;
+  std::vector<Chunk> chunks_;
 };
+
+/// Commits the batch, and makes the outputs of its `forward` differentiable.
+void finish_forward(const std::shared_ptr<Batch>& batch, const Gathered& gathered);
+
+/// The leaves of the state that require grad.
+graph::Tensors weights_of(const graph::Subject& subject);
 
 }  // namespace headrace::pipeline

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "headrace/graph/subject.h"
+#include "headrace/pipeline/chain.h"
 
 namespace headrace::pipeline {
 
@@ -25,6 +26,10 @@ struct Call {
   /// one for the other arguments, and one for the modules' own flags and numbers.
   std::string arguments;
   std::string attributes;
+  /// The model as layers to run eagerly. If it is not made of such, this is empty and `unchained`
+  /// says why.
+  std::function<detail::Chain()> chain;
+  std::string unchained;
 };
 
 }  // namespace headrace::pipeline

@@ -1,4 +1,4 @@
-// A pipeline behind either front end: captures, plans, compiles and runs each call.
+// A pipeline behind either front end: binds each call to stages and runs it.
 #pragma once
 
 #include <memory>
@@ -19,6 +19,9 @@ struct Forwarded {
 class Engine {
  public:
   explicit Engine(const PipelineOptions& options);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();
 
   /// For these three, the subject returns the loss.
   void prepare(const Call& call);
@@ -36,7 +39,7 @@ class Engine {
 
  private:
   class State;
-  std::shared_ptr<State> state_;  // a pending backward pass shares it
+  std::unique_ptr<State> state_;
 };
 
 }  // namespace headrace::pipeline

@@ -5,36 +5,72 @@
 #include "headrace/dispatch/autograd.h"
 
 namespace headrace::pipeline {
+namespace {
+
+void add_to(at::Tensor& sum, const at::Tensor& term) {
+  if (sum.is_sparse() && !term.is_sparse()) {
+    sum = term.add(sum);
+  } else {
+    sum.add_(term);
+  }
+}
+
+}  // namespace
 
 Gradients::Gradients(GradientBuffers& buffers)
     : buffers_(buffers), spare_(std::exchange(buffers, {})) {}
 
-compile::Accumulator* Gradients::accumulator(const at::Tensor& tensor, int stage, int rank) {
-  const void* identity = tensor.unsafeGetTensorImpl();
-  Entry& entry = entries_[identity];
+// Says whether it is new, too.
+std::pair<compile::Accumulator*, bool> Gradients::find(const at::Tensor& tensor, int stage,
+                                                       int rank) {
+  const std::scoped_lock lock(mutex_);
+  Entry& entry = entries_[tensor.unsafeGetTensorImpl()];
   const auto [place, is_new] = entry.by_stage.try_emplace(stage);
-  at::Tensor& sum = place->second.sum;
   if (is_new) {
     entry.tensor = tensor;
     entry.rank = rank;
-    const graph::TensorType type = compile::accumulator_type(graph::TensorType::of(tensor));
-    sum = std::move(spare_[{identity, stage}]);
-    if (!sum.defined() || !dispatch::is_sole_owner(sum) || graph::TensorType::of(sum) != type ||
-        std::cmp_less(sum.storage().nbytes(), type.extent_bytes())) {
-      sum = dispatch::allocate(type);
-    }
-    buffers_[{identity, stage}] = sum;
   }
-  return &place->second;
+  return {&place->second, is_new};
+}
+
+compile::Accumulator* Gradients::accumulator(const at::Tensor& tensor, int stage, int rank) {
+  const auto [accumulator, is_new] = find(tensor, stage, rank);
+  if (!is_new) return accumulator;
+  const std::scoped_lock lock(mutex_);
+  const std::pair<const void*, int> key(tensor.unsafeGetTensorImpl(), stage);
+  const graph::TensorType type = compile::accumulator_type(graph::TensorType::of(tensor));
+  at::Tensor& sum = accumulator->sum = std::move(spare_[key]);
+  if (!sum.defined() || !dispatch::is_sole_owner(sum) || graph::TensorType::of(sum) != type ||
+      std::cmp_less(sum.storage().nbytes(), type.extent_bytes())) {
+    sum = dispatch::allocate(type);
+  }
+  buffers_[key] = sum;
+  return accumulator;
+}
+
+void Gradients::add(const at::Tensor& tensor, int stage, int rank, const at::Tensor& term) {
+  const c10::NoGradGuard no_grad;
+  const dispatch::Unobserved unobserved;
+  const bool is_plain = dispatch::is_plain(tensor) && dispatch::is_plain(term);
+  compile::Accumulator& into =
+      is_plain ? *accumulator(tensor, stage, rank) : *find(tensor, stage, rank).first;
+  if (std::exchange(into.is_empty, false)) {
+    into.sum = is_plain ? into.sum.copy_(term) : term.clone();
+  } else {
+    add_to(into.sum, term);
+  }
 }
 
 at::Tensor Gradients::Entry::total(double factor) {
-  const at::Tensor& sum = by_stage.begin()->second.sum;
+  at::Tensor& sum = by_stage.begin()->second.sum;
   for (auto other = std::next(by_stage.begin()); other != by_stage.end(); ++other) {
-    sum.add_(other->second.sum);
+    add_to(sum, other->second.sum);
   }
   if (factor != 1) sum.mul_(factor);
-  return dispatch::view_of(sum, graph::TensorType::of(sum)).to(tensor.scalar_type());
+  // A tensor of its own, so that `is_sole_owner` shows when the caller has let go of it.
+  const at::Tensor own =
+      dispatch::is_plain(sum) ? dispatch::view_of(sum, graph::TensorType::of(sum)) : sum;
+  return own.to(tensor.scalar_type());
 }
 
 at::Tensor Gradients::take(const at::Tensor& tensor) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <mutex>
 #include <unordered_map>
 #include <utility>
 
@@ -22,6 +23,9 @@ class Gradients {
   /// Each stage has its own, so that the sum does not depend on the schedule or on timing.
   compile::Accumulator* accumulator(const at::Tensor& tensor, int stage, int rank);
 
+  /// Adds a term of any layout. Ranks may call it at the same time.
+  void add(const at::Tensor& tensor, int stage, int rank, const at::Tensor& term);
+
   /// Undefined if no stage has a term for it.
   at::Tensor take(const at::Tensor& tensor);
 
@@ -37,6 +41,9 @@ class Gradients {
     at::Tensor total(double factor);
   };
 
+  std::pair<compile::Accumulator*, bool> find(const at::Tensor& tensor, int stage, int rank);
+
+  std::mutex mutex_;
   GradientBuffers& buffers_;
   GradientBuffers spare_;
   std::unordered_map<const void*, Entry> entries_;

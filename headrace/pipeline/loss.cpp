@@ -4,65 +4,44 @@
 
 #include <cmath>
 
+#include "headrace/base/error.h"
+
 namespace headrace::pipeline {
 namespace {
 
-bool is_known(const graph::Capture& capture, const graph::Ref& ref) {
-  return !capture.graph.values[ref.value].depends_on_weights;
-}
-
-at::Tensor filled(const graph::TensorType& type, double value) {
-  // Filled in double precision, so that a half-precision overflow gives infinity and no error.
-  return at::full(type.sizes, value, at::dtype(c10::kDouble)).to(type.device, type.dtype);
-}
-
-bool contradicts(const MicroBatch& microbatch, Reduction reduction) {
-  return reduction_of(microbatch, 0).value_or(reduction) != reduction;
-}
-
-void check_reduction(const MicroBatch& microbatch, Reduction reduction) {
-  const graph::Capture& capture = microbatch.capture();
-  if (capture.outputs[0].reduced.is_declared && contradicts(microbatch, reduction)) {
-    const std::string_view actual = reduction == Reduction::mean ? "sum" : "mean";
-    fail<ArgumentError>("Pipeline.step: the loss is a ", actual, ", so micro-batches would be ",
-                        "weighed wrongly. Pass reduction=\"", actual, "\".");
-  }
+bool contradicts(const LossShare& share, Reduction reduction) {
+  return share.reduction().value_or(reduction) != reduction;
 }
 
 // What its means are over, for each row.
-std::vector<double> counts_per_row(MicroBatch& microbatch) {
-  std::vector<double> counts;
-  for (const graph::Ref& count : microbatch.capture().outputs[0].reduced.mixed_counts) {
-    counts.push_back(microbatch.evaluate(count).item<double>() /
-                     static_cast<double>(microbatch.chunk().rows));
-  }
+std::vector<double> counts_per_row(const LossShare& share) {
+  std::vector<double> counts = share.reduced.mixed_counts;
+  for (double& count : counts) count /= static_cast<double>(share.rows);
   return counts;
 }
 
 // A mask can also decide how many elements there are, or a constant to divide by.
-bool counts_alike(MicroBatch& left, MicroBatch& right) {
-  const graph::Reduced& one = left.capture().outputs[0].reduced;
-  const graph::Reduced& other = right.capture().outputs[0].reduced;
-  const bool same_form = one.count || left.chunk().rows != right.chunk().rows ||
+bool counts_alike(const LossShare& left, const LossShare& right) {
+  const graph::Counted& one = left.reduced;
+  const graph::Counted& other = right.reduced;
+  const bool same_form = one.count || left.rows != right.rows ||
                          (one.elements == other.elements && one.scale == other.scale);
   return same_form && counts_per_row(left) == counts_per_row(right);
 }
 
 }  // namespace
 
-std::optional<Reduction> reduction_of(const MicroBatch& microbatch, size_t output) {
-  const graph::Reduced& reduced = microbatch.capture().outputs[output].reduced;
-  const auto rows = static_cast<double>(microbatch.chunk().rows);
+std::optional<Reduction> LossShare::reduction() const {
   const auto is_multiple = [&](double number) {
-    const double times = std::abs(number) / rows;
+    const double times = std::abs(number) / static_cast<double>(rows);
     return times > 0.5 && std::abs(times - std::round(times)) < 1e-6 * times;
   };
   // A factor that may have been made from the number of rows turns the one into the other.
-  if (reduced.kind == graph::Reduced::Kind::mean &&
+  if (reduced.kind == graph::ReductionKind::mean &&
       !(reduced.scale && is_multiple(*reduced.scale))) {
     return Reduction::mean;
   }
-  if (reduced.kind == graph::Reduced::Kind::sum &&
+  if (reduced.kind == graph::ReductionKind::sum &&
       !(reduced.scale && is_multiple(1 / *reduced.scale)) &&
       (reduced.is_declared || is_multiple(static_cast<double>(reduced.elements)))) {
     return Reduction::sum;
@@ -70,59 +49,47 @@ std::optional<Reduction> reduction_of(const MicroBatch& microbatch, size_t outpu
   return std::nullopt;
 }
 
-double count_of(MicroBatch& microbatch, size_t output) {
-  const std::optional<graph::Ref>& count = microbatch.capture().outputs[output].reduced.count;
-  return count ? microbatch.evaluate(*count).item<double>()
-               : static_cast<double>(microbatch.chunk().rows);
+double LossShare::weight(Reduction reduction) const {
+  return reduction == Reduction::sum || returns_count ? 1 : count();
 }
 
-Loss::Loss(Batch& batch, Reduction reduction, double scale) : batch_(batch), reduction_(reduction) {
-  double rows = 0;
-  for (const MicroBatch& microbatch : batch.microbatches) {
-    const graph::Capture& capture = microbatch.capture();
-    if (batch.microbatches.size() > 1 || capture.weighs_own_loss())
-      check_reduction(microbatch, reduction);
-    if (capture.returns_count && reduction == Reduction::sum) {
-      fail<ArgumentError>(
-          "Pipeline.step: (sum, count) stands for a mean. Leave out reduction=\"sum\".");
-    }
-    const std::optional<graph::Ref>& count = capture.outputs[0].reduced.count;
-    counts_are_known_ = counts_are_known_ && (!count || is_known(capture, *count));
-    rows += static_cast<double>(microbatch.chunk().rows);
-  }
-  if (reduction == Reduction::mean) divisor_ = counts_are_known_ ? total_count() : rows;
-  for (MicroBatch& microbatch : batch.microbatches) {
-    const graph::Capture& capture = microbatch.capture();
-    const bool is_weighed =
-        reduction == Reduction::sum || capture.returns_count || capture.weighs_own_loss();
-    const double weight = is_weighed ? 1 : count_of(microbatch, 0);
-    microbatch.set_cotangent(
-        0, filled(capture.outputs[0].ref.type, weight == 0 ? 0 : scale * weight / divisor_));
-  }
-}
-
-double Loss::total_count() const {
+double total_count(const std::vector<LossShare>& shares) {
   double total = 0;
-  for (MicroBatch& microbatch : batch_.microbatches) total += count_of(microbatch, 0);
+  for (const LossShare& share : shares) total += share.count();
   return total;
 }
 
+void check_reduction(const LossShare& share, Reduction reduction, bool is_weighed) {
+  if (is_weighed && share.reduced.is_declared && contradicts(share, reduction)) {
+    const std::string_view actual = reduction == Reduction::mean ? "sum" : "mean";
+    fail<ArgumentError>("Pipeline.step: the loss is a ", actual, ", so micro-batches would be ",
+                        "weighed wrongly. Pass reduction=\"", actual, "\".");
+  }
+  if (share.returns_count && reduction == Reduction::sum) {
+    fail<ArgumentError>(
+        "Pipeline.step: (sum, count) stands for a mean. Leave out reduction=\"sum\".");
+  }
+}
+
+at::Tensor filled(const graph::TensorType& type, double value) {
+  // Filled in double precision, so that a half-precision overflow gives infinity and no error.
+  return at::full(type.sizes, value, at::dtype(c10::kDouble)).to(type.device, type.dtype);
+}
+
 std::string_view Loss::warning() const {
-  std::deque<MicroBatch>& all = batch_.microbatches;
-  if (all.size() == 1) return {};
-  const graph::Capture& capture = all[0].capture();
-  if (contradicts(all[0], reduction_)) {
+  if (shares_.size() == 1) return {};
+  if (contradicts(shares_[0], reduction_)) {
     return "Pipeline.step: the loss seems to reduce over the rows in another way than reduction "
            "says, and the gradients then differ from the whole batch's. Pass reduction=\"sum\" for "
            "a sum and \"mean\" for a mean.";
   }
-  if ((reduction_ == Reduction::sum || capture.returns_count) &&
-      capture.outputs[0].reduced.has_fixed_term) {
+  if ((reduction_ == Reduction::sum || shares_[0].returns_count) &&
+      shares_[0].reduced.has_fixed_term) {
     return "Pipeline.step: the loss is a sum with a term that does not depend on the batch, which "
            "each micro-batch adds again. Give that term a backward() of its own, or use a mean.";
   }
-  for (size_t i = 1; i < all.size() && reduction_ == Reduction::mean; ++i) {
-    if (counts_alike(all[i - 1], all[i])) continue;
+  for (size_t i = 1; i < shares_.size() && reduction_ == Reduction::mean; ++i) {
+    if (counts_alike(shares_[i - 1], shares_[i])) continue;
     return "Pipeline.step: the loss holds a mean over ignored, masked or weighted targets, written "
            "out or mixed with other terms. Micro-batches count different numbers of targets but "
            "are weighed by their rows, so the gradients differ from the whole batch's. Return "
@@ -132,32 +99,26 @@ std::string_view Loss::warning() const {
 }
 
 std::vector<double> Loss::weights() const {
-  std::vector<double> weights(batch_.microbatches.size(), 1);
-  if (reduction_ == Reduction::sum) return weights;
-  const double total = total_count();
-  for (size_t i = 0; i < weights.size(); ++i) {
-    MicroBatch& microbatch = batch_.microbatches[i];
-    weights[i] = (microbatch.capture().returns_count ? 1 : count_of(microbatch, 0)) / total;
-  }
+  const double total = reduction_ == Reduction::sum ? 1 : total_count(shares_);
+  std::vector<double> weights;
+  weights.reserve(shares_.size());
+  for (const LossShare& share : shares_) weights.push_back(share.weight(reduction_) / total);
   return weights;
 }
 
 at::Tensor Loss::value() const {
   double sum = 0;
-  auto microbatch = batch_.microbatches.begin();
+  auto share = shares_.begin();
   for (const double weight : weights()) {
-    const graph::Ref& loss = microbatch->capture().outputs[0].ref;
-    // A mean over no targets is NaN.
-    if (weight != 0) sum += weight * microbatch->evaluate(loss).item<double>();
-    ++microbatch;
+    if (weight != 0) sum += weight * share->value.item<double>();  // a mean over nothing is NaN
+    ++share;
   }
-  return filled(batch_.microbatches[0].capture().outputs[0].ref.type, sum);
+  return filled(graph::TensorType::of(shares_[0].value), sum);
 }
 
 double Loss::correction() const {
-  if (counts_are_known_ || reduction_ == Reduction::sum) return 1;
-  const double total = total_count();
-  return total == 0 ? 1 : divisor_ / total;
+  const double total = total_count(shares_);
+  return reduction_ == Reduction::sum || total == 0 ? 1 : divisor_ / total;
 }
 
 }  // namespace headrace::pipeline

@@ -1,29 +1,46 @@
 // Weighs the micro-batches' losses so that they add up to the whole batch's.
 #pragma once
 
+#include <optional>
 #include <string_view>
 #include <vector>
 
-#include "headrace/pipeline/batch.h"
+#include "headrace/graph/losses.h"
+#include "headrace/pipeline/settings.h"
 
 namespace headrace::pipeline {
 
-/// How a scalar output reduces over the rows, where its graph shows that.
-std::optional<Reduction> reduction_of(const MicroBatch& microbatch, size_t output);
+/// One micro-batch's part of a loss, or of another scalar.
+struct LossShare {
+  int64_t rows = 0;
+  graph::Counted reduced;
+  bool returns_count = false;  // the value is the sum of a (sum, count)
+  at::Tensor value;
 
-/// What one micro-batch's scalar output is a mean over: its counted targets, or else its rows.
-double count_of(MicroBatch& microbatch, size_t output);
+  /// What it is a mean over: its counted targets, or else its rows.
+  [[nodiscard]] double count() const { return reduced.count.value_or(static_cast<double>(rows)); }
+  /// How it reduces over the rows, where its operators show that.
+  [[nodiscard]] std::optional<Reduction> reduction() const;
+  /// Its factor in the batch's loss, before a mean is divided by the total count.
+  [[nodiscard]] double weight(Reduction reduction) const;
+};
 
+double total_count(const std::vector<LossShare>& shares);
+
+/// Throws `ArgumentError` if the loss is seen to reduce in another way than `reduction` says.
+/// `is_weighed` says that this would change the gradients.
+void check_reduction(const LossShare& share, Reduction reduction, bool is_weighed);
+
+at::Tensor filled(const graph::TensorType& type, double value);
+
+/// The loss of a batch whose stages have run.
 class Loss {
  public:
-  /// Sets each micro-batch's cotangent. Throws `ArgumentError` if the loss is seen to reduce in
-  /// another way than `reduction` says.
-  Loss(Batch& batch, Reduction reduction, double scale);
+  /// Each share's cotangent was its weight over `divisor`.
+  Loss(std::vector<LossShare> shares, Reduction reduction, double divisor)
+      : shares_(std::move(shares)), reduction_(reduction), divisor_(divisor) {}
 
   [[nodiscard]] Reduction reduction() const { return reduction_; }
-
-  // Once the stages have run:
-
   /// Empty unless the loss has a term that these weights get wrong.
   [[nodiscard]] std::string_view warning() const;
   /// What each micro-batch's loss is multiplied by in the batch's.
@@ -33,12 +50,9 @@ class Loss {
   [[nodiscard]] double correction() const;
 
  private:
-  [[nodiscard]] double total_count() const;
-
-  Batch& batch_;
+  std::vector<LossShare> shares_;
   Reduction reduction_;
-  bool counts_are_known_ = true;
-  double divisor_ = 1;  // of the cotangents
+  double divisor_;
 };
 
 }  // namespace headrace::pipeline

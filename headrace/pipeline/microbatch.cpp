@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "headrace/base/error.h"
+#include "headrace/dispatch/random.h"
 #include "headrace/dispatch/tensor_type.h"
 
 namespace headrace::pipeline {
@@ -11,16 +12,6 @@ namespace {
 std::string unbatched_hint(const Input& input) {
   const std::string name = input.name.substr(0, input.name.find_first_of("[."));
   return concat("If \"", name, "\" is not batched, pass chunk_spec={\"", name, "\": None}.");
-}
-
-const Input& first_split(const Call& call) {
-  const auto found =
-      std::ranges::find_if(call.inputs, [](const Input& input) { return input.dim.has_value(); });
-  if (found == call.inputs.end()) {
-    fail<ArgumentError>(call.name, ": there is no tensor to split into micro-batches. Pass one ",
-                        "with a batch dimension, and leave it out of chunk_spec.");
-  }
-  return *found;
 }
 
 int64_t rows_of(const Call& call, const Input& input) {
@@ -37,7 +28,7 @@ int64_t count_rows(const Call& call) {
   const Input& first = first_split(call);
   const int64_t rows = rows_of(call, first);
   for (const Input& input : call.inputs) {
-    if (!dispatch::is_plain(input.tensor)) {
+    if (!dispatch::is_plain(input.tensor) && input.dim) {
       fail<ArgumentError>(call.name, ": argument \"", input.name, "\" is a sparse, nested, ",
                           "quantized or subclassed tensor. Pass a plain dense one.");
     }
@@ -54,10 +45,21 @@ int64_t count_rows(const Call& call) {
 }
 
 at::Tensor densified(const at::Tensor& tensor) {
-  return tensor.is_non_overlapping_and_dense() ? tensor : tensor.contiguous();
+  return !dispatch::is_plain(tensor) || tensor.is_non_overlapping_and_dense() ? tensor
+                                                                              : tensor.contiguous();
 }
 
 }  // namespace
+
+const Input& first_split(const Call& call) {
+  const auto found =
+      std::ranges::find_if(call.inputs, [](const Input& input) { return input.dim.has_value(); });
+  if (found == call.inputs.end()) {
+    fail<ArgumentError>(call.name, ": there is no tensor to split into micro-batches. Pass one ",
+                        "with a batch dimension, and leave it out of chunk_spec.");
+  }
+  return *found;
+}
 
 std::vector<Chunk> split(const Call& call, int count) {
   const int64_t rows = count_rows(call);
@@ -77,7 +79,13 @@ std::vector<Chunk> split(const Call& call, int count) {
                                                         : chunks[0].arguments.back());
     }
   }
+  assign_seeds(chunks);
   return chunks;
+}
+
+void assign_seeds(std::vector<Chunk>& chunks) {
+  const uint64_t seed = dispatch::draw(dispatch::copy_of(dispatch::default_generator()));
+  for (size_t i = 0; i < chunks.size(); ++i) chunks[i].seed = dispatch::mix_seed(seed, i);
 }
 
 std::vector<at::Tensor> first_rows(const Call& call, int64_t rows) {

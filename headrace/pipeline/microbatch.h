@@ -12,7 +12,14 @@ struct Chunk {
   int64_t rows = 0;
   std::vector<at::Tensor> views;      // of the caller's tensors
   std::vector<at::Tensor> arguments;  // the same, copied where they are not dense
+  uint64_t seed = 0;
 };
+
+/// From the default generator's next number, which it leaves to be drawn.
+void assign_seeds(std::vector<Chunk>& chunks);
+
+/// Throws `ArgumentError` if no input is split.
+const Input& first_split(const Call& call);
 
 /// At most `count` chunks, none of them empty, whose rows differ by at most one. Differentiable.
 std::vector<Chunk> split(const Call& call, int count);

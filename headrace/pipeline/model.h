@@ -14,11 +14,9 @@
 #include <vector>
 
 #include "headrace/base/error.h"
+#include "headrace/pipeline/sequential.h"
 
 namespace headrace::detail {
-
-using Tensors = std::vector<at::Tensor>;
-using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
 
 struct Model {
   std::function<NamedTensors()> parameters;
@@ -28,9 +26,10 @@ struct Model {
   std::function<Tensors(Tensors)> forward;
   /// Empty if the model returns its own loss.
   std::function<Tensors(Tensors, const at::Tensor& target)> loss;
+  /// For a Sequential: its layers, and the loss of their output.
+  std::function<Chain()> chain;
+  std::function<Tensors(const at::Tensor& output, const at::Tensor& target)> output_loss;
 };
-
-inline constexpr size_t kMostArguments = 8;
 
 /// A tensor, a count, or tuples and vectors of them.
 template <class Value>
@@ -85,6 +84,16 @@ Model erase_types(Module module, Loss loss) {
     model.loss = [module, loss](Tensors arguments, const at::Tensor& target) mutable {
       return call_forward(module, arguments, [&](auto output) { return loss(output, target); });
     };
+  }
+  if constexpr (IsSequential<Module>) {
+    model.chain = [module] { return chain_of(module); };
+    if constexpr (!std::is_null_pointer_v<Loss>) {
+      model.output_loss = [loss](const at::Tensor& output, const at::Tensor& target) mutable {
+        Tensors flat;
+        flatten(loss(at::Tensor(output), target), flat);
+        return flat;
+      };
+    }
   }
   return model;
 }

@@ -24,6 +24,8 @@ struct PipelineOptions {
   std::variant<std::string, Schedule> schedule = "auto";
   /// The activation limit for "auto", in micro-batches per rank. By default what 1F1B needs.
   std::optional<double> memory;
+  /// Captured and fused stages. If false, the children of a `Sequential` run as they are.
+  bool compile = true;
   /// Which micro-batches are computed again before their backward pass, in place of keeping their
   /// activations: "never", "except_last" or "always".
   std::string checkpoint = "never";

@@ -5,32 +5,45 @@
 #include <string>
 #include <vector>
 
-#include "headrace/pipeline/batch.h"
+#include "headrace/pipeline/call.h"
+#include "headrace/pipeline/loss.h"
 
 namespace headrace::pipeline {
 
+struct Output {
+  at::Tensor tensor;  // a new one, with no history
+  bool requires_grad = false;
+  graph::Counted reduced;
+};
+
+/// One micro-batch's.
+struct Outputs {
+  int64_t rows = 0;
+  std::vector<Output> tensors;
+  std::shared_ptr<const void> structure;  // as the front end gave it
+};
+
 /// The shape of each of a model's outputs for some number of rows.
 struct OutputShapes {
-  OutputShapes(int64_t rows, const graph::Capture& capture);
-
-  int64_t rows;
+  int64_t rows = 0;
   std::vector<c10::DimVector> sizes;
 };
 
-/// Each micro-batch's outputs in turn, as new tensors with no history.
-graph::Tensors gather_outputs(Batch& batch);
+struct Gathered {
+  std::vector<Outputs> microbatches;
+  std::vector<bool> follows_batch;    // by output
+  std::optional<OutputShapes> probe;  // for another number of rows, if all have the same
+};
 
 /// Concatenates what grows with the rows, and reduces scalars as the loss is.
 class Joining {
  public:
-  /// With several micro-batches, `shapes` must have at least two numbers of rows. Throws for an
-  /// output that cannot be joined.
-  Joining(const Call& call, Batch& batch, const std::vector<OutputShapes>& shapes,
-          Reduction reduction);
+  /// Throws for an output that cannot be joined.
+  Joining(const Call& call, const Gathered& gathered, Reduction reduction);
 
   [[nodiscard]] const std::string& warning() const { return warning_; }
   /// Differentiable.
-  [[nodiscard]] graph::Tensors join(const graph::Tensors& gathered) const;
+  [[nodiscard]] graph::Tensors join(const Gathered& gathered) const;
 
  private:
   enum class Way : std::uint8_t { first, concatenate, sum, mean };
@@ -40,10 +53,8 @@ class Joining {
     c10::DimVector row_sizes;  // of one row's part, if it is concatenated
   };
 
-  [[nodiscard]] at::Tensor mean_of(size_t output, const graph::Tensors& parts) const;
-  [[nodiscard]] at::Tensor join(size_t output, graph::Tensors parts) const;
+  [[nodiscard]] at::Tensor join(const Gathered& gathered, size_t output) const;
 
-  Batch& batch_;
   std::vector<Rule> rules_;
   std::string warning_;
 };

@@ -19,6 +19,33 @@ detail::NamedTensors without_repeats(detail::NamedTensors tensors) {
   return tensors;
 }
 
+// `pattern` with the next of `tensors` in place of each defined one.
+Tensors refill(Tensors pattern, const Tensors& tensors) {
+  auto next = tensors.begin();
+  for (at::Tensor& tensor : pattern) tensor = tensor.defined() ? *next++ : tensor;
+  return pattern;
+}
+
+detail::Chain chain_for(const detail::Model& model, const Tensors& arguments, bool has_target) {
+  detail::Chain chain = model.chain();
+  chain.targets = has_target ? 1 : 0;
+  chain.run = [run = std::move(chain.run), arguments](size_t begin, size_t end,
+                                                      detail::Value input) {
+    if (!input.structure) input.tensors = refill(arguments, input.tensors);
+    return run(begin, end, std::move(input));
+  };
+  chain.loss = [loss = model.output_loss](detail::Value output, const Tensors& targets) {
+    if (!loss) return std::move(output.tensors);
+    if (output.tensors.size() != 1) {
+      fail<ArgumentError>("Pipeline.step: the last layer returns ",
+                          counted(output.tensors.size(), "tensor"),
+                          ", but loss_fn takes one. Have that layer compute the loss.");
+    }
+    return loss(output.tensors[0], targets.empty() ? at::Tensor() : targets[0]);
+  };
+  return chain;
+}
+
 }  // namespace
 
 class Pipeline::Adapter {
@@ -41,13 +68,19 @@ class Pipeline::Adapter {
     call.subject.parameters = call.subject.state.size();
     add_state(call.subject, model.buffers());
     call.subject.run = [this, &arguments, &target, with_loss](const Tensors& inputs) {
-      auto next = inputs.begin();
-      Tensors own = arguments;
-      for (at::Tensor& argument : own) argument = argument.defined() ? *next++ : argument;
-      return graph::Result{.outputs = with_loss && model.loss
-                                          ? model.loss(own, target.defined() ? *next : target)
-                                          : model.forward(own)};
+      const Tensors own = refill(arguments, inputs);
+      return graph::Result{.outputs =
+                               with_loss && model.loss
+                                   ? model.loss(own, target.defined() ? inputs.back() : target)
+                                   : model.forward(own)};
     };
+    if (model.chain) {
+      call.chain = [this, &arguments, &target] {
+        return chain_for(model, arguments, target.defined());
+      };
+    } else {
+      call.unchained = "it has a forward of its own";
+    }
     return call;
   }
 

@@ -20,9 +20,9 @@ class RankLoop {
 
   void perform(const Action& action) {
     Task& task = *tasks_[action.microbatch][action.stage];
-    Bundles bundles = receive(action, task);
-    if (!error_) bundles = compute(action, task, std::move(bundles));
-    send(action, task, std::move(bundles));
+    Messages messages = receive(action, task);
+    if (!error_) messages = compute(action, task, std::move(messages));
+    send(action, task, std::move(messages));
   }
 
   void finish() const {
@@ -30,18 +30,18 @@ class RankLoop {
   }
 
  private:
-  Bundles receive(const Action& action, const Task& task) {
-    Bundles bundles;
+  Messages receive(const Action& action, const Task& task) {
+    Messages messages;
     for (const int from : task.senders(action.pass)) {
       comm::Message message = transport_.receive(
           schedule_.rank_of(from), tag_of(schedule_, from, action.stage, action.microbatch));
       if (!error_) error_ = message.error;
-      bundles.push_back(std::move(message.tensors));
+      messages.push_back(std::move(message));
     }
-    return bundles;
+    return messages;
   }
 
-  Bundles compute(const Action& action, Task& task, Bundles received) {
+  Messages compute(const Action& action, Task& task, Messages received) {
     try {
       return task.run(action.pass, std::move(received));
     } catch (c10::Error& error) {
@@ -55,11 +55,10 @@ class RankLoop {
     return {};
   }
 
-  void send(const Action& action, const Task& task, Bundles bundles) {
+  void send(const Action& action, const Task& task, Messages messages) {
     size_t next = 0;
     for (const int to : task.receivers(action.pass)) {
-      comm::Message message{.error = error_};
-      if (!error_) message.tensors = std::move(bundles[next++]);
+      comm::Message message = error_ ? comm::Message{.error = error_} : std::move(messages[next++]);
       transport_.send(schedule_.rank_of(to), tag_of(schedule_, action.stage, to, action.microbatch),
                       std::move(message));
     }

@@ -11,8 +11,7 @@
 
 namespace headrace::pipeline {
 
-/// The tensors of one message each.
-using Bundles = std::vector<std::vector<at::Tensor>>;
+using Messages = std::vector<comm::Message>;
 
 /// One micro-batch in one stage. It is asked for F, I and W, never for B. Each micro-batch has
 /// edges of its own, which in F lead to later stages and in I to earlier ones.
@@ -25,8 +24,8 @@ class Task {
 
   [[nodiscard]] virtual std::span<const int> senders(Pass pass) const = 0;
   [[nodiscard]] virtual std::span<const int> receivers(Pass pass) const = 0;
-  /// Takes a bundle per sender and returns one per receiver.
-  virtual Bundles run(Pass pass, Bundles received) = 0;
+  /// Takes a message per sender and returns one per receiver.
+  virtual Messages run(Pass pass, Messages received) = 0;
 };
 
 /// By micro-batch and then by stage. There may be fewer micro-batches than the schedule has.

@@ -40,6 +40,7 @@ int count_of(std::string_view option, std::optional<int> given, std::optional<in
 Settings::Settings(const PipelineOptions& options)
     : split(options.split),
       memory(options.memory),
+      compile(options.compile),
       checkpoint(static_cast<Checkpoint>(
           index_of("checkpoint", options.checkpoint, {"never", "except_last", "always"}))),
       reduction(static_cast<Reduction>(index_of("reduction", options.reduction, {"mean", "sum"}))),

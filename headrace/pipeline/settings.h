@@ -17,11 +17,17 @@ struct Settings {
   /// Throws `ArgumentError` for options that are out of range or contradict each other.
   explicit Settings(const PipelineOptions& options);
 
+  [[nodiscard]] bool recomputes(size_t microbatch, size_t count) const {
+    return checkpoint == Checkpoint::always ||
+           (checkpoint == Checkpoint::except_last && microbatch + 1 < count);
+  }
+
   int ranks = 0;
   int microbatches = 0;
   std::vector<std::string> split;
   std::optional<Schedule> schedule;  // nothing for "auto"
   std::optional<double> memory;
+  bool compile = true;
   Checkpoint checkpoint = Checkpoint::never;
   Reduction reduction = Reduction::mean;
   bool deferred_batch_norm = false;

@@ -26,15 +26,15 @@ class FakeTask final : public Task {
   std::span<const int> senders(Pass pass) const override { return peers(pass, earlier_, later_); }
   std::span<const int> receivers(Pass pass) const override { return peers(pass, later_, earlier_); }
 
-  Bundles run(Pass pass, Bundles received) override {
+  Messages run(Pass pass, Messages received) override {
     const Action action{stage_, pass, microbatch_};
     if (action == failure_) fail(action);
     EXPECT_EQ(received.size(), senders(pass).size());
     for (size_t i = 0; i < received.size(); ++i) {
-      EXPECT_EQ(received[i].size(), label(senders(pass)[i])) << action;
+      EXPECT_EQ(received[i].tensors.size(), label(senders(pass)[i])) << action;
     }
     passes += letter(pass);
-    return {receivers(pass).size(), std::vector<at::Tensor>(label(stage_))};
+    return {receivers(pass).size(), {.tensors = std::vector<at::Tensor>(label(stage_))}};
   }
 
   std::string passes;
@@ -46,7 +46,7 @@ class FakeTask final : public Task {
     return pass == Pass::forward ? in_forward : in_backward;
   }
 
-  // A bundle's length tells who sent it.
+  // A message's length tells who sent it.
   size_t label(int stage) const { return 1 + stage + (10 * microbatch_); }
 
   int stage_;

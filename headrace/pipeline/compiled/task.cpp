@@ -1,4 +1,4 @@
-#include "headrace/pipeline/compiled_task.h"
+#include "headrace/pipeline/compiled/task.h"
 
 #include <algorithm>
 #include <iterator>
@@ -17,13 +17,15 @@ std::span<const int> CompiledTask::receivers(Pass pass) const {
   return stage_.receivers.at(static_cast<size_t>(pass));
 }
 
-Bundles CompiledTask::run(Pass pass, Bundles received) {
+Messages CompiledTask::run(Pass pass, Messages received) {
   const dispatch::Bypass bypass;
   const compile::Program& program = stage_.program;
   const compile::Section& section = program.section(static_cast<size_t>(pass));
   graph::Tensors inputs;
   for (const size_t source : section.sources) inputs.push_back(sources_[source]);
-  for (graph::Tensors& bundle : received) std::ranges::move(bundle, std::back_inserter(inputs));
+  for (comm::Message& message : received) {
+    std::ranges::move(message.tensors, std::back_inserter(inputs));
+  }
 
   if (recompute_ && pass == Pass::forward) forward_inputs_ = inputs;
   if (recompute_ && pass == Pass::input_gradient) {
@@ -34,9 +36,9 @@ Bundles CompiledTask::run(Pass pass, Bundles received) {
   if (recompute_ && pass == Pass::forward) frame_.clear();
 
   auto next = std::make_move_iterator(outputs.begin());
-  Bundles sent;
+  Messages sent;
   for (const compile::Edge& edge : section.sends) {
-    sent.emplace_back(next, next + std::ssize(edge.values));
+    sent.push_back({.tensors = {next, next + std::ssize(edge.values)}});
     next += std::ssize(edge.values);
   }
   for (const graph::ValueId value : section.results) results_.emplace_back(value, *next++);

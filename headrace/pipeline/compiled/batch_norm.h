@@ -4,12 +4,12 @@
 
 #include <unordered_set>
 
-#include "headrace/pipeline/batch.h"
+#include "headrace/pipeline/compiled/binding.h"
 
 namespace headrace::pipeline {
 
 /// Once the stages have run, gives the whole batch's mean and variance to the first micro-batch
 /// that calls each BatchNorm. Returns the identities of the buffers that only it should update.
-std::unordered_set<const void*> pool_statistics(Batch& batch);
+std::unordered_set<const void*> pool_statistics(MicroBatches& microbatches);
 
 }  // namespace headrace::pipeline

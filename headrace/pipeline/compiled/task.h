@@ -4,8 +4,8 @@
 #include <utility>
 #include <vector>
 
+#include "headrace/pipeline/compiled/variant.h"
 #include "headrace/pipeline/runtime.h"
-#include "headrace/pipeline/variant.h"
 
 namespace headrace::pipeline {
 
@@ -19,7 +19,7 @@ class CompiledTask final : public Task {
 
   [[nodiscard]] std::span<const int> senders(Pass pass) const override;
   [[nodiscard]] std::span<const int> receivers(Pass pass) const override;
-  Bundles run(Pass pass, Bundles received) override;
+  Messages run(Pass pass, Messages received) override;
 
   /// By source. Needed before I runs.
   void set_accumulators(std::span<compile::Accumulator* const> accumulators) {

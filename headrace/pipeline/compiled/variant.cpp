@@ -1,4 +1,4 @@
-#include "headrace/pipeline/variant.h"
+#include "headrace/pipeline/compiled/variant.h"
 
 #include <algorithm>
 #include <utility>

@@ -1,4 +1,4 @@
-#include "headrace/pipeline/variant_cache.h"
+#include "headrace/pipeline/compiled/variant_cache.h"
 
 #include <unordered_map>
 #include <utility>

@@ -1,4 +1,4 @@
-#include "headrace/pipeline/updates.h"
+#include "headrace/pipeline/compiled/updates.h"
 
 #include <c10/core/GradMode.h>
 
@@ -6,27 +6,16 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include "headrace/pipeline/batch_norm.h"
+#include "headrace/pipeline/compiled/batch_norm.h"
 
 namespace headrace::pipeline {
 namespace {
-
-bool overlap(const at::Tensor& left, const at::Tensor& right) {
-  if (!dispatch::is_plain(right) || !left.is_alias_of(right)) return false;
-  const auto begin = [](const at::Tensor& each) {
-    return each.storage_offset() * each.element_size();
-  };
-  const auto end = [&](const at::Tensor& each) {
-    return begin(each) + graph::TensorType::of(each).extent_bytes();
-  };
-  return begin(left) < end(right) && begin(right) < end(left);
-}
 
 // Capture gave each argument memory of its own.
 void check_unshared(const Call& call, const graph::Source& source, const at::Tensor& written) {
   const bool is_argument = source.kind == graph::Source::Kind::argument;
   const auto check = [&](const std::string& name, const at::Tensor& other) {
-    if (!overlap(is_argument ? call.inputs[source.index].tensor : written, other)) return;
+    if (!dispatch::overlap(is_argument ? call.inputs[source.index].tensor : written, other)) return;
     fail<ArgumentError>(call.name, ": the model writes to \"", source.name,
                         "\", which shares memory with \"", name, "\". Pass a clone().");
   };
@@ -45,12 +34,12 @@ const at::Tensor& target_of(const MicroBatch& microbatch, const graph::Update& u
 
 }  // namespace
 
-void prepare_updates(const Call& call, Batch& batch) {
+void prepare_updates(const Call& call, MicroBatches& microbatches) {
   const dispatch::Bypass bypass;
   std::unordered_map<const void*, at::Tensor> copies;
-  for (MicroBatch& microbatch : batch.microbatches) {
+  for (MicroBatch& microbatch : microbatches) {
     const graph::Capture& capture = microbatch.capture();
-    if (!capture.feedback.empty() && batch.microbatches.size() > 1) {
+    if (!capture.feedback.empty() && microbatches.size() > 1) {
       fail<CaptureError>(
           call.name, ": the model updates \"", capture.feedback, "\" from the batch ",
           "and also computes with it, so micro-batches would give other gradients ",
@@ -68,12 +57,12 @@ void prepare_updates(const Call& call, Batch& batch) {
   }
 }
 
-std::vector<Write> collect_updates(Batch& batch, bool deferred_batch_norm) {
+std::vector<Write> collect_updates(MicroBatches& microbatches, bool deferred_batch_norm) {
   const auto once =
-      deferred_batch_norm ? pool_statistics(batch) : std::unordered_set<const void*>();
+      deferred_batch_norm ? pool_statistics(microbatches) : std::unordered_set<const void*>();
   std::vector<Write> writes;
   std::unordered_map<const void*, size_t> places;  // in `writes`, by target
-  for (MicroBatch& microbatch : batch.microbatches) {
+  for (MicroBatch& microbatch : microbatches) {
     const graph::Capture& capture = microbatch.capture();
     for (const graph::Update& update : capture.updates) {
       const auto earlier = places.find(target_of(microbatch, update).unsafeGetTensorImpl());
@@ -88,6 +77,19 @@ std::vector<Write> collect_updates(Batch& batch, bool deferred_batch_norm) {
       if (is_new || !once.contains(place->first)) {
         writes[place->second].contents = microbatch.evaluate(update.ref);
       }
+    }
+  }
+  return writes;
+}
+
+std::vector<Write> undoing_updates(MicroBatches& microbatches) {
+  std::vector<Write> writes;
+  for (MicroBatch& microbatch : microbatches) {
+    const graph::Capture& capture = microbatch.capture();
+    for (const graph::Update& update : capture.updates) {
+      if (capture.sources[update.source].kind == graph::Source::Kind::argument) continue;
+      writes.push_back({.target = microbatch.origins()[update.source],
+                        .contents = microbatch.sources()[update.source]});
     }
   }
   return writes;

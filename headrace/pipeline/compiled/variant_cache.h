@@ -6,7 +6,7 @@
 #include <string>
 
 #include "headrace/pipeline/call.h"
-#include "headrace/pipeline/variant.h"
+#include "headrace/pipeline/compiled/variant.h"
 
 namespace headrace::pipeline {
 

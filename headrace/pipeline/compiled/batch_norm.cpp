@@ -1,8 +1,10 @@
-#include "headrace/pipeline/batch_norm.h"
+#include "headrace/pipeline/compiled/batch_norm.h"
 
 #include <map>
 #include <utility>
 #include <vector>
+
+#include "headrace/graph/statistics.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -11,11 +13,11 @@ struct Sample {
   MicroBatch* microbatch;
   const graph::Statistics* statistics;
 
-  [[nodiscard]] at::Tensor read(graph::ValueId value) const {
-    return microbatch->values().get(value).to(c10::kDouble);
+  [[nodiscard]] graph::Moments moments() const {
+    return {.mean = microbatch->values().get(statistics->mean),
+            .variance = microbatch->values().get(statistics->variance),
+            .count = statistics->count};
   }
-  [[nodiscard]] at::Tensor mean() const { return read(statistics->mean); }
-  [[nodiscard]] at::Tensor variance() const { return read(statistics->variance); }
 
   void replace(graph::ValueId value, const at::Tensor& tensor) const {
     microbatch->values().set(value, tensor.to(microbatch->capture().graph.type(value).dtype));
@@ -23,31 +25,25 @@ struct Sample {
 };
 
 void pool(const std::vector<Sample>& samples) {
-  const Sample& first = samples.front();
-  double count = 0;
-  at::Tensor mean = first.mean().mul(0);
-  for (const Sample& sample : samples) {
-    count += sample.statistics->count;
-    mean.add_(sample.mean(), sample.statistics->count);
-  }
-  mean.div_(count);
-  const at::Tensor squares = mean.mul(0);
-  for (const Sample& sample : samples) {
-    squares.add_(sample.variance().add(sample.mean().sub(mean).square()), sample.statistics->count);
-  }
+  std::vector<graph::Moments> parts;
+  parts.reserve(samples.size());
+  for (const Sample& sample : samples) parts.push_back(sample.moments());
+  const graph::Moments all = graph::pooled(parts);
   // The graph goes on to remove the bias of the first micro-batch's own count.
+  const Sample& first = samples.front();
   const double own = first.statistics->count;
-  first.replace(first.statistics->mean, mean);
-  first.replace(first.statistics->variance, squares.mul((own - 1) / own / (count - 1)));
+  first.replace(first.statistics->mean, all.mean);
+  first.replace(first.statistics->variance,
+                all.variance.mul((own - 1) / own * all.count / (all.count - 1)));
 }
 
 }  // namespace
 
-std::unordered_set<const void*> pool_statistics(Batch& batch) {
+std::unordered_set<const void*> pool_statistics(MicroBatches& microbatches) {
   const dispatch::Bypass bypass;
   std::unordered_set<const void*> buffers;
   std::map<std::pair<const void*, int>, std::vector<Sample>> calls;  // by layer and its nth call
-  for (MicroBatch& microbatch : batch.microbatches) {
+  for (MicroBatch& microbatch : microbatches) {
     const graph::Capture& capture = microbatch.capture();
     const auto identity = [&](size_t source) -> const void* {
       return microbatch.origins()[source].unsafeGetTensorImpl();

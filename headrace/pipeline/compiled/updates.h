@@ -3,13 +3,13 @@
 
 #include <vector>
 
-#include "headrace/pipeline/batch.h"
+#include "headrace/pipeline/compiled/binding.h"
 
 namespace headrace::pipeline {
 
 /// Refuses writes that micro-batches cannot reproduce, and gives the stages their own copy of
 /// what is written, since a backward pass may follow the write.
-void prepare_updates(const Call& call, Batch& batch);
+void prepare_updates(const Call& call, MicroBatches& microbatches);
 
 struct Write {
   at::Tensor target;
@@ -17,7 +17,10 @@ struct Write {
 };
 
 /// Once the stages have run. Changes nothing.
-std::vector<Write> collect_updates(Batch& batch, bool deferred_batch_norm);
+std::vector<Write> collect_updates(MicroBatches& microbatches, bool deferred_batch_norm);
+
+/// The writes that take back what the model itself would write to its state.
+std::vector<Write> undoing_updates(MicroBatches& microbatches);
 
 void apply_updates(const std::vector<Write>& writes);
 

@@ -1,0 +1,47 @@
+// A model as eager stages see it, whatever its language: layers that run in turn. Internal, though
+// `Pipeline`'s constructor needs it in a header.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "headrace/pipeline/skip.h"
+
+namespace headrace::detail {
+
+using Tensors = std::vector<at::Tensor>;
+using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+
+/// What a layer returned, taken apart.
+struct Value {
+  Tensors tensors;
+  /// What the front end needs to put it together again. Null for a call's own arguments.
+  std::shared_ptr<const void> structure;
+};
+
+struct Layer {
+  std::string name;
+  NamedTensors parameters;  // under the model's own names
+  std::vector<Skips> skips;
+  /// As they are now, under the model's own names. Empty if it has none.
+  std::function<NamedTensors()> buffers;
+  /// Makes a name stand for another tensor. Empty where a layer cannot do that itself.
+  std::function<void(const std::string&, const at::Tensor&)> rebind_buffer;
+};
+
+/// Ranks call its functions at the same time, and a backward pass may do so after the call.
+struct Chain {
+  std::vector<Layer> layers;
+  size_t targets = 0;  // how many of the call's tensors, at the end, are for the loss
+  /// The layers from `begin` to before `end`.
+  std::function<Value(size_t begin, size_t end, Value input)> run;
+  /// The loss, or a sum and a count.
+  std::function<Tensors(Value output, Tensors targets)> loss;
+};
+
+}  // namespace headrace::detail

@@ -1,0 +1,79 @@
+#include "headrace/pipeline/compiled/binding.h"
+
+#include <utility>
+
+namespace headrace::pipeline {
+
+MicroBatch::MicroBatch(Chunk chunk, std::shared_ptr<const Variant> variant,
+                       const std::vector<graph::NamedTensor>& state)
+    : chunk_(std::move(chunk)),
+      variant_(std::move(variant)),
+      running_(variant_.get()),
+      unused_(capture().outputs.size()),
+      values_(
+          capture().graph,
+          [this](graph::ValueId value) {
+            return sources_[&capture().source_of(value) - capture().sources.data()];
+          },
+          chunk_.seed) {
+  for (const graph::Source& source : capture().sources) {
+    origins_.push_back(source.kind == graph::Source::Kind::cotangent
+                           ? at::Tensor()
+                           : graph::tensor_of(source, state, chunk_.arguments));
+  }
+  sources_ = origins_;
+}
+
+at::Tensor MicroBatch::evaluate(const graph::Ref& ref) {
+  const dispatch::Bypass bypass;
+  return values_.evaluate(ref);
+}
+
+graph::Counted MicroBatch::reduced(size_t output, bool have_run) {
+  const graph::Reduced& refs = capture().outputs[output].reduced;
+  graph::Counted numbers{.kind = refs.kind,
+                         .is_declared = refs.is_declared,
+                         .scale = refs.scale,
+                         .elements = refs.elements,
+                         .has_fixed_term = refs.has_fixed_term};
+  if (refs.count && (have_run || !capture().graph.values[refs.count->value].depends_on_weights)) {
+    numbers.count = evaluate(*refs.count).item<double>();
+  }
+  for (size_t i = 0; have_run && i < refs.mixed_counts.size(); ++i) {
+    numbers.mixed_counts.push_back(evaluate(refs.mixed_counts[i]).item<double>());
+  }
+  return numbers;
+}
+
+void MicroBatch::set_cotangent(size_t output, const at::Tensor& cotangent) {
+  unused_[output] = !cotangent.defined();
+  const dispatch::Bypass bypass;
+  for (size_t i = 0; i < sources_.size(); ++i) {
+    const graph::Source& source = capture().sources[i];
+    if (source.kind != graph::Source::Kind::cotangent || source.index != output) continue;
+    const graph::TensorType& type = capture().graph.type(source.value);
+    if (!cotangent.defined()) {
+      sources_[i] = dispatch::allocate(type).zero_();
+    } else {
+      sources_[i] =
+          type.describes(cotangent) ? cotangent : dispatch::allocate(type).copy_(cotangent);
+    }
+  }
+}
+
+bool MicroBatch::drop_unused_outputs(const graph::Cut& cut) {
+  const Variant* previous = std::exchange(running_, &variant_->without(unused_, cut));
+  return running_ != previous;
+}
+
+void MicroBatch::check_sources() const {
+  for (size_t i = 0; i < origins_.size(); ++i) {
+    const graph::Source& source = capture().sources[i];
+    if (!origins_[i].defined() || capture().graph.type(source.value).describes(origins_[i]))
+      continue;
+    fail("Pipeline: \"", source.name, "\" changed its shape or dtype between the forward and the ",
+         "backward pass. Call backward() first.");
+  }
+}
+
+}  // namespace headrace::pipeline

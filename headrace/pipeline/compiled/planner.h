@@ -1,0 +1,18 @@
+// Chooses the cut and the schedule from a model's first capture.
+#pragma once
+
+#include "headrace/graph/cut.h"
+#include "headrace/pipeline/plan.h"
+#include "headrace/pipeline/settings.h"
+
+namespace headrace::pipeline {
+
+struct CompiledLayout {
+  graph::Cut cut;
+  Plan plan;
+};
+
+/// Throws `ArgumentError` if the model cannot give the stages that the ranks need.
+CompiledLayout make_layout(const graph::Capture& capture, const Settings& settings);
+
+}  // namespace headrace::pipeline

@@ -1,0 +1,41 @@
+// A pipeline's compiled stages: captures, plans and compiles what a call needs.
+#pragma once
+
+#include <memory>
+
+#include "headrace/pipeline/batch.h"
+#include "headrace/pipeline/compiled/planner.h"
+#include "headrace/pipeline/compiled/variant_cache.h"
+
+namespace headrace::pipeline {
+
+/// The model cannot be captured, but might run eagerly.
+class NeedsEagerStages : public CaptureError {
+ public:
+  using CaptureError::CaptureError;
+};
+
+class CompiledStages {
+ public:
+  explicit CompiledStages(std::shared_ptr<Site> site) : site_(std::move(site)) {}
+
+  std::shared_ptr<Batch> bind(const Call& call, graph::Goal goal);
+
+  /// Null before the first capture.
+  [[nodiscard]] const Plan* plan() const { return layout_ ? &layout_->plan : nullptr; }
+
+  /// Keeps the plan.
+  void forget_captures() { variants_.clear(); }
+
+ private:
+  std::shared_ptr<const Variant> variant_for(const CallKey& key, const Call& call, graph::Goal goal,
+                                             const graph::Tensors& arguments, uint64_t seed);
+  std::shared_ptr<const Variant> make_variant(const Call& call, graph::Goal goal,
+                                              const graph::Tensors& tensors, uint64_t seed);
+
+  std::shared_ptr<Site> site_;
+  std::shared_ptr<const CompiledLayout> layout_;
+  VariantCache variants_;
+};
+
+}  // namespace headrace::pipeline

@@ -1,0 +1,261 @@
+#include "headrace/pipeline/eager/batch.h"
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "headrace/dispatch/autograd.h"
+#include "headrace/pipeline/eager/updates.h"
+
+namespace headrace::pipeline {
+namespace {
+
+Outputs outputs_in(const comm::Message& message, int64_t rows) {
+  const Parcel& parcel = Parcel::of(message);
+  Outputs outputs{.rows = rows, .structure = parcel.structure};
+  for (const Parcel::Place place : parcel.value) {
+    if (!place) continue;
+    const Parcel::Item& item = parcel.items[*place];
+    outputs.tensors.push_back({.tensor = message.tensors[*place].variable_data(),
+                               .requires_grad = item.requires_grad,
+                               .reduced = item.reduced.value_or(graph::Counted())});
+  }
+  return outputs;
+}
+
+// With no graph to tell, an output follows the batch unless it is the same for all micro-batches
+// and is neither a sum over their rows nor has a dimension of as many entries.
+bool follows_batch(const std::vector<Outputs>& all, size_t index) {
+  const Output& first = all[0].tensors[index];
+  const LossShare share{.rows = all[0].rows, .reduced = first.reduced};
+  if (share.reduction() == Reduction::sum ||
+      std::ranges::count(first.tensor.sizes(), share.rows) > 0) {
+    return true;
+  }
+  return std::ranges::any_of(all, [&](const Outputs& each) {
+    return index >= each.tensors.size() || !each.tensors[index].tensor.equal(first.tensor);
+  });
+}
+
+}  // namespace
+
+EagerBatch::EagerBatch(std::shared_ptr<Site> site, std::shared_ptr<const EagerLayout> layout,
+                       detail::Chain chain, graph::Tensors weights, std::vector<Chunk> chunks)
+    : Batch(std::move(site), std::move(chunks)),
+      context_{.chain = std::move(chain), .layout = std::move(layout)},
+      weights_(std::move(weights)) {
+  connect_stages();
+}
+
+EagerBatch::~EagerBatch() { buffers_.restore(); }
+
+void EagerBatch::connect_stages() {
+  const int count = context_.layout->stages();
+  std::vector<Skips> all;
+  std::vector<std::vector<Skips>> by_stage(count);
+  std::set<std::pair<int, int>> edges;
+  for (int stage = 0; stage < count; ++stage) {
+    for (const detail::Layer& layer : context_.layout->layers_of(context_.chain, stage)) {
+      std::ranges::copy(layer.skips, std::back_inserter(all));
+      std::ranges::copy(layer.skips, std::back_inserter(by_stage[stage]));
+    }
+    if (stage > 0) edges.emplace(stage - 1, stage);
+  }
+  verify_skips(all);
+  context_.stages.resize(count);
+  const SkipLayout skips(by_stage);
+  for (const SkipRoute& route : skips.routes()) {
+    edges.emplace(route.source, route.destination);
+    context_.stages[route.source].stashes.push_back(route);
+  }
+  for (const auto& [from, to] : edges) {
+    context_.stages[from].later.push_back(to);
+    context_.stages[to].earlier.push_back(from);
+  }
+}
+
+EagerTask& EagerBatch::task(size_t microbatch, size_t stage) const {
+  return dynamic_cast<EagerTask&>(*tasks_[microbatch][stage]);
+}
+
+EagerTask& EagerBatch::last_task(size_t microbatch) const {
+  return task(microbatch, context_.stages.size() - 1);
+}
+
+// By micro-batch and then by stage.
+std::vector<const EagerTask*> EagerBatch::all_tasks() const {
+  std::vector<const EagerTask*> all;
+  for (size_t i = 0; i < tasks_.size(); ++i) {
+    for (size_t stage = 0; stage < tasks_[i].size(); ++stage) all.push_back(&task(i, stage));
+  }
+  return all;
+}
+
+void EagerBatch::make_tasks() {
+  const bool has_backward = c10::GradMode::is_enabled();
+  for (size_t i = 0; i < chunks().size(); ++i) {
+    auto& row = tasks_.emplace_back();
+    for (int stage = 0; stage < context_.layout->stages(); ++stage) {
+      const EagerTask::Options options{.stage = stage,
+                                       .microbatch = static_cast<int>(i),
+                                       .rows = chunks()[i].rows,
+                                       .seed = chunks()[i].seed,
+                                       .recompute = may_recompute_ && has_backward &&
+                                                    site().settings.recomputes(i, chunks().size())};
+      row.push_back(std::make_unique<EagerTask>(context_, options));
+    }
+    give_inputs(i);
+  }
+  for (const std::vector<Action>& row : context_.layout->plan.schedule.rows()) {
+    for (const Action& action : row) {
+      if (action.pass != Pass::backward || action.microbatch >= std::ssize(tasks_)) continue;
+      task(action.microbatch, action.stage).keep_backward_whole();
+    }
+  }
+}
+
+// The parts of one tensor share a version, so that a write to one would spoil the others for
+// autograd. They are lent under versions of their own, and as copies if they have a history.
+void EagerBatch::give_inputs(size_t microbatch) {
+  const graph::Tensors& origins = chunks()[microbatch].views;
+  graph::Tensors& lent = lent_.emplace_back();
+  for (const at::Tensor& origin : origins) {
+    lent.push_back(origin.requires_grad() ? origin.clone() : origin.variable_data());
+  }
+  const auto give = [&](EagerTask& to, ptrdiff_t begin, ptrdiff_t end) {
+    to.add_inputs({lent.begin() + begin, lent.begin() + end},
+                  {origins.begin() + begin, origins.begin() + end});
+  };
+  const auto arguments = static_cast<ptrdiff_t>(lent.size() - context_.chain.targets);
+  give(task(microbatch, 0), 0, arguments);
+  if (context_.weigh) give(last_task(microbatch), arguments, std::ssize(lent));
+}
+
+void EagerBatch::check_arguments() const {
+  for (size_t i = 0; i < lent_.size(); ++i) {
+    for (size_t j = 0; j < lent_[i].size(); ++j) {
+      const at::Tensor& origin = chunks()[i].views[j];
+      if (origin.requires_grad() || lent_[i][j].is_inference() || lent_[i][j]._version() == 0)
+        continue;
+      if (!origin.is_inference()) dispatch::mark_written(origin);
+      if (lent_.size() == 1 || !chunks()[0].views[j].is_same(chunks()[1].views[j])) continue;
+      fail("Pipeline: a layer writes in place to an argument that all micro-batches share. Have ",
+           "the layer write to a clone().");
+    }
+  }
+}
+
+void EagerBatch::run(Passes passes, Gradients* gradients) {
+  if (passes != Passes::backward) {
+    buffers_ = BufferSnapshot(context_.chain.layers);
+    if (site().settings.deferred_batch_norm) context_.deferred_statistics = identities(buffers_);
+    make_tasks();
+  }
+  context_.gradients = gradients;
+  context_.backward_state = at::ThreadLocalState();
+  const dispatch::GradientShelter shelter(gradients != nullptr ? weights_ : graph::Tensors());
+  site().threads.run([&](comm::Transport& self) {
+    run_rank(self, context_.layout->plan.schedule, tasks_, passes);
+  });
+  // Reentrant checkpoints, for one, call backward() themselves.
+  for (size_t i = 0; gradients != nullptr && i < weights_.size(); ++i) {
+    if (weights_[i].grad().defined()) gradients->add(weights_[i], -1, 0, weights_[i].grad());
+  }
+  if (passes == Passes::backward) return;
+  check_arguments();
+  lent_.clear();
+  site().warn_once(check_updates(buffers_, context_.chain, *context_.layout, chunks().size()));
+}
+
+// Counts are known only as the micro-batches arrive. The first gives an estimate of their total,
+// which keeps gradients in the range of half precision.
+Loss EagerBatch::step(double scale, Gradients& gradients) {
+  const Reduction reduction = site().settings.reduction;
+  double rows = 0;
+  for (const Chunk& chunk : chunks()) rows += static_cast<double>(chunk.rows);
+  std::optional<double> divisor = reduction == Reduction::sum ? std::optional(1.0) : std::nullopt;
+  context_.weigh = [&](const LossShare& share) {
+    check_reduction(share, reduction, chunks().size() > 1);
+    if (!divisor) divisor = rows * std::max(1.0, share.count() / static_cast<double>(share.rows));
+    return filled(graph::TensorType::of(share.value), scale * share.weight(reduction) / *divisor);
+  };
+  run(Passes::both, &gradients);
+  std::vector<LossShare> shares;
+  shares.reserve(tasks_.size());
+  for (size_t i = 0; i < tasks_.size(); ++i) shares.push_back(last_task(i).loss());
+  return {std::move(shares), reduction, divisor.value()};
+}
+
+Gathered EagerBatch::forward() {
+  run(Passes::forward, nullptr);
+  Gathered gathered;
+  for (size_t i = 0; i < tasks_.size(); ++i) {
+    const comm::Message message = last_task(i).take_output();
+    gathered.microbatches.push_back(outputs_in(message, chunks()[i].rows));
+    output_notes_.push_back(message.note);
+  }
+  for (size_t i = 0; i < gathered.microbatches[0].tensors.size(); ++i) {
+    gathered.follows_batch.push_back(follows_batch(gathered.microbatches, i));
+  }
+  return gathered;
+}
+
+void EagerBatch::commit() {
+  if (site().settings.deferred_batch_norm) {
+    std::vector<std::vector<DeferredStatistics>> statistics(tasks_.size());
+    for (size_t i = 0; i < tasks_.size(); ++i) {
+      for (size_t stage = 0; stage < tasks_[i].size(); ++stage) {
+        std::ranges::copy(task(i, stage).observer().statistics, std::back_inserter(statistics[i]));
+      }
+    }
+    apply_deferred(statistics, buffers_);
+  }
+  buffers_ = {};
+}
+
+graph::Tensors EagerBatch::differentiable_inputs() {
+  graph::Tensors inputs = weights_;
+  for (const EagerTask* each : all_tasks())
+    std::ranges::copy(each->weights(), std::back_inserter(inputs));
+  for (const Chunk& chunk : chunks()) std::ranges::copy(chunk.views, std::back_inserter(inputs));
+  return inputs;
+}
+
+void EagerBatch::backward(const graph::Tensors& cotangents, Gradients& gradients) {
+  auto next = cotangents.begin();
+  for (size_t i = 0; i < tasks_.size(); ++i) {
+    const Parcel& parcel = Parcel::of({.note = output_notes_[i]});
+    graph::Tensors sums(parcel.items.size());
+    for (const Parcel::Place place : parcel.value) {
+      if (!place || !parcel.items[*place].requires_grad) continue;
+      const at::Tensor& term = *next++;
+      if (term.defined()) sums[*place] = sums[*place].defined() ? sums[*place].add(term) : term;
+    }
+    last_task(i).set_cotangents(std::move(sums));
+  }
+  context_.retain_graph = dispatch::is_retaining_graph();
+  run(Passes::backward, &gradients);
+}
+
+bool EagerBatch::is_random() const {
+  return std::ranges::any_of(all_tasks(), &EagerTask::is_random);
+}
+
+bool EagerBatch::uses_half_precision() const {
+  return std::ranges::any_of(all_tasks(), &StageObserver::saw_half_precision, &EagerTask::observer);
+}
+
+graph::Tensors EagerBatch::run_unsplit(const Call& /*call*/,
+                                       const graph::Tensors& arguments) const {
+  const detail::Chain& chain = context_.chain;
+  const auto targets = arguments.end() - static_cast<ptrdiff_t>(chain.targets);
+  const Stash stash;
+  return chain.loss(chain.run(0, chain.layers.size(), {.tensors = {arguments.begin(), targets}}),
+                    {targets, arguments.end()});
+}
+
+void EagerBatch::rewind() { buffers_.restore(); }
+
+}  // namespace headrace::pipeline

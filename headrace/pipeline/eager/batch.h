@@ -1,0 +1,56 @@
+// A batch in eager stages.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "headrace/pipeline/batch.h"
+#include "headrace/pipeline/eager/buffers.h"
+#include "headrace/pipeline/eager/task.h"
+
+namespace headrace::pipeline {
+
+class EagerBatch final : public Batch {
+ public:
+  /// `weights` are the model's distinct leaves that require grad. Throws `SkipError` if stashes and
+  /// pops do not pair up.
+  EagerBatch(std::shared_ptr<Site> site, std::shared_ptr<const EagerLayout> layout,
+             detail::Chain chain, graph::Tensors weights, std::vector<Chunk> chunks);
+  ~EagerBatch() override;
+
+  Loss step(double scale, Gradients& gradients) override;
+  Gathered forward() override;
+  void commit() override;
+  graph::Tensors differentiable_inputs() override;
+  void backward(const graph::Tensors& cotangents, Gradients& gradients) override;
+  [[nodiscard]] bool is_random() const override;
+  [[nodiscard]] bool uses_half_precision() const override;
+  [[nodiscard]] graph::Tensors run_unsplit(const Call& call,
+                                           const graph::Tensors& arguments) const override;
+  void rewind() override;
+
+  /// Before `forward`. Each rank's forward passes go through `pace`.
+  void set_pace(decltype(EagerContext::pace) pace) { context_.pace = std::move(pace); }
+  void forbid_recomputation() { may_recompute_ = false; }
+
+ private:
+  void connect_stages();
+  void make_tasks();
+  void give_inputs(size_t microbatch);
+  void run(Passes passes, Gradients* gradients);
+  void check_arguments() const;
+  [[nodiscard]] EagerTask& task(size_t microbatch, size_t stage) const;
+  [[nodiscard]] EagerTask& last_task(size_t microbatch) const;
+  [[nodiscard]] std::vector<const EagerTask*> all_tasks() const;
+
+  EagerContext context_;
+  graph::Tensors weights_;
+  bool may_recompute_ = true;
+  Tasks tasks_;
+  std::vector<graph::Tensors> lent_;  // by micro-batch, the arguments as the stages got them
+  std::vector<std::shared_ptr<const void>> output_notes_;
+  BufferSnapshot buffers_;  // until they are committed
+};
+
+}  // namespace headrace::pipeline

@@ -1,0 +1,41 @@
+// Watches one micro-batch in one eager stage: seeds its random operators, follows its scalars and
+// sets BatchNorm's statistics aside.
+#pragma once
+
+#include <unordered_set>
+#include <vector>
+
+#include "headrace/dispatch/seeding.h"
+#include "headrace/graph/statistics.h"
+#include "headrace/pipeline/eager/scalars.h"
+
+namespace headrace::pipeline {
+
+struct DeferredStatistics {
+  graph::RunningStatistics running;
+  graph::Moments moments;
+};
+
+class StageObserver final : public dispatch::Observer {
+ public:
+  /// `deferred` holds the identities of the running means that are updated after the step.
+  StageObserver(uint64_t seed, const std::unordered_set<const void*>& deferred)
+      : seeding(seed), deferred_(deferred) {}
+
+  void observe(const dispatch::Operator& op, dispatch::Stack& stack,
+               dispatch::Proceed proceed) override;
+
+  dispatch::Seeding seeding;
+  /// Set during the first forward pass, the only one that fills the members below.
+  ScalarTracker* scalars = nullptr;
+  std::vector<DeferredStatistics> statistics;
+  bool saw_saved_tensor_hooks = false;
+  bool saw_half_precision = false;
+
+ private:
+  void defer_statistics(const dispatch::Operator& op, dispatch::Stack& stack);
+
+  const std::unordered_set<const void*>& deferred_;
+};
+
+}  // namespace headrace::pipeline

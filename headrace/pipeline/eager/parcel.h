@@ -1,0 +1,68 @@
+// What an eager stage hands to a later one, as a message: its output, its stashed tensors, or both.
+#pragma once
+
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "headrace/comm/transport.h"
+#include "headrace/dispatch/tape.h"
+#include "headrace/pipeline/chain.h"
+#include "headrace/pipeline/eager/scalars.h"
+#include "headrace/pipeline/stash.h"
+
+namespace headrace::pipeline {
+
+/// The note on such a message. It holds each tensor once, however often the value does.
+struct Parcel {
+  struct Item {
+    bool requires_grad = false;
+    int64_t version = 0;
+    std::optional<graph::Counted> reduced;
+  };
+  using Place = std::optional<size_t>;  // among the items, or nothing for an undefined tensor
+
+  std::vector<Item> items;
+  std::vector<Place> value;
+  std::shared_ptr<const void> structure;
+  std::vector<std::pair<SkipName, Place>> skips;
+  uint64_t next_stream = 0;  // of the micro-batch's random numbers
+
+  static const Parcel& of(const comm::Message& message) {
+    return *static_cast<const Parcel*>(message.note.get());
+  }
+};
+
+class Packer {
+ public:
+  /// Appends to `originals` each tensor that it packs, with its history.
+  Packer(detail::Tensors& originals, const ScalarTracker& scalars)
+      : originals_(originals), scalars_(scalars) {}
+
+  void add_value(const detail::Value& value);
+  void add_skip(const SkipName& skip, const at::Tensor& tensor);
+  comm::Message finish(uint64_t next_stream) &&;
+
+ private:
+  Parcel::Place add(const at::Tensor& tensor);
+
+  detail::Tensors& originals_;
+  const ScalarTracker& scalars_;
+  Parcel parcel_;
+  detail::Tensors tensors_;
+  std::unordered_map<const void*, size_t> places_;
+};
+
+/// Admits the message's tensors to the tape, stashes its skips, and returns its value.
+detail::Value unpack(const comm::Message& message, dispatch::Tape& tape, Stash& stash,
+                     ScalarTracker& scalars);
+
+/// With copies of its tensors.
+comm::Message duplicate(const comm::Message& message);
+
+/// Autograd does not know that tensors of a stage share memory with each other, or with those on
+/// their way to another. So writes to such tensors are refused, by these two.
+void check_unwritten(const comm::Message& message);
+void check_writes_are_private(const std::vector<comm::Message>& messages);
+
+}  // namespace headrace::pipeline

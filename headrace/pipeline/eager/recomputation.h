@@ -1,0 +1,48 @@
+// What a checkpointed eager stage keeps in place of its activations.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "headrace/pipeline/eager/buffers.h"
+#include "headrace/pipeline/runtime.h"
+
+namespace headrace::pipeline {
+
+/// Which run of an eager stage's layers this thread is in.
+enum class Run : std::uint8_t { plain, checkpointing, recomputing };
+
+Run current_run();
+
+class RunGuard {
+ public:
+  explicit RunGuard(Run run);
+  RunGuard(const RunGuard&) = delete;
+  RunGuard& operator=(const RunGuard&) = delete;
+  ~RunGuard();
+
+ private:
+  Run outer_;
+};
+
+class Recomputation {
+ public:
+  /// Before the first run, which may write to its inputs and buffers.
+  Recomputation(const Messages& inputs, std::span<const detail::Layer> layers);
+
+  void note_outputs(const detail::Tensors& outputs);
+
+  /// Puts the buffers back to where the first run found them, and returns where they were.
+  [[nodiscard]] BufferSnapshot rewind_buffers() const;
+  /// For a run that is the last unless `again`.
+  Messages take_inputs(bool again);
+  /// Throws `Error` unless they are the first run's, as far as a sample of each shows.
+  void check_outputs(const detail::Tensors& outputs, int stage) const;
+
+ private:
+  Messages inputs_;
+  BufferSnapshot buffers_;
+  detail::Tensors samples_;
+};
+
+}  // namespace headrace::pipeline

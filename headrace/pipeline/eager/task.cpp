@@ -1,0 +1,213 @@
+#include "headrace/pipeline/eager/task.h"
+
+#include <c10/core/AutogradState.h>
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <iterator>
+#include <mutex>
+#include <utility>
+
+#include "headrace/dispatch/modes.h"
+
+namespace headrace::pipeline {
+
+using detail::Tensors;
+
+EagerTask::EagerTask(EagerContext& context, const Options& options)
+    : context_(context), options_(options), observer_(options.seed, context.deferred_statistics) {}
+
+std::span<const int> EagerTask::senders(Pass pass) const {
+  const EagerContext::Stage& stage = context_.stages[options_.stage];
+  if (pass == Pass::weight_gradient) return {};
+  return pass == Pass::forward ? stage.earlier : stage.later;
+}
+
+std::span<const int> EagerTask::receivers(Pass pass) const {
+  if (pass == Pass::weight_gradient) return {};
+  return senders(pass == Pass::forward ? Pass::input_gradient : Pass::forward);
+}
+
+bool EagerTask::is_last() const { return options_.stage + 1 == std::ssize(context_.stages); }
+
+void EagerTask::add_inputs(const Tensors& tensors, const Tensors& origins) {
+  Tensors packed;
+  const ScalarTracker none;
+  Packer packer(packed, none);
+  packer.add_value({.tensors = tensors});
+  own_inputs_.push_back(std::move(packer).finish(0));
+  for (const at::Tensor& tensor : packed) {
+    const auto is_it = [&](const at::Tensor& each) { return each.is_same(tensor); };
+    origins_.push_back(origins[std::ranges::find_if(tensors, is_it) - tensors.begin()]);
+  }
+}
+
+Messages EagerTask::run(Pass pass, Messages received) {
+  if (pass == Pass::forward) {
+    Messages sent;
+    const auto proceed = [&] { sent = forward(std::move(received)); };
+    context_.pace ? context_.pace(options_.microbatch, options_.stage, proceed) : proceed();
+    return sent;
+  }
+  std::shared_lock shared(context_.generator, std::defer_lock);
+  std::unique_lock alone(context_.generator, std::defer_lock);
+  observer_.seeding.may_rewind() ? alone.lock() : shared.lock();
+  const at::ThreadLocalStateGuard state(context_.backward_state);
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);  // ranks are the threads
+  if (pass == Pass::input_gradient) return input_gradients(std::move(received));
+  weight_gradients();
+  return {};
+}
+
+// Inputs are what the earlier stages sent, in order, and then the caller's own.
+Messages EagerTask::forward(Messages received) {
+  const std::shared_lock lock(context_.generator);
+  const at::ThreadLocalStateGuard state(context_.forward_state);
+  for (const comm::Message& message : received) {
+    check_unwritten(message);
+    received_counts_.push_back(message.tensors.size());
+  }
+  if (!received.empty()) first_stream_ = Parcel::of(received.back()).next_stream;
+  std::ranges::move(std::exchange(own_inputs_, {}), std::back_inserter(received));
+  if (options_.recompute) {
+    recomputation_.emplace(received, context_.layout->layers_of(context_.chain, options_.stage));
+  }
+  ScalarTracker scalars;
+  observer_.scalars = &scalars;
+  const auto stop_tracking = c10::make_scope_exit([this] { observer_.scalars = nullptr; });
+  Ran ran = run_layers(received, scalars, options_.recompute ? Run::checkpointing : Run::plain);
+  check_writes_are_private(received);
+  is_random_ = observer_.seeding.next_stream() != first_stream_;
+  weights_ = tape_->weights();
+  if (recomputation_) {
+    recomputation_->note_outputs(ran.outputs);
+    tape_.reset();
+  }
+  if (std::ranges::none_of(ran.outputs, &at::Tensor::requires_grad)) recomputation_.reset();
+  if (!is_last()) return std::move(ran.sent);
+  if (!context_.weigh) output_ = std::move(ran.sent[0]);
+  return {};
+}
+
+EagerTask::Ran EagerTask::run_layers(Messages& inputs, ScalarTracker& scalars, Run run) {
+  const RunGuard guard(run);
+  dispatch::disable_autocast_cache();
+  tape_.emplace();
+  Stash stash;
+  std::vector<detail::Value> values;
+  for (const comm::Message& message : inputs)
+    values.push_back(unpack(message, *tape_, stash, scalars));
+  const bool has_loss = is_last() && context_.weigh;
+  const Tensors targets = has_loss ? std::move(values.back().tensors) : Tensors();
+  detail::Value value = std::move(values[values.size() - (has_loss ? 2 : 1)]);
+  observer_.seeding.begin_forward(first_stream_);
+  {
+    const dispatch::Interception interception(observer_);
+    const std::vector<size_t>& bounds = context_.layout->bounds;
+    value =
+        context_.chain.run(bounds[options_.stage], bounds[options_.stage + 1], std::move(value));
+    if (has_loss) value = {.tensors = context_.chain.loss(std::move(value), targets)};
+  }
+  if (has_loss && run != Run::recomputing) note_loss(value.tensors, scalars);
+  Ran ran = has_loss ? Ran{.outputs = {value.tensors.at(0)}} : pack(value, stash, scalars);
+  tape_->close(ran.outputs);
+  return ran;
+}
+
+// The last stage's message is for the caller.
+EagerTask::Ran EagerTask::pack(const detail::Value& value, Stash& stash,
+                               const ScalarTracker& scalars) const {
+  const EagerContext::Stage& stage = context_.stages[options_.stage];
+  Ran ran;
+  for (const int to : is_last() ? std::vector{options_.stage + 1} : stage.later) {
+    Packer packer(ran.outputs, scalars);
+    if (to == options_.stage + 1) packer.add_value(value);
+    for (const SkipRoute& route : stage.stashes) {
+      if (route.destination == to) packer.add_skip(route.skip, stash.take(route.skip));
+    }
+    ran.sent.push_back(std::move(packer).finish(observer_.seeding.next_stream()));
+  }
+  return ran;
+}
+
+void EagerTask::note_loss(const Tensors& outputs, const ScalarTracker& scalars) {
+  graph::check_loss(outputs);
+  loss_ = {.rows = options_.rows,
+           .reduced = scalars.find(outputs[0]).value_or(graph::Counted()),
+           .returns_count = outputs.size() == 2,
+           .value = outputs[0].detach()};
+  if (loss_.returns_count) {
+    loss_.reduced = {.has_fixed_term = loss_.reduced.has_fixed_term,
+                     .count = outputs[1].item<double>()};
+  }
+  cotangents_ = {context_.weigh(loss_)};
+}
+
+void EagerTask::recompute() {
+  const at::ThreadLocalStateGuard state(context_.forward_state);
+  Messages inputs = recomputation_->take_inputs(context_.retain_graph);
+  ScalarTracker unused;
+  recomputation_->check_outputs(run_layers(inputs, unused, Run::recomputing).outputs,
+                                options_.stage);
+}
+
+Messages EagerTask::input_gradients(Messages received) {
+  const BufferSnapshot latest =
+      recomputation_ ? recomputation_->rewind_buffers() : BufferSnapshot();
+  const auto restore = c10::make_scope_exit([&] { latest.restore(); });
+  if (recomputation_) recompute();
+  Tensors cotangents = std::exchange(cotangents_, {});
+  for (comm::Message& message : received)
+    std::ranges::move(message.tensors, std::back_inserter(cotangents));
+  observer_.seeding.begin_backward(received.empty() ? observer_.seeding.next_stream()
+                                                    : Parcel::of(received[0]).next_stream);
+  if (!tape_) return send_back({});
+  tape_->retain_graph(context_.retain_graph && !recomputation_);
+  // Saved tensors that hooks bring back, as a checkpoint's are, would be brought back twice.
+  is_whole_ |= observer_.saw_saved_tensor_hooks;
+  const dispatch::Interception interception(observer_);
+  return send_back(is_whole_
+                       ? tape_->backward(cotangents, std::bind_front(&EagerTask::collect, this))
+                       : tape_->input_gradients(cotangents));
+}
+
+// Missing gradients are undefined.
+Messages EagerTask::send_back(Tensors gradients) {
+  const auto note =
+      std::make_shared<const Parcel>(Parcel{.next_stream = observer_.seeding.next_stream()});
+  Messages sent;
+  size_t next = 0;
+  const auto take = [&] {
+    return next < gradients.size() ? std::move(gradients[next++]) : at::Tensor();
+  };
+  for (const size_t count : received_counts_) {
+    std::generate_n(std::back_inserter(sent.emplace_back(comm::Message{.note = note}).tensors),
+                    count, take);
+  }
+  for (const at::Tensor& origin : origins_) {
+    if (const at::Tensor gradient = take(); gradient.defined()) collect(origin, gradient);
+  }
+  return sent;
+}
+
+void EagerTask::weight_gradients() {
+  if (tape_ && !is_whole_) {
+    // Earlier stages go on from where I ended, so these streams lie far from theirs.
+    observer_.seeding.begin_backward(static_cast<uint64_t>(options_.stage + 1) << 32U);
+    const dispatch::Interception interception(observer_);
+    tape_->weight_gradients(std::bind_front(&EagerTask::collect, this));
+  }
+  if (!context_.retain_graph || recomputation_) tape_.reset();
+}
+
+void EagerTask::collect(const at::Tensor& tensor, const at::Tensor& term) const {
+  // A recomputation has stand-ins of its own for the tensors that were computed before the step.
+  const auto is_it = [&](const at::Tensor& weight) {
+    return weight.grad_fn() == tensor.grad_fn() && weight.output_nr() == tensor.output_nr();
+  };
+  const auto first = tensor.is_leaf() ? weights_.end() : std::ranges::find_if(weights_, is_it);
+  context_.gradients->add(first != weights_.end() ? *first : tensor, options_.stage,
+                          context_.layout->plan.schedule.rank_of(options_.stage), term);
+}
+
+}  // namespace headrace::pipeline

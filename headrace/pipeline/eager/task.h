@@ -1,0 +1,113 @@
+// A micro-batch in an eager stage: its layers run as they are, under autograd.
+#pragma once
+
+#include <ATen/ThreadLocalState.h>
+
+#include <functional>
+#include <optional>
+#include <shared_mutex>
+#include <vector>
+
+#include "headrace/pipeline/eager/observer.h"
+#include "headrace/pipeline/eager/parcel.h"
+#include "headrace/pipeline/eager/planner.h"
+#include "headrace/pipeline/eager/recomputation.h"
+#include "headrace/pipeline/gradients.h"
+#include "headrace/pipeline/loss.h"
+#include "headrace/pipeline/runtime.h"
+
+namespace headrace::pipeline {
+
+/// What all tasks of a batch share.
+struct EagerContext {
+  struct Stage {
+    std::vector<int> earlier;  // those it receives from, in order
+    std::vector<int> later;
+    std::vector<SkipRoute> stashes;
+  };
+
+  detail::Chain chain;
+  std::shared_ptr<const EagerLayout> layout;
+  std::vector<Stage> stages;
+  std::unordered_set<const void*> deferred_statistics;
+  at::ThreadLocalState forward_state;  // grad mode, autocast and the like
+  at::ThreadLocalState backward_state;
+  /// Shared by every pass but one that may rewind the default generator.
+  std::shared_mutex generator;
+  /// In a step, gives the cotangent of a micro-batch's loss. Otherwise empty.
+  std::function<at::Tensor(const LossShare&)> weigh;
+  /// If set, it is given each forward pass to run.
+  std::function<void(int microbatch, int stage, dispatch::Proceed)> pace;
+  Gradients* gradients = nullptr;
+  bool retain_graph = false;
+};
+
+class EagerTask final : public Task {
+ public:
+  struct Options {
+    int stage = 0;
+    int microbatch = 0;
+    int64_t rows = 0;
+    uint64_t seed = 0;
+    bool recompute = false;
+  };
+
+  EagerTask(EagerContext& context, const Options& options);
+
+  [[nodiscard]] std::span<const int> senders(Pass pass) const override;
+  [[nodiscard]] std::span<const int> receivers(Pass pass) const override;
+  Messages run(Pass pass, Messages received) override;
+
+  /// The first stage needs the arguments and then the last stage the targets. `origins` are the
+  /// tensors that get their gradients.
+  void add_inputs(const detail::Tensors& tensors, const detail::Tensors& origins);
+  /// Leaves nothing for W, which saves work if the schedule runs that straight after I.
+  void keep_backward_whole() { is_whole_ = true; }
+
+  [[nodiscard]] const StageObserver& observer() const { return observer_; }
+  /// As `Tape::weights`, after F.
+  [[nodiscard]] const detail::Tensors& weights() const { return weights_; }
+  [[nodiscard]] bool is_random() const { return is_random_; }
+
+  // For the last stage:
+
+  /// The model's output, outside a step.
+  comm::Message take_output() { return std::move(output_); }
+  void set_cotangents(detail::Tensors cotangents) { cotangents_ = std::move(cotangents); }
+  [[nodiscard]] const LossShare& loss() const { return loss_; }
+
+ private:
+  struct Ran {
+    Messages sent;
+    detail::Tensors outputs;  // the same tensors, with their history
+  };
+
+  Messages forward(Messages received);
+  Ran run_layers(Messages& inputs, ScalarTracker& scalars, Run run);
+  Ran pack(const detail::Value& value, Stash& stash, const ScalarTracker& scalars) const;
+  void note_loss(const detail::Tensors& outputs, const ScalarTracker& scalars);
+  void recompute();
+  Messages input_gradients(Messages received);
+  Messages send_back(detail::Tensors gradients);
+  void weight_gradients();
+  void collect(const at::Tensor& tensor, const at::Tensor& term) const;
+  [[nodiscard]] bool is_last() const;
+
+  EagerContext& context_;
+  Options options_;
+  StageObserver observer_;
+  bool is_whole_ = false;
+  bool is_random_ = false;
+  Messages own_inputs_;
+  detail::Tensors origins_;
+  std::vector<size_t> received_counts_;  // of tensors, by sender
+  uint64_t first_stream_ = 0;
+  std::optional<dispatch::Tape> tape_;
+  std::optional<Recomputation> recomputation_;
+  detail::Tensors weights_;
+  comm::Message output_;
+  LossShare loss_;
+  detail::Tensors cotangents_;
+};
+
+}  // namespace headrace::pipeline

@@ -1,0 +1,73 @@
+#include "headrace/pipeline/eager/updates.h"
+
+#include <algorithm>
+#include <map>
+#include <unordered_map>
+
+namespace headrace::pipeline {
+namespace {
+
+bool is_running_statistic(const std::string& name) {
+  return name.ends_with("running_mean") || name.ends_with("running_var");
+}
+
+}  // namespace
+
+std::unordered_set<const void*> identities(const BufferSnapshot& buffers) {
+  std::unordered_set<const void*> all;
+  for (const BufferSnapshot::Entry& entry : buffers.entries())
+    all.insert(entry.tensor.unsafeGetTensorImpl());
+  return all;
+}
+
+std::string check_updates(const BufferSnapshot& before, const detail::Chain& chain,
+                          const EagerLayout& layout, size_t microbatches) {
+  if (microbatches == 1) return {};
+  std::unordered_map<const void*, ptrdiff_t> stages;
+  std::vector<std::string> names;
+  const BufferSnapshot changed = before.changed();
+  for (const BufferSnapshot::Entry& entry : changed.entries()) {
+    const auto layer = static_cast<size_t>(entry.layer - chain.layers.data());
+    const ptrdiff_t stage = std::ranges::upper_bound(layout.bounds, layer) - layout.bounds.begin();
+    if (stages.try_emplace(entry.tensor.unsafeGetTensorImpl(), stage).first->second != stage) {
+      fail("Pipeline: two stages hold \"", entry.name, "\" and it is written to, in an order that ",
+           "depends on their timing. Keep those layers in one stage with split, or use "
+           "compile=True.");
+    }
+    if (entry.tensor.is_floating_point() && !is_running_statistic(entry.name))
+      names.push_back(entry.name);
+  }
+  if (names.empty()) return {};
+  return concat(
+      "Pipeline: eager stages update \"", names[0], "\" once per micro-batch. If the model ",
+      "also computes with it, as spectral norm does, the gradients differ from the whole ",
+      "batch's. Use compile=True, or check with verify.");
+}
+
+void apply_deferred(const std::vector<std::vector<DeferredStatistics>>& microbatches,
+                    const BufferSnapshot& before) {
+  const dispatch::Bypass bypass;
+  struct Calls {
+    graph::RunningStatistics running;
+    std::vector<graph::Moments> parts;
+  };
+  std::map<std::pair<const void*, int>, Calls> calls;  // by layer and its nth call
+  for (const std::vector<DeferredStatistics>& samples : microbatches) {
+    std::unordered_map<const void*, int> seen;
+    for (const DeferredStatistics& sample : samples) {
+      const void* layer = sample.running.mean.unsafeGetTensorImpl();
+      calls.try_emplace({layer, seen[layer]++}, Calls{.running = sample.running})
+          .first->second.parts.push_back(sample.moments);
+    }
+  }
+  for (const auto& [key, call] : calls) call.running.update(graph::pooled(call.parts));
+  const auto count = static_cast<int64_t>(microbatches.size());
+  std::unordered_set<const void*> counters;
+  for (const BufferSnapshot::Entry& entry : before.entries()) {
+    if (!entry.name.ends_with("num_batches_tracked")) continue;
+    if (!counters.insert(entry.tensor.unsafeGetTensorImpl()).second) continue;
+    entry.tensor.sub_(entry.contents).add_(count - 1).floor_divide_(count).add_(entry.contents);
+  }
+}
+
+}  // namespace headrace::pipeline

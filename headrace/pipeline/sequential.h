@@ -1,0 +1,114 @@
+// Erases the types of a torch::nn::Sequential's layers, for eager stages. It includes none of
+// torch::nn, which its caller already has. Internal, though `Pipeline`'s constructor needs it in a
+// header.
+#pragma once
+
+#include <algorithm>
+#include <memory>
+#include <tuple>
+#include <type_traits>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "headrace/base/error.h"
+#include "headrace/pipeline/chain.h"
+
+namespace headrace::detail {
+
+inline constexpr size_t kMostArguments = 8;
+
+/// A class that hides Sequential's `forward` with its own is none.
+template <class Module>
+concept IsSequential = requires(Module module, at::Tensor tensor) {
+  module->begin()->any_forward(tensor);
+  module->template forward<at::Tensor>(tensor);
+};
+
+/// Takes apart and puts together what passes between layers, as a `torch::nn::AnyValue`. Values of
+/// other types than these cross between stages whole, and must then need no gradient.
+template <class Any>
+struct AnyValues {
+  using Make = std::function<Any(const Tensors&)>;
+
+  static Value take_apart(Any any) {
+    if (auto* tensor = any.template try_get<at::Tensor>()) {
+      return with({*tensor}, [](const Tensors& tensors) { return Any(tensors[0]); });
+    }
+    if (auto* list = any.template try_get<Tensors>()) {
+      return with(*list, [](const Tensors& tensors) { return Any(tensors); });
+    }
+    return take_apart_tuple<0, 1>(std::move(any));
+  }
+
+  static Any put_together(const Value& value) {
+    return (*static_cast<const Make*>(value.structure.get()))(value.tensors);
+  }
+
+ private:
+  static Value with(Tensors tensors, Make make) {
+    return {.tensors = std::move(tensors),
+            .structure = std::make_shared<const Make>(std::move(make))};
+  }
+
+  template <size_t... Index>
+  static Value take_apart_tuple(Any any) {
+    using Tuple = std::tuple<decltype(Index, at::Tensor())...>;
+    if (auto* tuple = any.template try_get<Tuple>()) {
+      return with({std::get<Index>(*tuple)...},
+                  [](const Tensors& tensors) { return Any(Tuple(tensors[Index]...)); });
+    }
+    if constexpr (sizeof...(Index) < 4) {
+      return take_apart_tuple<Index..., sizeof...(Index)>(std::move(any));
+    } else {
+      return with({}, [any](const Tensors& /*none*/) { return any; });
+    }
+  }
+};
+
+template <size_t... Index, class AnyModule>
+auto call_first_layer(AnyModule& layer, const Tensors& arguments) {
+  if constexpr (sizeof...(Index) < kMostArguments) {
+    if (arguments.size() > sizeof...(Index)) {
+      return call_first_layer<Index..., sizeof...(Index)>(layer, arguments);
+    }
+  }
+  return layer.any_forward(at::Tensor(arguments[Index])...);
+}
+
+template <class Module>
+std::vector<Layer> layers_of(const Module& model) {
+  std::unordered_map<const void*, std::string> names;  // a tied weight goes by its first
+  std::vector<Layer> layers;
+  for (const auto& child : model->named_children()) {
+    Layer& layer = layers.emplace_back(
+        Layer{.name = child.key(), .skips = skips_of(child.value(), child.key())});
+    for (const auto& item : child.value()->named_parameters()) {
+      const auto first =
+          names.try_emplace(item.value().unsafeGetTensorImpl(), layer.name + '.' + item.key());
+      layer.parameters.emplace_back(first.first->second, item.value());
+    }
+    layer.buffers = [prefix = layer.name + '.', module = child.value()] {
+      NamedTensors buffers = module->named_buffers().pairs();
+      for (auto& [name, tensor] : buffers) name.insert(0, prefix);
+      return buffers;
+    };
+  }
+  return layers;
+}
+
+/// Its `run` takes the first layer's arguments as they are. It has no loss.
+template <IsSequential Module>
+Chain chain_of(Module model) {
+  using Values = AnyValues<decltype(model->begin()->any_forward())>;
+  return {.layers = layers_of(model),
+          .run = [model](size_t begin, size_t end, const Value& input) mutable {
+            auto layer = model->begin() + static_cast<ptrdiff_t>(begin);
+            auto any = input.structure ? layer->any_forward(Values::put_together(input))
+                                       : call_first_layer(*layer, input.tensors);
+            while (++begin < end) any = (++layer)->any_forward(std::move(any));
+            return Values::take_apart(std::move(any));
+          }};
+}
+
+}  // namespace headrace::detail

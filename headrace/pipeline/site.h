@@ -1,0 +1,39 @@
+// The threads of a pipeline's ranks, and what they keep from one call to the next.
+#pragma once
+
+#include <mutex>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "headrace/base/error.h"
+#include "headrace/comm/threads.h"
+#include "headrace/compile/buffer_pool.h"
+#include "headrace/pipeline/gradients.h"
+#include "headrace/pipeline/settings.h"
+
+namespace headrace::pipeline {
+
+class Site {
+ public:
+  explicit Site(const PipelineOptions& options)
+      : settings(options), threads(settings.ranks), pools(settings.ranks) {}
+
+  /// Does nothing for an empty message.
+  void warn_once(std::string_view message) {
+    if (!message.empty() && warnings_.emplace(message).second) warn(std::string(message));
+  }
+
+  /// Held by each call. A step's backward pass may lead into an earlier call's.
+  std::recursive_mutex mutex;
+  const Settings settings;
+  comm::ThreadGroup threads;
+  std::vector<compile::BufferPool> pools;
+  GradientBuffers gradient_buffers;
+
+ private:
+  std::set<std::string> warnings_;
+};
+
+}  // namespace headrace::pipeline
