@@ -3,10 +3,31 @@
 
 #include <torch/csrc/utils/pybind.h>
 
+#include <memory>
+
+#include "headrace/pipeline/chain.h"
+
 namespace headrace::python {
 
 namespace py = pybind11;
 
+/// An object that may be dropped by a thread that does not hold the GIL.
+inline std::shared_ptr<const void> share(py::object object) {
+  return {object.release().ptr(), [](PyObject* pointer) {
+            const py::gil_scoped_acquire gil;
+            Py_DECREF(pointer);
+          }};
+}
+
+/// None for null.
+inline py::handle borrow(const std::shared_ptr<const void>& shared) {
+  return shared ? static_cast<PyObject*>(const_cast<void*>(shared.get())) : Py_None;
+}
+
+/// `source` is a `headrace._chain.Chain`.
+detail::Chain to_chain(py::handle source);
+
+void bind_eager(py::module_& module);
 void bind_schedule(py::module_& module);
 void bind_pipeline(py::module_& module);
 

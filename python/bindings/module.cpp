@@ -18,9 +18,11 @@ void warn_in_python(const std::string& message) {
 void bind_errors(py::module_& module) {
   const auto& error = py::register_local_exception<Error>(module, "Error", PyExc_RuntimeError);
   py::register_local_exception<CaptureError>(module, "CaptureError", error);
-  py::register_local_exception<ArgumentError>(module, "ArgumentError",
-                                              py::make_tuple(error, py::handle(PyExc_ValueError)));
-  for (const char* name : {"Error", "CaptureError", "ArgumentError"}) {
+  const auto& argument_error = py::register_local_exception<ArgumentError>(
+      module, "ArgumentError", py::make_tuple(error, py::handle(PyExc_ValueError)));
+  py::register_local_exception<SkipError>(
+      module, "SkipError", py::make_tuple(argument_error, py::handle(PyExc_TypeError)));
+  for (const char* name : {"Error", "CaptureError", "ArgumentError", "SkipError"}) {
     module.attr(name).attr("__module__") = "headrace";
   }
   set_warning_handler(warn_in_python);
@@ -35,4 +37,5 @@ PYBIND11_MODULE(_C, module) {
   headrace::python::bind_errors(module);
   headrace::python::bind_schedule(module);
   headrace::python::bind_pipeline(module);
+  headrace::python::bind_eager(module);
 }

@@ -1,4 +1,4 @@
-// The pipeline's engine. It runs without the GIL, and takes it only to capture.
+// The pipeline's engine. It runs without the GIL, and takes it only to run the model's own code.
 #include "bindings.h"
 
 #include "headrace/pipeline/clipping.h"
@@ -10,14 +10,6 @@ namespace {
 using pipeline::Call;
 using pipeline::Engine;
 using Tensors = std::vector<at::Tensor>;
-
-// An object that may be dropped by a thread that does not hold the GIL.
-std::shared_ptr<const void> share(py::object object) {
-  return {object.release().ptr(), [](PyObject* pointer) {
-            const py::gil_scoped_acquire gil;
-            Py_DECREF(pointer);
-          }};
-}
 
 graph::Result to_result(const py::object& result) {
   return {
@@ -54,6 +46,12 @@ Call to_call(py::handle source) {
     const py::gil_scoped_acquire gil;
     source.attr("release")(thorough);
   };
+  call.unchained = source.attr("unchained").cast<std::string>();
+  if (!call.unchained.empty()) return call;
+  call.chain = [source] {
+    const py::gil_scoped_acquire gil;
+    return to_chain(source.attr("chain")());
+  };
   return call;
 }
 
@@ -72,6 +70,7 @@ void bind_options(py::module_& module) {
       .def_readwrite("split", &PipelineOptions::split)
       .def_readwrite("schedule", &PipelineOptions::schedule)
       .def_readwrite("memory", &PipelineOptions::memory)
+      .def_readwrite("compile", &PipelineOptions::compile)
       .def_readwrite("checkpoint", &PipelineOptions::checkpoint)
       .def_readwrite("reduction", &PipelineOptions::reduction)
       .def_readwrite("deferred_batch_norm", &PipelineOptions::deferred_batch_norm);
@@ -95,8 +94,7 @@ void bind_pipeline(py::module_& module) {
       .def("forward",
            [](Engine& engine, py::handle call) {
              const pipeline::Forwarded result = without_gil(&Engine::forward, engine, call);
-             auto* structure = static_cast<PyObject*>(const_cast<void*>(result.structure.get()));
-             return py::make_tuple(result.outputs, py::handle(structure));
+             return py::make_tuple(result.outputs, borrow(result.structure));
            })
       .def("plan", &Engine::plan, released)
       .def("recapture", &Engine::recapture, released);

@@ -3,18 +3,22 @@
 import torch as _torch  # loads the libraries that the extension links to
 
 from headrace import _C
+from headrace._backward import stage_backward, stage_backward_input, stage_backward_weight
 from headrace._C import (
     Action,
     ArgumentError,
     CaptureError,
     Error,
+    Namespace,
     Pass,
     Plan,
     Schedule,
+    SkipError,
     StagePlan,
     make_schedule,
 )
 from headrace._pipeline import Pipeline, pipe_split
+from headrace._skip import inspect_skip_layout, pop, skippable, stash, verify_skippables
 
 if _torch.__version__.partition("+")[0] != _C.torch_version:
     raise ImportError(
@@ -28,11 +32,21 @@ __all__ = [
     "ArgumentError",
     "CaptureError",
     "Error",
+    "Namespace",
     "Pass",
     "Pipeline",
     "Plan",
     "Schedule",
+    "SkipError",
     "StagePlan",
+    "inspect_skip_layout",
     "make_schedule",
     "pipe_split",
+    "pop",
+    "skippable",
+    "stage_backward",
+    "stage_backward_input",
+    "stage_backward_weight",
+    "stash",
+    "verify_skippables",
 ]

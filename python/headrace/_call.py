@@ -1,22 +1,21 @@
 """One call of a pipeline, in the form that the engine takes."""
 
 import gc
-import itertools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from headrace import _C
 from headrace._capturing import capturing
+from headrace._chain import Chain
 from headrace._effects import Effects, Watcher
+from headrace._layers import LayerList, layers_of, obstacle, pass_on
 from headrace._state import ModelState, identity
-from headrace._tree import SCALARS, tensors_in, walk, with_tensors
-
-_HOLE = torch.empty(0)
+from headrace._tree import SCALARS, take_apart, walk, with_tensors
 
 
 @dataclass(frozen=True)
@@ -25,6 +24,7 @@ class Subject:
     loss_fn: Any
     marked: Mapping[str, nn.Module]
     chunk_spec: Mapping[str, int | None]
+    compile: bool
 
 
 @dataclass(kw_only=True)
@@ -35,26 +35,34 @@ class Result(Effects):
 
 
 class Call:
-    """`function` is given `arguments`, with each tensor cut down to a micro-batch."""
+    """`finish(output, target)` gives what the call is for: the loss, or the output itself."""
 
     def __init__(
         self,
         name: str,
         subject: Subject,
-        arguments: dict[str, Any],
-        function: Callable[[dict[str, Any]], Any],
+        args: dict[str, Any],
+        kwargs: dict[str, Any],
+        target: Any,
+        finish: Callable[[Any, Any], Any],
     ) -> None:
         self.name = name
         self._subject = subject
-        self._arguments = arguments
-        self._function = function
+        self._arguments = list(args.values()), kwargs
+        self._target = target
+        self._finish = finish
         self._reading = ModelState(subject.model, subject.loss_fn)
         self._watcher: Watcher | None = None
         self.state = self._reading.tensors
         self.parameter_count = self._reading.parameter_count
         self.attributes = self._reading.attributes
         self.inputs: list[tuple[str, Tensor, int | None]] = []
-        self.arguments = repr([self._add(*argument) for argument in arguments.items()])
+        facts = [self._add(*argument) for argument in (args | kwargs).items()]
+        self._argument_count = len(self.inputs)
+        # The model's own argument may be called "target" too.
+        facts.append(self._add("target" + "'" * ("target" in args), target))
+        self.arguments = repr([len(args), facts])
+        self.unchained = obstacle(subject.model)
 
     def _add(self, name: str, argument: Any) -> list[Any]:
         """Adds the argument's tensors to the inputs, and returns all else about it."""
@@ -70,7 +78,7 @@ class Call:
                 facts.append(identity(part))
             elif isinstance(part, (set, frozenset)):
                 facts.append(list(part))
-            elif is_leaf:
+            elif is_leaf and self._subject.compile:
                 raise TypeError(
                     f'{self.name}: argument "{path}" is a {type(part).__name__}, which can be '
                     "neither split nor compared with the last call's. Pass a tensor or plain data."
@@ -84,17 +92,38 @@ class Call:
         watcher.rewind()
         try:
             with capturing(self._subject.marked):
-                output = self._function(with_tensors(self._arguments, tensors))
+                (args, kwargs), target = with_tensors((self._arguments, self._target), tensors)
+                output = self._finish(self._subject.model(*args, **kwargs), target)
             effects = watcher.collect()
         except BaseException:
             watcher.rewind()
             raise
+        outputs, structure = take_apart(output)
         return Result(
             replaced=effects.replaced,
             kept=effects.kept,
-            outputs=tensors_in(output),
-            structure=with_tensors(output, itertools.repeat(_HOLE)),
+            outputs=outputs,
+            structure=structure,
             repeatable=not watcher.random.has_moved() and self._is_unchanged(watcher),
+        )
+
+    def chain(self) -> Chain:
+        """The model's layers, for eager stages."""
+        self._check_initialized()
+        self._undo()  # a capture may have been refused
+        model, arguments, target = self._subject.model, self._arguments, self._target
+        finish = self._finish
+
+        def start(layer: nn.Module, tensors: list[Tensor]) -> Any:
+            args, kwargs = with_tensors(arguments, tensors)
+            return layer(*args, **kwargs)
+
+        return Chain(
+            layers_of(model, self._subject.marked),
+            start,
+            partial(pass_on, spread=isinstance(model, LayerList)),
+            lambda output, targets: finish(output, with_tensors(target, targets)),
+            len(self.inputs) - self._argument_count,
         )
 
     def _is_unchanged(self, watcher: Watcher) -> bool:
@@ -115,9 +144,12 @@ class Call:
         try:
             yield self
         finally:
-            if self._watcher:
-                self._watcher.release()
-                self._watcher.rewind()
+            self._undo()
+
+    def _undo(self) -> None:
+        if self._watcher:
+            self._watcher.release()
+            self._watcher.rewind()
 
     def release(self, thorough: bool) -> None:
         if self._watcher:

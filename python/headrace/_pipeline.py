@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from headrace import _C
 from headrace._call import Call, Subject
+from headrace._layers import LayerList, obstacle
 from headrace._tree import with_tensors
 
 
@@ -27,7 +28,7 @@ class Pipeline:
 
     def __init__(
         self,
-        model: nn.Module,
+        model: nn.Module | Sequence[nn.Module],
         loss_fn: Callable[..., Any] | None = None,
         *,
         ranks: int | None = None,
@@ -35,16 +36,19 @@ class Pipeline:
         split: str | Sequence[str] = "auto",
         schedule: str | _C.Schedule = "auto",
         memory: float | None = None,
+        compile: bool = True,
         checkpoint: str = "never",
         reduction: str = "mean",
         chunk_spec: Mapping[str | int, int | None] | None = None,
         deferred_batch_norm: bool = False,
     ) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"Pipeline: model is a {type(model).__name__}. Pass an nn.Module.")
+        model = _as_module(model)
         if not (loss_fn is None or callable(loss_fn)):
             raise TypeError(f"Pipeline: loss_fn is a {type(loss_fn).__name__}. Pass a function.")
-        self._formals = inspect.signature(model.forward).parameters
+        entry = model if obstacle(model) else next(model.children(), model)
+        self._formals = inspect.signature(entry.forward).parameters
+        if isinstance(model, nn.Sequential) and len(self._formals) == 1:
+            self._formals = inspect.signature(model.forward).parameters
         self._positional = [
             name
             for name, formal in self._formals.items()
@@ -53,7 +57,7 @@ class Pipeline:
         marked = _submodules(model, split)
         spec = {self._name(key): dim for key, dim in (chunk_spec or {}).items()}
         self._check_names(spec)
-        self._subject = Subject(model, loss_fn, marked, spec)
+        self._subject = Subject(model, loss_fn, marked, spec, compile)
         self._engine = _C.Engine(
             _options(
                 ranks=ranks,
@@ -61,6 +65,7 @@ class Pipeline:
                 split=list(marked),
                 schedule=schedule,
                 memory=memory,
+                compile=compile,
                 checkpoint=checkpoint,
                 reduction=reduction,
                 deferred_batch_norm=deferred_batch_norm,
@@ -89,7 +94,7 @@ class Pipeline:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The forward pass alone. In grad mode it is differentiable, and pipelined backward too."""
-        call = self._call("Pipeline", args, kwargs, {}, lambda output, _: output)
+        call = self._call("Pipeline", args, kwargs, None, lambda output, _: output)
         tensors, structure = self._engine.forward(call)
         return with_tensors(structure, tensors)
 
@@ -137,23 +142,13 @@ class Pipeline:
         name: str,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        extra: dict[str, Any],
+        target: Any,
         finish: Callable[[Any, Any], Any],
     ) -> Call:
-        positional = [self._name(i) for i in range(len(args))]
-        arguments = dict(zip(positional, args, strict=True))
-        if repeated := arguments.keys() & kwargs.keys():
+        positional = {self._name(i): argument for i, argument in enumerate(args)}
+        if repeated := positional.keys() & kwargs.keys():
             raise TypeError(f'{name}: argument "{repeated.pop()}" is given twice.')
-        arguments |= kwargs
-        # The model's own argument may be called "target" too.
-        arguments |= {key + "'" * (key in arguments): value for key, value in extra.items()}
-        model = self._subject.model
-
-        def function(own: dict[str, Any]) -> Any:
-            output = model(*(own[key] for key in positional), **{key: own[key] for key in kwargs})
-            return finish(output, list(own.values())[-1])
-
-        return Call(name, self._subject, arguments, function)
+        return Call(name, self._subject, positional, kwargs, target, finish)
 
     def _loss_call(
         self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any
@@ -161,14 +156,25 @@ class Pipeline:
         loss_fn = self._subject.loss_fn
         if loss_fn is not None:
             return self._call(
-                name, args, kwargs, {"target": target}, lambda out, own: _as_loss(loss_fn(out, own))
+                name, args, kwargs, target, lambda out, own: _as_loss(loss_fn(out, own))
             )
         if target is not None:
             raise _C.ArgumentError(
                 f"{name}: there is a target but no loss_fn to give it to. Pass a loss_fn, or pass "
                 "the target as one of the model's arguments."
             )
-        return self._call(name, args, kwargs, {}, lambda output, _: _own_loss(output))
+        return self._call(name, args, kwargs, None, lambda output, _: _own_loss(output))
+
+
+def _as_module(model: Any) -> nn.Module:
+    if isinstance(model, (list, tuple)) or type(model) is nn.ModuleList:
+        if len(model) > 0 and all(isinstance(layer, nn.Module) for layer in model):
+            return LayerList(model)
+    elif isinstance(model, nn.Module):
+        return model
+    raise TypeError(
+        f"Pipeline: model is a {type(model).__name__}. Pass an nn.Module, or a list of one or more."
+    )
 
 
 def _options(**values: Any) -> _C.PipelineOptions:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from headrace._tree import SCALARS
 
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 _COMMON = frozenset({bool, int, float, str, type(None)})  # quicker to test for than SCALARS
 _MOST_ITEMS = 256
@@ -86,7 +86,7 @@ class ModelState:
         self.modules: dict[str, nn.Module] = {}  # by the prefix of their members' names
         self._parameters: dict[int, tuple[str, Tensor]] = {}
         self._buffers: dict[int, tuple[str, Tensor]] = {}
-        self._facts: list[Any] = [list(getattr(nn.modules.module, f"_global{n}")) for n in _HOOKS]
+        self._facts: list[Any] = [list(getattr(nn.modules.module, f"_global{n}")) for n in HOOKS]
         self._seen: set[Any] = set()
         self._read(model, "")
         if isinstance(loss_fn, nn.Module):
@@ -117,7 +117,7 @@ class ModelState:
                 self._add(self._buffers, prefix, {name: value})
             else:
                 self._facts += name, _describe(value)
-        self._facts += [list(members[name]) for name in _HOOKS if members[name]]
+        self._facts += [list(members[name]) for name in HOOKS if members[name]]
         for name, child in module._modules.items():
             if child is not None:
                 self._read(child, f"{prefix}{name}.")

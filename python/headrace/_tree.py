@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import enum
+import itertools
 import numbers
 from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
@@ -22,6 +23,7 @@ SCALARS = (
     slice,
     range,
 )
+_HOLE = torch.empty(0)
 
 
 def _children(value: Any) -> dict[Any, Any] | None:
@@ -75,3 +77,8 @@ def _replace(value: Any, take: Callable[[], Tensor], parents: tuple[int, ...]) -
 def with_tensors(value: Any, tensors: Iterable[Tensor]) -> Any:
     """A copy of `value` that holds `tensors`, in the order of `tensors_in`."""
     return _replace(value, iter(tensors).__next__, ())
+
+
+def take_apart(value: Any) -> tuple[list[Tensor], Any]:
+    """Its tensors, and a copy that holds none of them, for `with_tensors`."""
+    return tensors_in(value), with_tensors(value, itertools.repeat(_HOLE))

@@ -1,0 +1,58 @@
+"""Layers in the form that eager stages take: headrace/pipeline/chain.h describes it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from headrace._skip import skips_of
+from headrace._tree import take_apart, tensors_in, with_tensors
+
+
+class Layer:
+    def __init__(self, name: str, module: nn.Module, first_names: dict[int, str]) -> None:
+        self.name = name
+        self.module = module
+        self.skips = skips_of(module, name)
+        self.parameters = [
+            (first_names.setdefault(id(parameter), path), parameter)
+            for path, parameter in module.named_parameters(name)
+        ]
+
+    def buffers(self) -> list[tuple[str, Tensor]]:
+        return list(self.module.named_buffers(self.name))
+
+    def rebind_buffer(self, name: str, tensor: Tensor) -> None:
+        path, _, key = name.removeprefix(f"{self.name}.").rpartition(".")
+        self.module.get_submodule(path)._buffers[key] = tensor
+
+
+class Chain:
+    """`start` calls the first layer on a micro-batch's tensors, and `advance` each later one on
+    the last one's output. `finish` makes a loss of the output and the last `targets` tensors.
+    """
+
+    def __init__(
+        self,
+        layers: Mapping[str, nn.Module],
+        start: Callable[[nn.Module, list[Tensor]], Any],
+        advance: Callable[[nn.Module, Any], Any],
+        finish: Callable[[Any, list[Tensor]], Any] = lambda output, _: output,
+        targets: int = 0,
+    ) -> None:
+        first_names: dict[int, str] = {}
+        self.layers = [Layer(name, module, first_names) for name, module in layers.items()]
+        self.targets = targets
+        self._start, self._advance, self._finish = start, advance, finish
+
+    def run(
+        self, begin: int, end: int, tensors: list[Tensor], structure: Any
+    ) -> tuple[list[Tensor], Any]:
+        value = with_tensors(structure, tensors)
+        for i in range(begin, end):
+            module = self.layers[i].module
+            value = self._advance(module, value) if i else self._start(module, tensors)
+        return take_apart(value)
+
+    def loss(self, tensors: list[Tensor], structure: Any, targets: list[Tensor]) -> list[Tensor]:
+        return tensors_in(self._finish(with_tensors(structure, tensors), targets))
