@@ -1,44 +1,53 @@
-// Simulates the candidates for "auto" and keeps the fastest that fits.
+// Tries the named schedules, tunes the list scheduler, polishes the best and keeps the fastest.
 #include "headrace/schedule/choose.h"
 
 #include <algorithm>
 #include <cstdint>
 #include <iomanip>
 #include <limits>
+#include <string>
 #include <utility>
 #include <vector>
 
 #include "headrace/base/error.h"
+#include "headrace/schedule/bound.h"
 #include "headrace/schedule/generate.h"
-#include "headrace/schedule/greedy.h"
 #include "headrace/schedule/placement.h"
+#include "headrace/schedule/polish.h"
+#include "headrace/schedule/problem.h"
 #include "headrace/schedule/sizes.h"
+#include "headrace/schedule/tune.h"
 
 namespace headrace::schedule {
 namespace {
 
-/// Keeps the fastest schedule within a memory limit; the later entry wins a tie.
-class Contest {
- public:
-  Contest(const Costs& costs, double memory, Objective objective)
-      : costs_(&costs), memory_(memory), objective_(objective) {}
+/// What one phase of a search may spend: `actions` in all, but from `least` to `most` runs.
+struct Allowance {
+  std::int64_t actions = 0;
+  int least = 0;
+  int most = 0;
 
-  void enter(Schedule schedule) {
-    const Timeline timeline = simulate(schedule, *costs_);
-    if (within(timeline.peak_memory, memory_) && within(timeline.length(objective_), length_)) {
-      length_ = timeline.length(objective_);
-      winner_ = std::move(schedule);
-    }
+  [[nodiscard]] int runs(const Problem& problem) const {
+    const auto size = std::ssize(problem.costs.stages) * kLanesPerStage * problem.microbatches;
+    return static_cast<int>(std::clamp<std::int64_t>(actions / size, least, most));
   }
+};
 
-  std::optional<Schedule> take_winner() { return std::move(winner_); }
+struct Effort {
+  Allowance tuning;
+  Allowance polishing;
+};
 
- private:
-  const Costs* costs_;
-  double memory_;
-  Objective objective_;
-  double length_ = std::numeric_limits<double>::infinity();
-  std::optional<Schedule> winner_;
+/// `choose` runs for each candidate cut before a pipeline's first step.
+constexpr Effort kQuickEffort{.tuning = {1'000'000, 4, 200}, .polishing = {2'000'000, 0, 600}};
+constexpr Effort kFullEffort{.tuning = {2'500'000, 2, 2'000}, .polishing = {1'500'000, 0, 6'000}};
+
+/// Balancing consecutive stages takes time in proportion to ranks times stages.
+constexpr std::int64_t kLargestBalance = 1'000'000;
+
+struct Entry {
+  Draft draft = {};
+  std::string name = "auto";
 };
 
 /// One micro-batch through the whole model, or more if 1F1B's early stages are the heavy ones.
@@ -55,6 +64,7 @@ double default_memory(int ranks, const Costs& costs) {
   return total;
 }
 
+/// The most promising come first. Among them are those of all named schedules.
 std::vector<Placement> candidate_placements(int ranks, const Costs& costs) {
   const int stages = static_cast<int>(costs.stages.size());
   if (stages == ranks || ranks == 1) {
@@ -63,63 +73,154 @@ std::vector<Placement> candidate_placements(int ranks, const Costs& costs) {
   std::vector<double> times;
   std::vector<double> memories;
   for (const StageCost& stage : costs.stages) {
-    times.push_back(stage.time(Pass::forward) + stage.time(Pass::backward));
+    times.push_back(stage.total_time());
     memories.push_back(stage.memory);
   }
-  return {
-      looped_placement(ranks, stages),
-      consecutive_placement(ranks, memories),
-      consecutive_placement(ranks, times),
-      zigzag_placement(ranks, stages),
-  };
-}
-
-std::optional<Schedule> best_named(int ranks, int microbatches, const Costs& costs, double memory,
-                                   Objective objective) {
-  Contest contest(costs, memory, objective);
-  for (const std::string_view name : names()) {
-    if (std::cmp_equal(ranks * stages_per_rank(name), costs.stages.size())) {
-      contest.enter(make_schedule(name, ranks, microbatches));
+  std::vector all{zigzag_placement(ranks, stages), looped_placement(ranks, stages),
+                  levelled_placement(ranks, times), levelled_placement(ranks, memories)};
+  if (stages > 2 * ranks) {
+    std::swap(all[0], all[1]);
+  }
+  if (std::int64_t{ranks} * stages <= kLargestBalance) {
+    all.push_back(consecutive_placement(ranks, times));
+    all.push_back(consecutive_placement(ranks, memories));
+  }
+  std::vector<Placement> placements;
+  for (const Placement& placement : all) {
+    if (std::ranges::find(placements, placement) == placements.end()) {
+      placements.push_back(placement);
     }
   }
-  return contest.take_winner();
+  return placements;
 }
 
-Schedule best_greedy(int ranks, int microbatches, const Costs& costs, double memory,
-                     Objective objective) {
-  Contest contest(costs, memory, objective);
+void check_memory(std::string_view call, const Problem& problem) {
   double least = std::numeric_limits<double>::infinity();
-  for (const Placement& placement : candidate_placements(ranks, costs)) {
-    const double needed = least_memory(placement, costs);
-    least = std::min(least, needed);
-    if (!within(needed, memory)) {
-      continue;
+  for (const Placement& placement : candidate_placements(problem.ranks, problem.costs)) {
+    least = std::min(least, least_memory(placement, problem.costs));
+  }
+  if (!within(least, problem.memory)) {
+    // Enough digits that the printed figure is itself accepted.
+    fail<ArgumentError>(call, ": no schedule of ", counted(problem.costs.stages.size(), "stage"),
+                        " on ", counted(problem.ranks, "rank"), " fits in memory ",
+                        std::setprecision(12), problem.memory, ". The least that works is ", least,
+                        ".");
+  }
+}
+
+/// Scored as infinitely long if it does not fit.
+Draft named_draft(const Problem& problem, std::string_view name, int stages_per_rank) {
+  Rows rows = named_rows(name, problem.ranks, problem.microbatches, stages_per_rank);
+  Placement placement(problem.costs.stages.size());
+  for (int rank = 0; rank < problem.ranks; ++rank) {
+    if (!within(peak_memory_of(rows[rank], problem.costs), problem.memory)) {
+      return {};
     }
-    for (const Fallback fallback : {Fallback::input_gradient, Fallback::weight_gradient}) {
-      contest.enter(
-          Schedule(greedy_rows(placement, microbatches, costs, memory, fallback), "greedy"));
+    for (const Action& action : rows[rank]) {
+      placement[action.stage] = rank;
     }
   }
-  if (auto winner = contest.take_winner()) {
-    return std::move(*winner);
+  Timer timer(placement, problem.microbatches, problem.costs);
+  timer.run(rows);
+  const Score score = score_of(rows, timer, problem.objective);
+  return {std::move(placement), std::move(rows), score};
+}
+
+Entry best_named(const Problem& problem, double enough) {
+  const int stages = static_cast<int>(problem.costs.stages.size());
+  const int count = stages % problem.ranks == 0 ? stages / problem.ranks : 0;
+  std::vector<std::string_view> order = names();
+  std::ranges::stable_partition(order, [](auto name) { return name.starts_with("zb-"); });
+  Entry best;
+  for (const std::string_view name : order) {
+    if (allows_stages_per_rank(name, count) && !within(best.draft.score.length, enough)) {
+      Draft draft = named_draft(problem, name, count);
+      if (draft.score.beats(best.draft.score)) {
+        best = {std::move(draft), std::string(name)};
+      }
+    }
   }
-  // Enough digits that the printed figure is itself accepted.
-  fail<ArgumentError>("choose: no schedule of ", counted(costs.stages.size(), "stage"), " on ",
-                      counted(ranks, "rank"), " fits in memory ", std::setprecision(12), memory,
-                      ". The least that works is ", least, ".");
+  return best;
+}
+
+double least_length(const Problem& problem) {
+  return schedule::least_length(problem, candidate_placements(problem.ranks, problem.costs));
+}
+
+/// Leaves out the placements that cannot reach the length `rival`.
+Entry solve(const Problem& problem, const Effort& effort, double rival = Score{}.length) {
+  std::vector<Placement> placements = candidate_placements(problem.ranks, problem.costs);
+  const double enough = schedule::least_length(problem, placements);
+  Entry best = best_named(problem, enough);
+  const auto enter = [&](Draft draft) {
+    if (draft.score.beats(best.draft.score)) {
+      best = {std::move(draft)};
+    }
+  };
+  std::erase_if(placements, [&](const Placement& placement) {
+    const double least = schedule::least_length(problem, placement);
+    return within(best.draft.score.length, least) || !within(least, rival);
+  });
+  if (!placements.empty()) {
+    enter(tune(problem, placements, best.draft, effort.tuning.runs(problem), enough));
+  }
+  if (const int runs = effort.polishing.runs(problem); runs > 0 && !best.draft.rows.empty()) {
+    enter(polish(problem, best.draft, runs));
+  }
+  return best;
+}
+
+Schedule to_schedule(Entry entry) {
+  return Schedule(std::move(entry.draft.rows), std::move(entry.name));
+}
+
+Problem even_problem(int ranks, int microbatches, const SearchOptions& options, int count) {
+  return {.ranks = ranks,
+          .microbatches = microbatches,
+          .costs = even_costs(ranks, ranks * count, options.share, options.latency),
+          .memory = options.memory.value_or(ranks * options.share.memory),
+          .objective = options.objective};
 }
 
 }  // namespace
 
 Schedule choose(int ranks, int microbatches, const Costs& costs, std::optional<double> memory,
                 Objective objective) {
-  check_sizes("choose", ranks, static_cast<std::int64_t>(costs.stages.size()), microbatches);
+  check_sizes("choose", ranks, std::ssize(costs.stages), microbatches);
   check_costs("choose", costs);
-  const double limit = memory.value_or(default_memory(ranks, costs));
-  if (auto named = best_named(ranks, microbatches, costs, limit, objective)) {
-    return std::move(*named);
+  const Problem problem{ranks, microbatches, costs, memory.value_or(default_memory(ranks, costs)),
+                        objective};
+  check_memory("choose", problem);
+  return to_schedule(solve(problem, kQuickEffort));
+}
+
+Schedule search(int ranks, int microbatches, const SearchOptions& options) {
+  const int fewest = options.stages_per_rank.value_or(1);
+  check_even_sizes("search", ranks, fewest, microbatches);
+  check_costs("search", {.stages = {options.share}, .latency = options.latency});
+  check_memory("search", even_problem(ranks, microbatches, options, fewest));
+  const int most = options.stages_per_rank.value_or(
+      std::min(kMostSearchedStagesPerRank, most_stages_per_rank(ranks, microbatches)));
+  std::vector<std::pair<double, int>> bounds;
+  for (int count = fewest; count <= most; ++count) {
+    bounds.emplace_back(least_length(even_problem(ranks, microbatches, options, count)), count);
   }
-  return best_greedy(ranks, microbatches, costs, limit, objective);
+  std::ranges::sort(bounds);
+  Entry best;
+  for (const auto& [least, count] : bounds) {
+    const auto wins = [&, stages = ranks * count](const Score& score) {
+      const bool fewer = std::cmp_less(stages, best.draft.placement.size());
+      return fewer ? !best.draft.score.beats(score) : score.beats(best.draft.score);
+    };
+    if (wins({.length = least})) {
+      Entry entry = solve(even_problem(ranks, microbatches, options, count), kFullEffort,
+                          best.draft.score.length);
+      if (wins(entry.draft.score)) {
+        best = std::move(entry);
+      }
+    }
+  }
+  return to_schedule(std::move(best));
 }
 
 }  // namespace headrace::schedule

@@ -9,11 +9,33 @@
 
 namespace headrace::schedule {
 
-/// A schedule of `costs.stages.size()` stages, any count from `ranks` up, whose peak is within
-/// `memory` (default: what 1F1B needs, which always works). It is the fastest named schedule that
-/// fits, a zero-bubble one on ties, or else one called "greedy" that is built for these costs.
+/// Searches the placements and orders of `costs.stages.size()` stages, any count from `ranks` up,
+/// for the shortest whose peak is within `memory` (default: what 1F1B needs, which always works).
+///
+/// The result is never slower than a named schedule of that many stages that fits. It is that
+/// schedule, a zero-bubble one on ties, unless the search finds a faster one, which is named
+/// "auto". Each stage's passes take the micro-batches in order. The effort is counted, not timed,
+/// so the same arguments always give the same schedule.
+///
 /// Throws `ArgumentError` with the least memory that would work if nothing fits.
 Schedule choose(int ranks, int microbatches, const Costs& costs,
                 std::optional<double> memory = std::nullopt, Objective objective = Objective::step);
+
+inline constexpr int kMostSearchedStagesPerRank = 4;
+
+struct SearchOptions {
+  /// One micro-batch through one rank's whole share of the model.
+  StageCost share = {};
+  double latency = 0;
+  /// By default what 1F1B needs.
+  std::optional<double> memory = std::nullopt;
+  Objective objective = Objective::step;
+  /// By default the best from 1 to `kMostSearchedStagesPerRank`, and the fewest on ties.
+  std::optional<int> stages_per_rank = std::nullopt;
+};
+
+/// As `choose`, with more effort, for a model that can be cut into any number of even stages. To
+/// time the result, use `even_costs(ranks, result.stages(), options.share, options.latency)`.
+Schedule search(int ranks, int microbatches, const SearchOptions& options = {});
 
 }  // namespace headrace::schedule

@@ -1,6 +1,7 @@
 // Looks up, spreads and checks costs.
 #include "headrace/schedule/costs.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "headrace/base/error.h"
@@ -30,32 +31,6 @@ void check_stage_cost(std::string_view call, size_t stage, const StageCost& cost
 
 }  // namespace
 
-double StageCost::time(Pass pass) const {
-  switch (pass) {
-    case Pass::forward:
-      return forward;
-    case Pass::input_gradient:
-      return input_gradient;
-    case Pass::weight_gradient:
-      return weight_gradient;
-    default:
-      return input_gradient + weight_gradient;
-  }
-}
-
-double StageCost::memory_change(Pass pass) const {
-  switch (pass) {
-    case Pass::forward:
-      return memory;
-    case Pass::input_gradient:
-      return -memory * (1 - kept_for_w);
-    case Pass::weight_gradient:
-      return -memory * kept_for_w;
-    default:
-      return -memory;
-  }
-}
-
 Costs even_costs(int ranks, int stages, const StageCost& share, double latency) {
   check_sizes("even_costs", ranks, stages, 1);
   const double part = static_cast<double>(ranks) / stages;
@@ -76,10 +51,25 @@ void check_costs(std::string_view call, const Costs& costs) {
   if (!is_cost(costs.latency)) {
     fail<ArgumentError>(call, ": latency is ", costs.latency, kCostRule);
   }
+  check_skips(call, costs.skips, static_cast<int>(costs.stages.size()));
+  for (const auto& [from, to, latency] : costs.skips) {
+    if (latency && !is_cost(*latency)) {
+      fail<ArgumentError>(call, ": the latency of the skip from stage ", from, " to stage ", to,
+                          " is ", *latency, kCostRule);
+    }
+  }
 }
 
 bool is_cost(double value) { return value >= 0 && value <= 1e100; }
 
-bool within(double amount, double limit) { return amount <= limit * (1 + 1e-9); }
+double peak_memory_of(const std::vector<Action>& row, const Costs& costs) {
+  double held = 0;
+  double peak = 0;
+  for (const Action& action : row) {
+    held += costs.stages[action.stage].memory_change(action.pass);
+    peak = std::max(peak, held);
+  }
+  return peak;
+}
 
 }  // namespace headrace::schedule

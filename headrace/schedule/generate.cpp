@@ -1,70 +1,45 @@
-// The table of named schedules. A family is a placement and a rule for the order.
+// The table of named schedules. A family is a building block with its parameters.
 #include "headrace/schedule/generate.h"
 
 #include <algorithm>
 #include <array>
-#include <cstdint>
 #include <string>
+#include <variant>
 
 #include "headrace/base/error.h"
-#include "headrace/schedule/greedy.h"
-#include "headrace/schedule/pattern.h"
-#include "headrace/schedule/placement.h"
+#include "headrace/schedule/looped.h"
 #include "headrace/schedule/sizes.h"
+#include "headrace/schedule/vee.h"
 
 namespace headrace {
 namespace schedule {
 namespace {
 
-constexpr Sweep kForwardSweep{.pass = Pass::forward, .start = 0, .stride = 1};
-
-/// Leaves the last stage `delay` ticks after the forward sweep reaches it.
-Sweep returning_sweep(Pass pass, const Placement& placement, int delay) {
-  const int last = static_cast<int>(placement.size()) - 1;
-  return {.pass = pass, .start = (2 * last) + delay, .stride = -1};
-}
-
-Rows gpipe_rows(const Placement& placement, int microbatches) {
-  const Sweep backward = returning_sweep(Pass::backward, placement, microbatches);
-  return repeat({.sweeps = {kForwardSweep, backward}, .period = 1}, placement, microbatches);
-}
-
-Rows one_f_one_b_rows(const Placement& placement, int microbatches) {
-  const Sweep backward = returning_sweep(Pass::backward, placement, 1);
-  return repeat({.sweeps = {kForwardSweep, backward}, .period = 2}, placement, microbatches);
-}
-
-/// 1F1B, but the W's set out only when I has reached the first stage, and so fill the cool-down.
-Rows zb_h1_rows(const Placement& placement, int microbatches) {
-  const Sweep input = returning_sweep(Pass::input_gradient, placement, 1);
-  const Sweep weight{.pass = Pass::weight_gradient, .start = input.start, .stride = 1};
-  return repeat({.sweeps = {kForwardSweep, input, weight}, .period = 2}, placement, microbatches);
-}
-
-/// Planned as if W freed everything, so that it is within 1F1B's memory whatever I frees.
-Rows zb_v_rows(const Placement& placement, int microbatches) {
-  const int ranks = std::ranges::max(placement) + 1;
-  const Costs costs = even_costs(ranks, static_cast<int>(placement.size()), {.kept_for_w = 1});
-  return greedy_rows(placement, microbatches, costs, ranks, Fallback::weight_gradient);
-}
-
 struct Family {
   std::string_view name;
-  int stages_per_rank;
-  Placement (*place)(int ranks, int stages);
-  Rows (*order)(const Placement& placement, int microbatches);
+  std::variant<Loop, Vee> block;
+  int stages_per_rank = 1;
+  /// Whether `stages_per_rank` is only a default.
+  bool adjustable = false;
+
+  [[nodiscard]] bool allows(int count) const {
+    return adjustable ? count >= 1 : count == stages_per_rank;
+  }
 };
 
 constexpr std::array kFamilies{
-    Family{.name = "gpipe", .stages_per_rank = 1, .place = looped_placement, .order = gpipe_rows},
-    Family{
-        .name = "1f1b",
-        .stages_per_rank = 1,
-        .place = looped_placement,
-        .order = one_f_one_b_rows,
-    },
-    Family{.name = "zb-h1", .stages_per_rank = 1, .place = looped_placement, .order = zb_h1_rows},
-    Family{.name = "zb-v", .stages_per_rank = 2, .place = zigzag_placement, .order = zb_v_rows},
+    Family{"gpipe", Loop{.rounds = Rounds::single}},
+    Family{"1f1b", Loop{.lead = 1}},
+    Family{"interleaved", Loop{.lead = 2}, 2, true},
+    Family{"looped-bfs", Loop{.rounds = Rounds::single}, 2, true},
+    Family{"zb-h1", Loop{.lead = 1, .lag = 1}},
+    Family{"zb-h2", Loop{.lead = 2, .lag = 2}},
+    Family{"interleaved-zb", Loop{.lead = 1, .lag = 1}, 2, true},
+    Family{"zb-v", Vee{.down = 4, .up = 2, .turns = Turns{3, 1, 3}, .cool_down = CoolDown::late},
+           2},
+    Family{"v-half", Vee{.down = 2, .up = 1}, 2},
+    Family{"v-min", Vee{.down = 1, .up = 1}, 2},
+    Family{"dualpipe-v", Vee{.down = 4, .up = 2, .turns = Turns{3, 4, 3}, .paired = true}, 2},
 };
 
 const Family& find_family(std::string_view call, std::string_view name) {
@@ -81,6 +56,17 @@ const Family& find_family(std::string_view call, std::string_view name) {
                       ", or \"auto\".");
 }
 
+void check_allowed(const Family& family, int count) {
+  if (family.allows(count)) {
+    return;
+  }
+  std::vector<std::string_view> others = names();
+  std::erase_if(others, [&](auto name) { return !allows_stages_per_rank(name, count); });
+  fail<ArgumentError>("make_schedule: ", family.name, " has ",
+                      counted(family.stages_per_rank, "stage"), " per rank, not ", count,
+                      ". Leave the number out, or choose from ", join(others), ".");
+}
+
 }  // namespace
 
 std::vector<std::string_view> names() {
@@ -93,13 +79,27 @@ int stages_per_rank(std::string_view name) {
   return find_family("stages_per_rank", name).stages_per_rank;
 }
 
+bool allows_stages_per_rank(std::string_view name, int count) {
+  return find_family("allows_stages_per_rank", name).allows(count);
+}
+
+Rows named_rows(std::string_view name, int ranks, int microbatches,
+                std::optional<int> stages_per_rank) {
+  const Family& family = find_family("make_schedule", name);
+  const int count = stages_per_rank.value_or(family.stages_per_rank);
+  check_even_sizes("make_schedule", ranks, count, microbatches);
+  check_allowed(family, count);
+  if (const auto* loop = std::get_if<Loop>(&family.block)) {
+    return looped_rows(*loop, ranks, count, microbatches);
+  }
+  return vee_rows(std::get<Vee>(family.block), ranks, microbatches);
+}
+
 }  // namespace schedule
 
-Schedule make_schedule(std::string_view name, int ranks, int microbatches) {
-  const auto& family = schedule::find_family("make_schedule", name);
-  const std::int64_t stages = std::int64_t{ranks} * family.stages_per_rank;
-  schedule::check_sizes("make_schedule", ranks, stages, microbatches);
-  return Schedule(family.order(family.place(ranks, static_cast<int>(stages)), microbatches),
+Schedule make_schedule(std::string_view name, int ranks, int microbatches,
+                       std::optional<int> stages_per_rank) {
+  return Schedule(schedule::named_rows(name, ranks, microbatches, stages_per_rank),
                   std::string(name));
 }
 

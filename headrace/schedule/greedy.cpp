@@ -2,204 +2,270 @@
 #include "headrace/schedule/greedy.h"
 
 #include <algorithm>
-#include <functional>
+#include <bit>
+#include <deque>
+#include <limits>
 #include <optional>
-#include <queue>
-#include <tuple>
+#include <span>
 #include <utility>
 #include <vector>
+
+#include "headrace/schedule/ledger.h"
 
 namespace headrace::schedule {
 namespace {
 
-/// Counts a rank's memory, with room for one micro-batch always set aside in every stage. The
-/// oldest micro-batch in flight can therefore always advance, which rules out deadlock.
-class MemoryLedger {
+constexpr double kNever = std::numeric_limits<double>::infinity();
+
+/// Each rank's next turn, in a tournament tree that keeps the earliest at its root.
+class Turntable {
  public:
-  MemoryLedger(const Placement& placement, const Costs& costs)
-      : costs_(&costs), held_(placement.size()), claimed_(std::ranges::max(placement) + 1) {
-    for (size_t stage = 0; stage < placement.size(); ++stage) {
-      claimed_[placement[stage]] += costs.stages[stage].memory;
+  explicit Turntable(size_t ranks) : leaves_(std::bit_ceil(ranks)), tree_(2 * leaves_) {}
+
+  [[nodiscard]] int next_rank() const { return tree_[1].rank; }
+  [[nodiscard]] double next_time() const { return tree_[1].time; }
+  [[nodiscard]] double time_of(int rank) const { return tree_[leaves_ + rank].time; }
+
+  void set(int rank, double time) {
+    size_t node = leaves_ + rank;
+    tree_[node] = {time, rank};
+    for (node /= 2; node > 0; node /= 2) {
+      tree_[node] = tree_[2 * node + (tree_[2 * node + 1].time < tree_[2 * node].time ? 1 : 0)];
     }
-  }
-
-  [[nodiscard]] double largest_claim() const { return std::ranges::max(claimed_); }
-
-  [[nodiscard]] bool admits(int rank, const Action& action, double limit) const {
-    return held_[action.stage].passes == 0 || within(claimed_[rank] + growth(action), limit);
-  }
-
-  void record(int rank, const Action& action) {
-    claimed_[rank] += growth(action);
-    held_[action.stage].memory += costs_->stages[action.stage].memory_change(action.pass);
-    held_[action.stage].passes += action.pass == Pass::forward ? 2 : -1;
   }
 
  private:
-  struct Held {
-    double memory = 0;
-    /// The I's and W's still owed: exactly 0 when the stage is empty, unlike a rounded sum.
-    int passes = 0;
+  struct Turn {
+    double time = kNever;
+    int rank = 0;
   };
 
-  [[nodiscard]] double growth(const Action& action) const {
-    const StageCost& cost = costs_->stages[action.stage];
-    const double before = held_[action.stage].memory;
-    const double after = before + cost.memory_change(action.pass);
-    return std::max(after, cost.memory) - std::max(before, cost.memory);
-  }
-
-  const Costs* costs_;
-  std::vector<Held> held_;
-  std::vector<double> claimed_;
+  size_t leaves_;
+  std::vector<Turn> tree_;
 };
 
-/// Orders the ready actions of one pass: the oldest micro-batch first, as it is furthest along.
-struct LessUrgent {
-  static std::pair<int, int> urgency(const Action& action) {
-    return {-action.microbatch, action.stage};
-  }
-  bool operator()(const Action& a, const Action& b) const { return urgency(a) < urgency(b); }
+/// An action whose senders have started, so that its arrival is known.
+struct Offer {
+  Action action;
+  double arrival = 0;
+  /// The lower, the more urgent.
+  double key = 0;
 };
-
-using ReadyQueue = std::priority_queue<Action, std::vector<Action>, LessUrgent>;
 
 struct GreedyRank {
-  ReadyQueue forwards;
-  ReadyQueue input_gradients;
-  ReadyQueue weight_gradients;
-  int forwards_left = 0;
-  /// Whether a turn of this rank is among the events.
-  bool has_turn = false;
-
-  void offer(const Action& action) {
-    if (action.pass == Pass::forward) {
-      forwards.push(action);
-    } else {
-      (action.pass == Pass::input_gradient ? input_gradients : weight_gradients).push(action);
-    }
-  }
-};
-
-/// An action becomes ready on `rank` or, with none, the rank has its turn to start one.
-struct GreedyEvent {
-  double time = 0;
-  int rank = 0;
-  std::optional<Action> ready = std::nullopt;
-
-  /// A turn sees everything that arrives at the same time.
-  [[nodiscard]] auto key() const { return std::tuple(time, !ready.has_value(), rank); }
-  bool operator>(const GreedyEvent& other) const { return key() > other.key(); }
+  Ledger ledger;
+  /// The next F or I of each lane that has one.
+  std::vector<Offer> offers = {};
+  /// The W's that can run, oldest first.
+  std::deque<Action> weights = {};
+  /// What the rank must run before it may choose.
+  std::span<const Action> script = {};
+  double free = 0;
+  /// The rank's length if it never idles again.
+  double length = 0;
 };
 
 class ListScheduler {
  public:
-  ListScheduler(const Placement& placement, int microbatches, const Costs& costs, double memory,
-                Fallback fallback)
-      : placement_(&placement),
-        costs_(&costs),
-        microbatches_(microbatches),
-        memory_(memory),
-        fallback_(fallback),
-        ledger_(placement, costs),
-        ranks_(std::ranges::max(placement) + 1),
-        rows_(ranks_.size()) {
-    for (const int rank : placement) {
-      ranks_[rank].forwards_left += microbatches;
+  ListScheduler(const Problem& problem, const Placement& placement, const Policy& policy)
+      : problem_(&problem),
+        policy_(policy),
+        rules_(stage_rules(problem, placement, policy)),
+        draft_{.placement = placement, .rows = Rows(problem.ranks), .score = {}},
+        timer_(placement, problem.microbatches, problem.costs),
+        turns_(problem.ranks),
+        lanes_(placement.size() * kLanesPerStage) {
+    const std::vector<double> loads = rank_loads(placement, problem.costs);
+    for (std::vector<int>& stages : stages_by_rank(placement)) {
+      const size_t forwards = stages.size() * problem.microbatches;
+      draft_.rows[ranks_.size()].reserve(kLanesPerStage * forwards);
+      ranks_.push_back({.ledger = Ledger(std::move(stages), problem.costs, problem.memory),
+                        .length = loads[ranks_.size()] * problem.microbatches});
+      longest_ = std::max(longest_, ranks_.back().length);
     }
   }
 
-  Rows run() && {
-    events_.push({.rank = placement_->front(), .ready = Action{}});
-    while (!events_.empty()) {
-      const GreedyEvent event = events_.top();
-      events_.pop();
-      if (event.ready) {
-        ranks_[event.rank].offer(*event.ready);
-        give_turn(event.rank, event.time);
+  /// `rows` have no B, and outlive the run.
+  void follow(const Rows& rows) {
+    for (size_t rank = 0; rank < rows.size(); ++rank) {
+      const Action entry{rows[rank].front().stage, Pass::forward, problem_->microbatches - 1};
+      ranks_[rank].script = {rows[rank].begin(), std::ranges::find(rows[rank], entry) + 1};
+    }
+    for (StageRule& rule : rules_) {
+      rule.window = problem_->microbatches;
+    }
+  }
+
+  Draft run() && {
+    offer(0, Pass::forward);
+    while (turns_.next_time() < kNever) {
+      const int rank = turns_.next_rank();
+      if (ranks_[rank].script.empty()) {
+        take_turn(rank, turns_.next_time());
       } else {
-        take_turn(event.rank, event.time);
+        take_scripted_turn(rank);
       }
     }
-    return std::move(rows_);
+    if (started(0, Pass::weight_gradient) < problem_->microbatches) {
+      return {};
+    }
+    draft_.score = score_of(draft_.rows, timer_, problem_->objective);
+    return std::move(draft_);
   }
 
  private:
-  void give_turn(int rank, double time) {
-    if (!std::exchange(ranks_[rank].has_turn, true)) {
-      events_.push({.time = time, .rank = rank});
-    }
+  struct Lane {
+    int started = 0;
+    bool offered = false;
+  };
+
+  [[nodiscard]] int started(int stage, Pass pass) const {
+    return lanes_[lane_of({stage, pass})].started;
   }
 
-  void take_turn(int rank, double time) {
-    ranks_[rank].has_turn = false;
-    ReadyQueue& queue = best_queue(rank);
-    if (queue.empty()) {
+  /// How many of a lane's actions have what they need under way.
+  [[nodiscard]] int enabled(int stage, Pass pass) const {
+    if (pass == Pass::forward) {
+      return std::min(stage == 0 ? problem_->microbatches : started(stage - 1, pass),
+                      std::max(rules_[stage].opening,
+                               started(stage, Pass::input_gradient) + rules_[stage].window));
+    }
+    const bool last = std::cmp_equal(stage + 1, rules_.size());
+    return last ? started(stage, Pass::forward) : started(stage + 1, pass);
+  }
+
+  void offer(int stage, Pass pass) {
+    Lane& lane = lanes_[lane_of({stage, pass})];
+    if (lane.offered || lane.started >= enabled(stage, pass)) {
       return;
     }
-    const Action action = queue.top();
-    queue.pop();
-    rows_[rank].push_back(action);
-    ledger_.record(rank, action);
-    ranks_[rank].forwards_left -= action.pass == Pass::forward ? 1 : 0;
-    const double end = time + costs_->stages[action.stage].time(action.pass);
-    release_successors(rank, action, end);
-    give_turn(rank, end);
+    lane.offered = true;
+    const Action action{stage, pass, lane.started};
+    const StageRule& rule = rules_[stage];
+    const double phase = pass == Pass::forward ? rule.forward_phase : rule.input_phase;
+    const double arrival = timer_.arrival(action);
+    const int rank = draft_.placement[stage];
+    ranks_[rank].offers.push_back({action, arrival, action.microbatch + phase});
+    if (const double turn = std::max(arrival, ranks_[rank].free); turn < turns_.time_of(rank)) {
+      turns_.set(rank, turn);
+    }
   }
 
-  /// Empty only if the rank has to wait.
-  ReadyQueue& best_queue(int rank) {
+  /// The offer itself, a W in its place if it needs the room, or nothing.
+  [[nodiscard]] std::optional<Offer> answer(const GreedyRank& state, const Offer& offer) const {
+    if (offer.action.pass != Pass::forward) {
+      return offer;
+    }
+    if (!state.ledger.spares_the_lead(offer.action)) {
+      return std::nullopt;
+    }
+    return state.ledger.has_room(offer.action) ? offer
+                                               : weight(state, offer.key + policy_.reluctance);
+  }
+
+  static std::optional<Offer> weight(const GreedyRank& state, double key) {
+    if (state.weights.empty()) {
+      return std::nullopt;
+    }
+    return Offer{.action = state.weights.front(), .key = key};
+  }
+
+  /// How long a rank would rather wait for something more urgent than start `action`.
+  [[nodiscard]] double patience(const GreedyRank& state, const Action& action) const {
+    constexpr double kRounding = 1e-6;
+    const double duration = timer_.duration(action);
+    const double own =
+        action.pass == Pass::weight_gradient ? policy_.weight_patience : policy_.patience;
+    return std::max(std::max(own, kRounding) * duration,
+                    std::min(policy_.spare_patience * duration, longest_ - state.length));
+  }
+
+  void take_scripted_turn(int rank) {
+    std::span<const Action>& script = ranks_[rank].script;
+    const Action action = script.front();
+    if (action.pass == Pass::weight_gradient || lanes_[lane_of(action)].offered) {
+      script = script.subspan(1);
+      start(rank, action);
+    } else {
+      turns_.set(rank, kNever);
+    }
+  }
+
+  void take_turn(int rank, double now) {
+    const GreedyRank& state = ranks_[rank];
+    std::optional<Offer> best = weight(state, kNever);
+    for (const Offer& offer : state.offers) {
+      const auto candidate = answer(state, offer);
+      if (candidate && candidate->arrival <= now && (!best || candidate->key < best->key)) {
+        best = candidate;
+      }
+    }
+    double next = kNever;
+    for (const Offer& offer : state.offers) {
+      if (offer.arrival > now && (!best || offer.key < best->key)) {
+        const auto candidate = answer(state, offer);
+        next = candidate && candidate->arrival > now ? std::min(next, offer.arrival) : next;
+      }
+    }
+    if (best && next - state.free >= patience(state, best->action)) {
+      start(rank, best->action);
+    } else {
+      turns_.set(rank, next);
+    }
+  }
+
+  void start(int rank, const Action& action) {
     GreedyRank& state = ranks_[rank];
-    if (!state.forwards.empty() && ledger_.admits(rank, state.forwards.top(), memory_)) {
-      return state.forwards;
+    const double end = timer_.run(action, state.free);
+    if (problem_->objective == Objective::step || !draft_.rows[rank].empty()) {
+      state.length += timer_.start(action) - state.free;
+      longest_ = std::max(longest_, state.length);
     }
-    const bool make_room = fallback_ == Fallback::weight_gradient && state.forwards_left > 0 &&
-                           !state.weight_gradients.empty();
-    return make_room || state.input_gradients.empty() ? state.weight_gradients
-                                                      : state.input_gradients;
-  }
-
-  /// The rank is busy until `end`, so what follows on the same stage needs no event.
-  void release_successors(int rank, const Action& action, double end) {
-    const auto [stage, pass, microbatch] = action;
-    const int stages = static_cast<int>(placement_->size());
-    GreedyRank& state = ranks_[rank];
-    if (pass == Pass::forward && stage == 0 && microbatch + 1 < microbatches_) {
-      state.offer({.stage = 0, .pass = Pass::forward, .microbatch = microbatch + 1});
-    }
-    if (pass == Pass::forward && stage == stages - 1) {
-      state.offer({.stage = stage, .pass = Pass::input_gradient, .microbatch = microbatch});
-    }
-    if (pass == Pass::input_gradient) {
-      state.offer({.stage = stage, .pass = Pass::weight_gradient, .microbatch = microbatch});
-    }
-    if (const auto receiver = receiver_of(action, stages)) {
-      const int peer = (*placement_)[receiver->stage];
-      const double arrival = end + (peer == rank ? 0 : costs_->latency);
-      events_.push({.time = arrival, .rank = peer, .ready = receiver});
+    state.free = end;
+    state.ledger.record(action);
+    draft_.rows[rank].push_back(action);
+    lanes_[lane_of(action)] = {.started = action.microbatch + 1};
+    turns_.set(rank, end);
+    if (action.pass == Pass::weight_gradient) {
+      state.weights.erase(std::ranges::find(state.weights, action));
+    } else {
+      std::erase_if(state.offers, [&](const Offer& offer) { return offer.action == action; });
+      offer_successors(state, action);
     }
   }
 
-  const Placement* placement_;
-  const Costs* costs_;
-  int microbatches_;
-  double memory_;
-  Fallback fallback_;
-  MemoryLedger ledger_;
+  void offer_successors(GreedyRank& state, const Action& action) {
+    offer(action.stage, Pass::forward);
+    offer(action.stage, Pass::input_gradient);
+    if (const auto receiver = receiver_of(action, static_cast<int>(rules_.size()))) {
+      offer(receiver->stage, receiver->pass);
+    }
+    if (action.pass == Pass::input_gradient) {
+      state.weights.push_back(with_pass(action, Pass::weight_gradient));
+    }
+  }
+
+  const Problem* problem_;
+  Policy policy_;
+  std::vector<StageRule> rules_;
+  Draft draft_;
+  Timer timer_;
+  Turntable turns_;
+  std::vector<Lane> lanes_;
   std::vector<GreedyRank> ranks_;
-  Rows rows_;
-  std::priority_queue<GreedyEvent, std::vector<GreedyEvent>, std::greater<>> events_;
+  double longest_ = 0;
 };
 
 }  // namespace
 
-double least_memory(const Placement& placement, const Costs& costs) {
-  return MemoryLedger(placement, costs).largest_claim();
+Draft greedy_draft(const Problem& problem, const Placement& placement, const Policy& policy) {
+  return ListScheduler(problem, placement, policy).run();
 }
 
-Rows greedy_rows(const Placement& placement, int microbatches, const Costs& costs, double memory,
-                 Fallback fallback) {
-  return ListScheduler(placement, microbatches, costs, memory, fallback).run();
+Draft greedy_ending(const Problem& problem, const Draft& model, const Policy& policy) {
+  ListScheduler scheduler(problem, model.placement, policy);
+  scheduler.follow(model.rows);
+  return std::move(scheduler).run();
 }
 
 }  // namespace headrace::schedule

@@ -1,23 +1,18 @@
-// Builds a schedule by playing the step forward and giving each free rank its best ready action.
+// Builds a schedule by playing the step forward and giving each free rank its most urgent action.
 #pragma once
 
-#include <cstdint>
-
-#include "headrace/schedule/costs.h"
 #include "headrace/schedule/placement.h"
-#include "headrace/schedule/walk.h"
+#include "headrace/schedule/policy.h"
+#include "headrace/schedule/problem.h"
 
 namespace headrace::schedule {
 
-/// What a rank does when it cannot run an F. Once its F's are over, I always comes before W.
-enum class Fallback : std::uint8_t { weight_gradient, input_gradient };
+/// Rows of F, I and W. The problem's memory must be at least the placement's `least_memory`.
+Draft greedy_draft(const Problem& problem, const Placement& placement, const Policy& policy);
 
-/// The largest memory that a rank needs to hold one micro-batch in each of its stages.
-double least_memory(const Placement& placement, const Costs& costs);
-
-/// Rows of F, I and W, with each stage's micro-batches in order. They never deadlock, and their
-/// peak is within `memory` if that is at least `least_memory`.
-Rows greedy_rows(const Placement& placement, int microbatches, const Costs& costs, double memory,
-                 Fallback fallback);
+/// `model` has no B. Each rank keeps its order until the last micro-batch has entered it, and
+/// `policy` then orders its cool-down. Scored as infinitely long if the ranks come to block each
+/// other.
+Draft greedy_ending(const Problem& problem, const Draft& model, const Policy& policy);
 
 }  // namespace headrace::schedule

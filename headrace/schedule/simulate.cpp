@@ -5,43 +5,28 @@
 #include <utility>
 
 #include "headrace/base/error.h"
-#include "headrace/schedule/walk.h"
+#include "headrace/schedule/timer.h"
 
 namespace headrace::schedule {
 namespace {
 
 std::vector<RankTimeline> time_actions(const Schedule& schedule, const Costs& costs) {
   std::vector<RankTimeline> ranks(schedule.ranks());
-  ActionTable<double> arrival(schedule.stages(), schedule.microbatches());
-  walk(schedule.rows(), schedule.placement(), schedule.microbatches(),
-       [&](int rank, const Action& action) {
-         auto& intervals = ranks[rank].intervals;
-         const double start =
-             std::max(arrival[action], intervals.empty() ? 0 : intervals.back().end);
-         const double end = start + costs.stages[action.stage].time(action.pass);
-         intervals.push_back({.start = start, .end = end});
-         if (const auto receiver = receiver_of(action, schedule.stages())) {
-           const bool local = schedule.rank_of(receiver->stage) == rank;
-           arrival[*receiver] = end + (local ? 0 : costs.latency);
-         }
-       });
-  return ranks;
-}
-
-double peak_memory_of(const std::vector<Action>& row, const Costs& costs) {
-  double held = 0;
-  double peak = 0;
-  for (const Action& action : row) {
-    held += costs.stages[action.stage].memory_change(action.pass);
-    peak = std::max(peak, held);
+  Timer timer(schedule.placement(), schedule.microbatches(), costs);
+  timer.run(schedule.rows());
+  for (int rank = 0; rank < schedule.ranks(); ++rank) {
+    ranks[rank].intervals.reserve(schedule.actions(rank).size());
+    for (const Action& action : schedule.actions(rank)) {
+      ranks[rank].intervals.push_back({.start = timer.start(action), .end = timer.end(action)});
+    }
   }
-  return peak;
+  return ranks;
 }
 
 double mean_work(const Schedule& schedule, const Costs& costs) {
   double microbatch = 0;
   for (const StageCost& stage : costs.stages) {
-    microbatch += stage.time(Pass::forward) + stage.time(Pass::backward);
+    microbatch += stage.total_time();
   }
   return microbatch * schedule.microbatches() / schedule.ranks();
 }

@@ -39,8 +39,9 @@ struct Timeline {
   [[nodiscard]] double bubble(Objective objective = Objective::step) const;
 };
 
-/// Starts each action as soon as its rank is free and its input has arrived. A B sends its
-/// gradient when all of it is done. `costs` must have one entry per stage.
+/// Starts each action as soon as its rank is free and its inputs have arrived, those along
+/// `costs.skips` too. A B sends its gradient when all of it is done. `costs` must have one entry
+/// per stage.
 Timeline simulate(const Schedule& schedule, const Costs& costs);
 
 }  // namespace headrace::schedule

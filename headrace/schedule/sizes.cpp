@@ -1,6 +1,8 @@
 // Checks the sizes of a schedule before anything is allocated for it.
 #include "headrace/schedule/sizes.h"
 
+#include <algorithm>
+
 #include "headrace/base/error.h"
 
 namespace headrace::schedule {
@@ -25,6 +27,17 @@ void check_sizes(std::string_view call, int ranks, std::int64_t stages, std::int
                         " micro-batches is over the limit of ", kMaxForwards, ". Use at most ",
                         kMaxForwards / stages, " micro-batches.");
   }
+}
+
+void check_even_sizes(std::string_view call, int ranks, int stages_per_rank, int microbatches) {
+  if (stages_per_rank < 1) {
+    fail<ArgumentError>(call, ": stages per rank is ", stages_per_rank, " but must be at least 1.");
+  }
+  check_sizes(call, ranks, std::int64_t{ranks} * stages_per_rank, microbatches);
+}
+
+int most_stages_per_rank(int ranks, int microbatches) {
+  return static_cast<int>(std::min(kMaxStages, kMaxForwards / microbatches) / ranks);
 }
 
 }  // namespace headrace::schedule

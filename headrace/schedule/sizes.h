@@ -14,4 +14,10 @@ inline constexpr std::int64_t kMaxForwards = 4'194'304;
 /// stage and are within the limits.
 void check_sizes(std::string_view call, int ranks, std::int64_t stages, std::int64_t microbatches);
 
+/// The same for `stages_per_rank` stages on each rank.
+void check_even_sizes(std::string_view call, int ranks, int stages_per_rank, int microbatches);
+
+/// The most that the limits allow, for positive sizes.
+int most_stages_per_rank(int ranks, int microbatches);
+
 }  // namespace headrace::schedule

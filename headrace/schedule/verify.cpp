@@ -17,11 +17,6 @@ constexpr int kUnplaced = -1;
 constexpr std::string_view kWorkRule =
     "Each stage runs each micro-batch once: F, then either B, or I and W.";
 
-Action with_pass(Action action, Pass pass) {
-  action.pass = pass;
-  return action;
-}
-
 /// The sizes that the largest numbers imply, with no stage placed yet.
 Shape measure_rows(const Rows& rows) {
   std::int64_t stages = 0;
@@ -128,24 +123,34 @@ void check_complete(const Shape& shape, const Census& census) {
   }
 }
 
-/// The action of the same stage whose saved values `action` reads.
-std::optional<Action> saver_of(const Action& action) {
-  if (action.pass == Pass::forward) {
-    return std::nullopt;
+/// Only actions of one rank have an order of their own.
+void check_follows(const Action& action, const Action& needed, const Placement& placement,
+                   const Census& census, std::string_view why = "") {
+  const int rank = placement[action.stage];
+  if (placement[needed.stage] == rank && census.position(needed) > census.position(action)) {
+    fail<ArgumentError>("Schedule: rank ", rank, " runs ", census.spelled(action), " before ",
+                        census.spelled(needed), ", which it needs", why, ". Move ",
+                        census.spelled(action), " later.");
   }
-  return with_pass(action,
-                   action.pass == Pass::weight_gradient ? Pass::input_gradient : Pass::forward);
 }
 
 void check_order(const Action& action, const Placement& placement, const Census& census) {
-  const int rank = placement[action.stage];
-  const int stages = static_cast<int>(placement.size());
-  for (const auto& needed : {saver_of(action), sender_of(action, stages)}) {
-    if (needed && placement[needed->stage] == rank &&
-        census.position(*needed) > census.position(action)) {
-      fail<ArgumentError>("Schedule: rank ", rank, " runs ", action, " before ",
-                          census.spelled(*needed), ", which it needs. Move ", action, " later.");
-    }
+  if (const auto saver = saver_of(action)) {
+    check_follows(action, *saver, placement, census);
+  }
+  if (const auto sender = sender_of(action, static_cast<int>(placement.size()))) {
+    check_follows(action, *sender, placement, census);
+  }
+}
+
+void check_skip_order(const Skip& skip, const Shape& shape, const Census& census) {
+  const std::string why = concat(" for the skip from stage ", skip.from, " to stage ", skip.to);
+  for (int microbatch = 0; microbatch < shape.microbatches; ++microbatch) {
+    const Action from{skip.from, Pass::forward, microbatch};
+    const Action to{skip.to, Pass::forward, microbatch};
+    check_follows(to, from, shape.placement, census, why);
+    check_follows(with_pass(from, Pass::input_gradient), with_pass(to, Pass::input_gradient),
+                  shape.placement, census, why);
   }
 }
 
@@ -178,7 +183,7 @@ void check_progress(const Rows& rows, const Shape& shape, const Census& census) 
 
 }  // namespace
 
-Shape verify(const Rows& rows) {
+Shape verify(const Rows& rows, std::span<const Skip> skips) {
   Shape shape = measure_rows(rows);
   place_stages(rows, shape.placement);
   const Census census(rows, shape);
@@ -187,6 +192,10 @@ Shape verify(const Rows& rows) {
     for (const Action& action : row) {
       check_order(action, shape.placement, census);
     }
+  }
+  check_skips("Schedule", skips, static_cast<int>(shape.placement.size()));
+  for (const Skip& skip : skips) {
+    check_skip_order(skip, shape, census);
   }
   check_progress(rows, shape, census);
   return shape;

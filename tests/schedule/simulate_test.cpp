@@ -35,6 +35,17 @@ TEST(Simulate, InputGradientFreesAllButWhatIsKeptForW) {
   EXPECT_EQ(simulate(schedule, {.stages = {{.memory = 2, .kept_for_w = 0.25}}}).peak_memory, 3);
 }
 
+TEST(Simulate, ASlowSkipDelaysItsReceiverEachWay) {
+  const auto step = [](const Schedule& schedule, const Skip& skip) {
+    return simulate(schedule, {.stages = {{}, {}, {}}, .latency = 1, .skips = {skip}}).step;
+  };
+  const Schedule chain = make_schedule("1f1b", 3, 1);
+  EXPECT_EQ(step(chain, {.from = 0, .to = 2}), 13);
+  EXPECT_EQ(step(chain, {.from = 0, .to = 2, .latency = 10}), 26);
+  const Schedule folded(rows_from({"0F0 2F0 2B0 0B0", "1F0 1B0"}));
+  EXPECT_EQ(step(folded, {.from = 0, .to = 2, .latency = 10}), 13);
+}
+
 TEST(Simulate, FreeStagesHaveNoBubble) {
   EXPECT_EQ(simulate(make_schedule("1f1b", 2, 2), even_costs(2, 2, {0, 0, 0})).bubble(), 0);
 }
@@ -50,6 +61,12 @@ TEST(Simulate, RefusesUnusableCosts) {
             "simulate: the forward cost of stage 1 is -1 but must be from 0 to 1e100.");
   EXPECT_EQ(refusal(even_costs(2, 2, {.kept_for_w = 2})),
             "simulate: kept_for_w of stage 0 is 2 but must be from 0 to 1.");
+  EXPECT_EQ(refusal({.stages = {{}, {}}, .skips = {{0, 2}}}),
+            "simulate: a skip leads from stage 0 to stage 2, but it must lead to a later stage, "
+            "and the stages are 0 to 1.");
+  EXPECT_EQ(refusal({.stages = {{}, {}}, .skips = {{0, 1, -1}}}),
+            "simulate: the latency of the skip from stage 0 to stage 1 is -1 but must be from 0 to "
+            "1e100.");
   EXPECT_EQ(refusal(even_costs(2, 2, {}, NAN)),
             "simulate: latency is nan but must be from 0 to 1e100.");
 }

@@ -42,11 +42,14 @@ std::string refusal_of(Call call) {
   return "nothing was thrown";
 }
 
+/// A B counts as an I and a W.
 inline bool takes_microbatches_in_order(const Schedule& schedule) {
   std::map<std::pair<int, Pass>, int> next;
   for (const auto& row : schedule.rows()) {
     for (const auto& [stage, pass, microbatch] : row) {
-      if (microbatch != next[{stage, pass}]++) {
+      const bool both = pass == Pass::backward;
+      if (microbatch != next[{stage, both ? Pass::input_gradient : pass}]++ ||
+          (both && microbatch != next[{stage, Pass::weight_gradient}]++)) {
         return false;
       }
     }
@@ -58,12 +61,16 @@ inline int draw_between(std::mt19937& random, int low, int high) {
   return std::uniform_int_distribution(low, high)(random);
 }
 
-/// Uneven, with some zeros and with sums that round.
+/// Uneven, with some zeros, with sums that round and with a skip.
 inline Costs draw_costs(std::mt19937& random, int stages) {
   const auto tenths = [&](int most) { return draw_between(random, 0, most) / 10.0; };
   Costs costs{.latency = tenths(5)};
   for (int stage = 0; stage < stages; ++stage) {
     costs.stages.push_back({tenths(20), tenths(20), tenths(20), tenths(20), tenths(10)});
+  }
+  if (stages > 2) {
+    const int from = draw_between(random, 0, stages - 3);
+    costs.skips.push_back({from, draw_between(random, from + 2, stages - 1), tenths(40)});
   }
   return costs;
 }

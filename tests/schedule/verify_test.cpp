@@ -1,4 +1,6 @@
 // What `Schedule` accepts, and the words in which it refuses the rest.
+#include "headrace/schedule/verify.h"
+
 #include <limits>
 
 #include "headrace/schedule/generate.h"
@@ -58,6 +60,18 @@ TEST(Verify, NamesOnlyTheRanksInTheCycleOfADeadlock) {
   EXPECT_EQ(fault_in(rows_from({"0F0 0F1 0B0 0B1", "1F0 1B0 1F1 1B1", "2F0 2F1 2B0 2B1"})),
             "Schedule: deadlock: rank 1 waits at 1B0 for 2B0 from rank 2; rank 2 waits at 2F1 for "
             "1F1 from rank 1. Move one of the awaited actions ahead of its rank's wait.");
+}
+
+TEST(Verify, NamesTheSkipThatAnOrderBreaks) {
+  const auto fault = [](const char* row, const Skip& skip) {
+    return refusal_of([&] { verify(rows_from({row, "1F0 1B0"}), std::vector{skip}); });
+  };
+  EXPECT_EQ(fault("0F0 2F0 2B0 0B0", {0, 2}), "nothing was thrown");
+  EXPECT_EQ(fault("2F0 0F0 2B0 0B0", {0, 2}),
+            "Schedule: rank 0 runs 2F0 before 0F0, which it needs for the skip from stage 0 to "
+            "stage 2. Move 2F0 later.");
+  EXPECT_THAT(fault("0F0 2F0 0B0 2B0", {0, 2}), StartsWith("Schedule: rank 0 runs 0B0 before 2B0"));
+  EXPECT_THAT(fault("0F0 2F0 2B0 0B0", {2, 0}), StartsWith("Schedule: a skip leads from stage 2"));
 }
 
 TEST(Verify, RefusesEmptyRowsAndAbsurdNumbers) {
