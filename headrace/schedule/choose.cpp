@@ -73,7 +73,7 @@ std::vector<Placement> candidate_placements(int ranks, const Costs& costs) {
   std::vector<double> times;
   std::vector<double> memories;
   for (const StageCost& stage : costs.stages) {
-    times.push_back(stage.total_time());
+    times.push_back(stage.total_time() / 4);  // so that the sum of three costs is one too
     memories.push_back(stage.memory);
   }
   std::vector all{zigzag_placement(ranks, stages), looped_placement(ranks, stages),

@@ -6,6 +6,7 @@
 
 namespace headrace::schedule {
 
+// NOLINTNEXTLINE(bugprone-random-generator-seed): every process must draw the same numbers.
 class Dice {
  public:
   /// From 0 to `count` - 1.
@@ -17,7 +18,6 @@ class Dice {
   }
 
  private:
-  // NOLINTNEXTLINE(bugprone-random-generator-seed): every process must draw the same numbers.
   std::mt19937 engine_;
 };
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <utility>
 
 #include "headrace/schedule/bound.h"
@@ -54,7 +55,7 @@ struct Runner {
 
 void turn_a_knob(Policy& policy, Dice& dice) {
   const auto [value, most] = kKnobs.at(dice.below(kKnobs.size()));
-  const double reach = most / (1 << dice.below(4));
+  const double reach = std::ldexp(most, -dice.below(4));
   policy.*value = std::clamp(policy.*value + dice.between(-reach, reach), 0.0, most);
 }
 
@@ -122,7 +123,7 @@ class Race {
 
   void improve(Runner& runner) {
     Runner rival = runner;
-    const bool movable = !rival.model && std::cmp_greater(rival.placement.size(), problem_->ranks);
+    const bool movable = rival.model == nullptr && std::cmp_greater(rival.placement.size(), problem_->ranks);
     if (movable && dice_.below(4) == 0) {
       move_a_stage(rival.placement, dice_);
     }

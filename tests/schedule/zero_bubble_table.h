@@ -23,6 +23,7 @@ struct PublishedSetting {
   std::vector<double> searched;
 };
 
+// NOLINTBEGIN(modernize-use-std-numbers): these are measurements.
 // clang-format off
 inline const std::vector<PublishedSetting> kPublishedSettings{
     {5, "1.5B", 8, 24, {18.522, 18.086, 9.337, 1, 0.366412}, 0.601,
@@ -57,5 +58,6 @@ inline const std::vector<PublishedSetting> kPublishedSettings{
      {0.1403, 0.0595, 0.0247}, {0.0250}},
 };
 // clang-format on
+// NOLINTEND(modernize-use-std-numbers)
 
 }  // namespace headrace::schedule
