@@ -9,6 +9,7 @@
 #include "cli/schedule_command.h"
 #include "headrace/base/error.h"
 #include "headrace/base/version.h"
+#include "headrace/schedule/choose.h"
 #include "headrace/schedule/generate.h"
 
 namespace headrace::cli {
@@ -64,6 +65,12 @@ void add_size_options(CLI::App& command, ScheduleRequest& request) {
   command.add_option("--microbatches", request.microbatches, "Micro-batches in a step")
       ->type_name("M")
       ->required();
+  command
+      .add_option_function<int>(
+          "--stages-per-rank", [&request](int count) { request.stages_per_rank = count; },
+          concat("For interleaved, looped-bfs and interleaved-zb (default: 2), and for auto ",
+                 "(default: the best from 1 to ", schedule::kMostSearchedStagesPerRank, ")"))
+      ->type_name("V");
 }
 
 void add_timing_options(CLI::App& command, TimingRequest& request, const char* memory_help) {

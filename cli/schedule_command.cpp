@@ -2,8 +2,6 @@
 #include "cli/schedule_command.h"
 
 #include <algorithm>
-#include <cstdint>
-#include <set>
 #include <utility>
 
 #include "cli/report.h"
@@ -16,12 +14,6 @@
 namespace headrace::cli {
 namespace {
 
-schedule::Costs costs_for(const ScheduleRequest& request, int stages_per_rank) {
-  const std::int64_t stages = std::int64_t{request.ranks} * stages_per_rank;
-  schedule::check_sizes("schedule", request.ranks, stages, request.microbatches);
-  return requested_costs("schedule", request.timing, request.ranks, static_cast<int>(stages));
-}
-
 void check_name(const std::string& name) {
   const auto names = schedule::names();
   if (name != "auto" && std::ranges::find(names, name) == names.end()) {
@@ -30,43 +22,38 @@ void check_name(const std::string& name) {
   }
 }
 
-TimedSchedule time_named(const ScheduleRequest& request) {
-  const auto costs = costs_for(request, schedule::stages_per_rank(request.name));
-  TimedSchedule timed =
-      with_timeline(make_schedule(request.name, request.ranks, request.microbatches), costs);
-  check_memory("schedule", timed, request.timing);
-  return timed;
+/// `shares` has one stage per rank.
+Schedule requested_schedule(const ScheduleRequest& request, const schedule::Costs& shares) {
+  if (request.name != "auto") {
+    return make_schedule(request.name, request.ranks, request.microbatches,
+                         request.stages_per_rank);
+  }
+  return schedule::search(request.ranks, request.microbatches,
+                          {.share = shares.stages.front(),
+                           .latency = shares.latency,
+                           .memory = request.timing.memory,
+                           .objective = request.timing.objective,
+                           .stages_per_rank = request.stages_per_rank});
 }
 
-TimedSchedule time_chosen(const ScheduleRequest& request, int stages_per_rank) {
-  const auto costs = costs_for(request, stages_per_rank);
-  return with_timeline(schedule::choose(request.ranks, request.microbatches, costs,
-                                        request.timing.memory, request.timing.objective),
-                       costs);
-}
-
-/// No model fixes the number of stages here, so each that a family uses is tried.
-TimedSchedule time_auto(const ScheduleRequest& request) {
-  std::set<int> counts;
-  for (const std::string_view name : schedule::names()) {
-    counts.insert(schedule::stages_per_rank(name));
-  }
-  TimedSchedule best = time_chosen(request, counts.extract(counts.begin()).value());
-  for (const int stages_per_rank : counts) {
-    TimedSchedule other = time_chosen(request, stages_per_rank);
-    if (!schedule::within(best.timeline.length(request.timing.objective),
-                          other.timeline.length(request.timing.objective))) {
-      best = std::move(other);
-    }
-  }
-  return best;
+void check_sizes(const ScheduleRequest& request) {
+  const int fewest = request.name == "auto" ? 1 : schedule::stages_per_rank(request.name);
+  schedule::check_even_sizes("schedule", request.ranks, request.stages_per_rank.value_or(fewest),
+                             request.microbatches);
 }
 
 }  // namespace
 
 std::string run_schedule(const ScheduleRequest& request) {
   check_name(request.name);
-  const TimedSchedule timed = request.name == "auto" ? time_auto(request) : time_named(request);
+  check_sizes(request);
+  const auto costs = [&](int stages) {
+    return requested_costs("schedule", request.timing, request.ranks, stages);
+  };
+  Schedule plan = requested_schedule(request, costs(request.ranks));
+  const int stages = plan.stages();
+  const TimedSchedule timed = with_timeline(std::move(plan), costs(stages));
+  check_memory("schedule", timed, request.timing);
   return report(timed, request.timing.objective, request.output);
 }
 

@@ -1,6 +1,7 @@
 // `headrace schedule`: builds, times and prints one schedule.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "cli/request.h"
@@ -11,6 +12,7 @@ struct ScheduleRequest {
   std::string name;
   int ranks = 0;
   int microbatches = 0;
+  std::optional<int> stages_per_rank;
   TimingRequest timing;
   OutputRequest output;
 };

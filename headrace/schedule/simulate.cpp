@@ -2,6 +2,8 @@
 #include "headrace/schedule/simulate.h"
 
 #include <algorithm>
+#include <array>
+#include <charconv>
 #include <utility>
 
 #include "headrace/base/error.h"
@@ -21,6 +23,16 @@ std::vector<RankTimeline> time_actions(const Schedule& schedule, const Costs& co
     }
   }
   return ranks;
+}
+
+/// To twelve digits, so that nine thirds are reported as 3 and not as a hair over that limit.
+double without_rounding_noise(double sum) {
+  std::array<char, 32> text{};
+  const char* end =
+      std::to_chars(text.data(), text.data() + text.size(), sum, std::chars_format::general, 12)
+          .ptr;
+  std::from_chars(text.data(), end, sum);
+  return sum;
 }
 
 double mean_work(const Schedule& schedule, const Costs& costs) {
@@ -51,7 +63,7 @@ Timeline simulate(const Schedule& schedule, const Costs& costs) {
   Timeline timeline{.work = mean_work(schedule, costs), .ranks = time_actions(schedule, costs)};
   for (int rank = 0; rank < schedule.ranks(); ++rank) {
     auto& [intervals, peak_memory] = timeline.ranks[rank];
-    peak_memory = peak_memory_of(schedule.actions(rank), costs);
+    peak_memory = without_rounding_noise(peak_memory_of(schedule.actions(rank), costs));
     timeline.peak_memory = std::max(timeline.peak_memory, peak_memory);
     timeline.step = std::max(timeline.step, intervals.back().end);
     timeline.span = std::max(timeline.span, intervals.back().end - intervals.front().start);

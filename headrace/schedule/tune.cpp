@@ -123,7 +123,8 @@ class Race {
 
   void improve(Runner& runner) {
     Runner rival = runner;
-    const bool movable = rival.model == nullptr && std::cmp_greater(rival.placement.size(), problem_->ranks);
+    const bool movable =
+        rival.model == nullptr && std::cmp_greater(rival.placement.size(), problem_->ranks);
     if (movable && dice_.below(4) == 0) {
       move_a_stage(rival.placement, dice_);
     }

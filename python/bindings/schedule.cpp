@@ -78,7 +78,7 @@ void bind_schedule(py::module_& module) {
                       counted(schedule.microbatches(), "micro-batch"), '>');
       });
   module.def("make_schedule", &make_schedule, py::arg("name"), py::arg("ranks"),
-             py::arg("microbatches"));
+             py::arg("microbatches"), py::arg("stages_per_rank") = py::none());
   bind_plan(module);
 }
 

@@ -73,8 +73,22 @@ def test_objective_selects_the_bubble() -> None:
 
 
 def test_auto_picks_the_stage_count_and_respects_memory() -> None:
-    assert report(f"auto {SIZES}")["name"] == "zb-v"
+    assert len(report(f"auto {SIZES}")["placement"]) == 16
+    assert report(f"auto {SIZES} --objective span")["name"] == "zb-v"
     assert report(f"auto {SIZES} --memory 2.5")["peak_memory"] <= 2.5
+
+
+@pytest.mark.parametrize("name", ["interleaved", "looped-bfs", "interleaved-zb", "auto"])
+def test_stages_per_rank_is_honoured(name: str) -> None:
+    placement = report(f"{name} {SIZES} --stages-per-rank 3")["placement"]
+    assert sorted(placement) == sorted([0, 1, 2, 3] * 3)
+
+
+def test_auto_beats_every_named_schedule_that_fits() -> None:
+    setting = f"{SIZES} --cost 2,2.2,1.3,0.1"
+    found = report(f"auto {setting} --memory 3")
+    assert (found["name"], found["peak_memory"] <= 3) == ("auto", True)
+    assert found["step"] < min(report(f"{name} {setting}")["step"] for name in ("v-half", "v-min"))
 
 
 def test_kept_for_w_decides_how_much_overlaps_in_little_memory() -> None:
@@ -107,6 +121,9 @@ def test_kept_for_w_decides_how_much_overlaps_in_little_memory() -> None:
         ("check", "FILE is required"),
         ("check absent.csv", 'cannot read "absent.csv": No such file'),
         (f"schedule gpipe {SIZES} --memory 4", "gpipe needs memory 8 but --memory is 4"),
+        (f"schedule zb-v {SIZES} --stages-per-rank 3", "zb-v has 2 stages per rank, not 3"),
+        (f"schedule auto {SIZES} --stages-per-rank 0", "stages per rank is 0 but must be at least"),
+        (f"schedule interleaved {SIZES} --stages-per-rank 99999", "over the limit of 65536"),
         (f"schedule auto {SIZES} --memory 0.5", "The least that works is 1."),
     ],
 )

@@ -80,3 +80,10 @@ def test_every_way_in_gives_an_equal_schedule(tmp_path):
 def test_a_str_is_text_or_a_path(source, message):
     with pytest.raises(ValueError, match=message):
         hr.Schedule(source)
+
+
+def test_make_schedule_takes_stages_per_rank():
+    assert hr.make_schedule("interleaved", 2, 4).stages == 4
+    assert hr.make_schedule("interleaved", 2, 4, stages_per_rank=3).stages == 6
+    with pytest.raises(ValueError, match="1f1b has 1 stage per rank, not 2"):
+        hr.make_schedule("1f1b", 2, 4, stages_per_rank=2)

@@ -23,7 +23,7 @@ TEST(Picture, ShowsOnlyLettersWhenNarrow) {
 }
 
 TEST(Picture, PutsARanksSecondStageInLowerCase) {
-  EXPECT_EQ(picture_of(make_schedule("zb-v", 1, 1), 80), "rank 0 F0-f0-i0-I0-w0-W0-\n");
+  EXPECT_EQ(picture_of(make_schedule("zb-v", 1, 1), 80), "rank 0 F0-f0-i0-w0-I0-W0-\n");
 }
 
 TEST(Picture, NumbersTheStagesOfARankThatHasMoreThanTwo) {

@@ -46,6 +46,10 @@ TEST(Simulate, ASlowSkipDelaysItsReceiverEachWay) {
   EXPECT_EQ(step(folded, {.from = 0, .to = 2, .latency = 10}), 13);
 }
 
+TEST(Simulate, ReportsMemoryWithoutRoundingNoise) {
+  EXPECT_EQ(simulate(make_schedule("gpipe", 1, 3), {.stages = {{.memory = 0.1}}}).peak_memory, 0.3);
+}
+
 TEST(Simulate, FreeStagesHaveNoBubble) {
   EXPECT_EQ(simulate(make_schedule("1f1b", 2, 2), even_costs(2, 2, {0, 0, 0})).bubble(), 0);
 }
