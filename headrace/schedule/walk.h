@@ -34,17 +34,19 @@ template <class Value>
 class ActionTable {
  public:
   ActionTable(size_t stages, int microbatches, Value initial = {})
-      : microbatches_(microbatches), values_(stages * kLanesPerStage * microbatches_, initial) {}
+      : stride_(microbatches + microbatches / 100),
+        values_(stages * kLanesPerStage * stride_, initial) {}
 
   decltype(auto) operator[](const Action& action) { return values_[index(action)]; }
   decltype(auto) operator[](const Action& action) const { return values_[index(action)]; }
 
  private:
   [[nodiscard]] size_t index(const Action& action) const {
-    return lane_of(action) * microbatches_ + action.microbatch;
+    return lane_of(action) * stride_ + action.microbatch;
   }
 
-  size_t microbatches_;
+  /// Padded, since lanes a large power of two apart would share cache sets.
+  size_t stride_;
   std::vector<Value> values_;
 };
 
