@@ -7,3 +7,9 @@ pytest.register_assert_rewrite("support")
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(params=[True, False], ids=["compiled", "eager"])
+def kind(request):
+    """Options for each kind of stage."""
+    return {"compile": request.param}

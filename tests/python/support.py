@@ -116,6 +116,37 @@ class Gpt(nn.Module):
         return self.head(x)
 
 
+def layered_gpt(depth=3, width=16, vocabulary=31):
+    """A Sequential whose embedding and head are tied."""
+    blocks = (Block(width) for _ in range(depth))
+    model = nn.Sequential(nn.Embedding(vocabulary, width), *blocks, nn.Linear(width, vocabulary))
+    model[-1].weight = model[0].weight
+    return model
+
+
+class Apply(nn.Module):
+    """A layer that computes `function(self, *arguments)`, with the given members."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, *arguments, **keywords):
+        return self.function(self, *arguments, **keywords)
+
+
+def around(function, **members):
+    """A Sequential of three layers, the middle one an `Apply`."""
+    return nn.Sequential(nn.Linear(6, 6), Apply(function, **members), nn.Linear(6, 6))
+
+
+def assert_same_buffers(model, reference):
+    for (name, actual), expected in zip(model.named_buffers(), reference.buffers(), strict=True):
+        assert_close(actual, expected, name)
+
+
 def tokens(count=8, length=5):
     return torch.randint(31, (count, length))
 

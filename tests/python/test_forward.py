@@ -12,8 +12,8 @@ import headrace as hr
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, contextlib.nullcontext])
-def test_evaluation_before_and_between_steps(mode):
-    twins = Twins(nn.Sequential(*mlp(), nn.Dropout(1.0)))
+def test_evaluation_before_and_between_steps(mode, kind):
+    twins = Twins(nn.Sequential(*mlp(), nn.Dropout(1.0)), **kind)
     for _ in range(2):
         twins.both(nn.Module.eval)
         with mode():
@@ -41,8 +41,8 @@ def test_the_output_is_differentiable(schedule, checkpoint):
     assert_same_gradients(twins.model, twins.reference)
 
 
-def test_a_step_on_the_pipelines_own_output():
-    twins, x, y = Twins(mlp()), rows(), rows()
+def test_a_step_on_the_pipelines_own_output(kind):
+    twins, x, y = Twins(mlp(), **kind), rows(), rows()
     twins.pipe.step(twins.pipe(x), target=y)
     twins.loss_fn(twins.reference(twins.reference(x)), y).backward()
     assert_same_gradients(twins.model, twins.reference)

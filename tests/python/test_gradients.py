@@ -50,9 +50,9 @@ def test_training_follows_the_plain_model():
             optimizer.zero_grad(set_to_none=step % 3 > 0)
 
 
-def test_a_gradient_that_the_caller_keeps_is_not_overwritten():
+def test_a_gradient_that_the_caller_keeps_is_not_overwritten(kind):
     model = mlp()
-    pipe = hr.Pipeline(model, F.mse_loss)
+    pipe = hr.Pipeline(model, F.mse_loss, **kind)
     pipe.step(rows(), target=rows())
     kept, expected = model[0][0].weight.grad, model[0][0].weight.grad.clone()
     model.zero_grad()
@@ -82,12 +82,12 @@ def test_values_and_weights_that_skip_stages(schedule, ranks):
     Twins(Skips(), ranks=ranks, schedule=schedule).step(rows(), target=rows())
 
 
-def test_frozen_and_unused_parameters():
+def test_frozen_and_unused_parameters(kind):
     model = mlp()
     model[0].unused = nn.Parameter(torch.ones(3))
     model[:4].requires_grad_(False)
     model[0].unused.requires_grad_()
-    twins = Twins(model, split=["4"], schedule="zb-h1").step(rows(), target=rows())
+    twins = Twins(model, split=["4"], schedule="zb-h1", **kind).step(rows(), target=rows())
     assert model[0].unused.grad is None
     twins.both(lambda each: each[6].requires_grad_(False))
     twins.step(rows(), target=rows())
@@ -95,27 +95,27 @@ def test_frozen_and_unused_parameters():
     twins.step(rows(), target=rows())
 
 
-def test_gradients_reach_inputs_targets_and_what_made_them():
+def test_gradients_reach_inputs_targets_and_what_made_them(kind):
     model, source, target = mlp(), rows().requires_grad_(), rows().requires_grad_()
     expected = torch.autograd.grad(F.mse_loss(model(source.sin()), target), [source, target])
-    hr.Pipeline(model, F.mse_loss).step(source.sin(), target=target)
+    hr.Pipeline(model, F.mse_loss, **kind).step(source.sin(), target=target)
     assert_close(source.grad, expected[0])
     assert_close(target.grad, expected[1])
 
 
-def test_a_weight_outside_the_model_gets_its_gradient():
+def test_a_weight_outside_the_model_gets_its_gradient(kind):
     model, x, y, temperature = mlp(), rows(), rows(), torch.tensor(2.0, requires_grad=True)
 
     def loss_fn(output, target):
         return F.mse_loss(output * temperature, target)
 
     (expected,) = torch.autograd.grad(loss_fn(model(x), y), temperature)
-    hr.Pipeline(model, loss_fn).step(x, target=y)
+    hr.Pipeline(model, loss_fn, **kind).step(x, target=y)
     assert_close(temperature.grad, expected)
 
 
-def test_hooks_see_the_whole_gradient_once():
-    twins, calls = Twins(mlp()), []
+def test_hooks_see_the_whole_gradient_once(kind):
+    twins, calls = Twins(mlp(), **kind), []
     twins.both(lambda each: each[2][0].weight.register_hook(lambda g: g.clamp(-1e-4, 1e-4)))
     twins.model[5][0].bias.register_post_accumulate_grad_hook(
         lambda p: calls.append(p.grad.clone())
@@ -155,8 +155,8 @@ def test_nested_and_keyword_arguments():
         twins.step((rows(), {"b": rows()}), rows(3), target=rows(), **keywords)
 
 
-def test_a_batch_along_another_dimension_and_strided_inputs():
-    twins = Twins(mlp(), chunk_spec={0: 1, "target": -2})
+def test_a_batch_along_another_dimension_and_strided_inputs(kind):
+    twins = Twins(mlp(), chunk_spec={0: 1, "target": -2}, **kind)
     twins.step(torch.randn(3, 8, 12)[..., ::2], target=torch.randn(8, 3, 6).transpose(0, 1))
 
 
@@ -169,13 +169,13 @@ def test_recomputation(schedule, checkpoint):
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex64])
-def test_other_dtypes(dtype):
+def test_other_dtypes(dtype, kind):
     model = nn.Sequential(*(nn.Linear(6, 6, dtype=dtype) for _ in range(4)))
-    twins = Twins(model, lambda output, target: (output.conj() - target).abs().mean())
+    twins = Twins(model, lambda output, target: (output.conj() - target).abs().mean(), **kind)
     twins.step(torch.randn(8, 6, dtype=dtype), target=torch.randn(8, 6, dtype=dtype))
 
 
-def test_autocast_and_a_scaled_loss():
+def test_autocast_and_a_scaled_loss(kind):
     model, x, y = mlp(4), rows(), rows()
     reference = copy.deepcopy(model)
     for part, target in zip(x.chunk(2), y.chunk(2), strict=True):
@@ -184,5 +184,20 @@ def test_autocast_and_a_scaled_loss():
         (loss * 512).backward()
     with torch.autocast("cpu", torch.bfloat16):
         model(x)  # fills autocast's cache of weights
-        hr.Pipeline(model, F.mse_loss, microbatches=2).step(x, target=y, loss_scale=1024)
+        hr.Pipeline(model, F.mse_loss, microbatches=2, **kind).step(x, target=y, loss_scale=1024)
     assert_same_gradients(model, reference)
+
+
+def test_a_grad_scaler_skips_an_overflow_and_then_trains(kind):
+    twins, scaler = Twins(mlp(4), **kind), torch.amp.GradScaler("cpu", init_scale=2.0**10)
+    optimizers = [torch.optim.SGD(each.parameters(), 0.1) for each in (twins.pipe, twins.reference)]
+    for overflows in (True, False):
+        x, y = rows(), rows() * (1e37 if overflows else 1)
+        optimizers[0].zero_grad()
+        twins.pipe.step(x, target=y, loss_scale=scaler.scale(torch.ones(())))
+        scaler.step(optimizers[0])
+        scaler.update()
+    assert scaler.get_scale() == 2.0**9
+    F.mse_loss(twins.reference(x), y).backward()
+    optimizers[1].step()
+    torch.testing.assert_close(twins.model.state_dict(), twins.reference.state_dict())

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Gpt, Twins, mlp, rows, token_loss, tokens
+from support import Twins, layered_gpt, mlp, rows, token_loss, tokens
 
 import headrace as hr
 
@@ -35,28 +35,30 @@ def ragged_targets():
         lambda out, _target: (out.relu().sum(), (out > 0).sum()),
     ],
 )
-def test_means_over_counted_targets(loss_fn):
-    twins = Twins(Gpt(1), loss_fn)
+def test_means_over_counted_targets(loss_fn, kind):
+    twins = Twins(layered_gpt(1), loss_fn, **kind)
     twins.step(tokens(), target=ragged_targets()).step(tokens(), target=tokens())
 
 
-def test_a_batch_with_no_counted_target_gives_nan_and_zero_gradients():
-    model = Gpt(1)
-    loss = hr.Pipeline(model, token_loss).step(tokens(), target=torch.full((8, 5), -100))
+def test_a_batch_with_no_counted_target_gives_nan_and_zero_gradients(kind):
+    model = layered_gpt(1)
+    loss = hr.Pipeline(model, token_loss, **kind).step(tokens(), target=torch.full((8, 5), -100))
     assert loss.isnan()
     assert all(not p.grad.any() for p in model.parameters())
 
 
-def test_a_sum():
-    Twins(mlp(), partial(F.mse_loss, reduction="sum"), reduction="sum").step(
+def test_a_sum(kind):
+    Twins(mlp(), partial(F.mse_loss, reduction="sum"), reduction="sum", **kind).step(
         rows(10), target=rows(10)
     )
 
 
 @pytest.mark.parametrize(("actual", "claimed"), [("sum", "mean"), ("mean", "sum")])
 @pytest.mark.parametrize("loss", [F.mse_loss, F.l1_loss, F.cross_entropy, F.huber_loss])
-def test_the_wrong_reduction_is_refused(loss, actual, claimed):
-    pipe = hr.Pipeline(mlp(), lambda *both: 0.3 * loss(*both, reduction=actual), reduction=claimed)
+def test_the_wrong_reduction_is_refused(loss, actual, claimed, kind):
+    pipe = hr.Pipeline(
+        mlp(), lambda *both: 0.3 * loss(*both, reduction=actual), reduction=claimed, **kind
+    )
     with pytest.raises(ValueError, match=f'Pass reduction="{actual}"'):
         pipe.step(rows(), target=rows())
 
@@ -70,23 +72,27 @@ def test_the_wrong_reduction_is_refused(loss, actual, claimed):
         (lambda out, y: F.mse_loss(out, y) * y.numel(), "sum"),
     ],
 )
-def test_a_factor_of_the_rows_turns_one_reduction_into_the_other(loss_fn, reduction):
-    Twins(mlp(), loss_fn, reduction=reduction).step(rows(6), target=rows(6))
+def test_a_factor_of_the_rows_turns_one_reduction_into_the_other(loss_fn, reduction, kind):
+    Twins(mlp(), loss_fn, reduction=reduction, **kind).step(rows(6), target=rows(6))
 
 
-def test_a_written_sum_and_a_penalty_beside_a_sum_warn():
+def test_a_written_sum_and_a_penalty_beside_a_sum_warn(kind):
     model = mlp()
     with pytest.warns(UserWarning, match='Pass reduction="sum"'):
-        hr.Pipeline(model, lambda out, y: (out * y).sum()).step(rows(), target=rows())
-    pipe = hr.Pipeline(model, lambda out, _: out.sum() + model[0][0].bias.norm(), reduction="sum")
+        hr.Pipeline(model, lambda out, y: (out * y).sum(), **kind).step(rows(), target=rows())
+    pipe = hr.Pipeline(
+        model, lambda out, _: out.sum() + model[0][0].bias.norm(), reduction="sum", **kind
+    )
     with pytest.warns(UserWarning, match="each micro-batch adds again"):
         pipe.step(rows())
     with pytest.raises(ValueError, match="stands for a mean"):
-        hr.Pipeline(model, lambda out, _: (out.sum(), 3), reduction="sum").step(rows())
+        hr.Pipeline(model, lambda out, _: (out.sum(), 3), reduction="sum", **kind).step(rows())
 
 
-def test_a_mixed_loss_warns_only_when_the_counts_differ():
-    twins = Twins(Gpt(1), lambda out, target: token_loss(out, target) + out.square().mean())
+def test_a_mixed_loss_warns_only_when_the_counts_differ(kind):
+    twins = Twins(
+        layered_gpt(1), lambda out, target: token_loss(out, target) + out.square().mean(), **kind
+    )
     twins.step(tokens(), target=tokens())
     with pytest.warns(UserWarning, match=r"Return \(sum, count\)"):
         twins.pipe.step(tokens(), target=ragged_targets())
@@ -101,14 +107,14 @@ def test_a_mixed_loss_warns_only_when_the_counts_differ():
         lambda out, mask: out.masked_fill(mask == 0, torch.nan).nanmean(),
     ],
 )
-def test_a_masked_mean_warns_when_the_counts_differ(loss_fn):
-    pipe = hr.Pipeline(mlp(), loss_fn)
+def test_a_masked_mean_warns_when_the_counts_differ(loss_fn, kind):
+    pipe = hr.Pipeline(mlp(), loss_fn, **kind)
     pipe.step(rows(), target=torch.ones(8, 6))
     with pytest.warns(UserWarning, match=r"Return \(sum, count\)"):
         pipe.step(rows(), target=torch.ones(8, 6).tril())
 
 
-def test_a_loss_module_with_weights():
+def test_a_loss_module_with_weights(kind):
     class Scaled(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -119,5 +125,5 @@ def test_a_loss_module_with_weights():
 
     model, loss_fn, x, y = mlp(), Scaled(), rows(), rows()
     (expected,) = torch.autograd.grad(loss_fn(model(x), y), loss_fn.scale)
-    hr.Pipeline(model, loss_fn).step(x, target=y)
+    hr.Pipeline(model, loss_fn, **kind).step(x, target=y)
     torch.testing.assert_close(loss_fn.scale.grad, expected)

@@ -64,18 +64,82 @@ class RandomModel(nn.Module):
         return values[-1] + values[-2] + values[0]
 
 
+def random_options(draw):
+    """And the number of stages that they need."""
+    ranks, schedule = draw.randint(1, 4), draw.choice([*SCHEDULES, "auto"])
+    options = {
+        "ranks": ranks,
+        "schedule": schedule,
+        "microbatches": draw.randint(1, 6),
+        "checkpoint": draw.choice(["never", "except_last", "always"]),
+    }
+    if schedule == "auto":
+        return options, ranks + draw.randrange(3)
+    return options, hr.make_schedule(schedule, ranks, 1).stages
+
+
+def step_twice(draw, twins):
+    for count in (draw.randint(1, 13), draw.randint(1, 13)):
+        twins.step(torch.randn(count, 6).double(), target=torch.randn(count, 6).double())
+
+
 @pytest.mark.parametrize("seed", range(60))
 def test_a_random_model(seed):
     draw = random.Random(seed)
     torch.manual_seed(seed)
-    ranks, schedule = draw.randint(1, 4), draw.choice([*SCHEDULES, "auto"])
-    stages = {"zb-v": 2 * ranks, "auto": ranks + draw.randrange(3)}.get(schedule, ranks)
-    twins = Twins(
-        RandomModel(draw, stages).double(),
-        ranks=ranks,
-        schedule=schedule,
-        microbatches=draw.randint(1, 6),
-        checkpoint=draw.choice(["never", "except_last", "always"]),
-    )
-    for count in (draw.randint(1, 13), draw.randint(1, 13)):
-        twins.step(torch.randn(count, 6).double(), target=torch.randn(count, 6).double())
+    options, stages = random_options(draw)
+    step_twice(draw, Twins(RandomModel(draw, stages).double(), **options))
+
+
+def random_layer(draw, linears, pending):
+    """Takes and returns a pair. It may pop one of the `pending` names, and may stash a new one."""
+    step, keeps = draw.choice(STEPS), draw.random() < 0.5
+    popped = [pending.pop(draw.randrange(len(pending)))] if pending and draw.random() < 0.4 else []
+    stashed = [str(draw.random())] if draw.random() < 0.4 else []
+    pending += stashed
+
+    @hr.skippable(stash=stashed, pop=popped)
+    class Layer(nn.Module):
+        def __init__(self, linear):
+            super().__init__()
+            self.linear = linear
+
+        def forward(self, pair):
+            a, b = pair if isinstance(pair, tuple) else (pair, self.linear(pair))
+            for name in popped:
+                b = b + (yield hr.pop(name))
+            out = step(a, b, self.linear)
+            for name in stashed:
+                yield hr.stash(name, out)
+            return out, b if keeps else a
+
+    return Layer(draw.choice(linears))
+
+
+def random_sequential(draw, least):
+    linears, pending, layers = [nn.Linear(6, 6) for _ in range(5)], [], []
+    for linear in linears[1:]:
+        linear.requires_grad_(draw.random() > 0.25)
+    for _ in range(least + draw.randrange(8)):
+        layers.append(random_layer(draw, linears if layers else linears[:1], pending))
+
+    @hr.skippable(pop=pending)
+    class Last(nn.Module):
+        def forward(self, pair):
+            total = pair[0] + pair[1]
+            for name in pending:
+                total = total + (yield hr.pop(name))
+            return total
+
+    return nn.Sequential(*layers, Last(), linears[0])
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_random_sequential(seed, kind):
+    draw = random.Random(seed)
+    torch.manual_seed(seed)
+    options, stages = random_options(draw)
+    model = random_sequential(draw, stages).double()
+    cuts = draw.sample(range(1, len(model) - 1), stages - 1)
+    twins = Twins(model, split=[str(cut) for cut in cuts], **options, **kind)
+    step_twice(draw, twins)

@@ -5,15 +5,18 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Around, Twins, assert_close, assert_same_gradients, mlp, rows
+from support import (
+    Around,
+    Twins,
+    assert_close,
+    assert_same_buffers,
+    assert_same_gradients,
+    mlp,
+    rows,
+)
 from torch import nn
 
 import headrace as hr
-
-
-def assert_same_buffers(model, reference):
-    for (name, actual), expected in zip(model.named_buffers(), reference.buffers(), strict=True):
-        assert_close(actual, expected, name)
 
 
 def average_by_rebinding(model, h, _x):

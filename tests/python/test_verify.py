@@ -47,8 +47,8 @@ def test_verify_names_a_gradient_that_differs(model, loss_fn):
 
 
 @pytest.mark.parametrize("limit", [0.01, 100.0])
-def test_clipping(limit):
-    twins = Twins(mlp()).step(rows(), target=rows())
+def test_clipping(limit, kind):
+    twins = Twins(mlp(), **kind).step(rows(), target=rows())
     expected = nn.utils.clip_grad_norm_(twins.reference.parameters(), limit)
     assert_close(twins.pipe.clip_grad_norm(limit), expected)
     assert_same_gradients(twins.model, twins.reference)

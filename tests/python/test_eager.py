@@ -1,0 +1,325 @@
+"""Eager stages run any code as it is, and give the unsplit model's gradients or an error."""
+
+import copy
+import random
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import (
+    SCHEDULES,
+    Apply,
+    Twins,
+    around,
+    assert_close,
+    assert_same_gradients,
+    layered_gpt,
+    mlp,
+    rows,
+    token_loss,
+    tokens,
+)
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import headrace as hr
+
+EAGER = {"compile": False}
+THREE = {"compile": False, "ranks": 3, "schedule": "zb-h1"}
+
+
+@pytest.mark.parametrize("recompute", ["never", "except_last"])
+@pytest.mark.parametrize("schedule", [*SCHEDULES, "auto"])
+def test_tied_weights_and_batches_of_any_size(schedule, recompute):
+    twins = Twins(
+        layered_gpt(4), token_loss, ranks=3, schedule=schedule, checkpoint=recompute, **EAGER
+    )
+    for shape in [(10, 5), (3, 5), (1, 5), (8, 7)]:
+        twins.step(tokens(*shape), target=tokens(*shape))
+    assert all("0.weight" in twins.pipe.plan.stages[i].parameters for i in (0, -1))
+
+
+class Product(torch.autograd.Function):
+    """Counts its backward passes."""
+
+    calls = 0
+
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        Product.calls += 1
+        x, weight = ctx.saved_tensors
+        return gradient @ weight.t(), 2 * x.t() @ gradient
+
+
+def hooked(_m, h):
+    h.register_hook(torch.neg)
+    return h
+
+
+def on_another_thread(m, h):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(m.inner(h).sin()))
+    thread.start()
+    thread.join()
+    return results[0]
+
+
+LAYERS = {
+    "a branch on a weight": lambda m, h: m.inner(h) if m.inner.weight.sum() > 0 else h.sin(),
+    "routing": lambda m, h: h.index_put((h[:, 0] > 0,), m.inner(h[h[:, 0] > 0])),
+    "numpy": lambda _m, h: h * torch.from_numpy(h.detach().numpy() ** 2),
+    "a weight used twice": lambda m, h: m.inner(m.inner(h).tanh()) @ m.inner.weight,
+    "in place at the edge": lambda _m, h: h.mul_(2).relu_(),
+    "nothing": lambda _m, h: h,
+    "no gradient": lambda _m, h: h.detach(),
+    "a custom function": lambda m, h: Product.apply(h, m.inner.weight),
+    "a hook on its input": hooked,
+    "a checkpoint": lambda m, h: checkpoint(m.inner, h.sin(), use_reentrant=False),
+    "a reentrant checkpoint": lambda m, h: checkpoint(m.inner, h, use_reentrant=True),
+    "another thread": on_another_thread,
+    "a sparse gradient": lambda m, h: (
+        F.embedding(h.argmax(1), m.inner.weight, sparse=True) + m.inner(h)
+    ),
+}
+
+
+@pytest.mark.parametrize("recompute", ["never", "always"])
+@pytest.mark.parametrize("schedule", ["1f1b", "zb-h1"])
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_layer_of_any_code(name, schedule, recompute):
+    model = around(LAYERS[name], inner=nn.Linear(6, 6))
+    twins = Twins(model, ranks=3, schedule=schedule, checkpoint=recompute, **EAGER)
+    twins.step(rows(), target=rows()).step(rows(7), target=rows(7))
+    twins.pipe.verify(rows(), target=rows())
+
+
+def test_a_sparse_embedding_keeps_a_sparse_gradient():
+    twins, x, y = (
+        Twins(nn.Sequential(nn.Embedding(31, 6, sparse=True), *mlp(2)), **EAGER),
+        tokens(8, 1),
+        rows()[:, None],
+    )
+    twins.pipe.step(x, target=y)
+    F.mse_loss(twins.reference(x), y).backward()
+    assert twins.model[0].weight.grad.is_sparse
+    assert_close(twins.model[0].weight.grad.to_dense(), twins.reference[0].weight.grad.to_dense())
+
+
+@pytest.mark.parametrize("name", ["a weight used twice", "a checkpoint", "a custom function"])
+def test_a_split_backward_pass_repeats_no_work(name):
+    twins, x, y = Twins(around(LAYERS[name], inner=nn.Linear(6, 6)), **THREE), rows(), rows()
+    with FlopCounterMode(display=False) as plain:
+        F.mse_loss(twins.reference(x), y).backward()
+    twins.model.zero_grad()
+    one_rank = hr.Pipeline(
+        twins.model, F.mse_loss, ranks=1, schedule="zb-v", microbatches=4, **EAGER
+    )
+    Product.calls = 0
+    with FlopCounterMode(display=False) as pipelined:
+        one_rank.step(x, target=y)
+    assert pipelined.get_total_flops() == plain.get_total_flops() > 0
+    assert Product.calls == (4 if name == "a custom function" else 0)
+
+
+class Fan(nn.Linear):
+    def forward(self, x, mask=None, *, double=False):
+        hidden = super().forward(x) * (2 if double else 1)
+        return {
+            "hidden": hidden,
+            "again": hidden,
+            "rest": (mask, x.argmax(1), None, double, "text"),
+        }
+
+
+class Mix(nn.Linear):
+    def forward(self, value):
+        mask, positions, nothing, double, text = value["rest"]
+        assert (value["hidden"] is value["again"], nothing, text) == (True, None, "text")
+        hidden = super().forward(value["hidden"]) + positions[:, None] + double
+        return hidden if mask is None else hidden.masked_fill(mask, 0), value["again"]
+
+
+class Add(nn.Module):
+    def forward(self, left, right):
+        return left + right
+
+
+@pytest.mark.parametrize("container", [list, nn.ModuleList])
+def test_any_values_pass_between_a_list_of_layers(container, kind):
+    layers = [Fan(6, 6), Mix(6, 6), Add()]
+    reference = copy.deepcopy(layers)
+    pipe = hr.Pipeline(container(layers), F.mse_loss, ranks=3, split=["1", "2"], **kind)
+    for args, kwargs in [((rows(),), {}), ((rows(), rows() > 0), {"double": True})]:
+        y = rows()
+        expected = F.mse_loss(reference[2](*reference[1](reference[0](*args, **kwargs))), y)
+        expected.backward()
+        assert_close(pipe.step(*args, target=y, **kwargs), expected)
+    assert_same_gradients(nn.ModuleList(layers), nn.ModuleList(reference))
+
+
+@pytest.mark.parametrize("count", [1, 4, 8, 10])
+@pytest.mark.parametrize("recompute", ["never", "always"])
+def test_structured_outputs_are_joined_and_differentiable(count, recompute):
+    def finish(m, y):
+        return {
+            "rows": (y, y),
+            "stack": torch.stack([y] * 3),
+            "mean": y.mean(),
+            "total": y.sum(),
+            "bias": m.inner.bias,
+            "unused": m.inner(y),
+            "count": (y > 0).sum(),
+            "nothing": None,
+        }
+
+    twins, x = (
+        Twins(mlp(3).append(Apply(finish, inner=nn.Linear(6, 6))), checkpoint=recompute, **THREE),
+        rows(count),
+    )
+    outputs = twins.pipe(x), twins.reference(x)
+    torch.testing.assert_close(*outputs)
+    for each in outputs:
+        loss = (
+            each["rows"][0].exp().sum() + each["rows"][1].norm() + each["mean"] + each["bias"].sum()
+        )
+        loss.backward(retain_graph=True)
+        loss.backward()
+    assert_same_gradients(twins.model, twins.reference)
+
+
+@pytest.mark.parametrize("recompute", ["never", "always"])
+def test_a_weight_computed_before_the_call(recompute):
+    source, x, y = torch.randn(6, requires_grad=True), rows(), rows()
+    model = around(lambda m, h: h * m.gate)
+    pipe = hr.Pipeline(model, F.mse_loss, checkpoint=recompute, **THREE)
+    model[1].gate = source.sigmoid()
+    (expected,) = torch.autograd.grad(F.mse_loss(model(x), y), source, retain_graph=True)
+    assert_close(
+        torch.autograd.grad(F.mse_loss(pipe(x), y), source, retain_graph=True)[0], expected
+    )
+    pipe.step(x, target=y)
+    assert_close(source.grad, expected)
+
+
+def test_an_argument_written_in_place():
+    twins, x, y = Twins(nn.Sequential(nn.ReLU(inplace=True), *mlp(2)), **THREE), rows(), rows()
+    expected = x.clone()
+    F.mse_loss(twins.reference(expected), y).backward()
+    twins.pipe.step(x, target=y)
+    assert_same_gradients(twins.model, twins.reference)
+    assert torch.equal(x, expected)
+
+
+def test_a_layers_exception_arrives_as_itself_and_changes_nothing():
+    class ExpectedError(Exception):
+        pass
+
+    def explode(m, h):
+        def in_backward(_gradient):
+            raise ExpectedError("backward")
+
+        m.calls += 1
+        if m.calls == 3 and m.where == "forward":
+            raise ExpectedError("forward")
+        if m.calls == 3 and m.where == "backward":
+            h.register_hook(in_backward)
+        return h
+
+    twins = Twins(around(explode, calls=0, where=None), **THREE).step(rows(), target=rows())
+    for where in ("forward", "backward"):
+        twins.model[1].calls, twins.model[1].where = 0, where
+        with pytest.raises(ExpectedError, match=where):
+            twins.pipe.step(rows(), target=rows())
+        assert_same_gradients(twins.model, twins.reference)
+    twins.step(rows(), target=rows())
+
+
+def test_a_tensor_left_for_another_stage_is_refused():
+    def remember(m, h):
+        m.penalty = h.square().mean()
+        return h
+
+    model = around(remember)
+    pipe = hr.Pipeline(model, lambda out, y: F.mse_loss(out, y) + model[1].penalty, **THREE)
+    with pytest.raises(hr.Error, match="left behind by another stage"):
+        pipe.step(rows(), target=rows())
+
+
+def test_unsafe_writes_are_refused():
+    views = [Apply(lambda _m, h: (h, h[:, :3])), Apply(lambda _m, h, part: h.mul_(2) + part.sum())]
+    with pytest.raises(hr.Error, match="shares memory with another of its inputs"):
+        hr.Pipeline([nn.Linear(6, 6), *views], F.mse_loss, **THREE).step(rows(), target=rows())
+    layers = [Apply(lambda _m, x, table: x + table.add_(1)), *mlp(2)]
+    with pytest.raises(hr.Error, match="all micro-batches share"):
+        hr.Pipeline(layers, chunk_spec={1: None}, **THREE)(rows(), torch.zeros(6))
+    model = nn.Sequential(mlp(1), nn.ReLU(inplace=True), nn.Linear(6, 6))  # tanh saves its result
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        hr.Pipeline(model, F.mse_loss, **THREE).step(rows(), target=rows())
+
+
+def test_a_recomputation_that_differs_is_refused():
+    draw = random.Random(0)
+    pipe = hr.Pipeline(
+        around(lambda _m, h: h * draw.random()), F.mse_loss, checkpoint="always", **THREE
+    )
+    with pytest.raises(hr.Error, match="stage 1 gave another result when it was recomputed"):
+        pipe.step(rows(), target=rows())
+
+
+class Residual(nn.Sequential):
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+def with_hook(model):
+    model.register_forward_hook(lambda _m, _x, out: 2 * out)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        (Residual(*mlp()), {}, "Residual has a forward of its own"),
+        (with_hook(mlp()), {}, "itself has hooks"),
+        (mlp(2), {"ranks": 3}, "at most 2 stages, one per layer"),
+        (
+            nn.Sequential(Residual(*mlp(2)), mlp(2)),
+            {"split": ["0.1"]},
+            "begins at one of the model's layers: 0, 1",
+        ),
+    ],
+)
+def test_what_is_no_row_of_layers_is_refused(model, options, message):
+    with pytest.raises(hr.ArgumentError, match=message):
+        hr.Pipeline(model, F.mse_loss, **options, **EAGER).step(rows(), target=rows())
+
+
+def test_a_cut_inside_a_nested_sequential():
+    twins = Twins(nn.Sequential(mlp(2), mlp(2)), ranks=3, split=["1", "1.1"], **EAGER)
+    plan = twins.step(rows(), target=rows()).pipe.plan
+    assert [len(stage.parameters) for stage in plan.stages] == [4, 2, 2]
+
+
+def test_a_sequential_that_cannot_be_captured_runs_eagerly_with_one_warning():
+    twins = Twins(around(LAYERS["routing"], inner=nn.Linear(6, 6)))
+    with pytest.warns(UserWarning, match="(?s)will run eagerly.*depends on a weight") as warned:
+        twins.step(rows(), target=rows()).step(rows(5), target=rows(5))
+    assert len(warned) == 1
+    with pytest.raises(hr.CaptureError, match="(?s)depends on a weight.*compile=False"):
+        hr.Pipeline(Residual(*twins.model), F.mse_loss).step(rows(), target=rows())
+
+
+def test_a_sequential_that_carries_a_tensor_between_calls_does_not_fall_back():
+    def carry(m, h):
+        result, m.last = h + m.last, h.detach().mean(0, keepdim=True)[:, :1]
+        return result
+
+    with pytest.raises(hr.CaptureError, match="kept from an earlier call"):
+        hr.Pipeline(around(carry, last=0), F.mse_loss).step(rows(), target=rows())

@@ -1,0 +1,169 @@
+"""Buffers and random numbers in eager stages."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import (
+    SCHEDULES,
+    Apply,
+    around,
+    assert_close,
+    assert_same_buffers,
+    assert_same_gradients,
+    gradients,
+    mlp,
+    rows,
+)
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import headrace as hr
+
+THREE = {"compile": False, "ranks": 3, "microbatches": 4, "schedule": "zb-h1"}
+
+
+class Counter(nn.Module):
+    """Replaces its buffer, and does not write to it."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("seen", torch.tensor(0))
+
+    def forward(self, x):
+        self.seen = self.seen + len(x)
+        return x
+
+
+def stateful(**options):
+    return nn.Sequential(
+        nn.Linear(6, 6, bias=False), nn.BatchNorm1d(6, **options), Counter(), nn.Linear(6, 6)
+    )
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+@pytest.mark.parametrize("recompute", ["never", "always"])
+def test_buffers_see_each_micro_batch_once(recompute, momentum):
+    model = stateful(momentum=momentum)
+    reference = copy.deepcopy(model)
+    pipe = hr.Pipeline(model, F.mse_loss, checkpoint=recompute, **THREE)
+    for _ in range(2):
+        x, y = rows(32), rows(32)
+        pipe.step(x, target=y)
+        F.mse_loss(pipe(x), y).backward()
+        for _ in range(2):
+            F.mse_loss(torch.cat([reference(part) for part in x.chunk(4)]), y).backward()
+    assert_same_gradients(model, reference)
+    assert_same_buffers(model, reference)
+
+
+@pytest.mark.parametrize("momentum", [0.1, None])
+@pytest.mark.parametrize("recompute", ["never", "except_last"])
+def test_deferred_batch_norm_has_the_whole_batchs_statistics(recompute, momentum):
+    model = stateful(momentum=momentum)
+    reference = copy.deepcopy(model)
+    pipe = hr.Pipeline(model, F.mse_loss, deferred_batch_norm=True, checkpoint=recompute, **THREE)
+    for _ in range(2):
+        x = rows(18) + 5
+        pipe.step(x, target=rows(18))
+        reference(x)
+        assert_same_buffers(model, reference)
+
+
+def test_a_failed_step_and_verify_leave_the_buffers():
+    model = stateful()
+    reference = copy.deepcopy(model)
+    with pytest.raises(RuntimeError, match="size of tensor"):
+        hr.Pipeline(model, torch.add, **THREE).step(rows(), target=rows()[:, :5])
+    with pytest.raises(hr.Error, match="differs from the unsplit"):
+        hr.Pipeline(model, F.mse_loss, **THREE).verify(rows(16), target=rows(16))
+    assert_same_buffers(model, reference)
+
+
+def test_a_buffer_that_the_whole_batch_would_update_once_warns():
+    model = mlp(3)
+    nn.utils.parametrizations.spectral_norm(model[1][0])
+    with pytest.warns(UserWarning, match="once per micro-batch"):
+        hr.Pipeline(model, F.mse_loss, checkpoint="always", **THREE).step(rows(), target=rows())
+
+
+def test_a_buffer_that_two_stages_write_is_refused():
+    norm = nn.BatchNorm1d(6)
+    pipe = hr.Pipeline([norm, nn.Linear(6, 6), norm], F.mse_loss, **THREE)
+    with pytest.raises(hr.Error, match="two stages hold"):
+        pipe.step(rows(), target=rows())
+
+
+def noisy():
+    def perturb(m, h):
+        return h if torch.rand(()) < 0.3 else F.dropout(m.inner(h), 0.2) + 0.1 * torch.randn_like(h)
+
+    return nn.Sequential(
+        nn.Linear(6, 6), *(Apply(perturb, inner=nn.Linear(6, 6)) for _ in range(6))
+    )
+
+
+def seeded_step(model, seed, **options):
+    torch.manual_seed(seed)
+    model.zero_grad()
+    pipe = hr.Pipeline(model, F.mse_loss, microbatches=4, **options)
+    return pipe.step(torch.ones(8, 6), target=torch.zeros(8, 6)), gradients(model)
+
+
+@pytest.mark.parametrize("recompute", ["never", "always"])
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_one_seed_gives_the_compiled_step(schedule, recompute):
+    model = noisy()
+    expected_loss, expected = seeded_step(model, 1, ranks=1)
+    loss, actual = seeded_step(
+        model, 1, ranks=3, schedule=schedule, checkpoint=recompute, compile=False
+    )
+    assert_close(loss, expected_loss)
+    for name, gradient in actual.items():
+        assert_close(gradient, expected[name], name)
+    assert seeded_step(model, 2, compile=False)[0] != loss
+    hr.Pipeline(model, F.mse_loss, **THREE).verify(rows(), target=rows())
+
+
+def drop_twice(h):
+    return F.dropout(F.dropout(h, 0.1), 0.1) * torch.rand(h.shape).lt(0.9)
+
+
+OWN = torch.Generator()
+
+
+@pytest.mark.parametrize("recompute", ["never", "always"])
+@pytest.mark.parametrize(
+    "drop",
+    [
+        drop_twice,
+        lambda h: checkpoint(drop_twice, h, use_reentrant=False),
+        lambda h: checkpoint(drop_twice, drop_twice(h), use_reentrant=True),
+        lambda h: h * torch.rand(h.shape, generator=OWN).lt(0.9),
+    ],
+)
+def test_the_backward_pass_uses_the_forward_mask(drop, recompute):
+    layers = [Apply(lambda _m, h: drop(h)) for _ in range(3)]
+    x = torch.ones(4, 64, requires_grad=True)
+    output = hr.Pipeline(layers, checkpoint=recompute, **THREE)(x)
+    output.sum().backward()
+    assert_close(x.grad, output)
+    assert len((output != 0).unique(dim=0)) == 4
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda h: (torch.manual_seed(5), F.dropout(h))[1], "seeds the random generator"),
+        (
+            lambda h: checkpoint(F.dropout, h, use_reentrant=False, preserve_rng_state=False),
+            "preserve_rng_state=True",
+        ),
+    ],
+)
+def test_numbers_that_cannot_be_repeated_are_refused(function, message):
+    with pytest.raises(hr.Error, match=message):
+        hr.Pipeline(around(lambda _m, h: function(h)), F.mse_loss, **THREE).step(
+            rows(), target=rows()
+        )

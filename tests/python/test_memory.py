@@ -1,0 +1,85 @@
+"""A stage's live activation bytes are what its schedule predicts."""
+
+import collections
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import Apply, rows
+from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+
+import headrace as hr
+
+COPIES = 100
+BYTES = COPIES * 2 * 6 * 4  # that a stage saves for a micro-batch of two rows
+alive = collections.defaultdict(list)
+peaks = collections.Counter()
+
+
+@torch.library.custom_op("headrace_tests::spread", mutates_args=())
+def spread(x: torch.Tensor, stage: int) -> torch.Tensor:
+    result = x.repeat(COPIES, 1, 1)
+    alive[stage].append((StorageWeakRef(result.untyped_storage()), result.nbytes))
+    peaks[stage] = max(peaks[stage], sum(size for ref, size in alive[stage] if not ref.expired()))
+    return result
+
+
+class Hungry(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, stage):
+        ctx.save_for_backward(spread(x, stage))
+        return x.square()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * (gradient * ctx.saved_tensors[0]).median(0).values, None
+
+
+def predicted(schedule, rank, recomputed):
+    """Micro-batches held at once: from F, or from the recomputation, until the backward pass."""
+    held, most = 0, 0
+    for action in schedule.actions(rank):
+        passing = recomputed(action.microbatch)
+        if action.kind != hr.Pass.W:
+            most = max(most, held + (action.kind == hr.Pass.F or passing))
+        if action.kind != hr.Pass.W and not passing:
+            held += 1 if action.kind == hr.Pass.F else -1
+    return most
+
+
+@pytest.mark.parametrize(
+    ("schedule", "recompute", "expected"),
+    [
+        ("gpipe", "never", [6, 6, 6]),
+        ("1f1b", "never", [3, 2, 1]),
+        ("gpipe", "always", [1, 1, 1]),
+        ("1f1b", "always", [1, 1, 1]),
+        ("1f1b", "except_last", [2, 2, 1]),
+    ],
+)
+def test_live_activations(schedule, recompute, expected, kind):
+    model = nn.Sequential(
+        *(
+            Apply(lambda m, x: Hungry.apply(m.inner(x), m.stage), inner=nn.Linear(6, 6), stage=i)
+            for i in range(3)
+        )
+    )
+    pipe = hr.Pipeline(
+        model,
+        F.mse_loss,
+        ranks=3,
+        microbatches=6,
+        split=["1", "2"],
+        schedule=schedule,
+        checkpoint=recompute,
+        **kind,
+    )
+    pipe.prepare(rows(12), target=rows(12))
+    alive.clear()
+    peaks.clear()
+    pipe.step(rows(12), target=rows(12))
+    recomputed = {"never": (), "always": range(6), "except_last": range(5)}[recompute].__contains__
+    assert [predicted(pipe.plan.schedule, rank, recomputed) for rank in range(3)] == expected
+    assert [peaks[stage] for stage in range(3)] == [count * BYTES for count in expected]
+    assert all(ref.expired() for refs in alive.values() for ref, _ in refs)
