@@ -8,6 +8,7 @@
 #include <ATen/record_function.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/functions/tensor.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
 #include <algorithm>
@@ -118,8 +119,18 @@ class Rewiring {
     for (auto& [place, edge] : std::views::reverse(replaced_)) *place = std::move(edge);
   }
 
-  void replace(Edge& place, Edge edge) {
-    if (place != edge) replaced_.emplace_back(&place, std::exchange(place, std::move(edge)));
+  using Choose = c10::function_ref<Edge(const Edge&)>;
+
+  void replace(Node& node, Choose choose, size_t first = 0) {
+    for (Edge& place : node.next_edges() | std::views::drop(first)) {
+      Edge edge = choose(place);
+      if (place != edge) replaced_.emplace_back(&place, std::exchange(place, std::move(edge)));
+    }
+    // A write to a view wraps its operator's node, which shares all its edges but the first.
+    const auto* wrapper = dynamic_cast<autograd::CopySlices*>(&node);
+    if (wrapper == nullptr || !wrapper->fn) return;
+    size_t next = 1;
+    replace(*wrapper->fn, [&](const Edge& /*own*/) { return node.next_edge(next++); }, 1);
   }
 
  private:
@@ -179,7 +190,7 @@ class Tape::Graph {
     add_input_sinks(routes, gradients);
     Rewiring rewiring;
     for (const NodePointer& node : own_) {
-      for (Edge& edge : node->next_edges()) rewiring.replace(edge, route(routes, edge));
+      rewiring.replace(*node, [&](const Edge& edge) { return route(routes, edge); });
     }
     execute(roots_for(cotangents), routes, retain_graph);
     return gradients;
@@ -205,9 +216,9 @@ class Tape::Graph {
     const Routes routes = weight_sinks(collect);
     Rewiring rewiring;
     for (const NodePointer& node : own_) {
-      for (Edge& edge : node->next_edges()) {
-        rewiring.replace(edge, is_weight_side(edge) ? route(routes, edge) : Edge());
-      }
+      rewiring.replace(*node, [&](const Edge& edge) {
+        return is_weight_side(edge) ? route(routes, edge) : Edge();
+      });
     }
     execute(retain_graph ? pending_ : std::exchange(pending_, {}), routes, retain_graph);
   }
@@ -325,10 +336,11 @@ class Tape::Graph {
     const auto to_weights = [this](const Edge& edge) { return is_weight_side(edge); };
     const bool runs_again =
         std::ranges::any_of(node->next_edges(), to_weights) && can_run_in_halves(*node);
-    for (Edge& edge : node->next_edges()) {
-      if (to_weights(edge) && !runs_again) hold(edge, routes);
-      rewiring.replace(edge, to_weights(edge) && runs_again ? Edge() : route(routes, edge));
-    }
+    rewiring.replace(*node, [&](const Edge& edge) {
+      if (to_weights(edge) && runs_again) return Edge();
+      if (to_weights(edge)) hold(edge, routes);
+      return route(routes, edge);
+    });
     if (!runs_again) return;
     const Edge own(node, 0);
     routes[own] = relay_for(own, node->sequence_nr(), node->next_edges(),

@@ -42,6 +42,8 @@ struct Chain {
   std::function<Value(size_t begin, size_t end, Value input)> run;
   /// The loss, or a sum and a count.
   std::function<Tensors(Value output, Tensors targets)> loss;
+  /// If set, each rank's thread holds its result while it runs the layers, forward or backward.
+  std::function<std::shared_ptr<void>()> attach_thread;
 };
 
 }  // namespace headrace::detail

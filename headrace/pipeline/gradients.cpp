@@ -3,6 +3,7 @@
 #include <c10/core/GradMode.h>
 
 #include "headrace/dispatch/autograd.h"
+#include "headrace/dispatch/tape.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -71,6 +72,22 @@ at::Tensor Gradients::Entry::total(double factor) {
   const at::Tensor own =
       dispatch::is_plain(sum) ? dispatch::view_of(sum, graph::TensorType::of(sum)) : sum;
   return own.to(tensor.scalar_type());
+}
+
+bool Gradients::carry_to_leaves() {
+  graph::Tensors tensors;
+  graph::Tensors gradients;
+  for (auto& [identity, entry] : entries_) {
+    if (entry.tensor.is_leaf()) continue;
+    tensors.push_back(entry.tensor);
+    gradients.push_back(entry.total(1));
+  }
+  dispatch::Tape tape(tensors, {});
+  tape.retain_graph(true);
+  tape.backward(gradients, [&](const at::Tensor& leaf, const at::Tensor& term) {
+    add(leaf, kNoStage, 0, term);
+  });
+  return !tensors.empty();
 }
 
 at::Tensor Gradients::take(const at::Tensor& tensor) {

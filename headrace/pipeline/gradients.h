@@ -18,6 +18,9 @@ using GradientBuffers = std::map<std::pair<const void*, int>, at::Tensor>;
 /// The gradients of one backward pass.
 class Gradients {
  public:
+  /// For terms that come from outside the stages.
+  static constexpr int kNoStage = -1;
+
   explicit Gradients(GradientBuffers& buffers);
 
   /// Each stage has its own, so that the sum does not depend on the schedule or on timing.
@@ -25,6 +28,10 @@ class Gradients {
 
   /// Adds a term of any layout. Ranks may call it at the same time.
   void add(const at::Tensor& tensor, int stage, int rank, const at::Tensor& term);
+
+  /// Carries the gradients of tensors that are no leaves on to their leaves, and keeps their
+  /// graphs. Says whether there were any.
+  bool carry_to_leaves();
 
   /// Undefined if no stage has a term for it.
   at::Tensor take(const at::Tensor& tensor);

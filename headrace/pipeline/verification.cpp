@@ -17,8 +17,8 @@ namespace {
 // Runs the model for real, and undoes what it writes.
 class PlainModel {
  public:
-  PlainModel(const Call& call, Batch& batch, Gradients& gradients)
-      : call_(call), batch_(batch), gradients_(gradients) {}
+  PlainModel(const Call& call, Batch& batch, Gradients& gradients, bool retain_graph)
+      : call_(call), batch_(batch), gradients_(gradients), retain_graph_(retain_graph) {}
 
   /// With no weight, a (sum, count) is divided out.
   void add_gradients(const graph::Tensors& arguments, std::optional<double> weight,
@@ -34,8 +34,9 @@ class PlainModel {
     const auto add = [&](const at::Tensor& tensor, const at::Tensor& term) {
       if (term.defined()) gradients_.add(tensor, 0, 0, term);
     };
-    dispatch::Tape({outputs[0]}, {})
-        .backward({filled(graph::TensorType::of(outputs[0]), factor)}, add);
+    dispatch::Tape tape({outputs[0]}, {});
+    tape.retain_graph(retain_graph_);
+    tape.backward({filled(graph::TensorType::of(outputs[0]), factor)}, add);
     for (const at::Tensor& tensor : weights_of(call_.subject)) add(tensor, tensor.grad());
   }
 
@@ -43,6 +44,7 @@ class PlainModel {
   const Call& call_;
   Batch& batch_;
   Gradients& gradients_;
+  bool retain_graph_;
 };
 
 void run_plain(PlainModel& plain, const Call& call, const Batch& batch, const Loss& loss) {
@@ -78,7 +80,7 @@ void compare_with_unsplit(const Call& call, Batch& batch, const Loss& loss, Grad
   batch.rewind();
   GradientBuffers buffers;
   Gradients plain_gradients(buffers);
-  PlainModel plain(call, batch, plain_gradients);
+  PlainModel plain(call, batch, plain_gradients, /*retain_graph=*/gradients.carry_to_leaves());
   run_plain(plain, call, batch, loss);
   const double tolerance = batch.uses_half_precision() ? 3e-2 : 1e-4;
   const std::vector<graph::NamedTensor>& state = call.subject.state;
@@ -89,6 +91,7 @@ void compare_with_unsplit(const Call& call, Batch& batch, const Loss& loss, Grad
     largest = std::max(largest, norm_of(unsplit.back()));
   }
   for (size_t i = 0; i < state.size(); ++i) {
+    if (!state[i].tensor.is_leaf()) continue;
     const at::Tensor& expected = unsplit[i];
     at::Tensor error = dense(gradients.take(state[i].tensor));
     if (error.defined()) error = error.mul(loss.correction());

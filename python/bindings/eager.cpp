@@ -30,6 +30,17 @@ auto method_of(py::handle object, const char* name) {
   };
 }
 
+// Autograd leaves a Python exception in the thread's state until it gets to fetch it, so that state
+// must outlast each call.
+std::shared_ptr<void> attach_thread() {
+  const PyGILState_STATE before = PyGILState_Ensure();
+  return {PyEval_SaveThread(), [before](PyThreadState* state) {
+            PyEval_RestoreThread(state);
+            PyErr_Clear();
+            PyGILState_Release(before);
+          }};
+}
+
 // `source` is a `headrace._chain.Layer`.
 detail::Layer to_layer(py::handle source) {
   detail::Layer layer{.name = source.attr("name").cast<std::string>(),
@@ -120,7 +131,8 @@ void bind_clocked(py::module_& module) {
 }  // namespace
 
 detail::Chain to_chain(py::handle source) {
-  detail::Chain chain{.targets = source.attr("targets").cast<size_t>()};
+  detail::Chain chain{.targets = source.attr("targets").cast<size_t>(),
+                      .attach_thread = attach_thread};
   for (const py::handle layer : source.attr("layers")) chain.layers.push_back(to_layer(layer));
   chain.run = [run = share(source.attr("run"))](size_t begin, size_t end,
                                                 const detail::Value& input) {

@@ -1,4 +1,4 @@
-"""The first example of the README and of docs/pipeline.md runs as written."""
+"""The first example of the README and of each page runs as written."""
 
 import re
 from pathlib import Path
@@ -20,3 +20,9 @@ def test_the_examples(capsys):
     expected = F.mse_loss(names["model"](names["x"]), names["y"])
     run_example("README.md", names)
     assert_close(names["loss"], expected)
+
+
+def test_the_eager_example():
+    names = {"__name__": __name__}
+    run_example("docs/eager.md", names)
+    assert_close(names["loss"], F.mse_loss(names["model"](names["x"]), names["y"]))

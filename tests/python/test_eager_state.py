@@ -163,7 +163,7 @@ def test_the_backward_pass_uses_the_forward_mask(drop, recompute):
     ],
 )
 def test_numbers_that_cannot_be_repeated_are_refused(function, message):
-    with pytest.raises(hr.Error, match=message):
+    with pytest.raises(RuntimeError, match=message):
         hr.Pipeline(around(lambda _m, h: function(h)), F.mse_loss, **THREE).step(
             rows(), target=rows()
         )

@@ -49,7 +49,9 @@ bool ScalarTracker::is_fixed(const at::Tensor& tensor) const {
 }
 
 void ScalarTracker::note_loss(const graph::LossCall<at::Tensor>& loss, const at::Tensor& result) {
-  graph::Counted reduced{.kind = loss.kind, .is_declared = true};
+  graph::Counted reduced{.kind = loss.kind,
+                         .is_declared = true,
+                         .elements = find(result).value_or(graph::Counted()).elements};
   if (loss.target) {
     const dispatch::Bypass bypass;
     reduced.count = graph::count_targets(loss).item<double>();
