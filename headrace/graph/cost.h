@@ -1,11 +1,11 @@
-// Estimates from arithmetic and bytes. Unlike timings they give every run, and every process, the
-// same plan. Only their ratios matter; the unit is about a second on one core.
+// What operators and messages cost, in seconds.
 #pragma once
 
 #include "headrace/graph/graph.h"
 
 namespace headrace::graph {
 
+/// From arithmetic and bytes, for about one core.
 double cost_of(const Graph& graph, const Node& node);
 
 /// Of handing a buffer to another rank.

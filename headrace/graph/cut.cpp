@@ -7,8 +7,6 @@
 
 #include "headrace/base/error.h"
 #include "headrace/graph/cost.h"
-#include "headrace/graph/passes.h"
-#include "headrace/schedule/balance.h"
 
 namespace headrace::graph {
 namespace {
@@ -82,8 +80,60 @@ std::optional<int> start_of_submodule(const Capture& capture, const std::string&
   return std::nullopt;
 }
 
-// For each run of nodes between two starts, the cost of what would cross a cut just before it.
-std::vector<double> crossing_costs(const Graph& graph, const std::vector<int>& starts) {
+bool are_nested(const std::string& left, const std::string& right) {
+  return (left + '.').starts_with(right + '.') || (right + '.').starts_with(left + '.');
+}
+
+}  // namespace
+
+Cut cut_at_markers(const Capture& capture) {
+  std::vector<int> starts;
+  for (const Mark& mark : capture.marks) {
+    if (mark.name.empty()) starts.push_back(mark.position);
+  }
+  return cut_from(capture, starts, std::vector<std::string>(starts.size()));
+}
+
+Cut cut_at_submodules(const Capture& capture, const std::vector<std::string>& names) {
+  std::multimap<std::pair<int, ptrdiff_t>, std::string> ordered;  // by start, and then by mark
+  for (const std::string& name : names) {
+    const std::optional<int> start = start_of_submodule(capture, name);
+    if (!start) {
+      fail<ArgumentError>("Pipeline: split names \"", name, "\", but the model never calls it or ",
+                          "reads a parameter of it. Name a submodule that its forward pass uses.");
+    }
+    if (*start == 0) continue;  // the first stage needs no name, but may have one
+    const auto mark = std::ranges::find(capture.marks, name, &Mark::name);
+    ordered.emplace(std::pair(*start, mark - capture.marks.begin()), name);
+  }
+  std::vector<int> starts;
+  std::vector<std::string> marks;
+  for (const auto& [place, name] : ordered) {
+    const int start = place.first;
+    // A layer that only views its input, such as Flatten, may still have a stage to itself.
+    if (!starts.empty() && starts.back() == start && are_nested(name, marks.back())) {
+      fail<ArgumentError>("Pipeline: \"", marks.back(), "\" and \"", name, "\" begin at the same ",
+                          "place, so a stage would be empty. Leave one of them out of split.");
+    }
+    starts.push_back(start);
+    marks.push_back(name);
+  }
+  return cut_from(capture, starts, std::move(marks));
+}
+
+size_t count_layers(const Capture& capture) { return possible_starts(capture).size() + 1; }
+
+Cut cut_at_layers(const Capture& capture, const std::vector<size_t>& layers) {
+  const std::vector<int> possible = possible_starts(capture);
+  std::vector<int> starts;
+  starts.reserve(layers.size());
+  for (const size_t layer : layers) starts.push_back(possible[layer - 1]);
+  return cut_from(capture, starts);
+}
+
+std::vector<double> crossing_costs(const Capture& capture) {
+  const Graph& graph = capture.graph;
+  const std::vector<int> starts = possible_starts(capture);
   std::vector<int> last_read(graph.values.size());
   for (const Node& node : graph.nodes) {
     if (node.backward) continue;
@@ -98,60 +148,6 @@ std::vector<double> crossing_costs(const Graph& graph, const std::vector<int>& s
     }
   }
   return costs;
-}
-
-}  // namespace
-
-Cut cut_at_markers(const Capture& capture) {
-  std::vector<int> starts;
-  for (const Mark& mark : capture.marks) {
-    if (mark.name.empty()) starts.push_back(mark.position);
-  }
-  return cut_from(capture, starts, std::vector<std::string>(starts.size()));
-}
-
-Cut cut_at_submodules(const Capture& capture, const std::vector<std::string>& names) {
-  std::multimap<int, std::string> ordered;
-  for (const std::string& name : names) {
-    const std::optional<int> start = start_of_submodule(capture, name);
-    if (!start) {
-      fail<ArgumentError>("Pipeline: split names \"", name, "\", but the model never calls it or ",
-                          "reads a parameter of it. Name a submodule that its forward pass uses.");
-    }
-    if (*start > 0)
-      ordered.emplace(*start, name);  // the first stage needs no name, but may have one
-  }
-  std::vector<int> starts;
-  std::vector<std::string> marks;
-  for (const auto& [start, name] : ordered) {
-    if (!starts.empty() && starts.back() == start) {
-      fail<ArgumentError>("Pipeline: \"", marks.back(), "\" and \"", name, "\" begin at the same ",
-                          "place, so a stage would be empty. Leave one of them out of split.");
-    }
-    starts.push_back(start);
-    marks.push_back(name);
-  }
-  return cut_from(capture, starts, std::move(marks));
-}
-
-int most_stages(const Capture& capture) {
-  return static_cast<int>(possible_starts(capture).size()) + 1;
-}
-
-Cut cut_by_cost(const Capture& capture, int stages) {
-  const Graph& graph = capture.graph;
-  const std::vector<int> possible = possible_starts(capture);
-  const std::vector<bool> live = live_nodes(capture);
-  std::vector<double> costs(possible.size() + 1);
-  for (size_t i = 0; i < graph.nodes.size(); ++i) {
-    if (live[i])
-      costs[stage_at(possible, graph.nodes[i].position)] += cost_of(graph, graph.nodes[i]);
-  }
-  std::vector<int> starts;
-  for (const size_t run : schedule::balance(costs, crossing_costs(graph, possible), stages)) {
-    starts.push_back(possible[run - 1]);
-  }
-  return cut_from(capture, starts);
 }
 
 std::vector<int> assign_stages(const Capture& capture, const Cut& cut) {

@@ -25,11 +25,15 @@ Cut cut_at_markers(const Capture& capture);
 /// read. Throws `ArgumentError` if it has neither.
 Cut cut_at_submodules(const Capture& capture, const std::vector<std::string>& names);
 
-/// A stage can begin at each operator that is the first to read some parameter.
-int most_stages(const Capture& capture);
+// A layer begins at each operator that is the first to read some parameter.
 
-/// Balances forward plus backward cost, and prefers places where little crosses.
-Cut cut_by_cost(const Capture& capture, int stages);
+size_t count_layers(const Capture& capture);
+
+/// Each of these layers begins a stage.
+Cut cut_at_layers(const Capture& capture, const std::vector<size_t>& layers);
+
+/// For each layer, the cost of what would cross a cut just before it, both ways.
+std::vector<double> crossing_costs(const Capture& capture);
 
 /// The stage of each node. Forward values flow to later stages and gradients to earlier ones.
 std::vector<int> assign_stages(const Capture& capture, const Cut& cut);

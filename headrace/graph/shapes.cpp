@@ -81,13 +81,6 @@ void write_key(std::ostream& out, const c10::IValue& value) {
   out << ';';
 }
 
-std::string key_of(const Operator& op, const Stack& arguments) {
-  std::ostringstream key;
-  key << std::setprecision(17) << op.operator_name() << dispatch::describe_modes();
-  for (const c10::IValue& argument : arguments) write_key(key, argument);
-  return key.str();
-}
-
 }  // namespace
 
 bool is_operand(const at::Tensor& tensor) {
@@ -102,6 +95,13 @@ Tensors operands_of(const Stack& arguments) {
     });
   }
   return operands;
+}
+
+std::string key_of(const Operator& op, const Stack& arguments) {
+  std::ostringstream key;
+  key << std::setprecision(17) << op.operator_name() << dispatch::describe_modes();
+  for (const c10::IValue& argument : arguments) write_key(key, argument);
+  return key.str();
 }
 
 Shapes shapes_from_types(const Operator& op, const Stack& arguments, Contents contents) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "headrace/graph/graph.h"
@@ -12,6 +13,9 @@ namespace headrace::graph {
 /// An operator's operands are its tensors, in order, less undefined ones and wrapped numbers.
 bool is_operand(const at::Tensor& tensor);
 Tensors operands_of(const Stack& arguments);
+
+/// Equal for calls of one operator with equal types and constants.
+std::string key_of(const Operator& op, const Stack& arguments);
 
 struct Returned {
   std::optional<TensorType> type;  // nothing for an undefined tensor

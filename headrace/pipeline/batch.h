@@ -7,6 +7,7 @@
 #include "headrace/pipeline/loss.h"
 #include "headrace/pipeline/microbatch.h"
 #include "headrace/pipeline/outputs.h"
+#include "headrace/pipeline/runtime.h"
 #include "headrace/pipeline/site.h"
 
 namespace headrace::pipeline {
@@ -16,7 +17,9 @@ namespace headrace::pipeline {
 class Batch {
  public:
   Batch(std::shared_ptr<Site> site, std::vector<Chunk> chunks)
-      : site_(std::move(site)), chunks_(std::move(chunks)) {}
+      : site_(std::move(site)), chunks_(std::move(chunks)) {
+    timeline_.ranks.resize(site_->settings.ranks);
+  }
   Batch(const Batch&) = delete;
   Batch& operator=(const Batch&) = delete;
   virtual ~Batch() = default;
@@ -48,9 +51,19 @@ class Batch {
   [[nodiscard]] const std::vector<Chunk>& chunks() const { return chunks_; }
   [[nodiscard]] Site& site() const { return *site_; }
 
+  /// Of the last run of the stages.
+  [[nodiscard]] const schedule::Timeline& timeline() const { return timeline_; }
+
+ protected:
+  /// On each rank's thread.
+  void run_row(comm::Transport& self, const Schedule& schedule, const Tasks& tasks, Passes passes) {
+    timeline_.ranks[self.rank()].intervals = run_rank(self, schedule, tasks, passes);
+  }
+
  private:
   std::shared_ptr<Site> site_;
   std::vector<Chunk> chunks_;
+  schedule::Timeline timeline_;
 };
 
 /// Commits the batch, and makes the outputs of its `forward` differentiable.

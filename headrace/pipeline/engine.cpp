@@ -8,6 +8,7 @@
 #include "headrace/dispatch/random.h"
 #include "headrace/pipeline/compiled/stages.h"
 #include "headrace/pipeline/eager/batch.h"
+#include "headrace/pipeline/step_trace.h"
 #include "headrace/pipeline/verification.h"
 
 namespace headrace::pipeline {
@@ -39,6 +40,7 @@ class Engine::State {
 
   const std::shared_ptr<Site> site;  // a pending backward pass shares it
   CompiledStages compiled;
+  std::optional<StepTrace> last_step;  // under the present plan
 
  private:
   std::shared_ptr<Batch> bind_eager(const Call& call) {
@@ -50,6 +52,7 @@ class Engine::State {
     detail::Chain chain = call.chain();
     if (!eager_layout_ || !eager_layout_->fits(chain)) {
       eager_layout_ = std::make_shared<const EagerLayout>(make_layout(chain, site->settings));
+      last_step.reset();
     }
     return std::make_shared<EagerBatch>(site, eager_layout_, std::move(chain),
                                         weights_of(call.subject), std::move(chunks));
@@ -92,6 +95,8 @@ at::Tensor Engine::step(const Call& call, double loss_scale) {
   at::Tensor value = loss.value();
   gradients.commit(site.threads, loss.correction());
   batch->commit();
+  state_->last_step = {.timeline = batch->timeline(),
+                       .microbatches = static_cast<int>(batch->chunks().size())};
   return value;
 }
 
@@ -99,7 +104,7 @@ void Engine::verify(const Call& call) {
   const std::scoped_lock lock(state_->site->mutex);
   const dispatch::GeneratorRewind rewind(dispatch::default_generator());
   Call own = call;  // the model may write to its arguments
-  for (Input& input : own.inputs) input.tensor = input.tensor.clone();
+  for (Input& input : own.inputs) input.tensor = input.tensor.detach().clone();
   const std::shared_ptr<Batch> batch = state_->bind(own, Goal::loss);
   Gradients gradients(state_->site->gradient_buffers);
   const Loss loss = batch->step(1, gradients);
@@ -123,6 +128,12 @@ const Plan& Engine::plan() const {
     fail("Pipeline.plan: there is no plan before the first batch. Call prepare or step first.");
   }
   return *state_->plan();
+}
+
+void Engine::trace(const std::filesystem::path& path) const {
+  const std::scoped_lock lock(state_->site->mutex);
+  if (!state_->last_step) fail("Pipeline.trace: there is no step to show yet. Call step first.");
+  state_->last_step->write(path, plan());
 }
 
 void Engine::recapture() {

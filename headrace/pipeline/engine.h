@@ -1,6 +1,7 @@
 // A pipeline behind either front end: binds each call to stages and runs it.
 #pragma once
 
+#include <filesystem>
 #include <memory>
 #include <vector>
 
@@ -33,6 +34,9 @@ class Engine {
 
   /// Throws before the first call.
   [[nodiscard]] const Plan& plan() const;
+
+  /// Writes the last step's timeline.
+  void trace(const std::filesystem::path& path) const;
 
   /// Forgets the captures and keeps the plan.
   void recapture();

@@ -156,6 +156,8 @@ at::Tensor Pipeline::operator()(const at::Tensor& argument) { return (*this)(Ten
 
 const Plan& Pipeline::plan() const { return adapter_->engine.plan(); }
 
+void Pipeline::trace(const std::filesystem::path& path) const { adapter_->engine.trace(path); }
+
 detail::NamedTensors Pipeline::named_parameters() const {
   return without_repeats(adapter_->model.parameters());
 }

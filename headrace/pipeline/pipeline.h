@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <filesystem>
 #include <memory>
 #include <string>
 #include <utility>
@@ -52,6 +53,9 @@ class Pipeline {
 
   /// Throws before the first batch.
   [[nodiscard]] const Plan& plan() const;
+
+  /// Writes the last step's measured timeline: `.svg` to look at, or `.json` for Perfetto.
+  void trace(const std::filesystem::path& path) const;
 
   /// A tied weight comes once, under its first name.
   [[nodiscard]] std::vector<std::pair<std::string, at::Tensor>> named_parameters() const;

@@ -1,7 +1,9 @@
 // How a pipeline has laid out its model.
 #pragma once
 
+#include <cstdint>
 #include <iosfwd>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,6 +17,8 @@ struct StagePlan {
   std::vector<std::string> parameters;
   /// Its estimated share of the work, from 0 to 1.
   double share = 0;
+  /// What its forward pass saves of one micro-batch. Unknown for an eager stage.
+  std::optional<int64_t> saved_bytes;
 };
 
 struct Plan {

@@ -1,5 +1,8 @@
 #include "headrace/pipeline/planner.h"
 
+#include <exception>
+#include <limits>
+#include <numeric>
 #include <utility>
 
 #include "headrace/base/error.h"
@@ -9,25 +12,46 @@
 namespace headrace::pipeline {
 namespace {
 
+// More stages mean more messages and less fusion than the costs show.
+constexpr double kWorthMoreStages = 0.97;
+
+schedule::Costs with_recomputation(schedule::Costs costs, const Settings& settings) {
+  if (settings.checkpoint == Checkpoint::never) return costs;
+  for (schedule::StageCost& stage : costs.stages) stage.input_gradient += stage.forward;
+  return costs;
+}
+
+Schedule schedule_for(const schedule::Costs& costs, const Settings& settings) {
+  if (settings.schedule) return *settings.schedule;
+  return schedule::choose(settings.ranks, settings.microbatches, costs, settings.memory);
+}
+
 // Returns the estimated step time too.
 std::pair<Plan, double> lay_out(Outline outline, const Settings& settings) {
-  schedule::Costs& costs = outline.costs;
-  double memory = 0;
-  for (const schedule::StageCost& stage : costs.stages) memory += stage.memory;
-  for (schedule::StageCost& stage : costs.stages) stage.memory *= settings.ranks / memory;
-  Plan plan{.schedule = settings.schedule ? *settings.schedule
-                                          : schedule::choose(settings.ranks, settings.microbatches,
-                                                             costs, settings.memory)};
+  std::vector<size_t> cuts(outline.stages.size() - 1);
+  std::iota(cuts.begin(), cuts.end(), 1);
+  const schedule::Costs costs =
+      schedule::Layers{.costs = with_recomputation(outline.costs, settings)}.cut_at(cuts,
+                                                                                    settings.ranks);
+  Plan plan{.stages = std::move(outline.stages), .schedule = schedule_for(costs, settings)};
   const schedule::Timeline timeline = schedule::simulate(plan.schedule, costs);
   plan.bubble = timeline.bubble();
   const double work = timeline.work * settings.ranks / settings.microbatches;
-  for (int i = 0; i < std::ssize(costs.stages); ++i) {
-    const double own = costs.stages[i].time(Pass::forward) + costs.stages[i].time(Pass::backward);
-    plan.stages.push_back({.rank = plan.schedule.rank_of(i),
-                           .parameters = std::move(outline.parameters[i]),
-                           .share = work > 0 ? own / work : 0});
+  for (int i = 0; i < std::ssize(plan.stages); ++i) {
+    plan.stages[i].rank = plan.schedule.rank_of(i);
+    plan.stages[i].share = work > 0 ? costs.stages[i].total_time() / work : 0;
   }
   return {std::move(plan), timeline.step};
+}
+
+// Balances the stages, finds a schedule for them, and fits the cuts to that.
+std::vector<size_t> cuts_for(const schedule::Layers& layers, int stages, const Settings& settings) {
+  const std::vector<size_t> cuts = layers.balanced_cuts(stages);
+  const schedule::Costs costs = layers.cut_at(cuts, settings.ranks);
+  const Schedule order = schedule_for(costs, settings);
+  const double memory = settings.schedule ? std::numeric_limits<double>::infinity()
+                                          : schedule::simulate(order, costs).peak_memory;
+  return schedule::refine_cuts(layers, cuts, order, settings.memory.value_or(memory));
 }
 
 std::string stages_wanted(const Settings& settings) {
@@ -41,7 +65,7 @@ std::string stages_wanted(const Settings& settings) {
 }  // namespace
 
 Plan plan_given_cut(Outline outline, const Settings& settings) {
-  const auto stages = static_cast<int>(outline.parameters.size());
+  const auto stages = static_cast<int>(outline.stages.size());
   if (settings.schedule ? stages != settings.schedule->stages() : stages < settings.ranks) {
     fail<ArgumentError>(
         "Pipeline: ", settings.split.empty() ? "the pipe_split() markers give " : "split gives ",
@@ -52,20 +76,36 @@ Plan plan_given_cut(Outline outline, const Settings& settings) {
   return lay_out(std::move(outline), settings).first;
 }
 
-Plan plan_best_cut(const std::function<Outline(int stages)>& cut, const MostStages& most,
-                   const Settings& settings) {
-  const int stages = settings.schedule ? settings.schedule->stages() : settings.ranks;
-  if (stages > most.count) {
-    fail<ArgumentError>("Pipeline: the model can give at most ", counted(most.count, "stage"),
-                        ", one per ", most.one_per, ", but ", stages_wanted(settings),
-                        ". Use fewer ranks, or ", most.to_get_more, '.');
+ChosenCut choose_cut(const schedule::Layers& layers,
+                     const std::function<Outline(const std::vector<size_t>& cuts)>& outline,
+                     const LayerWords& words, const Settings& settings) {
+  const auto count = static_cast<int>(layers.costs.stages.size());
+  const int least = settings.schedule ? settings.schedule->stages() : settings.ranks;
+  if (least > count) {
+    fail<ArgumentError>("Pipeline: the model can give at most ", counted(count, "stage"),
+                        ", one per ", words.layer, ", but ", stages_wanted(settings),
+                        ". Use fewer ranks, or ", words.to_get_more, '.');
   }
-  auto best = lay_out(cut(stages), settings);
-  if (!settings.schedule && stages > 1 && 2 * stages <= most.count) {
-    auto finer = lay_out(cut(2 * stages), settings);
-    if (finer.second < best.second) best = std::move(finer);
+  const bool is_free = !settings.schedule && settings.ranks > 1;
+  const int most = is_free ? std::min(count, least * schedule::kMostSearchedStagesPerRank) : least;
+  const schedule::Layers recomputed{.costs = with_recomputation(layers.costs, settings),
+                                    .cut_costs = layers.cut_costs};
+  std::optional<ChosenCut> best;
+  double shortest = 0;
+  std::exception_ptr too_little_memory;
+  for (int stages = least; stages <= most; stages += least) {
+    try {
+      std::vector<size_t> cuts = cuts_for(recomputed, stages, settings);
+      auto [plan, step] = lay_out(outline(cuts), settings);
+      if (best && step > kWorthMoreStages * shortest) continue;
+      best = {.cuts = std::move(cuts), .plan = std::move(plan)};
+      shortest = step;
+    } catch (const ArgumentError&) {
+      too_little_memory = std::current_exception();
+    }
   }
-  return std::move(best.first);
+  if (!best) std::rethrow_exception(too_little_memory);
+  return std::move(*best);
 }
 
 }  // namespace headrace::pipeline

@@ -1,4 +1,4 @@
-// Chooses the schedule and the number of stages, for stages of either kind.
+// Chooses the cut and the schedule together, for stages of either kind.
 #pragma once
 
 #include <functional>
@@ -8,29 +8,33 @@
 
 #include "headrace/pipeline/plan.h"
 #include "headrace/pipeline/settings.h"
-#include "headrace/schedule/costs.h"
+#include "headrace/schedule/refine.h"
 
 namespace headrace::pipeline {
 
-/// The stages of one cut. Their memory may be in any one unit.
+/// The stages of one cut.
 struct Outline {
-  schedule::Costs costs;
-  std::vector<std::vector<std::string>> parameters;
+  schedule::Costs costs;          // with memory in any one unit
+  std::vector<StagePlan> stages;  // with their parameters and saved bytes
 };
 
-/// How many stages a model can give, and the words for an error about that.
-struct MostStages {
-  int count = 0;
-  std::string_view one_per;
+/// For an error about a model with too few layers.
+struct LayerWords {
+  std::string_view layer;
   std::string_view to_get_more;
+};
+
+struct ChosenCut {
+  std::vector<size_t> cuts;
+  Plan plan;
 };
 
 // Both throw `ArgumentError` if the model does not give the stages that the ranks need.
 
 Plan plan_given_cut(Outline outline, const Settings& settings);
 
-/// `cut` makes that many balanced stages.
-Plan plan_best_cut(const std::function<Outline(int stages)>& cut, const MostStages& most,
-                   const Settings& settings);
+ChosenCut choose_cut(const schedule::Layers& layers,
+                     const std::function<Outline(const std::vector<size_t>& cuts)>& outline,
+                     const LayerWords& words, const Settings& settings);
 
 }  // namespace headrace::pipeline

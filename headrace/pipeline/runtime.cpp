@@ -1,5 +1,6 @@
 #include "headrace/pipeline/runtime.h"
 
+#include <chrono>
 #include <utility>
 
 #include "headrace/base/text.h"
@@ -13,16 +14,23 @@ comm::Tag tag_of(const Schedule& schedule, int from, int to, int microbatch) {
   return (((microbatch * stages) + from) * stages) + to;
 }
 
+double seconds_now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
 class RankLoop {
  public:
   RankLoop(comm::Transport& transport, const Schedule& schedule, const Tasks& tasks)
       : transport_(transport), schedule_(schedule), tasks_(tasks) {}
 
-  void perform(const Action& action) {
+  schedule::Interval perform(const Action& action) {
     Task& task = *tasks_[action.microbatch][action.stage];
     Messages messages = receive(action, task);
+    const double start = seconds_now();
     if (!error_) messages = compute(action, task, std::move(messages));
+    const double end = seconds_now();
     send(action, task, std::move(messages));
+    return {.start = start, .end = end};
   }
 
   void finish() const {
@@ -72,20 +80,20 @@ class RankLoop {
 
 }  // namespace
 
-void run_rank(comm::Transport& transport, const Schedule& schedule, const Tasks& tasks,
-              Passes passes) {
+std::vector<schedule::Interval> run_rank(comm::Transport& transport, const Schedule& schedule,
+                                         const Tasks& tasks, Passes passes) {
   RankLoop loop(transport, schedule, tasks);
-  for (Action action : schedule.actions(transport.rank())) {
-    const Passes skipped = action.pass == Pass::forward ? Passes::backward : Passes::forward;
-    if (passes == skipped || action.microbatch >= std::ssize(tasks)) continue;
-    if (action.pass == Pass::backward) {
-      action.pass = Pass::input_gradient;
-      loop.perform(action);
-      action.pass = Pass::weight_gradient;
-    }
-    loop.perform(action);
+  std::vector<schedule::Interval> intervals;
+  for (const auto [stage, pass, microbatch] : schedule.actions(transport.rank())) {
+    const Passes skipped = pass == Pass::forward ? Passes::backward : Passes::forward;
+    if (passes == skipped || microbatch >= std::ssize(tasks)) continue;
+    const bool is_whole = pass == Pass::backward;
+    intervals.push_back(loop.perform({stage, is_whole ? Pass::input_gradient : pass, microbatch}));
+    if (is_whole)
+      intervals.back().end = loop.perform({stage, Pass::weight_gradient, microbatch}).end;
   }
   loop.finish();
+  return intervals;
 }
 
 }  // namespace headrace::pipeline

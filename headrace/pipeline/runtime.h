@@ -8,6 +8,7 @@
 
 #include "headrace/comm/transport.h"
 #include "headrace/schedule/schedule.h"
+#include "headrace/schedule/simulate.h"
 
 namespace headrace::pipeline {
 
@@ -36,7 +37,9 @@ enum class Passes : std::uint8_t { forward, backward, both };
 /// Runs this rank's row of the schedule. After an error, its own or a sender's, it computes nothing
 /// more but still receives all it is sent and sends the error wherever it owes a message. Then it
 /// throws. So no rank waits for ever, and no message is left over for the next step.
-void run_rank(comm::Transport& transport, const Schedule& schedule, const Tasks& tasks,
-              Passes passes);
+///
+/// Returns when it computed each action that it ran, in seconds of a steady clock.
+std::vector<schedule::Interval> run_rank(comm::Transport& transport, const Schedule& schedule,
+                                         const Tasks& tasks, Passes passes);
 
 }  // namespace headrace::pipeline

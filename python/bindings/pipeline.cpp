@@ -1,6 +1,8 @@
 // The pipeline's engine. It runs without the GIL, and takes it only to run the model's own code.
 #include "bindings.h"
 
+#include <pybind11/stl/filesystem.h>
+
 #include "headrace/pipeline/clipping.h"
 #include "headrace/pipeline/engine.h"
 
@@ -97,6 +99,7 @@ void bind_pipeline(py::module_& module) {
              return py::make_tuple(result.outputs, borrow(result.structure));
            })
       .def("plan", &Engine::plan, released)
+      .def("trace", &Engine::trace, released)
       .def("recapture", &Engine::recapture, released);
   module.def("clip_grad_norm", &pipeline::clip_grad_norm, released);
   module.def("mark", &graph::mark);

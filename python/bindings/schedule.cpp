@@ -31,6 +31,7 @@ void bind_plan(py::module_& module) {
   py::class_<StagePlan>(module, "StagePlan")
       .def_readonly("rank", &StagePlan::rank)
       .def_readonly("parameters", &StagePlan::parameters)
+      .def_readonly("saved_bytes", &StagePlan::saved_bytes)
       .def_readonly("share", &StagePlan::share)
       .def("__repr__", [](const StagePlan& stage) {
         return concat("<stage on rank ", stage.rank, ": ", join(stage.parameters), '>');

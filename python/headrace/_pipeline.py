@@ -3,6 +3,7 @@
 import difflib
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from os import PathLike
 from typing import Any
 
 import torch
@@ -102,6 +103,10 @@ class Pipeline:
     def plan(self) -> _C.Plan:
         """The stages and the schedule. Raises before the first batch."""
         return self._engine.plan()
+
+    def trace(self, path: str | PathLike[str]) -> None:
+        """Writes the last step's measured timeline: `.svg` to look at, or `.json` for Perfetto."""
+        self._engine.trace(path)
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         return self._subject.model.named_parameters()

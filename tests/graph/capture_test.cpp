@@ -159,7 +159,7 @@ TEST(Cut, SurvivesARecaptureThatSkipsALayer) {
   const Cut named = cut_at_submodules(whole, {"l2"});
   EXPECT_THAT(stages_of_layers(whole, named), ElementsAre(0, 0, 1, 1));
   EXPECT_THAT(stages_of_layers(shorter, named), ElementsAre(0, 0, 1));
-  const Cut balanced = cut_by_cost(whole, 4);
+  const Cut balanced = cut_at_layers(whole, {1, 2, 3});
   EXPECT_THAT(stages_of_layers(whole, balanced), ElementsAre(0, 1, 2, 3));
   EXPECT_THAT(stages_of_layers(shorter, balanced), ElementsAre(0, 1, 3));
 }

@@ -9,6 +9,16 @@ from torch import nn
 import headrace as hr
 
 SCHEDULES = ["gpipe", "1f1b", "zb-h1", "zb-v"]
+FAMILIES = [
+    *SCHEDULES,
+    "interleaved",
+    "looped-bfs",
+    "zb-h2",
+    "interleaved-zb",
+    "v-half",
+    "v-min",
+    "dualpipe-v",
+]
 
 
 def assert_close(actual, expected, name="", tolerance=1e-4, scale=None):

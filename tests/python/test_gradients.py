@@ -6,12 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import (
+    FAMILIES,
     SCHEDULES,
     Around,
     Gpt,
     Twins,
     assert_close,
     assert_same_gradients,
+    layered_gpt,
     mlp,
     rows,
     token_loss,
@@ -36,6 +38,14 @@ def test_batches_of_any_size_and_length(schedule):
     twins = Twins(Gpt(), token_loss, ranks=3, schedule=schedule)
     for shape in [(10, 5), (3, 5), (1, 5), (8, 7), (10, 5)]:
         twins.step(tokens(*shape), target=tokens(*shape))
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("schedule", FAMILIES)
+def test_every_family_with_any_number_of_micro_batches(schedule, ranks, kind):
+    for microbatches in (1, 2, 7):
+        options = {"ranks": ranks, "microbatches": microbatches, "schedule": schedule, **kind}
+        Twins(layered_gpt(4), token_loss, **options).step(tokens(7), target=tokens(7))
 
 
 def test_training_follows_the_plain_model():

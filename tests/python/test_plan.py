@@ -1,9 +1,15 @@
 """Cuts, schedules and the plan that shows them."""
 
+import json
+import time
+from collections import OrderedDict
+from itertools import accumulate, pairwise
+from xml.etree import ElementTree
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Gpt, Twins, mlp, rows, token_loss, tokens
+from support import Apply, Gpt, Twins, mlp, rows, token_loss, tokens
 from torch import nn
 
 import headrace as hr
@@ -83,3 +89,65 @@ def test_dumps(monkeypatch, capfd):
         "W:",
     ):
         assert part in text
+
+
+@torch.library.custom_op("headrace_tests::dawdle", mutates_args=())
+def dawdle(x: torch.Tensor) -> torch.Tensor:
+    time.sleep(0.02)
+    return x.clone()
+
+
+dawdle.register_autograd(lambda _ctx, gradient: gradient)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "auto"])
+def test_costs_are_measured(schedule):
+    model = mlp()
+    for i in (6, 7):
+        model[i].append(Apply(lambda _m, h: dawdle(h)))
+    plan = Twins(model, schedule=schedule).step(rows(), target=rows()).pipe.plan
+    assert set(plan.stages[-1].parameters) == {"7.0.weight", "7.0.bias"}
+    assert plan.stages[-1].share == pytest.approx(0.5, abs=0.1)
+
+
+def test_auto_keeps_the_real_bytes_within_the_limit():
+    widths = [6, 600, 6, 6, 6, 6]
+    model = nn.Sequential(
+        *(nn.Sequential(nn.Linear(*pair), nn.Tanh()) for pair in pairwise(widths))
+    )
+
+    def peak(memory):
+        model.zero_grad()
+        twins = Twins(model, microbatches=8, split=["2"], memory=memory)
+        plan = twins.step(rows(16), target=rows(16)).pipe.plan
+        first, second = (stage.saved_bytes for stage in plan.stages)
+        assert first >= 2 * 600 * 4 > 10 * second
+        changes = {hr.Pass.F: 1, hr.Pass.I: 0, hr.Pass.W: -1, hr.Pass.B: -1}
+        actions = plan.schedule.actions(plan.stages[0].rank)
+        return max(accumulate(changes[action.kind] for action in actions))
+
+    # Nearly all the bytes are the first stage's, so each of its micro-batches counts nearly 2.
+    assert (peak(2), peak(4)) == (1, 2)
+    with pytest.raises(ValueError, match="memory"):
+        peak(1.5)
+
+
+@pytest.mark.parametrize("count", [8, 3])
+def test_the_last_step_is_traced(count, kind, tmp_path):
+    name = '<script>&"\x01'
+    model = nn.Sequential(OrderedDict({name: nn.Linear(6, 6), "last": nn.Linear(6, 6)}))
+    pipe = hr.Pipeline(model, F.mse_loss, microbatches=4, schedule="zb-h1", **kind)
+    with pytest.raises(hr.Error, match="Call step first"):
+        pipe.trace(tmp_path / "step.svg")
+    pipe.step(rows(count), target=rows(count))
+    pipe.trace(tmp_path / "step.svg")
+    pipe.trace(str(tmp_path / "step.json"))
+    assert name[:-1] in "".join(ElementTree.parse(tmp_path / "step.svg").getroot().itertext())
+    events = json.loads((tmp_path / "step.json").read_text())["traceEvents"]
+    slices = {event["name"]: event for event in events if event["ph"] == "X"}
+    assert slices.keys() == {
+        f"{s}{p}{i}" for s in "01" for p in "FIW" for i in range(min(count, 4))
+    }
+    assert slices["0F0"]["ts"] + slices["0F0"]["dur"] <= slices["1F0"]["ts"] < slices["0I0"]["ts"]
+    with pytest.raises(ValueError, match=r"\.svg"):
+        pipe.trace(tmp_path / "step.png")

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import SCHEDULES, Twins
+from support import FAMILIES, Twins
 from torch import nn
 
 import headrace as hr
@@ -66,7 +66,7 @@ class RandomModel(nn.Module):
 
 def random_options(draw):
     """And the number of stages that they need."""
-    ranks, schedule = draw.randint(1, 4), draw.choice([*SCHEDULES, "auto"])
+    ranks, schedule = draw.randint(1, 4), draw.choice([*FAMILIES, "auto"])
     options = {
         "ranks": ranks,
         "schedule": schedule,

@@ -205,7 +205,7 @@ void CompiledBatch::run(Passes passes, Gradients* gradients) {
   if (passes != Passes::forward) bind_accumulators(*gradients);
   site().threads.run([&](comm::Transport& self) {
     site().pools[self.rank()].age();
-    run_rank(self, layout_->plan.schedule, tasks_, passes);
+    run_row(self, layout_->plan.schedule, tasks_, passes);
   });
   for (size_t i = 0; i < microbatches_.size(); ++i) {
     for (size_t stage = 0; stage < tasks_[i].size(); ++stage) {

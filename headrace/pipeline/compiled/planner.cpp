@@ -1,9 +1,13 @@
 #include "headrace/pipeline/compiled/planner.h"
 
+#include <algorithm>
+#include <numeric>
+#include <set>
 #include <utility>
 
 #include "headrace/compile/partition.h"
 #include "headrace/graph/cost.h"
+#include "headrace/graph/timing.h"
 #include "headrace/pipeline/planner.h"
 
 namespace headrace::pipeline {
@@ -12,13 +16,26 @@ namespace {
 using compile::Section;
 using compile::Sections;
 
-double section_cost(const graph::Graph& graph, const Section& section) {
-  double cost = 0;
-  for (const graph::NodeId id : section.nodes) cost += graph::cost_of(graph, graph.nodes[id]);
-  for (const compile::Edge& edge : section.receives) {
-    for (const graph::ValueId value : edge.values) cost += graph::transfer_cost(graph.type(value));
+// What a stage's passes from `first` on read that its earlier ones made or received.
+int64_t bytes_kept(const graph::Graph& graph, const Sections& sections, size_t first) {
+  std::set<graph::ValueId> earlier;
+  int64_t bytes = 0;
+  const auto read = [&](graph::ValueId value) {
+    if (earlier.erase(value) > 0) bytes += graph.type(value).extent_bytes();
+  };
+  for (size_t pass = 0; pass < first; ++pass) {
+    for (const compile::Edge& edge : sections[pass].receives)
+      earlier.insert(edge.values.begin(), edge.values.end());
+    for (const graph::NodeId id : sections[pass].nodes) {
+      for (const graph::ValueId value : graph.nodes[id].outputs()) earlier.insert(value);
+    }
   }
-  return cost;
+  for (size_t pass = first; pass < sections.size(); ++pass) {
+    for (const graph::NodeId id : sections[pass].nodes)
+      std::ranges::for_each(graph.nodes[id].inputs(), read);
+    for (const graph::Term& term : sections[pass].terms) read(term.ref.value);
+  }
+  return bytes;
 }
 
 std::vector<std::string> parameters_of(const graph::Capture& capture, const Sections& sections) {
@@ -31,38 +48,78 @@ std::vector<std::string> parameters_of(const graph::Capture& capture, const Sect
   return names;
 }
 
-// A capture for evaluation has no backward pass, but the plan must suit training too.
-Outline outline_of(const graph::Capture& capture, const graph::Cut& cut) {
-  Outline outline{.costs = {.latency = graph::kMessageLatency}};
-  for (const Sections& sections : compile::partition(capture, cut)) {
-    const auto cost = [&](size_t pass) {
-      return section_cost(capture.graph, sections[capture.gradients.empty() ? 0 : pass]);
-    };
-    outline.costs.stages.push_back({.forward = cost(compile::kForward),
-                                    .input_gradient = cost(compile::kInputGradient),
-                                    .weight_gradient = cost(compile::kWeightGradient)});
-    outline.parameters.push_back(parameters_of(capture, sections));
+class Surveyor {
+ public:
+  explicit Surveyor(const graph::Capture& capture)
+      : capture_(capture), times_(capture.graph.nodes.size()) {}
+
+  Outline outline(const graph::Cut& cut, bool with_messages = true) {
+    Outline outline{.costs = {.latency = graph::kMessageLatency}};
+    for (const Sections& sections : compile::partition(capture_, cut)) {
+      // A capture for evaluation has no backward pass, but the plan must suit training too.
+      const auto time = [&](size_t pass) {
+        return time_of(sections[capture_.gradients.empty() ? 0 : pass], with_messages);
+      };
+      const int64_t saved = bytes_kept(capture_.graph, sections, compile::kInputGradient);
+      const auto kept =
+          static_cast<double>(bytes_kept(capture_.graph, sections, compile::kWeightGradient));
+      const auto memory = static_cast<double>(saved);
+      outline.costs.stages.push_back({.forward = time(compile::kForward),
+                                      .input_gradient = time(compile::kInputGradient),
+                                      .weight_gradient = time(compile::kWeightGradient),
+                                      .memory = memory,
+                                      .kept_for_w = kept < memory ? kept / memory : 1});
+      outline.stages.push_back(
+          {.parameters = parameters_of(capture_, sections), .saved_bytes = saved});
+    }
+    return outline;
   }
-  return outline;
-}
+
+  schedule::Layers layers() {
+    std::vector<size_t> everywhere(graph::count_layers(capture_) - 1);
+    std::iota(everywhere.begin(), everywhere.end(), 1);
+    return {
+        .costs = outline(graph::cut_at_layers(capture_, everywhere), /*with_messages=*/false).costs,
+        .cut_costs = graph::crossing_costs(capture_)};
+  }
+
+ private:
+  double time_of(const Section& section, bool with_messages) {
+    const graph::Graph& graph = capture_.graph;
+    double time = 0;
+    for (const graph::NodeId id : section.nodes) {
+      if (times_[id] == 0) times_[id] = graph::measured_cost(graph, graph.nodes[id]);
+      time += times_[id];
+    }
+    for (const compile::Edge& edge : section.receives) {
+      for (const graph::ValueId value : edge.values)
+        time += with_messages ? graph::transfer_cost(graph.type(value)) : 0;
+    }
+    return time;
+  }
+
+  const graph::Capture& capture_;
+  std::vector<double> times_;  // by node, once measured
+};
 
 }  // namespace
 
 CompiledLayout make_layout(const graph::Capture& capture, const Settings& settings) {
+  Surveyor surveyor(capture);
   graph::Cut given = settings.split.empty() ? graph::cut_at_markers(capture)
                                             : graph::cut_at_submodules(capture, settings.split);
   if (given.stages > 1 || !settings.split.empty()) {
-    Plan plan = plan_given_cut(outline_of(capture, given), settings);
+    Plan plan = plan_given_cut(surveyor.outline(given), settings);
     return {.cut = std::move(given), .plan = std::move(plan)};
   }
-  Plan plan = plan_best_cut(
-      [&](int stages) { return outline_of(capture, graph::cut_by_cost(capture, stages)); },
-      {.count = graph::most_stages(capture),
-       .one_per = "layer with parameters",
-       .to_get_more = "mark the cuts with pipe_split()"},
+  ChosenCut chosen = choose_cut(
+      surveyor.layers(),
+      [&](const std::vector<size_t>& cuts) {
+        return surveyor.outline(graph::cut_at_layers(capture, cuts));
+      },
+      {.layer = "layer with parameters", .to_get_more = "mark the cuts with pipe_split()"},
       settings);
-  return {.cut = graph::cut_by_cost(capture, static_cast<int>(plan.stages.size())),
-          .plan = std::move(plan)};
+  return {.cut = graph::cut_at_layers(capture, chosen.cuts), .plan = std::move(chosen.plan)};
 }
 
 }  // namespace headrace::pipeline

@@ -157,11 +157,13 @@ void EagerBatch::run(Passes passes, Gradients* gradients) {
   context_.backward_state = at::ThreadLocalState();
   const dispatch::GradientShelter shelter(gradients != nullptr ? weights_ : graph::Tensors());
   site().threads.run([&](comm::Transport& self) {
-    run_rank(self, context_.layout->plan.schedule, tasks_, passes);
+    const auto attached = context_.chain.attach_thread ? context_.chain.attach_thread() : nullptr;
+    run_row(self, context_.layout->plan.schedule, tasks_, passes);
   });
   // Reentrant checkpoints, for one, call backward() themselves.
   for (size_t i = 0; gradients != nullptr && i < weights_.size(); ++i) {
-    if (weights_[i].grad().defined()) gradients->add(weights_[i], -1, 0, weights_[i].grad());
+    if (weights_[i].grad().defined())
+      gradients->add(weights_[i], Gradients::kNoStage, 0, weights_[i].grad());
   }
   if (passes == Passes::backward) return;
   check_arguments();

@@ -1,12 +1,10 @@
 #include "headrace/pipeline/eager/planner.h"
 
 #include <algorithm>
-#include <numeric>
 #include <unordered_set>
 
 #include "headrace/base/dump.h"
 #include "headrace/pipeline/planner.h"
-#include "headrace/schedule/balance.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -14,13 +12,15 @@ namespace {
 // Of calling a layer or sending a message, in parameters.
 constexpr double kOverhead = 1e4;
 
-std::vector<double> layer_costs(const detail::Chain& chain) {
-  std::vector<double> costs;
+schedule::Layers layer_costs(const detail::Chain& chain) {
+  schedule::Layers layers{.costs = {.latency = kOverhead}};
   for (const detail::Layer& layer : chain.layers) {
-    double& cost = costs.emplace_back(layer.parameters.empty() ? kOverhead / 10 : kOverhead);
+    double cost = layer.parameters.empty() ? kOverhead / 10 : kOverhead;
     for (const auto& [name, tensor] : layer.parameters) cost += static_cast<double>(tensor.numel());
+    layers.costs.stages.push_back(
+        {.forward = cost, .input_gradient = cost, .weight_gradient = cost});
   }
-  return costs;
+  return layers;
 }
 
 std::vector<size_t> with_ends(std::vector<size_t> cuts, size_t layers) {
@@ -45,23 +45,34 @@ std::vector<size_t> cuts_at(const std::vector<std::string>& names,
   return cuts;
 }
 
-Outline outline_for(const detail::Chain& chain, const std::vector<double>& costs,
-                    const std::vector<size_t>& bounds) {
-  Outline outline{.costs = {.latency = kOverhead}};
+Outline outline_for(const detail::Chain& chain, const schedule::Layers& costs,
+                    const std::vector<size_t>& cuts) {
+  Outline outline{.costs = costs.cut_at(cuts, 1)};
+  const std::vector<size_t> bounds = with_ends(cuts, chain.layers.size());
   for (size_t stage = 0; stage + 1 < bounds.size(); ++stage) {
-    double cost = 0;
-    std::vector<std::string>& names = outline.parameters.emplace_back();
+    std::vector<std::string>& names = outline.stages.emplace_back().parameters;
     std::unordered_set<std::string> seen;
     for (size_t i = bounds[stage]; i < bounds[stage + 1]; ++i) {
-      cost += costs[i];
       for (const auto& [name, tensor] : chain.layers[i].parameters) {
         if (seen.insert(name).second) names.push_back(name);
       }
     }
-    outline.costs.stages.push_back(
-        {.forward = cost, .input_gradient = cost, .weight_gradient = cost});
   }
   return outline;
+}
+
+ChosenCut cut_layers(const detail::Chain& chain, const std::vector<std::string>& names,
+                     const Settings& settings) {
+  const schedule::Layers costs = layer_costs(chain);
+  const auto outline = [&](const std::vector<size_t>& cuts) {
+    return outline_for(chain, costs, cuts);
+  };
+  if (settings.split.empty()) {
+    return choose_cut(costs, outline, {.layer = "layer", .to_get_more = "more and smaller layers"},
+                      settings);
+  }
+  const std::vector<size_t> cuts = cuts_at(settings.split, names);
+  return {.cuts = cuts, .plan = plan_given_cut(outline(cuts), settings)};
 }
 
 }  // namespace
@@ -78,21 +89,11 @@ EagerLayout make_layout(const detail::Chain& chain, const Settings& settings) {
   std::vector<std::string> layers;
   layers.reserve(chain.layers.size());
   for (const detail::Layer& layer : chain.layers) layers.push_back(layer.name);
-  const std::vector<double> costs = layer_costs(chain);
-  const auto bounds_for = [&](size_t stages) {
-    return with_ends(settings.split.empty() ? schedule::balance(costs, {}, static_cast<int>(stages))
-                                            : cuts_at(settings.split, layers),
-                     layers.size());
-  };
-  const auto outline = [&](int stages) { return outline_for(chain, costs, bounds_for(stages)); };
-  const MostStages most{.count = static_cast<int>(layers.size()),
-                        .one_per = "layer",
-                        .to_get_more = "more and smaller layers"};
-  Plan plan = settings.split.empty() ? plan_best_cut(outline, most, settings)
-                                     : plan_given_cut(outline(0), settings);
-  if (dumping(Dump::plan)) dump("plan", concat(plan));
-  std::vector<size_t> bounds = bounds_for(plan.stages.size());
-  return {.layers = std::move(layers), .bounds = std::move(bounds), .plan = std::move(plan)};
+  ChosenCut chosen = cut_layers(chain, layers, settings);
+  if (dumping(Dump::plan)) dump("plan", concat(chosen.plan));
+  return {.layers = std::move(layers),
+          .bounds = with_ends(std::move(chosen.cuts), chain.layers.size()),
+          .plan = std::move(chosen.plan)};
 }
 
 }  // namespace headrace::pipeline
