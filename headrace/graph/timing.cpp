@@ -18,8 +18,8 @@ namespace headrace::graph {
 namespace {
 
 constexpr double kShortestTimed = 30e-6;
-constexpr double kLongestRepeated = 0.1;
-constexpr int kTimedRuns = 4;
+constexpr double kSecondsPerOperator = 0.05;
+constexpr int kTimedRuns = 8;
 constexpr size_t kMostRememberedTimes = 65'536;
 
 std::string key_for(const Node& node) {
@@ -52,7 +52,7 @@ double time_on_zeros(const Graph& graph, const Node& node) {
       const auto start = now();
       run_node(graph, node, values, 0);
       best = std::min(best, std::chrono::duration<double>(now() - start).count());
-      if (run > 0 && best > kLongestRepeated) break;  // the first may have set a library up
+      if (run * best > kSecondsPerOperator) break;  // never the first, which may set a library up
     }
   } catch (const std::exception&) {
     return 0;

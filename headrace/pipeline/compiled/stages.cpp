@@ -71,7 +71,11 @@ std::shared_ptr<const Variant> CompiledStages::make_variant(const Call& call, gr
   graph::clean_up(capture);
   if (dumping(Dump::graph)) dump("graph", concat(capture));
   if (!layout_) {
-    layout_ = std::make_shared<const CompiledLayout>(make_layout(capture, site_->settings));
+    // Operators are timed with the cores that a rank has.
+    site_->threads.run([&](const comm::Transport& self) {
+      if (self.rank() != 0) return;
+      layout_ = std::make_shared<const CompiledLayout>(make_layout(capture, site_->settings));
+    });
     if (dumping(Dump::plan)) dump("plan", concat(layout_->plan));
   }
   return std::make_shared<const Variant>(std::move(capture), layout_->cut);
