@@ -9,6 +9,9 @@
 namespace headrace::pipeline {
 namespace {
 
+// Ends the tasks of later ticks. The failure itself would gain a line of context from each of them.
+struct Cancelled : std::exception {};
+
 class Clock {
  public:
   Clock(int microbatches, int stages) : unfinished_(microbatches + stages - 1) {
@@ -21,7 +24,7 @@ class Clock {
     std::unique_lock lock(mutex_);
     changed_.wait(lock,
                   [&] { return tick == 0 || unfinished_[tick - 1] == 0 || failed_before(tick); });
-    if (failed_before(tick)) std::rethrow_exception(error_);
+    if (failed_before(tick)) throw Cancelled();
     lock.unlock();
     try {
       proceed();
@@ -31,6 +34,9 @@ class Clock {
     }
     finish(tick, nullptr);
   }
+
+  // Once the ranks have stopped.
+  [[noreturn]] void throw_failure() const { std::rethrow_exception(error_); }
 
  private:
   [[nodiscard]] bool failed_before(int tick) const { return error_ && failed_tick_ < tick; }
@@ -63,6 +69,18 @@ EagerLayout clocked_layout(int microbatches, int stages) {
   return {.bounds = std::move(bounds), .plan = {.schedule = Schedule(std::move(rows), "clocked")}};
 }
 
+Gathered forward_in_ticks(EagerBatch& batch, int microbatches, int stages) {
+  const auto clock = std::make_shared<Clock>(microbatches, stages);
+  batch.set_pace([clock](int microbatch, int stage, dispatch::Proceed proceed) {
+    clock->run(microbatch + stage, proceed);
+  });
+  try {
+    return batch.forward();
+  } catch (const Cancelled&) {
+    clock->throw_failure();
+  }
+}
+
 }  // namespace
 
 ClockedPipeline::ClockedPipeline(const PipelineOptions& options)
@@ -88,11 +106,7 @@ std::vector<detail::Value> ClockedPipeline::forward(
       site_, std::make_shared<const EagerLayout>(clocked_layout(count, stages)), std::move(chain),
       std::move(weights), std::move(chunks));
   if (!may_recompute) batch->forbid_recomputation();
-  batch->set_pace([clock = std::make_shared<Clock>(count, stages)](int microbatch, int stage,
-                                                                   dispatch::Proceed proceed) {
-    clock->run(microbatch + stage, proceed);
-  });
-  const Gathered gathered = batch->forward();
+  const Gathered gathered = forward_in_ticks(*batch, count, stages);
   finish_forward(batch, gathered);
   std::vector<detail::Value> values;
   for (const Outputs& outputs : gathered.microbatches) {
