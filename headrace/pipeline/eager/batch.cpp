@@ -190,7 +190,7 @@ Loss EagerBatch::step(double scale, Gradients& gradients) {
   return {std::move(shares), reduction, divisor.value()};
 }
 
-Gathered EagerBatch::forward() {
+Gathered EagerBatch::forward_apart() {
   run(Passes::forward, nullptr);
   Gathered gathered;
   for (size_t i = 0; i < tasks_.size(); ++i) {
@@ -198,6 +198,11 @@ Gathered EagerBatch::forward() {
     gathered.microbatches.push_back(outputs_in(message, chunks()[i].rows));
     output_notes_.push_back(message.note);
   }
+  return gathered;
+}
+
+Gathered EagerBatch::forward() {
+  Gathered gathered = forward_apart();
   for (size_t i = 0; i < gathered.microbatches[0].tensors.size(); ++i) {
     gathered.follows_batch.push_back(follows_batch(gathered.microbatches, i));
   }

@@ -30,6 +30,9 @@ class EagerBatch final : public Batch {
                                            const graph::Tensors& arguments) const override;
   void rewind() override;
 
+  /// As `forward`, for a caller that joins the outputs itself. It leaves `follows_batch` empty,
+  /// and so reads no output.
+  Gathered forward_apart();
   /// Before `forward`. Each rank's forward passes go through `pace`.
   void set_pace(decltype(EagerContext::pace) pace) { context_.pace = std::move(pace); }
   void forbid_recomputation() { may_recompute_ = false; }

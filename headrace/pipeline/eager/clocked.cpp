@@ -75,7 +75,7 @@ Gathered forward_in_ticks(EagerBatch& batch, int microbatches, int stages) {
     clock->run(microbatch + stage, proceed);
   });
   try {
-    return batch.forward();
+    return batch.forward_apart();
   } catch (const Cancelled&) {
     clock->throw_failure();
   }
