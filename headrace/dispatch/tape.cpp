@@ -67,6 +67,13 @@ Edge sink_for(const Edge& replaced, std::function<void(at::Tensor)> take) {
   });
 }
 
+// A tape's own passes stop before a stage's input, so another pass has brought this gradient.
+Tensors refuse_escaped(const at::Tensor& /*gradient*/) {
+  fail("Pipeline: backward() reached a tensor that left its stage in an attribute, a hook or a ",
+       "global, from where no gradient can travel to earlier stages. Return it from the layer, ",
+       "or detach() it.");
+}
+
 // Has no memory, and sends its gradient along `edge`.
 at::Tensor stand_in_for(const Edge& edge) {
   const autograd::InputMetadata& metadata = edge.function->input_metadata(edge.input_nr);
@@ -380,7 +387,7 @@ at::Tensor Tape::admit(const at::Tensor& data, bool requires_grad) {
     return data;
   }
   const auto pass_on = [](at::Tensor gradient) { return Tensors{std::move(gradient)}; };
-  const NodePointer end = make_node<Relay>(0, autograd::edge_list(), pass_on);
+  const NodePointer end = make_node<Relay>(0, autograd::edge_list(), refuse_escaped);
   const Edge input(end, end->add_input_metadata(data));
   graph_->add_input(input);
   at::Tensor tensor = data.variable_data();
