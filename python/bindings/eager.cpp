@@ -7,6 +7,8 @@
 #include "headrace/pipeline/eager/recomputation.h"
 #include "headrace/pipeline/stage_backward.h"
 #include "headrace/pipeline/stash.h"
+#include "headrace/schedule/balance.h"
+#include "headrace/schedule/clock.h"
 
 namespace headrace::python {
 namespace {
@@ -122,6 +124,10 @@ void bind_clocked(py::module_& module) {
         }
         return outputs;
       });
+  module.def("clock_cycles", &schedule::clock_cycles);
+  module.def("balance", [](const std::vector<double>& costs, int parts) {
+    return schedule::balance(costs, {}, parts);
+  });
   module.def("is_checkpointing",
              [] { return pipeline::current_run() == pipeline::Run::checkpointing; });
   module.def("is_recomputing",
