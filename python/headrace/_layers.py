@@ -43,7 +43,7 @@ def obstacle(module: nn.Module) -> str:
 
 def layers_of(model: nn.Module, cuts: Collection[str], prefix: str = "") -> dict[str, nn.Module]:
     """Its children, and theirs where a nested Sequential has a cut inside."""
-    layers = {}
+    layers: dict[str, nn.Module] = {}
     for name, child in _children(model, prefix):
         if any(cut.startswith(f"{name}.") for cut in cuts) and not obstacle(child):
             inner = layers_of(child, cuts, f"{name}.")
