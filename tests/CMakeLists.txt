@@ -20,3 +20,14 @@ target_link_libraries(torch_tests PRIVATE Headrace::headrace)
 target_precompile_headers(torch_tests PRIVATE <torch/nn.h>)
 # Even precompiled, torch::nn costs each translation unit many seconds of template instantiation.
 set_target_properties(torch_tests PROPERTIES UNITY_BUILD ON)
+
+# A process of its own, since the simulated accelerator would count as the other tests' GPUs.
+add_library(simulator OBJECT)
+headrace_add_folders(simulator simulator)
+target_link_libraries(simulator PUBLIC Headrace::headrace)
+target_compile_options(simulator PRIVATE -O0)
+target_compile_definitions(simulator PRIVATE AT_PER_OPERATOR_HEADERS)
+headrace_add_tests(device_tests support devices)
+target_link_libraries(device_tests PRIVATE simulator)
+target_precompile_headers(device_tests PRIVATE <torch/nn.h>)
+set_target_properties(simulator device_tests PROPERTIES UNITY_BUILD ON)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/core/Event.h>
 
 #include <cstdint>
 #include <exception>
@@ -15,6 +16,10 @@ struct Message {
   std::vector<at::Tensor> tensors;
   std::shared_ptr<const void> note;  // what the receiver must know about them
   std::exception_ptr error;
+  /// Whether a copy to another device may close the gaps in a tensor, and so change its strides.
+  bool may_compact = false;
+  /// Between devices, what must have happened before the tensors are read.
+  std::shared_ptr<const std::vector<c10::Event>> ready;
 };
 
 /// Tells apart the messages from one rank to another.

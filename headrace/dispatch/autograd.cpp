@@ -1,5 +1,6 @@
 #include "headrace/dispatch/autograd.h"
 
+#include <c10/core/AutogradState.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/function.h>
@@ -55,6 +56,12 @@ Tensors differentiate(const Tensors& outputs, const Tensors& cotangents, const T
   };
   swap_hooks();
   const auto restore = c10::make_scope_exit(swap_hooks);
+  // Autograd would give each device a thread, and a handler expects one operator at a time.
+  c10::AutogradState& state = c10::AutogradState::get_tls_state();
+  const auto reset = c10::make_scope_exit([&state, was = state.get_multithreading_enabled()] {
+    state.set_multithreading_enabled(was);
+  });
+  state.set_multithreading_enabled(false);
   const NoAutocast no_autocast;
   return autograd::grad(outputs, inputs, cotangents, /*retain_graph=*/false, /*create_graph=*/false,
                         /*allow_unused=*/true);

@@ -1,5 +1,6 @@
 #include "headrace/graph/capture.h"
 
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 
@@ -11,6 +12,7 @@
 #include "headrace/dispatch/random.h"
 #include "headrace/graph/recorder.h"
 #include "headrace/graph/reductions.h"
+#include "headrace/graph/relocation.h"
 #include "headrace/graph/side_effects.h"
 
 namespace headrace::graph {
@@ -29,8 +31,10 @@ void check_capturable(const NamedTensor& entry) {
 // One run of the model under a recorder.
 class Session {
  public:
-  Session(const Subject& subject, const std::vector<NamedTensor>& arguments, uint64_t seed)
-      : subject_(subject),
+  Session(std::optional<c10::Device> device, const Subject& subject,
+          const std::vector<NamedTensor>& arguments, uint64_t seed)
+      : device_(device),
+        subject_(subject),
         arguments_(arguments),
         recorder_(capture_, [this](const Source& source) { return contents(source); }, seed) {}
 
@@ -72,12 +76,20 @@ class Session {
 
  private:
   [[nodiscard]] at::Tensor contents(const Source& source) const {
+    const TensorType& type = capture_.graph.type(source.value);
+    if (source.kind == Source::Kind::cotangent) return dispatch::allocate(type).fill_(1);
+    return dispatch::bring_to(real_tensor(source), type.device);
+  }
+
+  [[nodiscard]] const at::Tensor& real_tensor(const Source& source) const {
     if (source.kind == Source::Kind::argument) return arguments_[source.index].tensor;
-    if (source.kind != Source::Kind::cotangent) return tensor_of(source, subject_.state, {});
-    return dispatch::allocate(capture_.graph.type(source.value)).fill_(1);
+    const bool is_relocated = source.kind == Source::Kind::state && real_[source.index].defined();
+    return is_relocated ? real_[source.index] : tensor_of(source, subject_.state, {});
   }
 
   std::vector<std::string> record_passes(Goal goal) {
+    const Relocation relocation(subject_.state, device_, dispatch::Twin::phantom);
+    real_ = relocation.originals();
     const StateKeeper keeper(subject_.state);
     const Tensors inputs = add_sources();
     const dispatch::Interception interception(recorder_);
@@ -99,7 +111,9 @@ class Session {
     Tensors inputs;
     for (const NamedTensor& argument : arguments_) {
       check_capturable(argument);
-      at::Tensor input = dispatch::make_phantom(TensorType::of(argument.tensor).at_offset(0));
+      TensorType type = TensorType::of(argument.tensor).at_offset(0);
+      type.device = device_.value_or(type.device);
+      at::Tensor input = dispatch::make_phantom(type);
       input.set_requires_grad(argument.tensor.requires_grad() && c10::GradMode::is_enabled());
       memory.add_source(
           {.kind = Source::Kind::argument, .index = inputs.size(), .name = argument.name}, input);
@@ -109,8 +123,8 @@ class Session {
       const NamedTensor& entry = subject_.state[i];
       if (i < subject_.parameters) check_capturable(entry);
       // Others are refused if they are read.
-      if (!dispatch::is_plain(entry.tensor) || dispatch::is_phantom(entry.tensor) ||
-          !entry.tensor.is_leaf()) {
+      if (!dispatch::is_plain(entry.tensor) || !entry.tensor.is_leaf() ||
+          (dispatch::is_phantom(entry.tensor) && !real_[i].defined())) {
         continue;
       }
       memory.add_source({.kind = Source::Kind::state,
@@ -177,21 +191,24 @@ class Session {
     }
   }
 
+  std::optional<c10::Device> device_;
   const Subject& subject_;
   const std::vector<NamedTensor>& arguments_;
+  Tensors real_;  // behind the entries of the state that are shown as phantoms
   Capture capture_;
   Recorder recorder_;
 };
 
-Capture capture_or_refuse(const Subject& subject, const std::vector<NamedTensor>& arguments,
-                          Goal goal, uint64_t seed) {
+Capture capture_or_refuse(std::optional<c10::Device> device, const Subject& subject,
+                          const std::vector<NamedTensor>& arguments, Goal goal, uint64_t seed) {
   if (Recorder::current() != nullptr) fail<CaptureError>("it holds a pipeline of its own.");
-  Session session(subject, arguments, seed);
+  const c10::OptionalDeviceGuard current(device);
+  Session session(device, subject, arguments, seed);
   std::vector<std::string> kept;
   try {
     kept = session.record(goal);
     // Keeping a tensor is harmless if the next call does not read it, which a second run shows.
-    if (!kept.empty()) Session(subject, arguments, seed).record(goal);
+    if (!kept.empty()) Session(device, subject, arguments, seed).record(goal);
   } catch (...) {
     session.abandon();
     throw;
@@ -229,9 +246,14 @@ bool Capture::weighs_own_loss() const {
 
 Capture capture(const Subject& subject, const std::vector<NamedTensor>& arguments, Goal goal,
                 uint64_t seed) {
+  return capture_on(std::nullopt, subject, arguments, goal, seed);
+}
+
+Capture capture_on(std::optional<c10::Device> device, const Subject& subject,
+                   const std::vector<NamedTensor>& arguments, Goal goal, uint64_t seed) {
   constexpr std::string_view kPreface = "Headrace cannot capture this model: ";
   try {
-    return capture_or_refuse(subject, arguments, goal, seed);
+    return capture_or_refuse(device, subject, arguments, goal, seed);
   } catch (const CarriedState& error) {
     fail<CarriedState>(kPreface, error.what());
   } catch (const CaptureError& error) {

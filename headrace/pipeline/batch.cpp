@@ -6,6 +6,22 @@
 #include "headrace/dispatch/random.h"
 
 namespace headrace::pipeline {
+namespace {
+
+graph::Tensors differentiate_batch(Batch& batch, const graph::Tensors& inputs,
+                                   const graph::Tensors& cotangents) {
+  const std::scoped_lock lock(batch.site().mutex);
+  return batch.streams().run(cotangents, [&] {
+    Gradients gradients(batch.site().gradient_buffers);
+    batch.backward(cotangents, gradients);
+    graph::Tensors results;
+    results.reserve(inputs.size());
+    for (const at::Tensor& input : inputs) results.push_back(gradients.take(input));
+    return results;
+  });
+}
+
+}  // namespace
 
 void Batch::consume_seed() const {
   if (is_random()) dispatch::draw(dispatch::default_generator());
@@ -28,14 +44,7 @@ void finish_forward(const std::shared_ptr<Batch>& batch, const Gathered& gathere
   });
   dispatch::attach_backward("PipelineBackward", inputs, differentiable,
                             [batch, inputs](const graph::Tensors& cotangents) {
-                              const std::scoped_lock lock(batch->site().mutex);
-                              Gradients gradients(batch->site().gradient_buffers);
-                              batch->backward(cotangents, gradients);
-                              graph::Tensors results;
-                              results.reserve(inputs.size());
-                              for (const at::Tensor& input : inputs)
-                                results.push_back(gradients.take(input));
-                              return results;
+                              return differentiate_batch(*batch, inputs, cotangents);
                             });
 }
 

@@ -17,7 +17,7 @@ namespace headrace::pipeline {
 class Batch {
  public:
   Batch(std::shared_ptr<Site> site, std::vector<Chunk> chunks)
-      : site_(std::move(site)), chunks_(std::move(chunks)) {
+      : site_(std::move(site)), chunks_(std::move(chunks)), streams_(site_->settings.devices) {
     timeline_.ranks.resize(site_->settings.ranks);
   }
   Batch(const Batch&) = delete;
@@ -51,6 +51,11 @@ class Batch {
   [[nodiscard]] const std::vector<Chunk>& chunks() const { return chunks_; }
   [[nodiscard]] Site& site() const { return *site_; }
 
+  /// Those on which all its passes run. By default the current ones of the ranks' devices.
+  [[nodiscard]] const comm::Streams& streams() const { return streams_; }
+  void set_streams(comm::Streams streams) { streams_ = std::move(streams); }
+  void on_ranks(const comm::ThreadGroup::Job& job) const { site_->run(streams_, job); }
+
   /// Of the last run of the stages.
   [[nodiscard]] const schedule::Timeline& timeline() const { return timeline_; }
 
@@ -63,6 +68,7 @@ class Batch {
  private:
   std::shared_ptr<Site> site_;
   std::vector<Chunk> chunks_;
+  comm::Streams streams_;
   schedule::Timeline timeline_;
 };
 

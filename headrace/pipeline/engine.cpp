@@ -5,9 +5,12 @@
 #include <mutex>
 #include <utility>
 
+#include "headrace/base/dump.h"
+#include "headrace/dispatch/copies.h"
 #include "headrace/dispatch/random.h"
 #include "headrace/pipeline/compiled/stages.h"
 #include "headrace/pipeline/eager/batch.h"
+#include "headrace/pipeline/placement.h"
 #include "headrace/pipeline/step_trace.h"
 #include "headrace/pipeline/verification.h"
 
@@ -15,22 +18,34 @@ namespace headrace::pipeline {
 
 using graph::Goal;
 
+namespace {
+
+// Where ranks have devices, results come back to that of the batch.
+at::Tensor handed_back(const at::Tensor& result, const Call& call, const Settings& settings) {
+  if (settings.devices.empty()) return result;
+  return dispatch::bring_to(result, first_split(call).tensor.device());
+}
+
+}  // namespace
+
 class Engine::State {
  public:
   explicit State(const PipelineOptions& options)
-      : site(std::make_shared<Site>(options)), compiled(site), is_eager_(!options.compile) {}
+      : site(std::make_shared<Site>(options)), compiled(site), is_eager_(!options.compile) {
+    if (!is_eager_ && site->settings.mixes_device_types()) {
+      fail<ArgumentError>("Pipeline: compiled stages need devices of one type, but devices names ",
+                          join(site->settings.devices), ". Pass compile=False.");
+    }
+  }
 
   std::shared_ptr<Batch> bind(const Call& call, Goal goal) {
     if (goal == Goal::loss && !c10::GradMode::is_enabled()) {
       fail<ArgumentError>(call.name, ": grad mode is off, so there would be no gradients. To ",
                           "evaluate, call the pipeline itself.");
     }
-    if (is_eager_) return bind_eager(call);
-    try {
-      return compiled.bind(call, goal);
-    } catch (const NeedsEagerStages& refusal) {
-      return fall_back(call, refusal);
-    }
+    std::shared_ptr<Batch> batch = is_eager_ ? bind_eager(call) : bind_compiled(call, goal);
+    batch->set_streams(comm::Streams(accelerators_of(call, site->settings)));
+    return batch;
   }
 
   [[nodiscard]] const Plan* plan() const {
@@ -43,6 +58,14 @@ class Engine::State {
   std::optional<StepTrace> last_step;  // under the present plan
 
  private:
+  std::shared_ptr<Batch> bind_compiled(const Call& call, Goal goal) {
+    try {
+      return compiled.bind(call, goal);
+    } catch (const NeedsEagerStages& refusal) {
+      return fall_back(call, refusal);
+    }
+  }
+
   std::shared_ptr<Batch> bind_eager(const Call& call) {
     if (!call.chain) {
       fail<ArgumentError>(call.name, ": eager stages run a model's layers in turn, but ",
@@ -51,11 +74,19 @@ class Engine::State {
     std::vector<Chunk> chunks = split(call, site->settings.microbatches);
     detail::Chain chain = call.chain();
     if (!eager_layout_ || !eager_layout_->fits(chain)) {
-      eager_layout_ = std::make_shared<const EagerLayout>(make_layout(chain, site->settings));
+      EagerLayout layout = make_layout(chain, site->settings);
+      assign_devices(layout.plan, call, site->settings);
+      if (dumping(Dump::plan)) dump("plan", concat(layout.plan));
+      eager_layout_ = std::make_shared<const EagerLayout>(std::move(layout));
       last_step.reset();
     }
-    return std::make_shared<EagerBatch>(site, eager_layout_, std::move(chain),
-                                        weights_of(call.subject), std::move(chunks));
+    if (!site->settings.devices.empty()) {
+      place(call.subject.state, homes_of(call.subject, chain, *eager_layout_));
+    }
+    const auto batch = std::make_shared<EagerBatch>(site, eager_layout_, std::move(chain),
+                                                    weights_of(call.subject), std::move(chunks));
+    if (site->settings.spans_devices()) batch->replicate(call.subject);
+    return batch;
   }
 
   std::shared_ptr<Batch> fall_back(const Call& call, const CaptureError& refusal) {
@@ -92,8 +123,9 @@ at::Tensor Engine::step(const Call& call, double loss_scale) {
   const Loss loss = batch->step(loss_scale, gradients);
   batch->consume_seed();
   site.warn_once(loss.warning());
-  at::Tensor value = loss.value();
-  gradients.commit(site.threads, loss.correction());
+  at::Tensor value = handed_back(loss.value(), call, site.settings);
+  gradients.commit([&](const comm::ThreadGroup::Job& job) { batch->on_ranks(job); },
+                   loss.correction());
   batch->commit();
   state_->last_step = {.timeline = batch->timeline(),
                        .microbatches = static_cast<int>(batch->chunks().size())};
@@ -115,7 +147,11 @@ Forwarded Engine::forward(const Call& call) {
   Site& site = *state_->site;
   const std::scoped_lock lock(site.mutex);
   const std::shared_ptr<Batch> batch = state_->bind(call, Goal::outputs);
-  const Gathered gathered = batch->forward();
+  Gathered gathered = batch->forward();
+  for (Outputs& outputs : gathered.microbatches) {
+    for (Output& output : outputs.tensors)
+      output.tensor = handed_back(output.tensor, call, site.settings);
+  }
   const Joining joining(call, gathered, site.settings.reduction);
   site.warn_once(joining.warning());
   finish_forward(batch, gathered);

@@ -3,12 +3,14 @@
 #include <c10/core/GradMode.h>
 
 #include "headrace/dispatch/autograd.h"
+#include "headrace/dispatch/copies.h"
 #include "headrace/dispatch/tape.h"
 
 namespace headrace::pipeline {
 namespace {
 
-void add_to(at::Tensor& sum, const at::Tensor& term) {
+void add_to(at::Tensor& sum, const at::Tensor& anywhere) {
+  const at::Tensor term = dispatch::bring_to(anywhere, sum.device());
   if (sum.is_sparse() && !term.is_sparse()) {
     sum = term.add(sum);
   } else {
@@ -34,18 +36,21 @@ std::pair<compile::Accumulator*, bool> Gradients::find(const at::Tensor& tensor,
   return {&place->second, is_new};
 }
 
-compile::Accumulator* Gradients::accumulator(const at::Tensor& tensor, int stage, int rank) {
+compile::Accumulator* Gradients::accumulator(const at::Tensor& tensor, int stage, int rank,
+                                             c10::Device device) {
   const auto [accumulator, is_new] = find(tensor, stage, rank);
   if (!is_new) return accumulator;
   const std::scoped_lock lock(mutex_);
   const std::pair<const void*, int> key(tensor.unsafeGetTensorImpl(), stage);
-  const graph::TensorType type = compile::accumulator_type(graph::TensorType::of(tensor));
+  graph::TensorType type = compile::accumulator_type(graph::TensorType::of(tensor));
+  type.device = device;
   at::Tensor& sum = accumulator->sum = std::move(spare_[key]);
   if (!sum.defined() || !dispatch::is_sole_owner(sum) || graph::TensorType::of(sum) != type ||
       std::cmp_less(sum.storage().nbytes(), type.extent_bytes())) {
     sum = dispatch::allocate(type);
   }
-  buffers_[key] = sum;
+  // Only an accelerator's own allocator knows which streams may still read a buffer.
+  if (device.is_cpu()) buffers_[key] = sum;
   return accumulator;
 }
 
@@ -53,8 +58,8 @@ void Gradients::add(const at::Tensor& tensor, int stage, int rank, const at::Ten
   const c10::NoGradGuard no_grad;
   const dispatch::Unobserved unobserved;
   const bool is_plain = dispatch::is_plain(tensor) && dispatch::is_plain(term);
-  compile::Accumulator& into =
-      is_plain ? *accumulator(tensor, stage, rank) : *find(tensor, stage, rank).first;
+  compile::Accumulator& into = is_plain ? *accumulator(tensor, stage, rank, term.device())
+                                        : *find(tensor, stage, rank).first;
   if (std::exchange(into.is_empty, false)) {
     into.sum = is_plain ? into.sum.copy_(term) : term.clone();
   } else {
@@ -63,7 +68,7 @@ void Gradients::add(const at::Tensor& tensor, int stage, int rank, const at::Ten
 }
 
 at::Tensor Gradients::Entry::total(double factor) {
-  at::Tensor& sum = by_stage.begin()->second.sum;
+  at::Tensor sum = dispatch::bring_to(by_stage.begin()->second.sum, tensor.device());
   for (auto other = std::next(by_stage.begin()); other != by_stage.end(); ++other) {
     add_to(sum, other->second.sum);
   }
@@ -95,7 +100,8 @@ at::Tensor Gradients::take(const at::Tensor& tensor) {
   return entry ? entry.mapped().total(1) : at::Tensor();
 }
 
-void Gradients::commit(comm::ThreadGroup& ranks, double factor) {
+void Gradients::commit(c10::function_ref<void(const comm::ThreadGroup::Job&)> on_ranks,
+                       double factor) {
   // These go first, since the caller's own graph and hooks may throw.
   graph::Tensors tensors;
   graph::Tensors gradients;
@@ -109,7 +115,7 @@ void Gradients::commit(comm::ThreadGroup& ranks, double factor) {
   }
   for (const at::Tensor& tensor : tensors) entries_.erase(tensor.unsafeGetTensorImpl());
   if (!tensors.empty()) dispatch::backpropagate(tensors, gradients);
-  ranks.run([&](comm::Transport& self) {
+  on_ranks([&](comm::Transport& self) {
     const c10::NoGradGuard no_grad;
     for (auto& [identity, entry] : entries_) {
       if (entry.rank != self.rank()) continue;

@@ -1,6 +1,8 @@
 // Gradients gather here, and reach `.grad` only once every rank has finished the step.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include <map>
 #include <mutex>
 #include <unordered_map>
@@ -23,8 +25,10 @@ class Gradients {
 
   explicit Gradients(GradientBuffers& buffers);
 
-  /// Each stage has its own, so that the sum does not depend on the schedule or on timing.
-  compile::Accumulator* accumulator(const at::Tensor& tensor, int stage, int rank);
+  /// Each stage has its own, so that the sum does not depend on the schedule or on timing. It is
+  /// on `device`, and the stages' sums meet on the tensor's.
+  compile::Accumulator* accumulator(const at::Tensor& tensor, int stage, int rank,
+                                    c10::Device device);
 
   /// Adds a term of any layout. Ranks may call it at the same time.
   void add(const at::Tensor& tensor, int stage, int rank, const at::Tensor& term);
@@ -37,7 +41,7 @@ class Gradients {
   at::Tensor take(const at::Tensor& tensor);
 
   /// Adds each gradient, times `factor`, to its tensor's `.grad`, as `backward()` would.
-  void commit(comm::ThreadGroup& ranks, double factor);
+  void commit(c10::function_ref<void(const comm::ThreadGroup::Job&)> on_ranks, double factor);
 
  private:
   struct Entry {

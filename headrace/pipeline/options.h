@@ -1,6 +1,8 @@
 // What a `Pipeline` can be told. Python takes the same as keywords.
 #pragma once
 
+#include <c10/core/Device.h>
+
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -13,8 +15,12 @@
 namespace headrace {
 
 struct PipelineOptions {
-  /// Threads of this process. By default two, or as many as a `Schedule` has.
+  /// Threads of this process. By default as many as `devices` or a `Schedule` has. With none of
+  /// these, one on each of the machine's GPUs, or two if it has none.
   std::optional<int> ranks;
+  /// One per rank, to which its stages' parameters and buffers move. They may repeat. With `ranks`
+  /// alone, the model stays where it is.
+  std::vector<c10::Device> devices;
   /// By default four per rank, or as many as a `Schedule` has. A batch with fewer rows uses fewer.
   std::optional<int> microbatches;
   /// Submodules that each begin a stage. If empty, the model's `pipe_split()` markers if it has

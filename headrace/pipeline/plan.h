@@ -1,6 +1,8 @@
 // How a pipeline has laid out its model.
 #pragma once
 
+#include <c10/core/Device.h>
+
 #include <cstdint>
 #include <iosfwd>
 #include <optional>
@@ -13,6 +15,7 @@ namespace headrace {
 
 struct StagePlan {
   int rank = 0;
+  c10::Device device = c10::kCPU;
   /// Those it reads, under the model's own names. A tied weight is in several stages.
   std::vector<std::string> parameters;
   /// Its estimated share of the work, from 0 to 1.

@@ -62,6 +62,12 @@ std::string stages_wanted(const Settings& settings) {
                 settings.schedule->stages());
 }
 
+std::string origin_of_ranks(const Settings& settings) {
+  if (!settings.takes_all_gpus) return {};
+  return concat(" There is a rank for each of this machine's GPUs, ", join(settings.devices),
+                ". To choose others, pass devices.");
+}
+
 }  // namespace
 
 Plan plan_given_cut(Outline outline, const Settings& settings) {
@@ -71,7 +77,7 @@ Plan plan_given_cut(Outline outline, const Settings& settings) {
         "Pipeline: ", settings.split.empty() ? "the pipe_split() markers give " : "split gives ",
         counted(stages, "stage"), ", but ", stages_wanted(settings),
         ". Change the cuts or the ranks",
-        settings.schedule ? ", or use the schedule \"auto\"." : ".");
+        settings.schedule ? ", or use the schedule \"auto\"." : ".", origin_of_ranks(settings));
   }
   return lay_out(std::move(outline), settings).first;
 }
@@ -84,7 +90,8 @@ ChosenCut choose_cut(const schedule::Layers& layers,
   if (least > count) {
     fail<ArgumentError>("Pipeline: the model can give at most ", counted(count, "stage"),
                         ", one per ", words.layer, ", but ", stages_wanted(settings),
-                        ". Use fewer ranks, or ", words.to_get_more, '.');
+                        ". Use fewer ranks, or ", words.to_get_more, '.',
+                        origin_of_ranks(settings));
   }
   const bool is_free = !settings.schedule && settings.ranks > 1;
   const int most = is_free ? std::min(count, least * schedule::kMostSearchedStagesPerRank) : least;

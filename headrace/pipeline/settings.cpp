@@ -1,9 +1,11 @@
 #include "headrace/pipeline/settings.h"
 
 #include <algorithm>
+#include <functional>
 #include <string_view>
 
 #include "headrace/base/error.h"
+#include "headrace/comm/streams.h"
 #include "headrace/schedule/generate.h"
 
 namespace headrace::pipeline {
@@ -35,6 +37,33 @@ int count_of(std::string_view option, std::optional<int> given, std::optional<in
   return count;
 }
 
+c10::Device checked(c10::Device device) {
+  if (device.is_cpu()) return c10::kCPU;
+  std::vector<c10::Device> present = comm::accelerators();
+  if (!present.empty() && present[0].type() == device.type() &&
+      device.index() < std::ssize(present)) {
+    return comm::resolved(device);
+  }
+  present.insert(present.begin(), c10::kCPU);
+  fail<ArgumentError>("Pipeline: devices names ", device, ", but this machine and this build of ",
+                      "PyTorch have only ", join(present), ". Choose from those.");
+}
+
+// Returns the ranks that the options give, if they do.
+std::optional<int> ranks_among(const PipelineOptions& options, std::optional<int> scheduled) {
+  if (options.devices.empty()) return options.ranks;
+  const auto count = static_cast<int>(options.devices.size());
+  if (options.ranks.value_or(count) != count) {
+    fail<ArgumentError>("Pipeline: ranks is ", *options.ranks, " but devices names ", count,
+                        ". Name one device per rank, and leave ranks out.");
+  }
+  if (scheduled.value_or(count) != count) {
+    fail<ArgumentError>("Pipeline: the schedule has ", counted(*scheduled, "rank"),
+                        " but devices names ", count, ". Name one device per rank.");
+  }
+  return count;
+}
+
 }  // namespace
 
 Settings::Settings(const PipelineOptions& options)
@@ -46,8 +75,13 @@ Settings::Settings(const PipelineOptions& options)
       reduction(static_cast<Reduction>(index_of("reduction", options.reduction, {"mean", "sum"}))),
       deferred_batch_norm(options.deferred_batch_norm) {
   if (const auto* given = std::get_if<Schedule>(&options.schedule)) schedule = *given;
-  ranks = count_of("ranks", options.ranks,
-                   schedule ? std::optional(schedule->ranks()) : std::nullopt, 2, kMostThreadRanks);
+  const auto scheduled = schedule ? std::optional(schedule->ranks()) : std::nullopt;
+  const std::optional<int> wanted = ranks_among(options, scheduled);
+  if (!wanted && !scheduled) devices = comm::accelerators();
+  takes_all_gpus = !devices.empty();
+  ranks = count_of("ranks", wanted, scheduled,
+                   takes_all_gpus ? static_cast<int>(devices.size()) : 2, kMostThreadRanks);
+  for (const c10::Device device : options.devices) devices.push_back(checked(device));
   microbatches = count_of("microbatches", options.microbatches,
                           schedule ? std::optional(schedule->microbatches()) : std::nullopt,
                           4 * ranks, kMostMicrobatches);
@@ -61,6 +95,15 @@ Settings::Settings(const PipelineOptions& options)
     fail<ArgumentError>("Pipeline: memory is a positive limit for the schedule \"auto\". Leave it ",
                         "out, or use that schedule.");
   }
+}
+
+bool Settings::spans_devices() const {
+  return std::ranges::adjacent_find(devices, std::not_equal_to()) != devices.end();
+}
+
+bool Settings::mixes_device_types() const {
+  return std::ranges::adjacent_find(devices, std::not_equal_to(), &c10::Device::type) !=
+         devices.end();
 }
 
 }  // namespace headrace::pipeline

@@ -22,7 +22,13 @@ struct Settings {
            (checkpoint == Checkpoint::except_last && microbatch + 1 < count);
   }
 
+  /// Whether messages between ranks may have to change their device.
+  [[nodiscard]] bool spans_devices() const;
+  [[nodiscard]] bool mixes_device_types() const;
+
   int ranks = 0;
+  std::vector<c10::Device> devices;  // by rank, or empty if the model stays where it is
+  bool takes_all_gpus = false;       // for want of `ranks` and `devices`
   int microbatches = 0;
   std::vector<std::string> split;
   std::optional<Schedule> schedule;  // nothing for "auto"

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "headrace/base/error.h"
+#include "headrace/comm/courier.h"
 #include "headrace/comm/threads.h"
 #include "headrace/compile/buffer_pool.h"
 #include "headrace/pipeline/gradients.h"
@@ -18,7 +19,11 @@ namespace headrace::pipeline {
 class Site {
  public:
   explicit Site(const PipelineOptions& options)
-      : settings(options), threads(settings.ranks), pools(settings.ranks) {}
+      : settings(options), pools(settings.ranks), threads_(settings.ranks) {}
+
+  /// Runs `job` on each rank, with `streams` and the rank's device as the current ones. What it
+  /// sends arrives on the receiver's device. `streams` are this thread's current ones too.
+  void run(const comm::Streams& streams, const comm::ThreadGroup::Job& job);
 
   /// Does nothing for an empty message.
   void warn_once(std::string_view message) {
@@ -28,11 +33,14 @@ class Site {
   /// Held by each call. A step's backward pass may lead into an earlier call's.
   std::recursive_mutex mutex;
   const Settings settings;
-  comm::ThreadGroup threads;
   std::vector<compile::BufferPool> pools;
   GradientBuffers gradient_buffers;
 
  private:
+  void run_with_couriers(const comm::ThreadGroup::Job& job);
+
+  comm::ThreadGroup threads_;
+  std::vector<comm::Courier> couriers_;  // by rank
   std::set<std::string> warnings_;
 };
 

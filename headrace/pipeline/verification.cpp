@@ -1,6 +1,7 @@
 #include "headrace/pipeline/verification.h"
 
 #include <ATen/ops/linalg_vector_norm.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
@@ -9,12 +10,13 @@
 #include "headrace/dispatch/autograd.h"
 #include "headrace/dispatch/seeding.h"
 #include "headrace/dispatch/tape.h"
+#include "headrace/graph/relocation.h"
 #include "headrace/graph/side_effects.h"
 
 namespace headrace::pipeline {
 namespace {
 
-// Runs the model for real, and undoes what it writes.
+// Runs the model for real, gathered on the first rank's device, and undoes what it writes.
 class PlainModel {
  public:
   PlainModel(const Call& call, Batch& batch, Gradients& gradients, bool retain_graph)
@@ -24,10 +26,17 @@ class PlainModel {
   void add_gradients(const graph::Tensors& arguments, std::optional<double> weight,
                      dispatch::Seeding* seeding) {
     const auto undo = c10::make_scope_exit([&] { batch_.rewind(); });
+    const std::vector<c10::Device>& devices = batch_.site().settings.devices;
+    const auto device = devices.empty() ? std::nullopt : std::optional(devices[0]);
+    const c10::OptionalDeviceGuard current(device);
+    const graph::Relocation relocation(call_.subject.state, device, dispatch::Twin::copy);
     const graph::StateKeeper keeper(call_.subject.state);
     const dispatch::GradientShelter shelter(weights_of(call_.subject));
     graph::Tensors copies;
-    for (const at::Tensor& argument : arguments) copies.push_back(argument.detach().clone());
+    for (const at::Tensor& argument : arguments) {
+      copies.push_back(
+          dispatch::bring_to(argument.detach().clone(), device.value_or(argument.device())));
+    }
     const graph::Tensors outputs = batch_.run_unsplit(call_, copies);
     const double factor = weight.value_or(outputs.size() == 2 ? 1 / outputs[1].item<double>() : 1);
     if (seeding != nullptr) seeding->begin_backward(seeding->next_stream());
@@ -56,6 +65,10 @@ void run_plain(PlainModel& plain, const Call& call, const Batch& batch, const Lo
     return;
   }
   // Only the same micro-batches can be given the same random numbers.
+  if (batch.site().settings.mixes_device_types()) {
+    fail<ArgumentError>(call.name, ": the model draws random numbers, and each type of device ",
+                        "draws others, so no unsplit run can repeat them. Call eval() first.");
+  }
   const std::vector<double> weights = loss.weights();
   const std::vector<Chunk> chunks = split(call, static_cast<int>(weights.size()));
   for (size_t i = 0; i < weights.size(); ++i) {

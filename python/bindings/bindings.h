@@ -30,5 +30,6 @@ detail::Chain to_chain(py::handle source);
 void bind_eager(py::module_& module);
 void bind_schedule(py::module_& module);
 void bind_pipeline(py::module_& module);
+void bind_streams(py::module_& module);
 
 }  // namespace headrace::python

@@ -38,4 +38,5 @@ PYBIND11_MODULE(_C, module) {
   headrace::python::bind_schedule(module);
   headrace::python::bind_pipeline(module);
   headrace::python::bind_eager(module);
+  headrace::python::bind_streams(module);
 }

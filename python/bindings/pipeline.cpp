@@ -68,6 +68,7 @@ void bind_options(py::module_& module) {
   py::class_<PipelineOptions>(module, "PipelineOptions")
       .def(py::init<>())
       .def_readwrite("ranks", &PipelineOptions::ranks)
+      .def_readwrite("devices", &PipelineOptions::devices)
       .def_readwrite("microbatches", &PipelineOptions::microbatches)
       .def_readwrite("split", &PipelineOptions::split)
       .def_readwrite("schedule", &PipelineOptions::schedule)

@@ -30,6 +30,7 @@ Schedule from_path_or_text(const py::str& source) {
 void bind_plan(py::module_& module) {
   py::class_<StagePlan>(module, "StagePlan")
       .def_readonly("rank", &StagePlan::rank)
+      .def_readonly("device", &StagePlan::device)
       .def_readonly("parameters", &StagePlan::parameters)
       .def_readonly("saved_bytes", &StagePlan::saved_bytes)
       .def_readonly("share", &StagePlan::share)

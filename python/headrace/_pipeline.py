@@ -2,7 +2,7 @@
 
 import difflib
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from typing import Any
 
@@ -33,6 +33,7 @@ class Pipeline:
         loss_fn: Callable[..., Any] | None = None,
         *,
         ranks: int | None = None,
+        devices: Sequence[str | int | torch.device] | None = None,
         microbatches: int | None = None,
         split: str | Sequence[str] = "auto",
         schedule: str | _C.Schedule = "auto",
@@ -62,6 +63,7 @@ class Pipeline:
         self._engine = _C.Engine(
             _options(
                 ranks=ranks,
+                devices=_devices(devices),
                 microbatches=microbatches,
                 split=list(marked),
                 schedule=schedule,
@@ -180,6 +182,28 @@ def _as_module(model: Any) -> nn.Module:
     raise TypeError(
         f"Pipeline: model is a {type(model).__name__}. Pass an nn.Module, or a list of one or more."
     )
+
+
+def _devices(devices: Any) -> list[torch.device]:
+    if devices is None:
+        return []
+    if isinstance(devices, str) or not isinstance(devices, Iterable):
+        raise _C.ArgumentError(
+            f"Pipeline: devices is {devices!r} but must be a list with a device for each rank."
+        )
+    if found := [_device(each) for each in devices]:
+        return found
+    raise _C.ArgumentError("Pipeline: devices is empty. Name one for each rank, or leave it out.")
+
+
+def _device(device: Any) -> torch.device:
+    try:
+        return torch.device(device)
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise _C.ArgumentError(
+            f"Pipeline: devices names {device!r}, which is no device here. Pass names such as "
+            '"cpu" and "cuda:0", or the indices of GPUs that this machine has.'
+        ) from error
 
 
 def _options(**values: Any) -> _C.PipelineOptions:

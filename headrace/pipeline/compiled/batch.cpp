@@ -167,10 +167,20 @@ void CompiledBatch::make_tasks() {
     for (const Variant::Stage& stage : microbatch.variant().stages()) {
       const int rank = layout_->plan.schedule.rank_of(static_cast<int>(row.size()));
       row.push_back(std::make_unique<CompiledTask>(
-          stage, microbatch.sources(),
+          stage, streams().empty() ? microbatch.sources() : microbatch.sources_of(row.size()),
           compile::Context{.seed = microbatch.chunk().seed, .pool = &site().pools[rank]},
           recompute && !microbatch.capture().gradients.empty()));
     }
+  }
+}
+
+void CompiledBatch::bring_sources(Passes passes) {
+  Copies copies;
+  for (MicroBatch& microbatch : microbatches_) {
+    if (passes != Passes::backward) microbatch.bring_sources(compile::kForward, copies);
+    if (passes == Passes::forward) continue;
+    microbatch.bring_sources(compile::kInputGradient, copies);
+    microbatch.bring_sources(compile::kWeightGradient, copies);
   }
 }
 
@@ -188,8 +198,9 @@ void CompiledBatch::bind_accumulators(Gradients& gradients) {
       const compile::Program& program = microbatch.variant().stages()[stage].program;
       for (const size_t pass : {compile::kInputGradient, compile::kWeightGradient}) {
         for (const graph::Term& term : program.section(pass).terms) {
-          accumulators[term.source] = gradients.accumulator(microbatch.origins()[term.source],
-                                                            stage, schedule.rank_of(stage));
+          accumulators[term.source] = gradients.accumulator(
+              microbatch.origins()[term.source], stage, schedule.rank_of(stage),
+              microbatch.variant().device_of(term.source, stage));
         }
       }
     }
@@ -202,8 +213,9 @@ void CompiledBatch::bind_accumulators(Gradients& gradients) {
 void CompiledBatch::run(Passes passes, Gradients* gradients) {
   if (passes != Passes::backward) make_tasks();
   auto drop_tasks = c10::make_scope_exit([this] { tasks_.clear(); });
+  bring_sources(passes);
   if (passes != Passes::forward) bind_accumulators(*gradients);
-  site().threads.run([&](comm::Transport& self) {
+  on_ranks([&](comm::Transport& self) {
     site().pools[self.rank()].age();
     run_row(self, layout_->plan.schedule, tasks_, passes);
   });

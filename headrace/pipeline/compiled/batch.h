@@ -38,6 +38,7 @@ class CompiledBatch final : public Batch {
   double set_loss_cotangents(double scale);
   void run(Passes passes, Gradients* gradients);
   void make_tasks();
+  void bring_sources(Passes passes);
   void bind_accumulators(Gradients& gradients);
   CompiledTask& task(size_t microbatch, size_t stage);
 

@@ -24,9 +24,22 @@ MicroBatch::MicroBatch(Chunk chunk, std::shared_ptr<const Variant> variant,
   sources_ = origins_;
 }
 
+const graph::Tensors& MicroBatch::sources_of(size_t stage) {
+  if (brought_.empty()) brought_.resize(variant().stages().size(), graph::Tensors(sources_.size()));
+  return brought_[stage];
+}
+
+void MicroBatch::bring_sources(size_t pass, Copies& copies) {
+  for (size_t stage = 0; stage < brought_.size(); ++stage) {
+    for (const size_t source : variant().stages()[stage].program.section(pass).sources) {
+      brought_[stage][source] = copies.on(variant().device_of(source, stage), sources_[source]);
+    }
+  }
+}
+
 at::Tensor MicroBatch::evaluate(const graph::Ref& ref) {
   const dispatch::Bypass bypass;
-  return values_.evaluate(ref);
+  return values_.evaluate_anywhere(ref);
 }
 
 graph::Counted MicroBatch::reduced(size_t output, bool have_run) {

@@ -7,6 +7,7 @@
 
 #include "headrace/pipeline/compiled/variant.h"
 #include "headrace/pipeline/microbatch.h"
+#include "headrace/pipeline/placement.h"
 
 namespace headrace::pipeline {
 
@@ -22,6 +23,9 @@ class MicroBatch {
   [[nodiscard]] const graph::Tensors& origins() const { return origins_; }
   /// What the stages read for each source.
   graph::Tensors& sources() { return sources_; }
+  /// The same on a stage's device, as far as `bring_sources` has brought them.
+  const graph::Tensors& sources_of(size_t stage);
+  void bring_sources(size_t pass, Copies& copies);
   graph::Evaluator& values() { return values_; }
 
   /// Of a result, once its stage has run, or of a value that depends on no weight.
@@ -42,7 +46,8 @@ class MicroBatch {
   std::vector<bool> unused_;  // by output
   graph::Tensors origins_;
   graph::Tensors sources_;
-  graph::Evaluator values_;
+  std::vector<graph::Tensors> brought_;  // by stage
+  GatheringEvaluator values_;
 };
 
 using MicroBatches = std::deque<MicroBatch>;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "headrace/graph/cut.h"
+#include "headrace/pipeline/compiled/devices.h"
 #include "headrace/pipeline/plan.h"
 #include "headrace/pipeline/settings.h"
 
@@ -10,6 +11,7 @@ namespace headrace::pipeline {
 struct CompiledLayout {
   graph::Cut cut;
   Plan plan;
+  StageDevices devices;
 };
 
 /// Throws `ArgumentError` if the model cannot give the stages that the ranks need.

@@ -4,14 +4,16 @@
 
 #include "headrace/base/dump.h"
 #include "headrace/graph/passes.h"
+#include "headrace/graph/relocation.h"
 #include "headrace/pipeline/compiled/batch.h"
+#include "headrace/pipeline/placement.h"
 #include "headrace/pipeline/stash.h"
 
 namespace headrace::pipeline {
 namespace {
 
 graph::Capture capture_call(const Call& call, graph::Goal goal, const graph::Tensors& tensors,
-                            uint64_t seed) {
+                            uint64_t seed, const std::vector<c10::Device>& devices) {
   std::vector<graph::NamedTensor> arguments;
   arguments.reserve(tensors.size());
   for (const at::Tensor& tensor : tensors) {
@@ -19,7 +21,11 @@ graph::Capture capture_call(const Call& call, graph::Goal goal, const graph::Ten
   }
   try {
     const Stash stash;  // a capture that is refused midway leaves nothing stashed
-    return graph::capture(call.subject, arguments, goal, seed);
+    if (devices.empty()) return graph::capture(call.subject, arguments, goal, seed);
+    graph::Capture capture = graph::capture_on(devices[0], call.subject, arguments, goal, seed);
+    check_on_one_device(capture, devices[0]);
+    retarget(capture, devices[0], devices[0]);  // for the devices that have no index
+    return capture;
   } catch (const graph::CarriedState&) {
     throw;
   } catch (const CaptureError& error) {
@@ -31,7 +37,7 @@ graph::Capture capture_call(const Call& call, graph::Goal goal, const graph::Ten
 
 std::shared_ptr<Batch> CompiledStages::bind(const Call& call, graph::Goal goal) {
   std::vector<Chunk> chunks = split(call, site_->settings.microbatches);
-  const CallKey key(call, goal);
+  const CallKey key(call, goal, !site_->settings.devices.empty());
   variants_.begin_call();
   std::vector<std::shared_ptr<const Variant>> variants;
   variants.reserve(chunks.size());
@@ -47,6 +53,7 @@ std::shared_ptr<Batch> CompiledStages::bind(const Call& call, graph::Goal goal) 
       probe->sizes.push_back(output.ref.type.sizes);
     }
   }
+  if (!homes_.empty()) place_state(call);
   return std::make_shared<CompiledBatch>(site_, layout_, call, std::move(chunks), variants,
                                          std::move(probe));
 }
@@ -66,19 +73,45 @@ std::shared_ptr<const Variant> CompiledStages::variant_for(const CallKey& key, c
 std::shared_ptr<const Variant> CompiledStages::make_variant(const Call& call, graph::Goal goal,
                                                             const graph::Tensors& tensors,
                                                             uint64_t seed) {
-  graph::Capture capture = capture_call(call, goal, tensors, seed);
+  graph::Capture capture = capture_call(call, goal, tensors, seed, site_->settings.devices);
   for (const std::string& warning : capture.warnings) site_->warn_once(warning);
   graph::clean_up(capture);
   if (dumping(Dump::graph)) dump("graph", concat(capture));
-  if (!layout_) {
-    // Operators are timed with the cores that a rank has.
-    site_->threads.run([&](const comm::Transport& self) {
-      if (self.rank() != 0) return;
-      layout_ = std::make_shared<const CompiledLayout>(make_layout(capture, site_->settings));
-    });
-    if (dumping(Dump::plan)) dump("plan", concat(layout_->plan));
+  if (!layout_) lay_out(call, capture);
+  if (const std::vector<c10::Device>& devices = layout_->devices.by_stage; !devices.empty()) {
+    for (const auto& [name, stage] : home_stages(capture, layout_->cut)) {
+      homes_.try_emplace(name, devices[stage]);
+    }
   }
-  return std::make_shared<const Variant>(std::move(capture), layout_->cut);
+  return std::make_shared<const Variant>(std::move(capture), layout_->cut, layout_->devices);
+}
+
+void CompiledStages::lay_out(const Call& call, const graph::Capture& capture) {
+  const Settings& settings = site_->settings;
+  std::optional<CompiledLayout> made;
+  // Operators are timed with the cores that a rank has.
+  site_->run(comm::Streams(accelerators_of(call, settings)), [&](const comm::Transport& self) {
+    if (self.rank() == 0) made = make_layout(capture, settings);
+  });
+  CompiledLayout& layout = made.value();
+  assign_devices(layout.plan, call, settings);
+  if (!settings.devices.empty()) {
+    layout.devices.captured = settings.devices[0];
+    for (const StagePlan& stage : layout.plan.stages)
+      layout.devices.by_stage.push_back(stage.device);
+  }
+  if (dumping(Dump::plan)) dump("plan", concat(layout.plan));
+  layout_ = std::make_shared<const CompiledLayout>(std::move(layout));
+}
+
+// For each call, since the caller may have moved or replaced a tensor.
+void CompiledStages::place_state(const Call& call) const {
+  Homes homes;
+  for (const graph::NamedTensor& entry : call.subject.state) {
+    const auto home = homes_.find(entry.name);
+    homes.push_back(home != homes_.end() ? std::optional(home->second) : std::nullopt);
+  }
+  place(call.subject.state, homes);
 }
 
 }  // namespace headrace::pipeline

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <memory>
+#include <string>
+#include <unordered_map>
 
 #include "headrace/pipeline/batch.h"
 #include "headrace/pipeline/compiled/planner.h"
@@ -32,10 +34,14 @@ class CompiledStages {
                                              const graph::Tensors& arguments, uint64_t seed);
   std::shared_ptr<const Variant> make_variant(const Call& call, graph::Goal goal,
                                               const graph::Tensors& tensors, uint64_t seed);
+  void lay_out(const Call& call, const graph::Capture& capture);
+  void place_state(const Call& call) const;
 
   std::shared_ptr<Site> site_;
   std::shared_ptr<const CompiledLayout> layout_;
   VariantCache variants_;
+  std::unordered_map<std::string, c10::Device>
+      homes_;  // by name, from the first capture to read it
 };
 
 }  // namespace headrace::pipeline

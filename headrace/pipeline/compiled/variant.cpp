@@ -1,6 +1,7 @@
 #include "headrace/pipeline/compiled/variant.h"
 
 #include <algorithm>
+#include <unordered_map>
 #include <utility>
 
 #include "headrace/base/dump.h"
@@ -20,11 +21,10 @@ std::vector<int> stages_of(const std::vector<compile::Edge>& edges) {
 
 }  // namespace
 
-Variant::Variant(graph::Capture capture, const graph::Cut& cut)
-    : capture_(std::move(capture)), is_random_(capture_.is_random()) {
+Variant::Variant(graph::Capture capture, const graph::Cut& cut, StageDevices devices)
+    : capture_(std::move(capture)), devices_(std::move(devices)), is_random_(capture_.is_random()) {
   if (codegen::can_build_kernels()) compile::decompose(capture_.graph);
-  for (compile::Program& program :
-       compile::Program::compile(capture_, compile::partition(capture_, cut))) {
+  for (compile::Program& program : compile_stages(compile::partition(capture_, cut))) {
     if (dumping(Dump::graph)) {
       dump(concat("stage ", stages_.size()), program.text(graph::Printer(capture_)));
     }
@@ -36,13 +36,33 @@ Variant::Variant(graph::Capture capture, const graph::Cut& cut)
   }
 }
 
+std::vector<compile::Program> Variant::compile_stages(std::vector<compile::Sections> stages) {
+  const c10::Device from = devices_.captured;
+  if (std::ranges::all_of(devices_.by_stage, [&](c10::Device each) { return each == from; })) {
+    return compile::Program::compile(capture_, std::move(stages));
+  }
+  std::unordered_map<c10::Device, const graph::Capture*> captures{{from, &capture_}};
+  std::vector<compile::Program> programs;
+  for (compile::Sections& sections : stages) {
+    const c10::Device to = devices_.by_stage[programs.size()];
+    if (!captures.contains(to)) {
+      retarget(retargeted_.emplace_back(capture_), from, to);
+      captures[to] = &retargeted_.back();
+    }
+    retarget(sections, from, to);
+    programs.push_back(
+        std::move(compile::Program::compile(*captures[to], {std::move(sections)})[0]));
+  }
+  return programs;
+}
+
 const Variant& Variant::without(const std::vector<bool>& unused, const graph::Cut& cut) const {
   if (std::ranges::count(unused, true) == 0) return *this;
   std::unique_ptr<const Variant>& variant = narrowed_[unused];
   if (!variant) {
     graph::Capture capture = capture_;
     graph::drop_cotangents(capture, unused);
-    variant = std::make_unique<const Variant>(std::move(capture), cut);
+    variant = std::make_unique<const Variant>(std::move(capture), cut, devices_);
   }
   return *variant;
 }

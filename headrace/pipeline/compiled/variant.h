@@ -2,11 +2,13 @@
 #pragma once
 
 #include <array>
+#include <deque>
 #include <map>
 #include <memory>
 #include <vector>
 
 #include "headrace/compile/program.h"
+#include "headrace/pipeline/compiled/devices.h"
 
 namespace headrace::pipeline {
 
@@ -18,13 +20,17 @@ class Variant {
     std::array<std::vector<int>, 3> receivers;
   };
 
-  Variant(graph::Capture capture, const graph::Cut& cut);
+  Variant(graph::Capture capture, const graph::Cut& cut, StageDevices devices);
   Variant(const Variant&) = delete;
   Variant& operator=(const Variant&) = delete;
   ~Variant() = default;
 
   [[nodiscard]] const graph::Capture& capture() const { return capture_; }
   [[nodiscard]] const std::vector<Stage>& stages() const { return stages_; }
+  /// Where a stage needs one of the capture's sources, and sums its gradient.
+  [[nodiscard]] c10::Device device_of(size_t source, size_t stage) const {
+    return devices_.of(stage, capture_.graph.type(capture_.sources[source].value).device);
+  }
   [[nodiscard]] bool is_random() const { return is_random_; }
 
   /// The same, for a backward pass in which the outputs that are `unused` get no gradient.
@@ -32,7 +38,11 @@ class Variant {
                                        const graph::Cut& cut) const;
 
  private:
+  std::vector<compile::Program> compile_stages(std::vector<compile::Sections> stages);
+
   graph::Capture capture_;
+  StageDevices devices_;
+  std::deque<graph::Capture> retargeted_;  // one for each of the stages' other devices
   std::vector<Stage> stages_;
   bool is_random_;
   mutable std::map<std::vector<bool>, std::unique_ptr<const Variant>> narrowed_;

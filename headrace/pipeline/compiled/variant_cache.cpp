@@ -15,33 +15,33 @@ void append_number(std::string& key, int64_t number) {
   key.append(reinterpret_cast<const char*>(&number), sizeof number);
 }
 
-void append_type(std::string& key, const at::Tensor& tensor) {
+void append_type(std::string& key, const at::Tensor& tensor, c10::Device device) {
   if (!dispatch::is_plain(tensor)) return;
   append_number(key, tensor.dim());
   for (int64_t d = 0; d < tensor.dim(); ++d) {
     append_number(key, tensor.size(d));
     append_number(key, tensor.size(d) > 1 ? tensor.stride(d) : 0);
   }
-  key += {static_cast<char>(tensor.scalar_type()),    static_cast<char>(tensor.device().type()),
-          static_cast<char>(tensor.device().index()), static_cast<char>(tensor.requires_grad()),
-          static_cast<char>(tensor.is_conj()),        static_cast<char>(tensor.is_neg())};
+  key += {static_cast<char>(tensor.scalar_type()), static_cast<char>(device.type()),
+          static_cast<char>(device.index()),       static_cast<char>(tensor.requires_grad()),
+          static_cast<char>(tensor.is_conj()),     static_cast<char>(tensor.is_neg())};
 }
 
 std::string types_of(const graph::Tensors& tensors) {
   std::string key;
-  for (const at::Tensor& tensor : tensors) append_type(key, tensor);
+  for (const at::Tensor& tensor : tensors) append_type(key, tensor, tensor.device());
   return key;
 }
 
 // Names, types, and which tensors share memory.
-std::string describe_state(const std::vector<graph::NamedTensor>& state) {
+std::string describe_state(const std::vector<graph::NamedTensor>& state, bool places) {
   std::string key;
   std::unordered_map<const void*, size_t> first_user;
   for (size_t i = 0; i < state.size(); ++i) {
     const at::Tensor& tensor = state[i].tensor;
     key += state[i].name;
     key += static_cast<char>(tensor.is_leaf());
-    append_type(key, tensor);
+    append_type(key, tensor, places ? c10::kCPU : tensor.device());
     if (!dispatch::is_plain(tensor)) continue;
     const auto first = first_user.try_emplace(tensor.storage().unsafeGetStorageImpl(), i).first;
     append_number(key, static_cast<int64_t>(first->second));
@@ -78,7 +78,7 @@ std::string failed_guard(const graph::Capture& capture, const Call& call,
   const auto input = [&](graph::ValueId value) {
     return graph::tensor_of(capture.source_of(value), call.subject.state, arguments);
   };
-  graph::Evaluator evaluator(capture.graph, input, seed);
+  GatheringEvaluator evaluator(capture.graph, input, seed);
   for (const graph::Guard& guard : capture.guards) {
     bool holds = false;
     try {
@@ -94,11 +94,11 @@ std::string failed_guard(const graph::Capture& capture, const Call& call,
 
 }  // namespace
 
-CallKey::CallKey(const Call& call, graph::Goal goal)
+CallKey::CallKey(const Call& call, graph::Goal goal, bool places)
     : modes(dispatch::describe_modes() + static_cast<char>(goal)),
       arguments(call.arguments),
       attributes(call.attributes),
-      state(describe_state(call.subject.state)) {}
+      state(describe_state(call.subject.state, places)) {}
 
 void VariantCache::begin_call() {
   if (!std::exchange(captured_in_call_, false)) capturing_calls_ = 0;

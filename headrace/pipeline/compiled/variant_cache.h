@@ -12,7 +12,8 @@ namespace headrace::pipeline {
 
 /// Everything but the micro-batch that decides what a capture records, by cause.
 struct CallKey {
-  CallKey(const Call& call, graph::Goal goal);
+  /// If the pipeline `places` the state, it does not matter where that is now.
+  CallKey(const Call& call, graph::Goal goal, bool places);
 
   std::string modes;
   std::string arguments;

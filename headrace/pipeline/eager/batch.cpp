@@ -1,6 +1,7 @@
 #include "headrace/pipeline/eager/batch.h"
 
 #include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
 
 #include <algorithm>
 #include <set>
@@ -51,6 +52,12 @@ EagerBatch::EagerBatch(std::shared_ptr<Site> site, std::shared_ptr<const EagerLa
 
 EagerBatch::~EagerBatch() { buffers_.restore(); }
 
+void EagerBatch::replicate(const graph::Subject& subject) {
+  for (const StagePlan& stage : context_.layout->plan.stages) {
+    context_.replicas.emplace_back(subject, stage.device);
+  }
+}
+
 void EagerBatch::connect_stages() {
   const int count = context_.layout->stages();
   std::vector<Skips> all;
@@ -95,6 +102,7 @@ std::vector<const EagerTask*> EagerBatch::all_tasks() const {
 
 void EagerBatch::make_tasks() {
   const bool has_backward = c10::GradMode::is_enabled();
+  Copies copies;
   for (size_t i = 0; i < chunks().size(); ++i) {
     auto& row = tasks_.emplace_back();
     for (int stage = 0; stage < context_.layout->stages(); ++stage) {
@@ -106,7 +114,7 @@ void EagerBatch::make_tasks() {
                                                     site().settings.recomputes(i, chunks().size())};
       row.push_back(std::make_unique<EagerTask>(context_, options));
     }
-    give_inputs(i);
+    give_inputs(i, copies);
   }
   for (const std::vector<Action>& row : context_.layout->plan.schedule.rows()) {
     for (const Action& action : row) {
@@ -118,17 +126,29 @@ void EagerBatch::make_tasks() {
 
 // The parts of one tensor share a version, so that a write to one would spoil the others for
 // autograd. They are lent under versions of their own, and as copies if they have a history.
-void EagerBatch::give_inputs(size_t microbatch) {
+at::Tensor EagerBatch::lend(const at::Tensor& origin, int stage, Copies& copies) const {
+  const Settings& settings = site().settings;
+  const c10::Device device = settings.devices.empty()
+                                 ? origin.device()
+                                 : settings.devices[context_.layout->plan.schedule.rank_of(stage)];
+  if (origin.requires_grad())
+    return origin.to(origin.options().device(device), /*non_blocking=*/false, /*copy=*/true);
+  if (origin.is_inference() && settings.spans_devices()) return dispatch::copy_to(origin, device);
+  return copies.on(device, origin).variable_data();
+}
+
+void EagerBatch::give_inputs(size_t microbatch, Copies& copies) {
   const graph::Tensors& origins = chunks()[microbatch].views;
   graph::Tensors& lent = lent_.emplace_back();
+  const auto arguments = static_cast<ptrdiff_t>(origins.size() - context_.chain.targets);
   for (const at::Tensor& origin : origins) {
-    lent.push_back(origin.requires_grad() ? origin.clone() : origin.variable_data());
+    const int stage = std::ssize(lent) < arguments ? 0 : context_.layout->stages() - 1;
+    lent.push_back(lend(origin, stage, copies));
   }
   const auto give = [&](EagerTask& to, ptrdiff_t begin, ptrdiff_t end) {
     to.add_inputs({lent.begin() + begin, lent.begin() + end},
                   {origins.begin() + begin, origins.begin() + end});
   };
-  const auto arguments = static_cast<ptrdiff_t>(lent.size() - context_.chain.targets);
   give(task(microbatch, 0), 0, arguments);
   if (context_.weigh) give(last_task(microbatch), arguments, std::ssize(lent));
 }
@@ -140,11 +160,25 @@ void EagerBatch::check_arguments() const {
       if (origin.requires_grad() || lent_[i][j].is_inference() || lent_[i][j]._version() == 0)
         continue;
       if (!origin.is_inference()) dispatch::mark_written(origin);
-      if (lent_.size() == 1 || !chunks()[0].views[j].is_same(chunks()[1].views[j])) continue;
-      fail("Pipeline: a layer writes in place to an argument that all micro-batches share. Have ",
-           "the layer write to a clone().");
+      if (lent_.size() > 1 && chunks()[0].views[j].is_same(chunks()[1].views[j])) {
+        fail("Pipeline: a layer writes in place to an argument that all micro-batches share. Have ",
+             "the layer write to a clone().");
+      }
+      if (dispatch::is_plain(origin) && !origin.is_alias_of(lent_[i][j])) write_back(i, j);
     }
   }
+}
+
+// For an argument that a stage has written to a copy of.
+void EagerBatch::write_back(size_t microbatch, size_t argument) const {
+  const graph::Tensors& origins = chunks()[microbatch].views;
+  for (size_t i = 0; i < origins.size(); ++i) {
+    if (i == argument || !dispatch::overlap(origins[argument], origins[i])) continue;
+    fail("Pipeline: a layer writes in place to an argument that shares memory with another, and ",
+         "each was copied to its stage's device. Pass a clone().");
+  }
+  const c10::InferenceMode any_tensor;
+  origins[argument].copy_(lent_[microbatch][argument]);
 }
 
 void EagerBatch::run(Passes passes, Gradients* gradients) {
@@ -156,7 +190,7 @@ void EagerBatch::run(Passes passes, Gradients* gradients) {
   context_.gradients = gradients;
   context_.backward_state = at::ThreadLocalState();
   const dispatch::GradientShelter shelter(gradients != nullptr ? weights_ : graph::Tensors());
-  site().threads.run([&](comm::Transport& self) {
+  on_ranks([&](comm::Transport& self) {
     const auto attached = context_.chain.attach_thread ? context_.chain.attach_thread() : nullptr;
     run_row(self, context_.layout->plan.schedule, tasks_, passes);
   });
@@ -164,6 +198,13 @@ void EagerBatch::run(Passes passes, Gradients* gradients) {
   for (size_t i = 0; gradients != nullptr && i < weights_.size(); ++i) {
     if (weights_[i].grad().defined())
       gradients->add(weights_[i], Gradients::kNoStage, 0, weights_[i].grad());
+  }
+  for (int stage = 0; stage < std::ssize(context_.replicas); ++stage) {
+    const Replicas& replicas = context_.replicas[stage];
+    if (passes != Passes::backward) replicas.check_unwritten();
+    if (gradients != nullptr) {
+      replicas.collect(*gradients, stage, context_.layout->plan.schedule.rank_of(stage));
+    }
   }
   if (passes == Passes::backward) return;
   check_arguments();
@@ -191,6 +232,13 @@ Loss EagerBatch::step(double scale, Gradients& gradients) {
 }
 
 Gathered EagerBatch::forward_apart() {
+  // A write to a copy on another device shows only in its version, which inference tensors lack.
+  std::optional<c10::InferenceMode> versioned;
+  if (c10::InferenceMode::is_enabled() && site().settings.spans_devices()) {
+    versioned.emplace(false);
+    c10::GradMode::set_enabled(false);
+    context_.forward_state = at::ThreadLocalState();
+  }
   run(Passes::forward, nullptr);
   Gathered gathered;
   for (size_t i = 0; i < tasks_.size(); ++i) {

@@ -36,13 +36,17 @@ class EagerBatch final : public Batch {
   /// Before `forward`. Each rank's forward passes go through `pace`.
   void set_pace(decltype(EagerContext::pace) pace) { context_.pace = std::move(pace); }
   void forbid_recomputation() { may_recompute_ = false; }
+  /// Before `step` or `forward`. Lets each stage use the state that lives on other devices.
+  void replicate(const graph::Subject& subject);
 
  private:
   void connect_stages();
   void make_tasks();
-  void give_inputs(size_t microbatch);
+  void give_inputs(size_t microbatch, Copies& copies);
+  at::Tensor lend(const at::Tensor& origin, int stage, Copies& copies) const;
   void run(Passes passes, Gradients* gradients);
   void check_arguments() const;
+  void write_back(size_t microbatch, size_t argument) const;
   [[nodiscard]] EagerTask& task(size_t microbatch, size_t stage) const;
   [[nodiscard]] EagerTask& last_task(size_t microbatch) const;
   [[nodiscard]] std::vector<const EagerTask*> all_tasks() const;

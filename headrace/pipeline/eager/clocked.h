@@ -14,7 +14,8 @@ class Site;
 
 class ClockedPipeline {
  public:
-  /// Each of a chain's layers is a stage with a rank of its own.
+  /// Each of a chain's layers is a stage with a rank of its own. With `devices`, each layer must be
+  /// on its own already, and the outputs stay on the last.
   explicit ClockedPipeline(const PipelineOptions& options);
 
   /// Takes each micro-batch's tensors and returns its output, differentiable in grad mode. A tick

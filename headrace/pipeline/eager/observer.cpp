@@ -11,6 +11,7 @@ void StageObserver::observe(const dispatch::Operator& op, dispatch::Stack& stack
     return;
   }
   if (!deferred_.empty()) defer_statistics(op, stack);
+  if (replicas != nullptr) replicas->substitute(stack);
   const auto run = [&] { seeding.observe(op, stack, proceed); };
   if (scalars == nullptr) {
     run();

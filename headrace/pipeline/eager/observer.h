@@ -7,6 +7,7 @@
 
 #include "headrace/dispatch/seeding.h"
 #include "headrace/graph/statistics.h"
+#include "headrace/pipeline/eager/replicas.h"
 #include "headrace/pipeline/eager/scalars.h"
 
 namespace headrace::pipeline {
@@ -26,6 +27,7 @@ class StageObserver final : public dispatch::Observer {
                dispatch::Proceed proceed) override;
 
   dispatch::Seeding seeding;
+  Replicas* replicas = nullptr;
   /// Set during the first forward pass, the only one that fills the members below.
   ScalarTracker* scalars = nullptr;
   std::vector<DeferredStatistics> statistics;

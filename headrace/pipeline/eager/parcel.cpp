@@ -17,6 +17,24 @@ bool was_written(const comm::Message& message, size_t item) {
   return version_of(message.tensors[item]) != Parcel::of(message).items[item].version;
 }
 
+// A view of an input that is a copy stands for that part of the original, or for all of one that
+// was compacted.
+std::optional<dispatch::Extent> original_extent(const at::Tensor& tensor,
+                                                std::span<const comm::Message> inputs) {
+  std::optional<dispatch::Extent> own = dispatch::Extent::of(tensor);
+  for (const comm::Message& message : inputs) {
+    for (size_t i = 0; own && i < message.tensors.size(); ++i) {
+      const std::optional<dispatch::Extent> input = dispatch::Extent::of(message.tensors[i]);
+      std::optional<dispatch::Extent> original = Parcel::of(message).items[i].extent;
+      if (!input || !original || !input->shares_storage(*own)) continue;
+      if (original->end - original->begin != input->end - input->begin) return original;
+      const int64_t shift = original->begin - input->begin;
+      return {{.storage = original->storage, .begin = own->begin + shift, .end = own->end + shift}};
+    }
+  }
+  return own;
+}
+
 }  // namespace
 
 Parcel::Place Packer::add(const at::Tensor& tensor) {
@@ -27,7 +45,8 @@ Parcel::Place Packer::add(const at::Tensor& tensor) {
     tensors_.push_back(tensor.detach());
     parcel_.items.push_back({.requires_grad = tensor.requires_grad() && c10::GradMode::is_enabled(),
                              .version = version_of(tensors_.back()),
-                             .reduced = scalars_.find(tensor)});
+                             .reduced = scalars_.find(tensor),
+                             .extent = original_extent(tensor, inputs_)});
   }
   return place->second;
 }
@@ -44,7 +63,8 @@ void Packer::add_skip(const SkipName& skip, const at::Tensor& tensor) {
 comm::Message Packer::finish(uint64_t next_stream) && {
   parcel_.next_stream = next_stream;
   return {.tensors = std::move(tensors_),
-          .note = std::make_shared<const Parcel>(std::move(parcel_))};
+          .note = std::make_shared<const Parcel>(std::move(parcel_)),
+          .may_compact = true};
 }
 
 detail::Value unpack(const comm::Message& message, dispatch::Tape& tape, Stash& stash,
@@ -79,18 +99,24 @@ void check_unwritten(const comm::Message& message) {
 }
 
 void check_writes_are_private(const std::vector<comm::Message>& messages) {
-  std::vector<std::pair<at::Tensor, bool>> inputs;
+  struct Input {
+    const at::Tensor* tensor;
+    const dispatch::Extent* extent;
+    bool is_written;
+  };
+  std::vector<Input> inputs;
   for (const comm::Message& message : messages) {
     for (size_t i = 0; i < message.tensors.size(); ++i) {
-      inputs.emplace_back(message.tensors[i], was_written(message, i));
+      const std::optional<dispatch::Extent>& extent = Parcel::of(message).items[i].extent;
+      if (extent) inputs.push_back({&message.tensors[i], &*extent, was_written(message, i)});
     }
   }
   for (size_t i = 0; i < inputs.size(); ++i) {
-    for (size_t j = 0; j < inputs.size() && inputs[i].second; ++j) {
-      if (i == j || !dispatch::overlap(inputs[i].first, inputs[j].first)) continue;
+    for (size_t j = 0; j < inputs.size() && inputs[i].is_written; ++j) {
+      if (i == j || !inputs[i].extent->meets(*inputs[j].extent)) continue;
       fail(
           "Pipeline: a stage writes in place to an input, ",
-          dispatch::TensorType::of(inputs[i].first),
+          dispatch::TensorType::of(*inputs[i].tensor),
           ", that shares memory with another of its inputs. Give it a clone(), or use an operator ",
           "that is not in place.");
     }

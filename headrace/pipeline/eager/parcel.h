@@ -2,10 +2,12 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <unordered_map>
 #include <vector>
 
 #include "headrace/comm/transport.h"
+#include "headrace/dispatch/copies.h"
 #include "headrace/dispatch/tape.h"
 #include "headrace/pipeline/chain.h"
 #include "headrace/pipeline/eager/scalars.h"
@@ -19,6 +21,8 @@ struct Parcel {
     bool requires_grad = false;
     int64_t version = 0;
     std::optional<graph::Counted> reduced;
+    /// Where it would lie had nothing been copied to another device.
+    std::optional<dispatch::Extent> extent;
   };
   using Place = std::optional<size_t>;  // among the items, or nothing for an undefined tensor
 
@@ -35,9 +39,10 @@ struct Parcel {
 
 class Packer {
  public:
-  /// Appends to `originals` each tensor that it packs, with its history.
-  Packer(detail::Tensors& originals, const ScalarTracker& scalars)
-      : originals_(originals), scalars_(scalars) {}
+  /// Appends to `originals` each tensor that it packs, with its history. `inputs` are the stage's.
+  Packer(detail::Tensors& originals, const ScalarTracker& scalars,
+         std::span<const comm::Message> inputs = {})
+      : originals_(originals), scalars_(scalars), inputs_(inputs) {}
 
   void add_value(const detail::Value& value);
   void add_skip(const SkipName& skip, const at::Tensor& tensor);
@@ -48,6 +53,7 @@ class Packer {
 
   detail::Tensors& originals_;
   const ScalarTracker& scalars_;
+  std::span<const comm::Message> inputs_;
   Parcel parcel_;
   detail::Tensors tensors_;
   std::unordered_map<const void*, size_t> places_;

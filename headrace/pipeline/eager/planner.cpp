@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "headrace/base/dump.h"
 #include "headrace/pipeline/planner.h"
 
 namespace headrace::pipeline {
@@ -90,7 +89,6 @@ EagerLayout make_layout(const detail::Chain& chain, const Settings& settings) {
   layers.reserve(chain.layers.size());
   for (const detail::Layer& layer : chain.layers) layers.push_back(layer.name);
   ChosenCut chosen = cut_layers(chain, layers, settings);
-  if (dumping(Dump::plan)) dump("plan", concat(chosen.plan));
   return {.layers = std::move(layers),
           .bounds = with_ends(std::move(chosen.cuts), chain.layers.size()),
           .plan = std::move(chosen.plan)};

@@ -15,7 +15,9 @@ namespace headrace::pipeline {
 using detail::Tensors;
 
 EagerTask::EagerTask(EagerContext& context, const Options& options)
-    : context_(context), options_(options), observer_(options.seed, context.deferred_statistics) {}
+    : context_(context), options_(options), observer_(options.seed, context.deferred_statistics) {
+  if (!context.replicas.empty()) observer_.replicas = &context.replicas[options.stage];
+}
 
 std::span<const int> EagerTask::senders(Pass pass) const {
   const EagerContext::Stage& stage = context_.stages[options_.stage];
@@ -79,6 +81,7 @@ Messages EagerTask::forward(Messages received) {
   check_writes_are_private(received);
   is_random_ = observer_.seeding.next_stream() != first_stream_;
   weights_ = tape_->weights();
+  for (const at::Tensor& output : ran.outputs) output_devices_.push_back(output.device());
   if (recomputation_) {
     recomputation_->note_outputs(ran.outputs);
     tape_.reset();
@@ -109,18 +112,18 @@ EagerTask::Ran EagerTask::run_layers(Messages& inputs, ScalarTracker& scalars, R
     if (has_loss) value = {.tensors = context_.chain.loss(std::move(value), targets)};
   }
   if (has_loss && run != Run::recomputing) note_loss(value.tensors, scalars);
-  Ran ran = has_loss ? Ran{.outputs = {value.tensors.at(0)}} : pack(value, stash, scalars);
+  Ran ran = has_loss ? Ran{.outputs = {value.tensors.at(0)}} : pack(value, inputs, stash, scalars);
   tape_->close(ran.outputs);
   return ran;
 }
 
 // The last stage's message is for the caller.
-EagerTask::Ran EagerTask::pack(const detail::Value& value, Stash& stash,
+EagerTask::Ran EagerTask::pack(const detail::Value& value, const Messages& inputs, Stash& stash,
                                const ScalarTracker& scalars) const {
   const EagerContext::Stage& stage = context_.stages[options_.stage];
   Ran ran;
   for (const int to : is_last() ? std::vector{options_.stage + 1} : stage.later) {
-    Packer packer(ran.outputs, scalars);
+    Packer packer(ran.outputs, scalars, inputs);
     if (to == options_.stage + 1) packer.add_value(value);
     for (const SkipRoute& route : stage.stashes) {
       if (route.destination == to) packer.add_skip(route.skip, stash.take(route.skip));
@@ -159,6 +162,9 @@ Messages EagerTask::input_gradients(Messages received) {
   Tensors cotangents = std::exchange(cotangents_, {});
   for (comm::Message& message : received)
     std::ranges::move(message.tensors, std::back_inserter(cotangents));
+  for (size_t i = 0; i < cotangents.size(); ++i) {
+    cotangents[i] = dispatch::bring_to(cotangents[i], output_devices_.at(i));
+  }
   observer_.seeding.begin_backward(received.empty() ? observer_.seeding.next_stream()
                                                     : Parcel::of(received[0]).next_stream);
   if (!tape_) return send_back({});
@@ -181,8 +187,10 @@ Messages EagerTask::send_back(Tensors gradients) {
     return next < gradients.size() ? std::move(gradients[next++]) : at::Tensor();
   };
   for (const size_t count : received_counts_) {
-    std::generate_n(std::back_inserter(sent.emplace_back(comm::Message{.note = note}).tensors),
-                    count, take);
+    std::generate_n(
+        std::back_inserter(
+            sent.emplace_back(comm::Message{.note = note, .may_compact = true}).tensors),
+        count, take);
   }
   for (const at::Tensor& origin : origins_) {
     if (const at::Tensor gradient = take(); gradient.defined()) collect(origin, gradient);
@@ -206,8 +214,10 @@ void EagerTask::collect(const at::Tensor& tensor, const at::Tensor& term) const 
     return weight.grad_fn() == tensor.grad_fn() && weight.output_nr() == tensor.output_nr();
   };
   const auto first = tensor.is_leaf() ? weights_.end() : std::ranges::find_if(weights_, is_it);
-  context_.gradients->add(first != weights_.end() ? *first : tensor, options_.stage,
-                          context_.layout->plan.schedule.rank_of(options_.stage), term);
+  const at::Tensor& weight = first != weights_.end() ? *first : tensor;
+  context_.gradients->add(
+      observer_.replicas != nullptr ? observer_.replicas->original_of(weight) : weight,
+      options_.stage, context_.layout->plan.schedule.rank_of(options_.stage), term);
 }
 
 }  // namespace headrace::pipeline

@@ -29,6 +29,7 @@ struct EagerContext {
   detail::Chain chain;
   std::shared_ptr<const EagerLayout> layout;
   std::vector<Stage> stages;
+  std::vector<Replicas> replicas;  // by stage, or empty
   std::unordered_set<const void*> deferred_statistics;
   at::ThreadLocalState forward_state;  // grad mode, autocast and the like
   at::ThreadLocalState backward_state;
@@ -84,7 +85,8 @@ class EagerTask final : public Task {
 
   Messages forward(Messages received);
   Ran run_layers(Messages& inputs, ScalarTracker& scalars, Run run);
-  Ran pack(const detail::Value& value, Stash& stash, const ScalarTracker& scalars) const;
+  Ran pack(const detail::Value& value, const Messages& inputs, Stash& stash,
+           const ScalarTracker& scalars) const;
   void note_loss(const detail::Tensors& outputs, const ScalarTracker& scalars);
   void recompute();
   Messages input_gradients(Messages received);
@@ -101,6 +103,7 @@ class EagerTask final : public Task {
   Messages own_inputs_;
   detail::Tensors origins_;
   std::vector<size_t> received_counts_;  // of tensors, by sender
+  std::vector<c10::Device> output_devices_;
   uint64_t first_stream_ = 0;
   std::optional<dispatch::Tape> tape_;
   std::optional<Recomputation> recomputation_;

@@ -25,7 +25,7 @@ class Settings(NamedTuple):
 
     def options(self) -> _C.PipelineOptions:
         options = _C.PipelineOptions()
-        options.ranks = len(self.devices)
+        options.devices = list(self.devices)
         options.checkpoint = self.checkpoint
         options.deferred_batch_norm = self.deferred_batch_norm
         return options

@@ -1,0 +1,53 @@
+#include "headrace/graph/relocation.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "headrace/dispatch/phantom.h"
+
+namespace headrace::graph {
+
+// A tensor with a history goes along only if it is a view of one without.
+std::vector<std::vector<size_t>> movable_groups(const std::vector<NamedTensor>& state) {
+  Tensors tensors;
+  tensors.reserve(state.size());
+  for (const NamedTensor& entry : state) tensors.push_back(entry.tensor);
+  std::vector<std::vector<size_t>> groups = dispatch::overlapping_groups(tensors);
+  std::erase_if(groups, [&](const std::vector<size_t>& group) {
+    return std::ranges::none_of(group, [&](size_t i) {
+      return tensors[i].is_leaf() && !tensors[i].is_meta() && !dispatch::is_phantom(tensors[i]);
+    });
+  });
+  return groups;
+}
+
+Tensors tensors_at(const std::vector<NamedTensor>& state, const std::vector<size_t>& indices) {
+  Tensors tensors;
+  tensors.reserve(indices.size());
+  for (const size_t index : indices) tensors.push_back(state[index].tensor);
+  return tensors;
+}
+
+Relocation::Swap::Swap(at::Tensor tensor, const at::Tensor& twin)
+    : tensor_(std::move(tensor)), original_(tensor_.variable_data()) {
+  tensor_.set_data(twin);
+}
+
+Relocation::Swap::~Swap() { tensor_.set_data(original_); }
+
+Relocation::Relocation(const std::vector<NamedTensor>& state, std::optional<c10::Device> device,
+                       dispatch::Twin kind)
+    : originals_(state.size()) {
+  if (!device) return;
+  for (const std::vector<size_t>& group : movable_groups(state)) {
+    const Tensors tensors = tensors_at(state, group);
+    if (tensors[0].device() == *device) continue;
+    if (kind == dispatch::Twin::phantom && !dispatch::is_plain(tensors[0])) continue;
+    const Tensors twins = dispatch::twins_on(tensors, *device, kind);
+    for (size_t i = 0; i < group.size(); ++i) {
+      originals_[group[i]] = swaps_.emplace_back(tensors[i], twins[i]).original();
+    }
+  }
+}
+
+}  // namespace headrace::graph

@@ -1,0 +1,52 @@
+// A model is captured as if it were all on one device. This fits that capture to each stage's own.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "headrace/compile/partition.h"
+#include "headrace/graph/interpreter.h"
+
+namespace headrace::pipeline {
+
+struct StageDevices {
+  c10::Device captured = c10::kCPU;
+  std::vector<c10::Device> by_stage;  // empty if the model stays where it is
+
+  /// Where a stage holds what the capture saw on `device`. A value that the model keeps on the CPU
+  /// beside an accelerator stays there.
+  [[nodiscard]] c10::Device of(size_t stage, c10::Device device) const {
+    return !by_stage.empty() && device == captured ? by_stage[stage] : device;
+  }
+};
+
+/// Throws `CaptureError` if a value is on another accelerator than `device`.
+void check_on_one_device(const graph::Capture& capture, c10::Device device);
+
+/// These two replace `from` with `to` in what programs read. The first also replaces a device of
+/// their type that has no index.
+void retarget(graph::Capture& capture, c10::Device from, c10::Device to);
+void retarget(compile::Sections& sections, c10::Device from, c10::Device to);
+
+/// By name, for the state that the capture reads or writes: the first stage that does. A buffer
+/// goes with the parameters of its own module, if that has any.
+std::map<std::string, int> home_stages(const graph::Capture& capture, const graph::Cut& cut);
+
+/// Takes inputs and results on any device, and brings each to the graph's when it is read.
+class GatheringEvaluator final : public graph::Evaluator {
+ public:
+  GatheringEvaluator(const graph::Graph& graph, std::function<at::Tensor(graph::ValueId)> input,
+                     uint64_t seed)
+      : Evaluator(graph, std::move(input), seed), types_(graph) {}
+
+  const at::Tensor& get(graph::ValueId value) override;
+  /// As `evaluate`, but a stage's result stays on the stage's device.
+  at::Tensor evaluate_anywhere(const graph::Ref& ref);
+
+ private:
+  const graph::Graph& types_;
+  graph::ValueId stays_ = graph::kBlank;
+};
+
+}  // namespace headrace::pipeline

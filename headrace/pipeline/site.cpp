@@ -1,0 +1,34 @@
+#include "headrace/pipeline/site.h"
+
+namespace headrace::pipeline {
+
+void Site::run(const comm::Streams& streams, const comm::ThreadGroup::Job& job) {
+  if (streams.empty()) {
+    threads_.run(job);
+    return;
+  }
+  // In a round of its own, since a rank that failed here would leave the others waiting.
+  threads_.run([&](comm::Transport& self) {
+    streams.adopt(settings.devices.empty() ? std::nullopt
+                                           : std::optional(settings.devices[self.rank()]));
+  });
+  if (settings.spans_devices()) {
+    run_with_couriers(job);
+  } else {
+    threads_.run(job);
+  }
+}
+
+void Site::run_with_couriers(const comm::ThreadGroup::Job& job) {
+  if (couriers_.empty()) couriers_.assign(settings.ranks, comm::Courier(settings.devices));
+  std::exception_ptr error;
+  try {
+    threads_.run([&](comm::Transport& self) { couriers_[self.rank()].serve(self, job); });
+  } catch (...) {
+    error = std::current_exception();
+  }
+  for (comm::Courier& courier : couriers_) courier.finish();
+  if (error) std::rethrow_exception(error);
+}
+
+}  // namespace headrace::pipeline
