@@ -86,6 +86,10 @@ ThreadGroup::~ThreadGroup() {
   std::ignore = std::make_unique<std::vector<std::thread>>(std::move(threads_)).release();
 }
 
+bool ThreadGroup::has_this_thread() const {
+  return std::ranges::count(threads_, std::this_thread::get_id(), &std::thread::get_id) > 0;
+}
+
 void ThreadGroup::stop() {
   job_ = nullptr;
   ++round_;

@@ -28,6 +28,8 @@ class ThreadGroup {
   /// The caller's intra-op threads are shared out among them. One call at a time.
   void run(const Job& job);
 
+  [[nodiscard]] bool has_this_thread() const;
+
  private:
   class Endpoint;
 

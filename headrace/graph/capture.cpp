@@ -49,6 +49,10 @@ class Session {
       return kept;
     } catch (const std::exception& error) {
       recorder_.rethrow_refusal();
+      if (std::string_view(error.what()).find("use_reentrant=True") != std::string_view::npos) {
+        fail<CaptureError>(
+            "it runs a backward pass of its own, in a checkpoint. Pass use_reentrant=False.");
+      }
       if (!dispatch::is_phantom_read(error)) throw;
       fail<CaptureError>("it reads a tensor's memory without calling an operator, as data_ptr(), ",
                          "packed sequences and work on other threads do. Use tensor operators.");

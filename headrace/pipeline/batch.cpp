@@ -10,7 +10,7 @@ namespace {
 
 graph::Tensors differentiate_batch(Batch& batch, const graph::Tensors& inputs,
                                    const graph::Tensors& cotangents) {
-  const std::scoped_lock lock(batch.site().mutex);
+  const auto lock = batch.site().lock();
   return batch.streams().run(cotangents, [&] {
     Gradients gradients(batch.site().gradient_buffers);
     batch.backward(cotangents, gradients);

@@ -10,6 +10,13 @@
 #include "headrace/base/error.h"
 
 namespace headrace::pipeline {
+namespace {
+
+at::Tensor values_of(const at::Tensor& gradient) {
+  return gradient.is_sparse() ? gradient.coalesce().values() : gradient;
+}
+
+}  // namespace
 
 at::Tensor clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm) {
   if (std::isnan(max_norm) || max_norm < 0) {
@@ -22,7 +29,7 @@ at::Tensor clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_
   for (const at::Tensor& parameter : parameters) {
     if (!parameter.grad().defined()) continue;
     gradients.push_back(parameter.grad());
-    norms.push_back(at::linalg_vector_norm(gradients.back()).to(gradients[0].device()));
+    norms.push_back(at::linalg_vector_norm(values_of(gradients.back())).to(gradients[0].device()));
   }
   if (norms.empty()) return at::zeros({});
   at::Tensor norm = at::linalg_vector_norm(at::stack(norms));

@@ -2,7 +2,6 @@
 
 #include <c10/core/GradMode.h>
 
-#include <mutex>
 #include <utility>
 
 #include "headrace/base/dump.h"
@@ -10,6 +9,7 @@
 #include "headrace/dispatch/random.h"
 #include "headrace/pipeline/compiled/stages.h"
 #include "headrace/pipeline/eager/batch.h"
+#include "headrace/pipeline/eager/probe.h"
 #include "headrace/pipeline/placement.h"
 #include "headrace/pipeline/step_trace.h"
 #include "headrace/pipeline/verification.h"
@@ -46,6 +46,19 @@ class Engine::State {
     std::shared_ptr<Batch> batch = is_eager_ ? bind_eager(call) : bind_compiled(call, goal);
     batch->set_streams(comm::Streams(accelerators_of(call, site->settings)));
     return batch;
+  }
+
+  // Compiled stages bring their own. The last one serves again while the shapes stay the same.
+  void add_probe(const Call& call, const Batch& batch, Gathered& gathered) {
+    if (!is_eager_ || !needs_probe(gathered)) return;
+    const Outputs& first = gathered.microbatches[0];
+    std::string shapes = concat(first.rows, call.arguments, call.attributes);
+    for (const Output& output : first.tensors) shapes += concat(output.tensor.sizes());
+    if (shapes != probed_shapes_) {
+      probe_ = dynamic_cast<const EagerBatch&>(batch).probe(call, 2 * first.rows);
+      probed_shapes_ = std::move(shapes);
+    }
+    gathered.probe = probe_;
   }
 
   [[nodiscard]] const Plan* plan() const {
@@ -94,7 +107,12 @@ class Engine::State {
       fail<CaptureError>(refusal.what(), "\nOr write the model as a Sequential, whose layers run ",
                          "as they are with compile=False.");
     }
-    std::shared_ptr<Batch> batch = bind_eager(call);
+    std::shared_ptr<Batch> batch;
+    try {
+      batch = bind_eager(call);
+    } catch (const ArgumentError& error) {
+      fail<CaptureError>(refusal.what(), "\nNor can it run eagerly. ", error.what());
+    }
     site->warn_once(concat("Pipeline: the model's layers will run eagerly, once per micro-batch. ",
                            "Pass compile=False to say so.\n", refusal.what()));
     is_eager_ = true;
@@ -103,6 +121,8 @@ class Engine::State {
   }
 
   bool is_eager_;
+  std::string probed_shapes_;
+  OutputShapes probe_;
   std::shared_ptr<const EagerLayout> eager_layout_;
 };
 
@@ -111,13 +131,13 @@ Engine::Engine(const PipelineOptions& options) : state_(std::make_unique<State>(
 Engine::~Engine() = default;
 
 void Engine::prepare(const Call& call) {
-  const std::scoped_lock lock(state_->site->mutex);
+  const auto lock = state_->site->lock();
   state_->bind(call, Goal::loss);
 }
 
 at::Tensor Engine::step(const Call& call, double loss_scale) {
   Site& site = *state_->site;
-  const std::scoped_lock lock(site.mutex);
+  const auto lock = site.lock();
   const std::shared_ptr<Batch> batch = state_->bind(call, Goal::loss);
   Gradients gradients(site.gradient_buffers);
   const Loss loss = batch->step(loss_scale, gradients);
@@ -133,10 +153,10 @@ at::Tensor Engine::step(const Call& call, double loss_scale) {
 }
 
 void Engine::verify(const Call& call) {
-  const std::scoped_lock lock(state_->site->mutex);
+  const auto lock = state_->site->lock();
   const dispatch::GeneratorRewind rewind(dispatch::default_generator());
   Call own = call;  // the model may write to its arguments
-  for (Input& input : own.inputs) input.tensor = input.tensor.detach().clone();
+  for (Input& input : own.inputs) input.tensor = independent_copy(input.tensor);
   const std::shared_ptr<Batch> batch = state_->bind(own, Goal::loss);
   Gradients gradients(state_->site->gradient_buffers);
   const Loss loss = batch->step(1, gradients);
@@ -145,9 +165,10 @@ void Engine::verify(const Call& call) {
 
 Forwarded Engine::forward(const Call& call) {
   Site& site = *state_->site;
-  const std::scoped_lock lock(site.mutex);
+  const auto lock = site.lock();
   const std::shared_ptr<Batch> batch = state_->bind(call, Goal::outputs);
   Gathered gathered = batch->forward();
+  state_->add_probe(call, *batch, gathered);
   for (Outputs& outputs : gathered.microbatches) {
     for (Output& output : outputs.tensors)
       output.tensor = handed_back(output.tensor, call, site.settings);
@@ -159,7 +180,8 @@ Forwarded Engine::forward(const Call& call) {
 }
 
 const Plan& Engine::plan() const {
-  const std::scoped_lock lock(state_->site->mutex);
+  // A layer may ask, while its call holds the lock.
+  const auto lock = state_->site->is_rank_thread() ? Site::Lock() : state_->site->lock();
   if (state_->plan() == nullptr) {
     fail("Pipeline.plan: there is no plan before the first batch. Call prepare or step first.");
   }
@@ -167,13 +189,13 @@ const Plan& Engine::plan() const {
 }
 
 void Engine::trace(const std::filesystem::path& path) const {
-  const std::scoped_lock lock(state_->site->mutex);
+  const auto lock = state_->site->lock();
   if (!state_->last_step) fail("Pipeline.trace: there is no step to show yet. Call step first.");
   state_->last_step->write(path, plan());
 }
 
 void Engine::recapture() {
-  const std::scoped_lock lock(state_->site->mutex);
+  const auto lock = state_->site->lock();
   state_->compiled.forget_captures();
 }
 

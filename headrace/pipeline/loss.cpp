@@ -2,6 +2,7 @@
 
 #include <ATen/ops/full.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "headrace/base/error.h"
@@ -9,8 +10,24 @@
 namespace headrace::pipeline {
 namespace {
 
-bool contradicts(const LossShare& share, Reduction reduction) {
-  return share.reduction().value_or(reduction) != reduction;
+std::optional<Reduction> reduction_of(const graph::LossTerm& term, int64_t rows) {
+  const auto is_multiple = [&](double number) {
+    const double times = std::abs(number) / static_cast<double>(rows);
+    return times > 0.5 && std::abs(times - std::round(times)) < 1e-6 * times;
+  };
+  // A factor that may have been made from the number of rows turns the one into the other.
+  if (term.kind == graph::ReductionKind::mean && !(term.scale && is_multiple(*term.scale))) {
+    return Reduction::mean;
+  }
+  if (term.kind == graph::ReductionKind::sum && !(term.scale && is_multiple(1 / *term.scale)) &&
+      (term.is_declared || is_multiple(static_cast<double>(term.elements)))) {
+    return Reduction::sum;
+  }
+  return std::nullopt;
+}
+
+Reduction opposite(Reduction reduction) {
+  return reduction == Reduction::mean ? Reduction::sum : Reduction::mean;
 }
 
 // What its means are over, for each row.
@@ -24,29 +41,22 @@ std::vector<double> counts_per_row(const LossShare& share) {
 bool counts_alike(const LossShare& left, const LossShare& right) {
   const graph::Counted& one = left.reduced;
   const graph::Counted& other = right.reduced;
-  const bool same_form = one.count || left.rows != right.rows ||
-                         (one.elements == other.elements && one.scale == other.scale);
+  const bool same_form = one.count || left.rows != right.rows || one.terms == other.terms;
   return same_form && counts_per_row(left) == counts_per_row(right);
 }
 
 }  // namespace
 
-std::optional<Reduction> LossShare::reduction() const {
-  const auto is_multiple = [&](double number) {
-    const double times = std::abs(number) / static_cast<double>(rows);
-    return times > 0.5 && std::abs(times - std::round(times)) < 1e-6 * times;
-  };
-  // A factor that may have been made from the number of rows turns the one into the other.
-  if (reduced.kind == graph::ReductionKind::mean &&
-      !(reduced.scale && is_multiple(*reduced.scale))) {
-    return Reduction::mean;
-  }
-  if (reduced.kind == graph::ReductionKind::sum &&
-      !(reduced.scale && is_multiple(1 / *reduced.scale)) &&
-      (reduced.is_declared || is_multiple(static_cast<double>(reduced.elements)))) {
-    return Reduction::sum;
-  }
-  return std::nullopt;
+bool LossShare::has_term(Reduction reduction) const {
+  return std::ranges::any_of(reduced.terms, [&](const graph::LossTerm& term) {
+    return reduction_of(term, rows) == reduction;
+  });
+}
+
+bool LossShare::is_neither_sum_nor_mean() const {
+  return std::ranges::count(reduced.terms, graph::ReductionKind::other, &graph::LossTerm::kind) >
+             0 ||
+         (has_term(Reduction::sum) && has_term(Reduction::mean));
 }
 
 double LossShare::weight(Reduction reduction) const {
@@ -60,7 +70,11 @@ double total_count(const std::vector<LossShare>& shares) {
 }
 
 void check_reduction(const LossShare& share, Reduction reduction, bool is_weighed) {
-  if (is_weighed && share.reduced.is_declared && contradicts(share, reduction)) {
+  const auto is_opposite = [&](const graph::LossTerm& term) {
+    return term.is_declared && reduction_of(term, share.rows) == opposite(reduction);
+  };
+  const std::vector<graph::LossTerm>& terms = share.reduced.terms;
+  if (is_weighed && !terms.empty() && std::ranges::all_of(terms, is_opposite)) {
     const std::string_view actual = reduction == Reduction::mean ? "sum" : "mean";
     fail<ArgumentError>("Pipeline.step: the loss is a ", actual, ", so micro-batches would be ",
                         "weighed wrongly. Pass reduction=\"", actual, "\".");
@@ -78,7 +92,12 @@ at::Tensor filled(const graph::TensorType& type, double value) {
 
 std::string_view Loss::warning() const {
   if (shares_.size() == 1) return {};
-  if (contradicts(shares_[0], reduction_)) {
+  if (shares_[0].is_neither_sum_nor_mean()) {
+    return "Pipeline.step: the loss seems to be neither a sum nor a mean over the rows, so its "
+           "gradients differ from the whole batch's. Make all its terms sums or all means, or "
+           "compute it from pipe(x) and call backward().";
+  }
+  if (shares_[0].has_term(opposite(reduction_))) {
     return "Pipeline.step: the loss seems to reduce over the rows in another way than reduction "
            "says, and the gradients then differ from the whole batch's. Pass reduction=\"sum\" for "
            "a sum and \"mean\" for a mean.";

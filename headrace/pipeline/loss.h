@@ -19,8 +19,10 @@ struct LossShare {
 
   /// What it is a mean over: its counted targets, or else its rows.
   [[nodiscard]] double count() const { return reduced.count.value_or(static_cast<double>(rows)); }
-  /// How it reduces over the rows, where its operators show that.
-  [[nodiscard]] std::optional<Reduction> reduction() const;
+  /// Whether its operators show a term that reduces over the rows in this way.
+  [[nodiscard]] bool has_term(Reduction reduction) const;
+  /// Whether they show that it is neither: a maximum, the root of a mean, or a sum plus a mean.
+  [[nodiscard]] bool is_neither_sum_nor_mean() const;
   /// Its factor in the batch's loss, before a mean is divided by the total count.
   [[nodiscard]] double weight(Reduction reduction) const;
 };

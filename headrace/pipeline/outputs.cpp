@@ -109,9 +109,9 @@ Joining::Joining(const Call& call, const Gathered& gathered, Reduction reduction
       warning_ = concat(
           call.name, ": output ", i, " merges the rows with another dimension. It is joined ",
           "as flatten() would order it, row after row. To be sure, keep the batch dimension.");
-    } else if (is_fixed && first.value.dim() == 0 &&
-               first.reduced.kind != graph::ReductionKind::other) {
-      const bool sums = first.reduction().value_or(reduction) == Reduction::sum;
+    } else if (is_fixed && first.value.dim() == 0 && !first.is_neither_sum_nor_mean()) {
+      const bool sums = first.has_term(Reduction::sum) ||
+                        (reduction == Reduction::sum && !first.has_term(Reduction::mean));
       rules_[i].way = sums || !first.value.is_floating_point() ? Way::sum : Way::mean;
     } else {
       fail(call.name, ": output ", i, " is ", graph::TensorType::of(first.value), " for ",

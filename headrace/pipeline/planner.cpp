@@ -108,7 +108,7 @@ ChosenCut choose_cut(const schedule::Layers& layers,
       best = {.cuts = std::move(cuts), .plan = std::move(plan)};
       shortest = step;
     } catch (const ArgumentError&) {
-      too_little_memory = std::current_exception();
+      if (!too_little_memory) too_little_memory = std::current_exception();
     }
   }
   if (!best) std::rethrow_exception(too_little_memory);

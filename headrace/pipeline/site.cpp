@@ -2,6 +2,15 @@
 
 namespace headrace::pipeline {
 
+Site::Lock Site::lock() {
+  if (is_rank_thread()) {
+    fail(
+        "Pipeline: a layer or a hook calls the pipeline that is running it. Call that outside the "
+        "model.");
+  }
+  return Lock(mutex_);
+}
+
 void Site::run(const comm::Streams& streams, const comm::ThreadGroup::Job& job) {
   if (streams.empty()) {
     threads_.run(job);

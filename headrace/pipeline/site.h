@@ -30,8 +30,13 @@ class Site {
     if (!message.empty() && warnings_.emplace(message).second) warn(std::string(message));
   }
 
-  /// Held by each call. A step's backward pass may lead into an earlier call's.
-  std::recursive_mutex mutex;
+  using Lock = std::unique_lock<std::recursive_mutex>;
+
+  /// Held by each call. A step's backward pass may lead into an earlier call's. Throws `Error` on a
+  /// rank's thread, which would wait for its own call.
+  [[nodiscard]] Lock lock();
+  [[nodiscard]] bool is_rank_thread() const { return threads_.has_this_thread(); }
+
   const Settings settings;
   std::vector<compile::BufferPool> pools;
   GradientBuffers gradient_buffers;
@@ -39,6 +44,7 @@ class Site {
  private:
   void run_with_couriers(const comm::ThreadGroup::Job& job);
 
+  std::recursive_mutex mutex_;
   comm::ThreadGroup threads_;
   std::vector<comm::Courier> couriers_;  // by rank
   std::set<std::string> warnings_;

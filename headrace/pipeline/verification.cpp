@@ -35,7 +35,7 @@ class PlainModel {
     graph::Tensors copies;
     for (const at::Tensor& argument : arguments) {
       copies.push_back(
-          dispatch::bring_to(argument.detach().clone(), device.value_or(argument.device())));
+          dispatch::bring_to(independent_copy(argument), device.value_or(argument.device())));
     }
     const graph::Tensors outputs = batch_.run_unsplit(call_, copies);
     const double factor = weight.value_or(outputs.size() == 2 ? 1 / outputs[1].item<double>() : 1);
@@ -88,6 +88,10 @@ double norm_of(const at::Tensor& tensor) {
 }
 
 }  // namespace
+
+at::Tensor independent_copy(const at::Tensor& argument) {
+  return argument.detach().requires_grad_(argument.requires_grad()).clone();
+}
 
 void compare_with_unsplit(const Call& call, Batch& batch, const Loss& loss, Gradients& gradients) {
   batch.rewind();

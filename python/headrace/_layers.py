@@ -42,10 +42,11 @@ def obstacle(module: nn.Module) -> str:
 
 
 def layers_of(model: nn.Module, cuts: Collection[str], prefix: str = "") -> dict[str, nn.Module]:
-    """Its children, and theirs where a nested Sequential has a cut inside."""
+    """Its children, and theirs where a nested Sequential has a cut inside or is the only child."""
     layers: dict[str, nn.Module] = {}
     for name, child in _children(model, prefix):
-        if any(cut.startswith(f"{name}.") for cut in cuts) and not obstacle(child):
+        is_opened = len(model._modules) == 1 or any(cut.startswith(f"{name}.") for cut in cuts)
+        if is_opened and child._modules and not obstacle(child):
             inner = layers_of(child, cuts, f"{name}.")
             first = next(iter(inner))
             layers |= {name if key == first and name in cuts else key: inner[key] for key in inner}
@@ -70,6 +71,6 @@ def pass_on(layer: nn.Module, value: Any, spread: bool) -> Any:
         inner = layer.module if isinstance(layer, Skippable) else layer
         forward = getattr(inner.forward, "__func__", None)
         least, most = _arity(forward) if inspect.isfunction(forward) else (1, 1)
-        if least > 1 or (spread and most > 1):
+        if least > 1 or (spread and (most > 1 or len(value) == 1)):
             return layer(*value)
     return layer(value)

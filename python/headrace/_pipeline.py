@@ -49,7 +49,7 @@ class Pipeline:
             raise TypeError(f"Pipeline: loss_fn is a {type(loss_fn).__name__}. Pass a function.")
         entry = model if obstacle(model) else next(model.children(), model)
         self._formals = inspect.signature(entry.forward).parameters
-        if isinstance(model, nn.Sequential) and len(self._formals) == 1:
+        if isinstance(model, nn.Sequential) and len(self._formals) == 1 and not self._takes_more():
             self._formals = inspect.signature(model.forward).parameters
         self._positional = [
             name
@@ -57,7 +57,7 @@ class Pipeline:
             if formal.kind <= formal.POSITIONAL_OR_KEYWORD
         ]
         marked = _submodules(model, split)
-        spec = {self._name(key): dim for key, dim in (chunk_spec or {}).items()}
+        spec = {self._name(key): dim for key, dim in _checked_spec(chunk_spec).items()}
         self._check_names(spec)
         self._subject = Subject(model, loss_fn, marked, spec, compile)
         self._engine = _C.Engine(
@@ -130,11 +130,13 @@ class Pipeline:
             return self._positional[argument]
         return str(argument)
 
+    def _takes_more(self) -> bool:
+        """Whether the model takes arguments that it does not name."""
+        kinds = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+        return any(formal.kind in kinds for formal in self._formals.values())
+
     def _check_names(self, chunk_spec: Mapping[str, int | None]) -> None:
-        if any(
-            formal.kind in (formal.VAR_POSITIONAL, formal.VAR_KEYWORD)
-            for formal in self._formals.values()
-        ):
+        if self._takes_more():
             return
         names = [*self._formals, "target"]
         for name in chunk_spec:
@@ -162,6 +164,11 @@ class Pipeline:
     ) -> Call:
         loss_fn = self._subject.loss_fn
         if loss_fn is not None:
+            if target is None and len(args) > len(self._positional) and not self._takes_more():
+                raise TypeError(
+                    f"{name}: the model takes {len(self._positional)} of these {len(args)} "
+                    "arguments. Pass the loss's own as target=..."
+                )
             return self._call(
                 name, args, kwargs, target, lambda out, own: _as_loss(loss_fn(out, own))
             )
@@ -181,6 +188,17 @@ def _as_module(model: Any) -> nn.Module:
         return model
     raise TypeError(
         f"Pipeline: model is a {type(model).__name__}. Pass an nn.Module, or a list of one or more."
+    )
+
+
+def _checked_spec(spec: Any) -> Mapping[str | int, int | None]:
+    if spec is None:
+        return {}
+    if isinstance(spec, Mapping) and all(isinstance(dim, int | None) for dim in spec.values()):
+        return spec
+    raise TypeError(
+        f"Pipeline: chunk_spec is {spec!r}. Pass a dict from an argument's name or position to the "
+        'dimension to split or None, such as {"mask": None}.'
     )
 
 
@@ -220,6 +238,8 @@ def _options(**values: Any) -> _C.PipelineOptions:
 def _submodules(model: nn.Module, split: str | Sequence[str]) -> dict[str, nn.Module]:
     if split == "auto":
         return {}
+    if not isinstance(split, Iterable):
+        raise TypeError(f'Pipeline: split is {split!r}. Pass "auto" or a list of names.')
     if isinstance(split, str):
         raise _C.ArgumentError(f'Pipeline: split is "auto" or a list of names. Pass ["{split}"].')
     known = dict(model.named_modules(remove_duplicate=False))
@@ -248,4 +268,19 @@ def _as_loss(loss: Any) -> Any:
 def _own_loss(output: Any) -> Any:
     if isinstance(output, Mapping):
         return _as_loss(output.get("loss"))
+    if isinstance(output, (tuple, list)) and output and not hasattr(output, "loss"):
+        return _as_loss(_loss_among(output))
     return _as_loss(getattr(output, "loss", output))
+
+
+def _loss_among(outputs: Sequence[Any]) -> Any:
+    """The first, or the pair if the second is a count."""
+    second = outputs[1] if len(outputs) == 2 else None
+    if not isinstance(second, (int, float, Tensor)) or torch.as_tensor(second).numel() != 1:
+        return outputs[0]
+    if torch.as_tensor(second).is_floating_point():
+        raise _C.ArgumentError(
+            "Pipeline.step: the model returns two numbers, which could be (sum, count) or a loss "
+            "and a metric. Pass a loss_fn that returns the loss, or the pair."
+        )
+    return outputs

@@ -109,6 +109,8 @@ def test_a_sparse_embedding_keeps_a_sparse_gradient():
     twins.pipe.step(x, target=y)
     F.mse_loss(twins.reference(x), y).backward()
     assert twins.model[0].weight.grad.is_sparse
+    norms = [p.grad.to_dense().norm() for p in twins.reference.parameters()]
+    assert_close(twins.pipe.clip_grad_norm(100), torch.stack(norms).norm())
     assert_close(twins.model[0].weight.grad.to_dense(), twins.reference[0].weight.grad.to_dense())
 
 
@@ -323,3 +325,26 @@ def test_a_sequential_that_carries_a_tensor_between_calls_does_not_fall_back():
 
     with pytest.raises(hr.CaptureError, match="kept from an earlier call"):
         hr.Pipeline(around(carry, last=0), F.mse_loss).step(rows(), target=rows())
+
+
+def test_a_reentrant_checkpoint_in_a_nested_sequential_falls_back():
+    twins = Twins(nn.Sequential(around(LAYERS["a reentrant checkpoint"], inner=nn.Linear(6, 6))))
+    with pytest.warns(UserWarning, match="use_reentrant=False"):
+        twins.step(rows(), target=rows())
+
+
+def test_a_layer_may_read_the_plan_and_may_not_call_its_pipeline():
+    model, plans = mlp(2), []
+    pipe = hr.Pipeline(model, F.mse_loss, microbatches=1, **EAGER)
+    model[0].register_forward_hook(lambda *_: plans.append(pipe.plan))
+    pipe.step(rows(), target=rows())
+    assert [len(plan.stages) for plan in plans] == [2]
+    model[1].register_forward_hook(lambda _m, _x, out: pipe(out))
+    with pytest.raises(hr.Error, match="calls the pipeline that is running it"):
+        pipe.step(rows(), target=rows())
+
+
+def test_a_frozen_model_is_verified_for_an_input_that_needs_a_gradient(kind):
+    x = rows().requires_grad_()
+    hr.Pipeline(mlp(2).requires_grad_(False), F.mse_loss, **kind).verify(x, target=rows())
+    assert x.grad is None

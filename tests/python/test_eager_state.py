@@ -21,6 +21,8 @@ from torch.utils.checkpoint import checkpoint
 
 import headrace as hr
 
+pytestmark = pytest.mark.filterwarnings('ignore:.*update "2.seen" once per micro-batch')
+
 THREE = {"compile": False, "ranks": 3, "microbatches": 4, "schedule": "zb-h1"}
 
 
@@ -86,6 +88,17 @@ def test_a_buffer_that_the_whole_batch_would_update_once_warns():
     nn.utils.parametrizations.spectral_norm(model[1][0])
     with pytest.warns(UserWarning, match="once per micro-batch"):
         hr.Pipeline(model, F.mse_loss, checkpoint="always", **THREE).step(rows(), target=rows())
+
+
+def test_a_buffer_that_a_layer_hands_on_keeps_its_contents():
+    first = Apply(lambda m, x: (m.inner(x), m.mask.copy_(x > 0)), inner=nn.Linear(6, 6))
+    first.register_buffer("mask", torch.zeros(2, 6, dtype=torch.bool))
+    layers, x = [first, Apply(lambda _m, h, mask: h * mask)], rows()
+    pipe = hr.Pipeline(
+        layers, ranks=1, split=["1"], compile=False, schedule=hr.make_schedule("looped-bfs", 1, 4)
+    )
+    with pytest.warns(UserWarning, match="once per micro-batch"):
+        assert_close(pipe(x), first.inner(x) * (x > 0))
 
 
 def test_a_buffer_that_two_stages_write_is_refused():

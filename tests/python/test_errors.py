@@ -136,3 +136,11 @@ def test_a_forked_child_gets_an_error_and_no_hang():
         finally:
             os._exit(0 if refused else 1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_arguments_of_the_wrong_kind_name_the_fix():
+    for options in ({"chunk_spec": (0,)}, {"chunk_spec": {0: "a"}}, {"split": None}):
+        with pytest.raises(TypeError, match=f"Pipeline: {next(iter(options))} is .* Pass "):
+            hr.Pipeline(mlp(), F.mse_loss, **options)
+    with pytest.raises(TypeError, match="as target="):
+        hr.Pipeline(mlp(), F.mse_loss).step(rows(), rows())

@@ -5,7 +5,17 @@ import contextlib
 
 import pytest
 import torch
-from support import SCHEDULES, Gpt, Twins, assert_close, assert_same_gradients, mlp, rows, tokens
+from support import (
+    SCHEDULES,
+    Apply,
+    Gpt,
+    Twins,
+    assert_close,
+    assert_same_gradients,
+    mlp,
+    rows,
+    tokens,
+)
 from torch import nn
 
 import headrace as hr
@@ -140,3 +150,36 @@ def test_an_unused_output_sends_back_no_gradient():
     for function in (twins.pipe, twins.reference):
         function(x)[0].sum().backward()
     assert_same_gradients(twins.model, twins.reference)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda y: y.square().mean().exp(),
+        lambda y: y.amax() + 1,
+        lambda y: y.mean(0),
+        lambda y: y.sum() + y.mean(),
+    ],
+)
+def test_what_is_no_sum_or_mean_of_the_batch_is_refused(function, kind):
+    pipe = hr.Pipeline(mlp(2).append(Apply(lambda _m, y: function(y))), microbatches=4, **kind)
+    with pytest.raises(hr.Error, match="no dimension along which to join"):
+        pipe(rows())
+
+
+@pytest.mark.parametrize("microbatches", [4, 8])
+@pytest.mark.parametrize(
+    "last",
+    [
+        lambda: nn.GRU(6, 6, num_layers=2, batch_first=True),
+        lambda: Apply(lambda _m, y: torch.stack([y, 2 * y])),
+        lambda: Apply(
+            lambda _m, y: (y, torch.ones(1), torch.eye(2), y.abs().sum() + y.square().sum())
+        ),
+    ],
+)
+def test_sizes_that_equal_the_rows_by_chance(last, microbatches, kind):
+    model, x = mlp(2).append(last()), torch.randn(8, 5, 6)
+    pipe = hr.Pipeline(model, microbatches=microbatches, **kind)
+    for _ in range(2):
+        torch.testing.assert_close(pipe(x), model(x))

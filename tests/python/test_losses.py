@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Twins, layered_gpt, mlp, rows, token_loss, tokens
+from support import Apply, Twins, assert_close, layered_gpt, mlp, rows, token_loss, tokens
 
 import headrace as hr
 
@@ -127,3 +127,53 @@ def test_a_loss_module_with_weights(kind):
     (expected,) = torch.autograd.grad(loss_fn(model(x), y), loss_fn.scale)
     hr.Pipeline(model, loss_fn, **kind).step(x, target=y)
     torch.testing.assert_close(loss_fn.scale.grad, expected)
+
+
+def summed_error(out, y):
+    return F.mse_loss(out, y, reduction="sum")
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "message"),
+    [
+        (lambda out, y: summed_error(out, y) + 0.5 * out.square().sum(), 'Pass reduction="sum"'),
+        (lambda out, y: summed_error(out, y) / torch.tensor(8.0), 'Pass reduction="sum"'),
+        (lambda out, y: summed_error(out, y) + F.l1_loss(out, y), "neither a sum nor a mean"),
+        (lambda out, y: F.mse_loss(out, y).sqrt(), "neither a sum nor a mean"),
+        (lambda out, y: (out - y).amax() + 1, "neither a sum nor a mean"),
+    ],
+)
+def test_a_loss_that_is_no_mean_warns(loss_fn, message, kind):
+    with pytest.warns(UserWarning, match=message):
+        hr.Pipeline(mlp(2), loss_fn, **kind).step(rows(), target=rows())
+
+
+def test_means_that_add_up_are_refused_as_a_sum(kind):
+    pipe = hr.Pipeline(
+        mlp(2), lambda *both: F.mse_loss(*both) + F.l1_loss(*both), reduction="sum", **kind
+    )
+    with pytest.raises(ValueError, match='Pass reduction="mean"'):
+        pipe.step(rows(), target=rows())
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda loss: sum([loss]),
+        lambda loss: loss * torch.tensor(0.5),
+        lambda loss: 1 - loss / torch.tensor(4.0),
+    ],
+)
+def test_constants_leave_a_cross_entropy_its_count(wrap, kind):
+    twins = Twins(layered_gpt(1), lambda *both: wrap(token_loss(*both)), **kind)
+    twins.step(tokens(), target=ragged_targets())
+
+
+def test_a_models_own_loss_among_other_outputs(kind):
+    def ending_with(function):
+        return mlp(2).append(Apply(lambda _m, h: (h.square().mean(), function(h))))
+
+    model, x = ending_with(torch.sin), rows()
+    assert_close(hr.Pipeline(model, **kind).step(x), model(x)[0])
+    with pytest.raises(ValueError, match="a loss and a metric"):
+        hr.Pipeline(ending_with(lambda h: h.detach().mean()), **kind).step(x)

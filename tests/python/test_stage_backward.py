@@ -69,6 +69,16 @@ def test_the_pass_stops_at_an_input_with_a_history():
     assert_close(source.grad, source.cos() * stage.weight)
 
 
+def test_a_bare_tensor_is_one_input_and_none_is_no_gradient():
+    stage, x = nn.Linear(6, 1), torch.randn(4, 6, requires_grad=True)
+    output = stage(x)
+    (gradient,), handle = hr.stage_backward_input(
+        (output, output.sum()), (torch.ones(4, 1), None), x
+    )
+    assert_close(gradient, stage.weight.expand(4, 6))
+    assert hr.stage_backward_weight(stage.bias, handle) == (4,)
+
+
 def test_a_weight_pass_runs_twice_only_if_asked():
     stage, x = nn.Linear(6, 1), torch.randn(4, 6, requires_grad=True)
     _, handle = hr.stage_backward_input(stage(x).sum(), None, [x])

@@ -44,11 +44,7 @@ at::Tensor MicroBatch::evaluate(const graph::Ref& ref) {
 
 graph::Counted MicroBatch::reduced(size_t output, bool have_run) {
   const graph::Reduced& refs = capture().outputs[output].reduced;
-  graph::Counted numbers{.kind = refs.kind,
-                         .is_declared = refs.is_declared,
-                         .scale = refs.scale,
-                         .elements = refs.elements,
-                         .has_fixed_term = refs.has_fixed_term};
+  graph::Counted numbers{.terms = refs.terms, .has_fixed_term = refs.has_fixed_term};
   if (refs.count && (have_run || !capture().graph.values[refs.count->value].depends_on_weights)) {
     numbers.count = evaluate(*refs.count).item<double>();
   }

@@ -2,12 +2,14 @@
 
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <set>
 #include <utility>
 
 #include "headrace/dispatch/autograd.h"
+#include "headrace/pipeline/eager/probe.h"
 #include "headrace/pipeline/eager/updates.h"
 
 namespace headrace::pipeline {
@@ -24,20 +26,6 @@ Outputs outputs_in(const comm::Message& message, int64_t rows) {
                                .reduced = item.reduced.value_or(graph::Counted())});
   }
   return outputs;
-}
-
-// With no graph to tell, an output follows the batch unless it is the same for all micro-batches
-// and is neither a sum over their rows nor has a dimension of as many entries.
-bool follows_batch(const std::vector<Outputs>& all, size_t index) {
-  const Output& first = all[0].tensors[index];
-  const LossShare share{.rows = all[0].rows, .reduced = first.reduced};
-  if (share.reduction() == Reduction::sum ||
-      std::ranges::count(first.tensor.sizes(), share.rows) > 0) {
-    return true;
-  }
-  return std::ranges::any_of(all, [&](const Outputs& each) {
-    return index >= each.tensors.size() || !each.tensors[index].tensor.equal(first.tensor);
-  });
 }
 
 }  // namespace
@@ -184,6 +172,9 @@ void EagerBatch::write_back(size_t microbatch, size_t argument) const {
 void EagerBatch::run(Passes passes, Gradients* gradients) {
   if (passes != Passes::backward) {
     buffers_ = BufferSnapshot(context_.chain.layers);
+    for (const BufferSnapshot::Entry& entry : buffers_.entries()) {
+      context_.buffer_memory.insert(entry.tensor.storage().unsafeGetStorageImpl());
+    }
     if (site().settings.deferred_batch_norm) context_.deferred_statistics = identities(buffers_);
     make_tasks();
   }
@@ -251,9 +242,7 @@ Gathered EagerBatch::forward_apart() {
 
 Gathered EagerBatch::forward() {
   Gathered gathered = forward_apart();
-  for (size_t i = 0; i < gathered.microbatches[0].tensors.size(); ++i) {
-    gathered.follows_batch.push_back(follows_batch(gathered.microbatches, i));
-  }
+  gathered.follows_batch = find_followers(gathered.microbatches);
   return gathered;
 }
 
@@ -309,6 +298,12 @@ graph::Tensors EagerBatch::run_unsplit(const Call& /*call*/,
   const Stash stash;
   return chain.loss(chain.run(0, chain.layers.size(), {.tensors = {arguments.begin(), targets}}),
                     {targets, arguments.end()});
+}
+
+OutputShapes EagerBatch::probe(const Call& call, int64_t rows) const {
+  const BufferSnapshot buffers(context_.chain.layers);
+  const auto restore = c10::make_scope_exit([&] { buffers.restore(); });
+  return probe_outputs(call, context_.chain, rows, site().settings);
 }
 
 void EagerBatch::rewind() { buffers_.restore(); }

@@ -30,6 +30,9 @@ class EagerBatch final : public Batch {
                                            const graph::Tensors& arguments) const override;
   void rewind() override;
 
+  /// Runs the layers once more, on this thread and that many rows, and undoes what they write.
+  [[nodiscard]] OutputShapes probe(const Call& call, int64_t rows) const;
+
   /// As `forward`, for a caller that joins the outputs itself. It leaves `follows_batch` empty,
   /// and so reads no output.
   Gathered forward_apart();

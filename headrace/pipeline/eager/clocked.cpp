@@ -89,7 +89,7 @@ ClockedPipeline::ClockedPipeline(const PipelineOptions& options)
 std::vector<detail::Value> ClockedPipeline::forward(
     detail::Chain chain, detail::Tensors weights, const std::vector<detail::Tensors>& microbatches,
     bool may_recompute) {
-  const std::scoped_lock lock(site_->mutex);
+  const auto lock = site_->lock();
   const auto count = static_cast<int>(microbatches.size());
   const int stages = site_->settings.ranks;
   if (count == 0 || std::ssize(chain.layers) != stages) {

@@ -42,7 +42,9 @@ Parcel::Place Packer::add(const at::Tensor& tensor) {
   const auto [place, is_new] = places_.try_emplace(tensor.unsafeGetTensorImpl(), tensors_.size());
   if (is_new) {
     originals_.push_back(tensor);
-    tensors_.push_back(tensor.detach());
+    const bool is_buffer = buffer_memory_ != nullptr && dispatch::is_plain(tensor) &&
+                           buffer_memory_->contains(tensor.storage().unsafeGetStorageImpl());
+    tensors_.push_back(is_buffer ? tensor.detach().clone() : tensor.detach());
     parcel_.items.push_back({.requires_grad = tensor.requires_grad() && c10::GradMode::is_enabled(),
                              .version = version_of(tensors_.back()),
                              .reduced = scalars_.find(tensor),

@@ -4,6 +4,7 @@
 #include <optional>
 #include <span>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "headrace/comm/transport.h"
@@ -40,9 +41,11 @@ struct Parcel {
 class Packer {
  public:
   /// Appends to `originals` each tensor that it packs, with its history. `inputs` are the stage's.
+  /// What lies in `buffer_memory` is copied, since the next micro-batch may write to it.
   Packer(detail::Tensors& originals, const ScalarTracker& scalars,
-         std::span<const comm::Message> inputs = {})
-      : originals_(originals), scalars_(scalars), inputs_(inputs) {}
+         std::span<const comm::Message> inputs = {},
+         const std::unordered_set<const void*>* buffer_memory = nullptr)
+      : originals_(originals), scalars_(scalars), inputs_(inputs), buffer_memory_(buffer_memory) {}
 
   void add_value(const detail::Value& value);
   void add_skip(const SkipName& skip, const at::Tensor& tensor);
@@ -54,6 +57,7 @@ class Packer {
   detail::Tensors& originals_;
   const ScalarTracker& scalars_;
   std::span<const comm::Message> inputs_;
+  const std::unordered_set<const void*>* buffer_memory_;
   Parcel parcel_;
   detail::Tensors tensors_;
   std::unordered_map<const void*, size_t> places_;

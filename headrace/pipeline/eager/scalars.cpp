@@ -49,9 +49,7 @@ bool ScalarTracker::is_fixed(const at::Tensor& tensor) const {
 }
 
 void ScalarTracker::note_loss(const graph::LossCall<at::Tensor>& loss, const at::Tensor& result) {
-  graph::Counted reduced{.kind = loss.kind,
-                         .is_declared = true,
-                         .elements = find(result).value_or(graph::Counted()).elements};
+  graph::Counted reduced = graph::declared(loss.kind, find(result));
   if (loss.target) {
     const dispatch::Bypass bypass;
     reduced.count = graph::count_targets(loss).item<double>();
@@ -59,46 +57,22 @@ void ScalarTracker::note_loss(const graph::LossCall<at::Tensor>& loss, const at:
   assign(result, std::move(reduced));
 }
 
-// For a result that is no multiple of one earlier scalar.
-graph::Counted ScalarTracker::combine(const graph::Operator& op,
-                                      const graph::Tensors& operands) const {
-  graph::Counted reduced{.kind = graph::kind_of(op), .elements = operands[0].numel()};
-  if (reduced.kind == graph::ReductionKind::sum && memory_of(operands[0]) == averaged_) {
-    reduced.kind = graph::ReductionKind::unknown;
-  }
-  const bool adds = graph::is_one_of(op, {"add", "add_", "sub", "sub_"});
-  for (const at::Tensor& operand : operands) {
-    const graph::Counted term = find(operand).value_or(graph::Counted());
-    reduced.has_fixed_term |= adds && (term.has_fixed_term || is_fixed(operand));
-    if (term.count) reduced.mixed_counts.push_back(*term.count);
-    std::ranges::copy(term.mixed_counts, std::back_inserter(reduced.mixed_counts));
-  }
-  // A mean written out, such as (loss * mask).sum() / mask.sum().
-  if (graph::is_one_of(op, {"div", "div_"}) && operands.size() == 2 && operands[0].numel() == 1 &&
-      operands[1].dim() == 0 && find(operands[1]) && !is_fixed(operands[1])) {
-    reduced.mixed_counts.push_back(number_in(operands[1]));
-  }
-  return reduced;
-}
-
 void ScalarTracker::note_operator(const graph::Operator& op, const graph::Tensors& operands,
                                   const c10::IValue& second, const at::Tensor& result) {
-  const auto fixed = [this](const at::Tensor& operand) { return is_fixed(operand); };
-  const bool follows_weights_alone = !operands.empty() && std::ranges::all_of(operands, fixed);
-  const bool is_scalar = result.numel() == 1;
-  const auto has_counts = [this](const at::Tensor& operand) {
-    const std::optional<graph::Counted> reduced = find(operand);
-    return reduced && (reduced->count || !reduced->mixed_counts.empty());
-  };
-  if (operands.size() == 1 && operands[0].numel() == 1 && graph::scales(op)) {
-    if (std::optional<graph::Counted> reduced = find(operands[0])) {
-      const std::optional<double> factor = graph::factor_of(op, second);
-      if (factor) reduced->scale = reduced->scale.value_or(1) * *factor;
-      assign(result, std::move(*reduced));
-    }
-  } else if (!operands.empty() && (is_scalar || std::ranges::any_of(operands, has_counts))) {
-    assign(result, combine(op, operands));
+  std::vector<graph::ReducedOperand<double>> seen;
+  seen.reserve(operands.size());
+  for (const at::Tensor& operand : operands) {
+    const auto entry = entries_.find(memory_of(operand));
+    seen.push_back({.elements = operand.numel(),
+                    .reduced = entry != entries_.end() ? &entry->second.reduced : nullptr,
+                    .is_fixed = is_fixed(operand),
+                    .may_hold_means = memory_of(operand) == averaged_});
   }
+  const bool follows_weights_alone =
+      !seen.empty() && std::ranges::all_of(seen, &graph::ReducedOperand<double>::is_fixed);
+  std::optional<graph::Counted> reduced = graph::follow_reduction<double>(
+      op, seen, second, result.numel() == 1, [&] { return number_in(operands[1]); });
+  if (reduced && !follows_weights_alone) assign(result, std::move(*reduced));
   if (follows_weights_alone) {
     fixed_.insert(memory_of(result));
   } else {

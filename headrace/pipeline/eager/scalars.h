@@ -28,8 +28,6 @@ class ScalarTracker {
   void note_loss(const graph::LossCall<at::Tensor>& loss, const at::Tensor& result);
   void note_operator(const graph::Operator& op, const graph::Tensors& operands,
                      const c10::IValue& second, const at::Tensor& result);
-  [[nodiscard]] graph::Counted combine(const graph::Operator& op,
-                                       const graph::Tensors& operands) const;
   [[nodiscard]] bool is_fixed(const at::Tensor& tensor) const;
 
   std::unordered_map<const void*, Entry> entries_;  // these three by storage, so views are covered

@@ -123,7 +123,7 @@ EagerTask::Ran EagerTask::pack(const detail::Value& value, const Messages& input
   const EagerContext::Stage& stage = context_.stages[options_.stage];
   Ran ran;
   for (const int to : is_last() ? std::vector{options_.stage + 1} : stage.later) {
-    Packer packer(ran.outputs, scalars, inputs);
+    Packer packer(ran.outputs, scalars, inputs, &context_.buffer_memory);
     if (to == options_.stage + 1) packer.add_value(value);
     for (const SkipRoute& route : stage.stashes) {
       if (route.destination == to) packer.add_skip(route.skip, stash.take(route.skip));

@@ -31,6 +31,7 @@ struct EagerContext {
   std::vector<Stage> stages;
   std::vector<Replicas> replicas;  // by stage, or empty
   std::unordered_set<const void*> deferred_statistics;
+  std::unordered_set<const void*> buffer_memory;
   at::ThreadLocalState forward_state;  // grad mode, autocast and the like
   at::ThreadLocalState backward_state;
   /// Shared by every pass but one that may rewind the default generator.

@@ -8,7 +8,8 @@ namespace headrace::pipeline {
 namespace {
 
 bool is_running_statistic(const std::string& name) {
-  return name.ends_with("running_mean") || name.ends_with("running_var");
+  return name.ends_with("running_mean") || name.ends_with("running_var") ||
+         name.ends_with("num_batches_tracked");
 }
 
 }  // namespace
@@ -34,8 +35,7 @@ std::string check_updates(const BufferSnapshot& before, const detail::Chain& cha
            "depends on their timing. Keep those layers in one stage with split, or use "
            "compile=True.");
     }
-    if (entry.tensor.is_floating_point() && !is_running_statistic(entry.name))
-      names.push_back(entry.name);
+    if (!is_running_statistic(entry.name)) names.push_back(entry.name);
   }
   if (names.empty()) return {};
   return concat(

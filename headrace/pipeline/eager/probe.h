@@ -1,0 +1,22 @@
+// Finds how the outputs of eager stages follow the batch, with no graph to tell.
+#pragma once
+
+#include <vector>
+
+#include "headrace/pipeline/outputs.h"
+
+namespace headrace::pipeline {
+
+/// By output. One follows the batch unless it is the same for all micro-batches and is no sum over
+/// their rows.
+std::vector<bool> find_followers(const std::vector<Outputs>& microbatches);
+
+/// Whether the micro-batches all have as many rows, and their outputs' shapes leave it open which
+/// dimension holds those.
+bool needs_probe(const Gathered& gathered);
+
+/// The shapes of the outputs for the call's first `rows`.
+OutputShapes probe_outputs(const Call& call, const detail::Chain& chain, int64_t rows,
+                           const Settings& settings);
+
+}  // namespace headrace::pipeline
