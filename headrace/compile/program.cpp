@@ -41,8 +41,12 @@ class Lowering {
  public:
   /// Makes no kernels if `kernels` is null.
   Lowering(const graph::Capture& capture, const ReadCounts& reads,
-           std::vector<KernelStep*>* kernels)
-      : capture_(capture), graph_(capture.graph), reads_(reads), kernels_(kernels) {}
+           std::vector<KernelStep*>* kernels, bool is_verbatim)
+      : capture_(capture),
+        graph_(capture.graph),
+        reads_(reads),
+        kernels_(kernels),
+        is_verbatim_(is_verbatim) {}
 
   Steps run(const Section& section) && {
     for (const graph::Term& term : section.terms) terms_.emplace(term.ref.value, &term);
@@ -68,7 +72,7 @@ class Lowering {
 
   void add_call(const graph::Node& node) {
     const auto term = node.results.size() == 1 ? terms_.find(node.results[0]) : terms_.end();
-    if (term != terms_.end() && reads_.at(term->first) == 1) {
+    if (!is_verbatim_ && term != terms_.end() && reads_.at(term->first) == 1) {
       if (std::unique_ptr<Step> step = make_direct_accumulation(capture_, *term->second)) {
         terms_.erase(term);
         add(std::move(step));
@@ -100,6 +104,7 @@ class Lowering {
   const graph::Graph& graph_;
   const ReadCounts& reads_;
   std::vector<KernelStep*>* kernels_;
+  bool is_verbatim_;
   std::multimap<ValueId, const graph::Term*> terms_;
   Steps steps_;
 };
@@ -107,7 +112,7 @@ class Lowering {
 }  // namespace
 
 Program::Program(const graph::Capture& capture, Sections sections,
-                 std::vector<KernelStep*>* kernels)
+                 std::vector<KernelStep*>* kernels, bool is_verbatim)
     : sections_(std::move(sections)) {
   const ReadCounts reads = count_reads(capture.graph, sections_);
   for (size_t i = 0; i < passes_.size(); ++i) {
@@ -116,7 +121,7 @@ Program::Program(const graph::Capture& capture, Sections sections,
     for (const size_t source : section.sources)
       pass.inputs.push_back(capture.sources[source].value);
     std::ranges::copy(values_of(section.receives), std::back_inserter(pass.inputs));
-    pass.steps = Lowering(capture, reads, kernels).run(section);
+    pass.steps = Lowering(capture, reads, kernels, is_verbatim).run(section);
     pass.outputs = values_of(section.sends);
     std::ranges::copy(section.results, std::back_inserter(pass.outputs));
   }
@@ -143,12 +148,15 @@ void Program::plan_memory(size_t values) {
   }
 }
 
-std::vector<Program> Program::compile(const graph::Capture& capture, std::vector<Sections> stages) {
+std::vector<Program> Program::compile(const graph::Capture& capture, std::vector<Sections> stages,
+                                      bool is_verbatim) {
   std::vector<KernelStep*> kernels;
-  std::vector<KernelStep*>* const wanted = codegen::can_build_kernels() ? &kernels : nullptr;
+  std::vector<KernelStep*>* const wanted =
+      !is_verbatim && codegen::can_build_kernels() ? &kernels : nullptr;
   std::vector<Program> programs;
   programs.reserve(stages.size());
-  for (Sections& sections : stages) programs.push_back({capture, std::move(sections), wanted});
+  for (Sections& sections : stages)
+    programs.push_back({capture, std::move(sections), wanted, is_verbatim});
   if (kernels.empty()) return programs;
   std::vector<codegen::Loop> loops;
   loops.reserve(kernels.size());

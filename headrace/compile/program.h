@@ -15,8 +15,10 @@ class KernelStep;
 
 class Program {
  public:
-  /// One per stage, with all their kernels built at once. They refer to `capture`.
-  static std::vector<Program> compile(const graph::Capture& capture, std::vector<Sections> stages);
+  /// One per stage, with all their kernels built at once. They refer to `capture`. With
+  /// `is_verbatim`, each node is a call of its own operator, and so rounds as that does.
+  static std::vector<Program> compile(const graph::Capture& capture, std::vector<Sections> stages,
+                                      bool is_verbatim = false);
 
   [[nodiscard]] const Section& section(size_t pass) const { return sections_[pass]; }
 
@@ -35,7 +37,8 @@ class Program {
     std::vector<ValueId> frees;  // once the outputs are out
   };
 
-  Program(const graph::Capture& capture, Sections sections, std::vector<KernelStep*>* kernels);
+  Program(const graph::Capture& capture, Sections sections, std::vector<KernelStep*>* kernels,
+          bool is_verbatim);
   void plan_memory(size_t values);
 
   Sections sections_;

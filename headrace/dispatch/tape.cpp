@@ -21,6 +21,7 @@
 #include <unordered_set>
 
 #include "headrace/base/error.h"
+#include "headrace/dispatch/interceptor.h"
 #include "headrace/dispatch/modes.h"
 #include "headrace/dispatch/nodes.h"
 
@@ -167,6 +168,13 @@ void execute(const Roots& roots, const Routes& routes, bool retain_graph) {
 }
 
 }  // namespace
+
+at::Tensor history_of(const at::Tensor& tensor) {
+  const Unobserved unobserved;
+  const Edge edge = edge_of(tensor);
+  const Bypass bypass;
+  return edge.is_valid() ? stand_in_for(edge) : at::Tensor();
+}
 
 class Tape::Graph {
  public:

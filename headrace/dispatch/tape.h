@@ -12,6 +12,10 @@ namespace headrace::dispatch {
 
 using Tensors = std::vector<at::Tensor>;
 
+/// A tensor with no memory whose gradient goes where that of `tensor` now does, whatever is written
+/// to `tensor` later. Undefined if that needs none.
+at::Tensor history_of(const at::Tensor& tensor);
+
 class Tape {
  public:
   /// Takes a weight and one term of its gradient.

@@ -55,7 +55,7 @@ void Recorder::observe(const Operator& op, Stack& stack, c10::function_ref<void(
   remembering_refusal([&] {
     check_plain(op, stack);
     const auto loss = backward_ ? std::nullopt : as_loss_call(op, stack);
-    proceed();
+    onlooker_ != nullptr ? onlooker_->observe(stack, proceed) : proceed();
     check_plain(op, stack);
     if (loss && !stack.empty() && stack[0].isTensor()) note_loss(*loss, stack[0].toTensor());
   });
@@ -94,6 +94,7 @@ void Recorder::call(const Operator& op, Stack& stack) {
 
 void Recorder::mark(std::string name) {
   if (backward_) return;  // a checkpointed block is running again
+  if (onlooker_ != nullptr) onlooker_->mark(name);
   capture_.marks.push_back({.name = std::move(name), .position = position()});
 }
 
@@ -104,6 +105,7 @@ bool Recorder::is_known(const at::Tensor& tensor) {
 
 at::Tensor Recorder::reveal(const at::Tensor& tensor, const std::string& reason) {
   remembering_refusal([&] {
+    if (onlooker_ != nullptr) onlooker_->read(tensor);
     if (is_known(tensor)) return;
     if (backward_) {
       fail<CaptureError>(

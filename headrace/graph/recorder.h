@@ -15,6 +15,21 @@
 
 namespace headrace::graph {
 
+/// Sees the model's forward pass as the recorder does.
+class Onlooker {
+ public:
+  Onlooker() = default;
+  Onlooker(const Onlooker&) = delete;
+  Onlooker& operator=(const Onlooker&) = delete;
+  virtual ~Onlooker() = default;
+
+  /// `stack` holds an operator's arguments, and after `proceed` its results.
+  virtual void observe(const Stack& stack, dispatch::Proceed proceed) = 0;
+  /// The model asks for the tensor's contents.
+  virtual void read(const at::Tensor& tensor) = 0;
+  virtual void mark(const std::string& name) = 0;
+};
+
 class Recorder : public dispatch::Handler {
  public:
   /// `input` gives the real tensor behind a source.
@@ -36,6 +51,10 @@ class Recorder : public dispatch::Handler {
 
   void add_statistics(const Statistics& statistics) { capture_.statistics.push_back(statistics); }
 
+  /// Null for none.
+  void set_onlooker(Onlooker* onlooker) { onlooker_ = onlooker; }
+
+  [[nodiscard]] const Capture& capture() const { return capture_; }
   Memory& memory() { return memory_; }
   Evaluator& evaluator() { return evaluator_; }
   [[nodiscard]] const Graph& graph() const { return capture_.graph; }
@@ -60,6 +79,7 @@ class Recorder : public dispatch::Handler {
   Capture& capture_;
   Memory memory_;
   Evaluator evaluator_;
+  Onlooker* onlooker_ = nullptr;
   bool backward_ = false;
   std::exception_ptr refusal_;
   std::map<ValueId, LossCall<Ref>> losses_;

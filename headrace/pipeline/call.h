@@ -9,6 +9,10 @@
 #include "headrace/graph/subject.h"
 #include "headrace/pipeline/chain.h"
 
+namespace headrace::graph {
+struct Capture;
+}
+
 namespace headrace::pipeline {
 
 struct Input {
@@ -30,6 +34,15 @@ struct Call {
   /// says why.
   std::function<detail::Chain()> chain;
   std::string unchained;
+
+  // The rest is for adapters, and must be alike in all the calls of one engine.
+
+  /// No input has a `dim`, and together they are one micro-batch.
+  bool is_whole = false;
+  /// The stages run the model's own ATen operators, and so round as it does.
+  bool is_verbatim = false;
+  /// If set, it gives the graph for a micro-batch, in place of a capture of the subject.
+  std::function<graph::Capture(const std::vector<graph::NamedTensor>&, uint64_t seed)> capture;
 };
 
 }  // namespace headrace::pipeline

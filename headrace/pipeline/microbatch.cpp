@@ -25,6 +25,7 @@ int64_t rows_of(const Call& call, const Input& input) {
 }
 
 int64_t count_rows(const Call& call) {
+  if (call.is_whole) return 1;
   const Input& first = first_split(call);
   const int64_t rows = rows_of(call, first);
   for (const Input& input : call.inputs) {

@@ -5,6 +5,7 @@
 
 #include <memory>
 
+#include "headrace/pipeline/call.h"
 #include "headrace/pipeline/chain.h"
 
 namespace headrace::python {
@@ -27,9 +28,13 @@ inline py::handle borrow(const std::shared_ptr<const void>& shared) {
 /// `source` is a `headrace._chain.Chain`.
 detail::Chain to_chain(py::handle source);
 
+/// `source` is a `headrace._call.Call`, and must outlive the result.
+pipeline::Call to_call(py::handle source);
+
 void bind_eager(py::module_& module);
 void bind_schedule(py::module_& module);
 void bind_pipeline(py::module_& module);
+void bind_stages(py::module_& module);
 void bind_streams(py::module_& module);
 
 }  // namespace headrace::python

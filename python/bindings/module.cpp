@@ -38,5 +38,6 @@ PYBIND11_MODULE(_C, module) {
   headrace::python::bind_schedule(module);
   headrace::python::bind_pipeline(module);
   headrace::python::bind_eager(module);
+  headrace::python::bind_stages(module);
   headrace::python::bind_streams(module);
 }

@@ -23,12 +23,15 @@ graph::Result to_result(const py::object& result) {
   };
 }
 
-// `source` is a `headrace._call.Call`, and must outlive the result.
+}  // namespace
+
 Call to_call(py::handle source) {
   Call call{
       .name = source.attr("name").cast<std::string>(),
       .arguments = source.attr("arguments").cast<std::string>(),
       .attributes = source.attr("attributes").cast<std::string>(),
+      .is_whole = source.attr("is_whole").cast<bool>(),
+      .is_verbatim = source.attr("is_verbatim").cast<bool>(),
   };
   for (const py::handle input : source.attr("inputs")) {
     auto [name, tensor, dim] =
@@ -56,6 +59,8 @@ Call to_call(py::handle source) {
   };
   return call;
 }
+
+namespace {
 
 template <class Method, class... Arguments>
 auto without_gil(Method method, Engine& engine, py::handle source, Arguments... arguments) {

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -36,6 +36,8 @@ class Result(Effects):
 
 class Call:
     """`finish(output, target)` gives what the call is for: the loss, or the output itself."""
+
+    is_whole = is_verbatim = False  # as in headrace/pipeline/call.h
 
     def __init__(
         self,
@@ -91,7 +93,7 @@ class Call:
         watcher = self._watcher = self._watcher or Watcher(self._reading)
         watcher.rewind()
         try:
-            with capturing(self._subject.marked):
+            with self._capturing():
                 (args, kwargs), target = with_tensors((self._arguments, self._target), tensors)
                 output = self._finish(self._subject.model(*args, **kwargs), target)
             effects = watcher.collect()
@@ -106,6 +108,9 @@ class Call:
             structure=structure,
             repeatable=not watcher.random.has_moved() and self._is_unchanged(watcher),
         )
+
+    def _capturing(self) -> AbstractContextManager[None]:
+        return capturing(self._subject.marked)
 
     def chain(self) -> Chain:
         """The model's layers, for eager stages."""

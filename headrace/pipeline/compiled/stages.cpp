@@ -21,6 +21,7 @@ graph::Capture capture_call(const Call& call, graph::Goal goal, const graph::Ten
   }
   try {
     const Stash stash;  // a capture that is refused midway leaves nothing stashed
+    if (call.capture) return call.capture(arguments, seed);
     if (devices.empty()) return graph::capture(call.subject, arguments, goal, seed);
     graph::Capture capture = graph::capture_on(devices[0], call.subject, arguments, goal, seed);
     check_on_one_device(capture, devices[0]);
@@ -66,6 +67,11 @@ std::shared_ptr<const Variant> CompiledStages::variant_for(const CallKey& key, c
   if (!variant) {
     variant = make_variant(call, goal, arguments, seed);
     variants_.add(key, arguments, variant);
+    if (call.capture && !variants_.find(key, call, arguments, seed)) {
+      fail<ArgumentError>(call.name, ": the model reads values or shapes from these inputs that ",
+                          "differ from the example's, so it might take another path. Split it ",
+                          "with an example like them, or call the pipe itself.");
+    }
   }
   return variant;
 }
@@ -75,7 +81,7 @@ std::shared_ptr<const Variant> CompiledStages::make_variant(const Call& call, gr
                                                             uint64_t seed) {
   graph::Capture capture = capture_call(call, goal, tensors, seed, site_->settings.devices);
   for (const std::string& warning : capture.warnings) site_->warn_once(warning);
-  graph::clean_up(capture);
+  if (!call.is_verbatim) graph::clean_up(capture);
   if (dumping(Dump::graph)) dump("graph", concat(capture));
   if (!layout_) lay_out(call, capture);
   if (const std::vector<c10::Device>& devices = layout_->devices.by_stage; !devices.empty()) {
@@ -83,7 +89,8 @@ std::shared_ptr<const Variant> CompiledStages::make_variant(const Call& call, gr
       homes_.try_emplace(name, devices[stage]);
     }
   }
-  return std::make_shared<const Variant>(std::move(capture), layout_->cut, layout_->devices);
+  return std::make_shared<const Variant>(std::move(capture), layout_->cut, layout_->devices,
+                                         call.is_verbatim);
 }
 
 void CompiledStages::lay_out(const Call& call, const graph::Capture& capture) {

@@ -21,9 +21,13 @@ std::vector<int> stages_of(const std::vector<compile::Edge>& edges) {
 
 }  // namespace
 
-Variant::Variant(graph::Capture capture, const graph::Cut& cut, StageDevices devices)
-    : capture_(std::move(capture)), devices_(std::move(devices)), is_random_(capture_.is_random()) {
-  if (codegen::can_build_kernels()) compile::decompose(capture_.graph);
+Variant::Variant(graph::Capture capture, const graph::Cut& cut, StageDevices devices,
+                 bool is_verbatim)
+    : capture_(std::move(capture)),
+      devices_(std::move(devices)),
+      is_random_(capture_.is_random()),
+      is_verbatim_(is_verbatim) {
+  if (!is_verbatim && codegen::can_build_kernels()) compile::decompose(capture_.graph);
   for (compile::Program& program : compile_stages(compile::partition(capture_, cut))) {
     if (dumping(Dump::graph)) {
       dump(concat("stage ", stages_.size()), program.text(graph::Printer(capture_)));
@@ -39,7 +43,7 @@ Variant::Variant(graph::Capture capture, const graph::Cut& cut, StageDevices dev
 std::vector<compile::Program> Variant::compile_stages(std::vector<compile::Sections> stages) {
   const c10::Device from = devices_.captured;
   if (std::ranges::all_of(devices_.by_stage, [&](c10::Device each) { return each == from; })) {
-    return compile::Program::compile(capture_, std::move(stages));
+    return compile::Program::compile(capture_, std::move(stages), is_verbatim_);
   }
   std::unordered_map<c10::Device, const graph::Capture*> captures{{from, &capture_}};
   std::vector<compile::Program> programs;
@@ -50,8 +54,8 @@ std::vector<compile::Program> Variant::compile_stages(std::vector<compile::Secti
       captures[to] = &retargeted_.back();
     }
     retarget(sections, from, to);
-    programs.push_back(
-        std::move(compile::Program::compile(*captures[to], {std::move(sections)})[0]));
+    programs.push_back(std::move(
+        compile::Program::compile(*captures[to], {std::move(sections)}, is_verbatim_)[0]));
   }
   return programs;
 }
@@ -62,7 +66,7 @@ const Variant& Variant::without(const std::vector<bool>& unused, const graph::Cu
   if (!variant) {
     graph::Capture capture = capture_;
     graph::drop_cotangents(capture, unused);
-    variant = std::make_unique<const Variant>(std::move(capture), cut, devices_);
+    variant = std::make_unique<const Variant>(std::move(capture), cut, devices_, is_verbatim_);
   }
   return *variant;
 }

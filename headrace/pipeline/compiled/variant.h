@@ -20,7 +20,9 @@ class Variant {
     std::array<std::vector<int>, 3> receivers;
   };
 
-  Variant(graph::Capture capture, const graph::Cut& cut, StageDevices devices);
+  /// `is_verbatim` is as in `Call`.
+  Variant(graph::Capture capture, const graph::Cut& cut, StageDevices devices,
+          bool is_verbatim = false);
   Variant(const Variant&) = delete;
   Variant& operator=(const Variant&) = delete;
   ~Variant() = default;
@@ -45,6 +47,7 @@ class Variant {
   std::deque<graph::Capture> retargeted_;  // one for each of the stages' other devices
   std::vector<Stage> stages_;
   bool is_random_;
+  bool is_verbatim_;
   mutable std::map<std::vector<bool>, std::unique_ptr<const Variant>> narrowed_;
 };
 
