@@ -137,12 +137,14 @@ class Rewiring {
     // A write to a view wraps its operator's node, which shares all its edges but the first.
     const auto* wrapper = dynamic_cast<autograd::CopySlices*>(&node);
     if (wrapper == nullptr || !wrapper->fn) return;
+    wrapped_.push_back(wrapper->fn);  // the wrapper lets go of it once it has run
     size_t next = 1;
     replace(*wrapper->fn, [&](const Edge& /*own*/) { return node.next_edge(next++); }, 1);
   }
 
  private:
   std::vector<std::pair<Edge*, Edge>> replaced_;
+  std::vector<NodePointer> wrapped_;
 };
 
 using Roots = std::vector<std::pair<Edge, at::Tensor>>;

@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import Apply, Block, assert_close, assert_same_gradients
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.flop_counter import FlopCounterMode
 
 import headrace as hr
@@ -96,3 +97,13 @@ def test_a_weight_pass_runs_twice_only_if_asked():
 def test_gradients_must_fit_the_outputs(gradients, message):
     with pytest.raises(ValueError, match=message):
         hr.stage_backward([nn.Linear(6, 2)(torch.ones(6))], gradients, [])
+
+
+def test_a_write_to_a_view_leaves_nothing_behind():
+    x, scale = (torch.randn(2, 3, requires_grad=True) for _ in range(2))
+    memory = StorageWeakRef(scale.untyped_storage())
+    output = x.clone().view_as(x).mul_(scale)
+    gradients = hr.stage_backward(output.sum(), None, [x, scale])
+    assert_close(gradients[1], x)
+    del output, scale
+    assert memory.expired()
