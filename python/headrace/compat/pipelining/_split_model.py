@@ -24,7 +24,7 @@ Arguments = tuple[Named, Named]  # the positional ones, by their parameters' nam
 
 
 class OneRank:
-    """An engine that runs every stage in turn, with all the intra-op threads. A copy starts anew."""
+    """An engine that runs the stages in turn, on all intra-op threads. A copy starts anew."""
 
     def __init__(self, microbatches: int = 1) -> None:
         options = _C.PipelineOptions()

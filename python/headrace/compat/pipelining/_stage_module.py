@@ -19,7 +19,7 @@ from headrace.compat.pipelining._split_model import (
 
 
 class StageInput(NamedTuple):
-    """An earlier stage's output or, with no `stage`, one of the tensors in the model's arguments."""
+    """An earlier stage's output or, with no `stage`, a tensor among the model's arguments."""
 
     name: str
     stage: int | None

@@ -104,7 +104,8 @@ def _mismatch(spec: Any, value: Any, path: str) -> ArgumentError:
         return f"{len(part)} items" if isinstance(part, (tuple, list)) else "one value"
 
     return ArgumentError(
-        f"{path} has {outline(value)}, but its chunk spec has {outline(spec)}. Give a spec for each."
+        f"{path} has {outline(value)}, but its chunk spec has {outline(spec)}. Give a spec "
+        "for each."
     )
 
 
@@ -126,12 +127,16 @@ def _shifted(mask_mod: Callable[..., Tensor], first_row: int) -> Callable[..., T
 
 
 def _mask_rows(mask: BlockMask, begin: int, end: int) -> BlockMask:
-    tables = {
+    tables: dict[str, Any] = {
         name: None if (table := getattr(mask, name)) is None else table[begin:end]
         for name in ("kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices")
     }
-    options: dict[str, Any] = {"BLOCK_SIZE": mask.BLOCK_SIZE, "seq_lengths": mask.seq_lengths}
-    return BlockMask.from_kv_blocks(**(tables | options), mask_mod=_shifted(mask.mask_mod, begin))
+    return BlockMask.from_kv_blocks(
+        **tables,
+        BLOCK_SIZE=mask.BLOCK_SIZE,
+        seq_lengths=mask.seq_lengths,
+        mask_mod=_shifted(mask.mask_mod, begin),
+    )
 
 
 def _parts(leaf: Any, dim: int | None, count: int) -> Sequence[Any]:
