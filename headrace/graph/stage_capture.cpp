@@ -73,10 +73,11 @@ Tensors run_stage_tape(dispatch::Tape& tape, const Crossings& inputs, const Tens
   const Tensors& weights = tape.weights();
   Tensors of_weights(weights.size());
   std::mutex mutex;  // autograd has a thread per device
-  Tensors gradients = tape.backward(cotangents, [&](const at::Tensor& weight, at::Tensor term) {
-    const std::scoped_lock lock(mutex);
-    add_gradient(of_weights[&weight - weights.data()], std::move(term));
-  });
+  Tensors gradients =
+      tape.backward(cotangents, [&](const at::Tensor& weight, const at::Tensor& term) {
+        const std::scoped_lock lock(mutex);
+        add_gradient(of_weights[&weight - weights.data()], term);
+      });
   for (size_t i = 0; i < inputs.size(); ++i) {
     const at::Tensor& of_base = gradients[inputs.size() + i];
     if (!of_base.defined()) continue;

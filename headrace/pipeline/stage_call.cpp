@@ -9,6 +9,7 @@ namespace {
 std::vector<graph::NamedTensor> example_arguments(const Call& example) {
   std::vector<graph::NamedTensor> arguments;
   const Chunk whole = split(example, 1)[0];
+  arguments.reserve(whole.arguments.size());
   for (const at::Tensor& tensor : whole.arguments) {
     arguments.push_back({.name = example.inputs[arguments.size()].name, .tensor = tensor});
   }
