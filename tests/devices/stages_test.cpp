@@ -27,7 +27,7 @@ constexpr int64_t kWidth = Net::kWidth;
 constexpr int64_t kTokens = 11;
 
 // A linear layer, which `function` may use as it likes. It may also stash or pop "skip".
-struct Part : nn::Module, Skippable {
+struct Part : nn::Module, Skippable {  // NOLINT(misc-multiple-inheritance)
   using Function = std::function<Tensor(Part&, Tensor)>;
 
   explicit Part(Function function, const Names& names = {})
@@ -146,6 +146,7 @@ auto throws(const std::string& text) {
 using Devices = Simulated;
 
 // The parameter is `compile`.
+// NOLINTNEXTLINE(misc-multiple-inheritance): GoogleTest's way to add a parameter
 class Stages : public Simulated, public ::testing::WithParamInterface<bool> {
  protected:
   static PipelineOptions on(DeviceList devices, PipelineOptions options = {}) {

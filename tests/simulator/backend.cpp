@@ -123,7 +123,7 @@ class Generator final : public c10::GeneratorImpl {
 
   at::Generator host;
 
- private:
+ protected:
   Generator* clone_impl() const override { return new Generator(device(), host.clone()); }
 };
 
