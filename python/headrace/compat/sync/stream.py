@@ -1,10 +1,12 @@
-"""One interface to CUDA streams and to the CPU, which runs everything at once."""
+"""The runtime's streams, as CUDA's own and as one for the CPU, which runs everything at once."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, cast
 
 import torch
 from torch import Tensor
+
+from headrace import _C
 
 __all__ = [
     "AbstractStream",
@@ -45,18 +47,28 @@ def as_cuda(stream: AbstractStream) -> torch.cuda.Stream:
     return cast(torch.cuda.Stream, stream)
 
 
-def new_stream(device: torch.device) -> AbstractStream:
-    if device.type != "cuda":
+def _from_runtime(stream: torch.Stream) -> AbstractStream:
+    if stream.device.type != "cuda":
         return CPUStream
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(  # type: ignore[no-untyped-call]
+        stream_id=stream.stream_id, device_index=stream.device_index, device_type=stream.device_type
+    )
+
+
+def _for_runtime(stream: AbstractStream) -> torch.Stream:
+    return as_cuda(stream) if is_cuda(stream) else _C.default_stream(torch.device("cpu"))
+
+
+def new_stream(device: torch.device) -> AbstractStream:
+    return _from_runtime(_C.new_stream(device))
 
 
 def current_stream(device: torch.device) -> AbstractStream:
-    return torch.cuda.current_stream(device) if device.type == "cuda" else CPUStream
+    return _from_runtime(_C.current_stream(device))
 
 
 def default_stream(device: torch.device) -> AbstractStream:
-    return torch.cuda.default_stream(device) if device.type == "cuda" else CPUStream
+    return _from_runtime(_C.default_stream(device))
 
 
 def get_device(stream: AbstractStream) -> torch.device:
@@ -73,13 +85,9 @@ def use_stream(stream: AbstractStream) -> AbstractContextManager[Any]:
 
 def wait_stream(source: AbstractStream, target: AbstractStream) -> None:
     """Makes `source` wait for what has been queued on `target`."""
-    if is_cuda(target) and is_cuda(source):
-        as_cuda(source).wait_stream(as_cuda(target))
-    elif is_cuda(target):
-        as_cuda(target).synchronize()
+    _C.wait_stream(_for_runtime(source), _for_runtime(target))
 
 
 def record_stream(tensor: Tensor, stream: AbstractStream) -> None:
     """Keeps the tensor's whole storage from being reused until `stream` is done with it."""
-    if is_cuda(stream) and tensor.is_cuda:
-        tensor.record_stream(as_cuda(stream))
+    _C.record_stream(tensor, _for_runtime(stream))
