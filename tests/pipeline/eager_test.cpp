@@ -13,7 +13,7 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
 
-torch::nn::Linear square_layer() { return {Net::kWidth, Net::kWidth}; }
+torch::nn::Linear square_layer() { return torch::nn::Linear(Net::kWidth, Net::kWidth); }
 
 at::Tensor mean_square(const at::Tensor& output, const at::Tensor& target) {
   return at::mse_loss(output, target);
