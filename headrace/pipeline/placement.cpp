@@ -59,7 +59,12 @@ std::vector<c10::Device> accelerators_of(const Call& call, const Settings& setti
 }
 
 void assign_devices(Plan& plan, const Call& call, const Settings& settings) {
-  c10::Device device = first_split(call).tensor.device();
+  c10::Device device = c10::kCPU;
+  if (!call.is_whole) {
+    device = first_split(call).tensor.device();
+  } else if (!call.inputs.empty()) {
+    device = call.inputs[0].tensor.device();
+  }
   for (StagePlan& stage : plan.stages) {
     device = settings.devices.empty() ? device_of_parameters(stage, call).value_or(device)
                                       : settings.devices[stage.rank];
