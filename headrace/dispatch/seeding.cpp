@@ -11,7 +11,7 @@ namespace headrace::dispatch {
 namespace {
 
 // That other ranks may have drawn between a checkpoint's start and its random operator.
-constexpr int kMostForeignTokens = 1 << 16;
+constexpr int kMostForeignTokens = 65'536;
 
 bool is_aten(const Operator& op) { return op.schema().name().starts_with("aten::"); }
 

@@ -1,72 +1,25 @@
-// Each pass points the edges at which it should stop to nodes of its own, runs autograd's engine
-// as a plain `backward()` would, and puts the edges back. Unlike `autograd::grad`, that leaves
-// nested backward passes legal and frees saved tensors as it goes.
 #include "headrace/dispatch/tape.h"
 
 #include <ATen/SequenceNumber.h>
 #include <ATen/ops/empty.h>
 #include <ATen/record_function.h>
-#include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
-#include <torch/csrc/autograd/functions/tensor.h>
 #include <torch/csrc/autograd/functions/utils.h>
 
 #include <algorithm>
 #include <array>
 #include <mutex>
 #include <optional>
-#include <ranges>
 #include <string_view>
 #include <unordered_map>
 #include <unordered_set>
 
 #include "headrace/base/error.h"
 #include "headrace/dispatch/interceptor.h"
-#include "headrace/dispatch/modes.h"
-#include "headrace/dispatch/nodes.h"
+#include "headrace/dispatch/rewiring.h"
 
 namespace headrace::dispatch {
 namespace {
-
-using autograd::Edge;
-using autograd::Node;
-
-// A node with one input, which it hands to a function.
-class Relay final : public Node {
- public:
-  using Function = std::function<Tensors(at::Tensor)>;
-
-  Relay(uint64_t priority, autograd::edge_list next, Function function)
-      : Node(priority), function_(std::move(function)) {
-    next_edges() = std::move(next);
-  }
-
-  [[nodiscard]] std::string name() const override { return "StageEdge"; }
-
- protected:
-  Tensors apply(Tensors&& gradients) override { return function_(std::move(gradients[0])); }
-
- private:
-  Function function_;
-};
-
-// An edge that accepts what `replaced` does.
-Edge relay_for(const Edge& replaced, uint64_t priority, autograd::edge_list next,
-               Relay::Function function) {
-  const NodePointer relay = make_node<Relay>(priority, std::move(next), std::move(function));
-  autograd::InputMetadata* metadata =
-      &relay->mutable_input_metadata(relay->add_input_metadata(Node::undefined_input()));
-  std::destroy_at(metadata);  // it cannot be assigned to
-  std::construct_at(metadata, replaced.function->input_metadata(replaced.input_nr));
-  return {relay, 0};
-}
-
-Edge sink_for(const Edge& replaced, std::function<void(at::Tensor)> take) {
-  return relay_for(replaced, UINT64_MAX, {}, [take = std::move(take)](at::Tensor gradient) {
-    if (gradient.defined()) take(std::move(gradient));
-    return Tensors();
-  });
-}
 
 // A tape's own passes stop before a stage's input, so another pass has brought this gradient.
 Tensors refuse_escaped(const at::Tensor& /*gradient*/) {
@@ -116,58 +69,6 @@ class StageThreads {
   static inline std::mutex mutex;
   static inline std::unordered_set<uint64_t> threads;
 };
-
-// Replaces edges for as long as it lives.
-class Rewiring {
- public:
-  Rewiring() = default;
-  Rewiring(const Rewiring&) = delete;
-  Rewiring& operator=(const Rewiring&) = delete;
-  ~Rewiring() {
-    for (auto& [place, edge] : std::views::reverse(replaced_)) *place = std::move(edge);
-  }
-
-  using Choose = c10::function_ref<Edge(const Edge&)>;
-
-  void replace(Node& node, Choose choose, size_t first = 0) {
-    for (Edge& place : node.next_edges() | std::views::drop(first)) {
-      Edge edge = choose(place);
-      if (place != edge) replaced_.emplace_back(&place, std::exchange(place, std::move(edge)));
-    }
-    // A write to a view wraps its operator's node, which shares all its edges but the first.
-    const auto* wrapper = dynamic_cast<autograd::CopySlices*>(&node);
-    if (wrapper == nullptr || !wrapper->fn) return;
-    wrapped_.push_back(wrapper->fn);  // the wrapper lets go of it once it has run
-    size_t next = 1;
-    replace(*wrapper->fn, [&](const Edge& /*own*/) { return node.next_edge(next++); }, 1);
-  }
-
- private:
-  std::vector<std::pair<Edge*, Edge>> replaced_;
-  std::vector<NodePointer> wrapped_;
-};
-
-using Roots = std::vector<std::pair<Edge, at::Tensor>>;
-using Routes = std::unordered_map<Edge, Edge>;
-
-Edge route(const Routes& routes, const Edge& edge) {
-  const auto found = routes.find(edge);
-  return found != routes.end() ? found->second : edge;
-}
-
-void execute(const Roots& roots, const Routes& routes, bool retain_graph) {
-  autograd::edge_list edges;
-  Tensors gradients;
-  for (const auto& [edge, gradient] : roots) {
-    if (!edge.is_valid() || !gradient.defined()) continue;
-    edges.push_back(route(routes, edge));
-    gradients.push_back(gradient);
-  }
-  if (edges.empty()) return;
-  const NoAutocast no_autocast;
-  autograd::Engine::get_default_engine().execute(edges, gradients, retain_graph,
-                                                 /*create_graph=*/false, /*accumulate_grad=*/true);
-}
 
 }  // namespace
 

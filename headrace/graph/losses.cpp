@@ -52,6 +52,32 @@ Reducing<Count> with_fixed_terms(Reducing<Count> sum,
   return sum;
 }
 
+// For an operator on scalars, some of which are `reductions`. `result` has all their counts.
+template <class Count>
+Reducing<Count> of_scalars(const Operator& op, const std::vector<ReducedOperand<Count>>& operands,
+                           const std::vector<const Reducing<Count>*>& reductions,
+                           const c10::IValue& second, Reducing<Count> result,
+                           c10::function_ref<Count()> divisor) {
+  if (is_one_of(op, {"add", "add_", "sub", "sub_", "rsub"})) {
+    if (reductions.size() == 1) return with_fixed_terms(*reductions[0], operands);
+    for (const Reducing<Count>* each : reductions) {
+      std::ranges::copy(each->terms, std::back_inserter(result.terms));
+    }
+    return with_fixed_terms(std::move(result), operands);
+  }
+  const bool divides = is_one_of(op, {"div", "div_"});
+  const bool is_divisor = divides && operands[0].reduced == nullptr;
+  if (reductions.size() == 1 && scales(op) && !is_divisor) {
+    return scaled(*reductions[0], op, operands.size() == 1 ? second : c10::IValue());
+  }
+  // A mean written out, such as (loss * mask).sum() / mask.sum(), or one guarded against 0.
+  const bool is_ratio = divides && reductions.size() == 2;
+  if (is_ratio) result.mixed_counts.push_back(divisor());
+  const bool may_be_mean = is_ratio || is_one_of(op, {"where", "nan_to_num"});
+  result.terms = {{.kind = may_be_mean ? ReductionKind::unknown : ReductionKind::other}};
+  return result;
+}
+
 }  // namespace
 
 std::optional<LossCall<at::Tensor>> as_loss_call(const Operator& op, const Stack& arguments) {
@@ -102,24 +128,7 @@ std::optional<Reducing<Count>> follow_reduction(const Operator& op,
     return result;
   }
   if (reductions.empty()) return std::nullopt;
-  const bool divides = is_one_of(op, {"div", "div_"});
-  if (is_one_of(op, {"add", "add_", "sub", "sub_", "rsub"})) {
-    if (reductions.size() == 1) return with_fixed_terms(*reductions[0], operands);
-    for (const Reducing<Count>* each : reductions) {
-      std::ranges::copy(each->terms, std::back_inserter(result.terms));
-    }
-    return with_fixed_terms(std::move(result), operands);
-  }
-  const bool is_divisor = divides && (operands[0].reduced == nullptr);
-  if (reductions.size() == 1 && scales(op) && !is_divisor) {
-    return scaled(*reductions[0], op, operands.size() == 1 ? second : c10::IValue());
-  }
-  // A mean written out, such as (loss * mask).sum() / mask.sum(), or one guarded against 0.
-  if (divides && reductions.size() == 2) result.mixed_counts.push_back(divisor());
-  const bool may_be_mean =
-      (divides && reductions.size() == 2) || is_one_of(op, {"where", "nan_to_num"});
-  result.terms = {{.kind = may_be_mean ? ReductionKind::unknown : ReductionKind::other}};
-  return result;
+  return of_scalars(op, operands, reductions, second, std::move(result), divisor);
 }
 
 template std::optional<Reducing<double>> follow_reduction(

@@ -82,7 +82,8 @@ class Engine::State {
   std::shared_ptr<Batch> bind_eager(const Call& call) {
     if (!call.chain) {
       fail<ArgumentError>(call.name, ": eager stages run a model's layers in turn, but ",
-                          call.unchained, ". Pass a Sequential, or use compile=True.");
+                          call.unchained,
+                          ". Pass its layers as a Sequential or a list, or use compile=True.");
     }
     std::vector<Chunk> chunks = split(call, site->settings.microbatches);
     detail::Chain chain = call.chain();

@@ -46,9 +46,8 @@ struct AnyValues {
   }
 
  private:
-  static Value with(Tensors tensors, Make make) {
-    return {.tensors = std::move(tensors),
-            .structure = std::make_shared<const Make>(std::move(make))};
+  static Value with(const Tensors& tensors, Make make) {
+    return {.tensors = tensors, .structure = std::make_shared<const Make>(std::move(make))};
   }
 
   template <size_t... Index>

@@ -118,6 +118,8 @@ class Call:
         self._undo()  # a capture may have been refused
         model, arguments, target = self._subject.model, self._arguments, self._target
         finish = self._finish
+        # A Sequential itself takes one argument, and hands a tuple on as one.
+        spread = isinstance(model, LayerList) or sum(map(len, arguments)) > 1
 
         def start(layer: nn.Module, tensors: list[Tensor]) -> Any:
             args, kwargs = with_tensors(arguments, tensors)
@@ -126,7 +128,7 @@ class Call:
         return Chain(
             layers_of(model, self._subject.marked),
             start,
-            partial(pass_on, spread=isinstance(model, LayerList)),
+            partial(pass_on, spread=spread),
             lambda output, targets: finish(output, with_tensors(target, targets)),
             len(self.inputs) - self._argument_count,
         )

@@ -1,8 +1,7 @@
 """The Python face of headrace::Pipeline."""
 
-import difflib
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from os import PathLike
 from typing import Any
 
@@ -11,7 +10,15 @@ from torch import Tensor, nn
 
 from headrace import _C
 from headrace._call import Call, Subject
-from headrace._layers import LayerList, obstacle
+from headrace._layers import obstacle
+from headrace._loss import as_loss, own_loss
+from headrace._options import (
+    as_module,
+    checked_devices,
+    checked_spec,
+    engine_options,
+    marked_submodules,
+)
 from headrace._tree import with_tensors
 
 
@@ -44,7 +51,7 @@ class Pipeline:
         chunk_spec: Mapping[str | int, int | None] | None = None,
         deferred_batch_norm: bool = False,
     ) -> None:
-        model = _as_module(model)
+        model = as_module(model)
         if not (loss_fn is None or callable(loss_fn)):
             raise TypeError(f"Pipeline: loss_fn is a {type(loss_fn).__name__}. Pass a function.")
         entry = model if obstacle(model) else next(model.children(), model)
@@ -56,14 +63,15 @@ class Pipeline:
             for name, formal in self._formals.items()
             if formal.kind <= formal.POSITIONAL_OR_KEYWORD
         ]
-        marked = _submodules(model, split)
-        spec = {self._name(key): dim for key, dim in _checked_spec(chunk_spec).items()}
+        marked = marked_submodules(model, split)
+        spec = {self._name(key): dim for key, dim in checked_spec(chunk_spec).items()}
         self._check_names(spec)
         self._subject = Subject(model, loss_fn, marked, spec, compile)
         self._engine = _C.Engine(
-            _options(
+            engine_options(
+                Pipeline,
                 ranks=ranks,
-                devices=_devices(devices),
+                devices=checked_devices(devices),
                 microbatches=microbatches,
                 split=list(marked),
                 schedule=schedule,
@@ -170,117 +178,11 @@ class Pipeline:
                     "arguments. Pass the loss's own as target=..."
                 )
             return self._call(
-                name, args, kwargs, target, lambda out, own: _as_loss(loss_fn(out, own))
+                name, args, kwargs, target, lambda out, own: as_loss(loss_fn(out, own))
             )
         if target is not None:
             raise _C.ArgumentError(
                 f"{name}: there is a target but no loss_fn to give it to. Pass a loss_fn, or pass "
                 "the target as one of the model's arguments."
             )
-        return self._call(name, args, kwargs, None, lambda output, _: _own_loss(output))
-
-
-def _as_module(model: Any) -> nn.Module:
-    if isinstance(model, (list, tuple)) or type(model) is nn.ModuleList:
-        if len(model) > 0 and all(isinstance(layer, nn.Module) for layer in model):
-            return LayerList(model)
-    elif isinstance(model, nn.Module):
-        return model
-    raise TypeError(
-        f"Pipeline: model is a {type(model).__name__}. Pass an nn.Module, or a list of one or more."
-    )
-
-
-def _checked_spec(spec: Any) -> Mapping[str | int, int | None]:
-    if spec is None:
-        return {}
-    if isinstance(spec, Mapping) and all(isinstance(dim, int | None) for dim in spec.values()):
-        return spec
-    raise TypeError(
-        f"Pipeline: chunk_spec is {spec!r}. Pass a dict from an argument's name or position to the "
-        'dimension to split or None, such as {"mask": None}.'
-    )
-
-
-def _devices(devices: Any) -> list[torch.device]:
-    if devices is None:
-        return []
-    if isinstance(devices, str) or not isinstance(devices, Iterable):
-        raise _C.ArgumentError(
-            f"Pipeline: devices is {devices!r} but must be a list with a device for each rank."
-        )
-    if found := [_device(each) for each in devices]:
-        return found
-    raise _C.ArgumentError("Pipeline: devices is empty. Name one for each rank, or leave it out.")
-
-
-def _device(device: Any) -> torch.device:
-    try:
-        return torch.device(device)
-    except (RuntimeError, TypeError, ValueError) as error:
-        raise _C.ArgumentError(
-            f"Pipeline: devices names {device!r}, which is no device here. Pass names such as "
-            '"cpu" and "cuda:0", or the indices of GPUs that this machine has.'
-        ) from error
-
-
-def _options(**values: Any) -> _C.PipelineOptions:
-    options = _C.PipelineOptions()
-    for name, value in values.items():
-        try:
-            setattr(options, name, value)
-        except TypeError:
-            wanted = inspect.signature(Pipeline).parameters[name].annotation
-            raise TypeError(f"Pipeline: {name} is {value!r} but must be {wanted}.") from None
-    return options
-
-
-def _submodules(model: nn.Module, split: str | Sequence[str]) -> dict[str, nn.Module]:
-    if split == "auto":
-        return {}
-    if not isinstance(split, Iterable):
-        raise TypeError(f'Pipeline: split is {split!r}. Pass "auto" or a list of names.')
-    if isinstance(split, str):
-        raise _C.ArgumentError(f'Pipeline: split is "auto" or a list of names. Pass ["{split}"].')
-    known = dict(model.named_modules(remove_duplicate=False))
-    del known[""]
-    for name in split:
-        if name not in known:
-            near = difflib.get_close_matches(str(name), known) or list(known)[:3]
-            raise _C.ArgumentError(
-                f"Pipeline: split names {name!r}, which is no submodule of the model. "
-                f"Choose from model.named_modules(), such as {', '.join(map(repr, near))}."
-            )
-    return {name: known[name] for name in split}
-
-
-def _as_loss(loss: Any) -> Any:
-    if isinstance(loss, Tensor):
-        return loss
-    if isinstance(loss, (tuple, list)) and len(loss) == 2 and isinstance(loss[0], Tensor):
-        return loss[0], torch.as_tensor(loss[1])
-    raise _C.ArgumentError(
-        f"Pipeline.step: the loss is a {type(loss).__name__}. It must be a tensor, or a pair of a "
-        "sum and a count, from loss_fn, the model's output or its loss field."
-    )
-
-
-def _own_loss(output: Any) -> Any:
-    if isinstance(output, Mapping):
-        return _as_loss(output.get("loss"))
-    if isinstance(output, (tuple, list)) and output and not hasattr(output, "loss"):
-        return _as_loss(_loss_among(output))
-    return _as_loss(getattr(output, "loss", output))
-
-
-def _loss_among(outputs: Sequence[Any]) -> Any:
-    """The first, or the pair if the second is a count."""
-    second = outputs[1] if len(outputs) == 2 else None
-    if not isinstance(second, (int, float, Tensor)) or torch.as_tensor(second).numel() != 1:
-        return outputs[0]
-    if torch.as_tensor(second).is_floating_point():
-        raise _C.ArgumentError(
-            "Pipeline.step: the model returns two numbers, which could be (sum, count) or a loss "
-            "and a metric. Pass a loss_fn that returns the loss, or the pair."
-        )
-    return outputs
+        return self._call(name, args, kwargs, None, lambda output, _: own_loss(output))

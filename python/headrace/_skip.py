@@ -1,4 +1,4 @@
-"""Skip connections between the layers of a Sequential: one stashes a tensor, a later one pops it."""
+"""Skip connections between the layers of a Sequential: one stashes, and a later one pops."""
 
 import inspect
 from collections.abc import Callable, Generator, Iterable
@@ -11,7 +11,7 @@ from headrace import _C
 
 
 @dataclass(frozen=True, eq=False)
-class stash:  # noqa: N801
+class stash:
     """`yield stash(name, tensor)` keeps a tensor, or None, for the layer that pops that name."""
 
     name: str
@@ -19,7 +19,7 @@ class stash:  # noqa: N801
 
 
 @dataclass(frozen=True)
-class pop:  # noqa: N801
+class pop:
     """`tensor = yield pop(name)` takes what an earlier layer stashed."""
 
     name: str

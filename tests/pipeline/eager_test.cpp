@@ -13,12 +13,16 @@ using ::testing::ElementsAre;
 using ::testing::HasSubstr;
 using ::testing::ThrowsMessage;
 
-torch::nn::Linear square_layer() { return torch::nn::Linear(Net::kWidth, Net::kWidth); }
+torch::nn::Linear square_layer() {
+  torch::nn::Linear layer(Net::kWidth, Net::kWidth);
+  return layer;
+}
 
 at::Tensor mean_square(const at::Tensor& output, const at::Tensor& target) {
   return at::mse_loss(output, target);
 }
 
+// NOLINTNEXTLINE(misc-multiple-inheritance): as Skippable is meant to be used
 struct Encoder : torch::nn::Module, Skippable {
   Encoder() : Skippable({.stash = {"skip"}}) {}
   at::Tensor forward(const at::Tensor& x) {
@@ -28,6 +32,7 @@ struct Encoder : torch::nn::Module, Skippable {
   torch::nn::Linear linear = register_module("linear", square_layer());
 };
 
+// NOLINTNEXTLINE(misc-multiple-inheritance): as Skippable is meant to be used
 struct Decoder : torch::nn::Module, Skippable {
   Decoder() : Skippable({.pop = {"skip"}}) {}
   at::Tensor forward(const at::Tensor& x) { return linear(x) * pop("skip"); }
@@ -56,8 +61,9 @@ torch::nn::Sequential make_u_net() {
   const Namespace scope;
   outer.first->isolate(scope);
   outer.second->isolate(scope);
-  return torch::nn::Sequential(square_layer(), outer.first, Encoder(), Router(), Masker(),
-                               Decoder(), outer.second);
+  torch::nn::Sequential model(square_layer(), outer.first, Encoder(), Router(), Masker(), Decoder(),
+                              outer.second);
+  return model;
 }
 
 void expect_unsplit_step(Pipeline& pipe, torch::nn::Sequential model) {

@@ -49,6 +49,13 @@ def assert_same_gradients(model, reference, tolerance=1e-4):
         assert_close(actual[name], expected[name], name, tolerance, scale=largest)
 
 
+def seeded_step(model, seed, **options):
+    torch.manual_seed(seed)
+    model.zero_grad()
+    pipe = hr.Pipeline(model, F.mse_loss, microbatches=4, **options)
+    return pipe.step(torch.ones(8, 6), target=torch.zeros(8, 6)), gradients(model)
+
+
 class Twins:
     """A pipelined model and a plain copy, which must agree after every step."""
 

@@ -166,6 +166,16 @@ def test_any_values_pass_between_a_list_of_layers(container, kind):
     assert_same_gradients(nn.ModuleList(layers), nn.ModuleList(reference))
 
 
+def test_a_sequential_hands_several_arguments_on():
+    class Masked(nn.Linear):
+        def forward(self, x, mask=None):
+            return super().forward(x) * mask, mask
+
+    model, x, mask = nn.Sequential(Masked(6, 6), Masked(6, 6)), rows(), rows() > 0
+    output, _ = hr.Pipeline(model, **EAGER)(x, mask=mask)
+    assert_close(output, model[1](*model[0](x, mask))[0])
+
+
 @pytest.mark.parametrize("count", [1, 4, 8, 10])
 @pytest.mark.parametrize("recompute", ["never", "always"])
 def test_structured_outputs_are_joined_and_differentiable(count, recompute):
@@ -311,10 +321,10 @@ def test_a_cut_inside_a_nested_sequential():
 
 def test_a_sequential_that_cannot_be_captured_runs_eagerly_with_one_warning():
     twins = Twins(around(LAYERS["routing"], inner=nn.Linear(6, 6)))
-    with pytest.warns(UserWarning, match="(?s)will run eagerly.*depends on a weight") as warned:
+    with pytest.warns(UserWarning, match=r"(?s)will run eagerly.*depends on a weight") as warned:
         twins.step(rows(), target=rows()).step(rows(5), target=rows(5))
     assert len(warned) == 1
-    with pytest.raises(hr.CaptureError, match="(?s)depends on a weight.*compile=False"):
+    with pytest.raises(hr.CaptureError, match=r"(?s)depends on a weight.*compile=False"):
         hr.Pipeline(Residual(*twins.model), F.mse_loss).step(rows(), target=rows())
 
 

@@ -12,9 +12,9 @@ from support import (
     assert_close,
     assert_same_buffers,
     assert_same_gradients,
-    gradients,
     mlp,
     rows,
+    seeded_step,
 )
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -115,13 +115,6 @@ def noisy():
     return nn.Sequential(
         nn.Linear(6, 6), *(Apply(perturb, inner=nn.Linear(6, 6)) for _ in range(6))
     )
-
-
-def seeded_step(model, seed, **options):
-    torch.manual_seed(seed)
-    model.zero_grad()
-    pipe = hr.Pipeline(model, F.mse_loss, microbatches=4, **options)
-    return pipe.step(torch.ones(8, 6), target=torch.zeros(8, 6)), gradients(model)
 
 
 @pytest.mark.parametrize("recompute", ["never", "always"])

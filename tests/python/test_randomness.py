@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import SCHEDULES, Around, assert_close, gradients, mlp, rows
+from support import SCHEDULES, Around, assert_close, mlp, rows, seeded_step
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -21,13 +21,6 @@ class Noisy(nn.Module):
                 continue
             x = F.dropout(layer(x), 0.2) + 0.1 * torch.randn(x.shape)
         return x
-
-
-def seeded_step(model, seed, **options):
-    torch.manual_seed(seed)
-    model.zero_grad()
-    pipe = hr.Pipeline(model, F.mse_loss, microbatches=4, **options)
-    return pipe.step(torch.ones(8, 6), target=torch.zeros(8, 6)), gradients(model)
 
 
 @pytest.mark.parametrize("recompute", ["never", "always"])

@@ -15,10 +15,11 @@ thread_local Run running = Run::plain;
 
 // Undefined for a tensor whose gradient does not matter.
 at::Tensor sample_of(const at::Tensor& tensor) {
-  constexpr int64_t kElements = 251;  // a prime, so that the sample meets every column
+  constexpr int64_t kElements = 251;
   if (!tensor.requires_grad() || !dispatch::is_plain(tensor)) return {};
   const dispatch::Bypass bypass;
-  return tensor.reshape(-1).slice(0, 0, std::nullopt, (tensor.numel() / kElements) | 1).clone();
+  const int64_t step = (tensor.numel() / kElements / 2 * 2) + 1;  // odd, to meet every column
+  return tensor.reshape(-1).slice(0, 0, std::nullopt, step).clone();
 }
 
 // Some kernels sum in an order that varies.
