@@ -41,9 +41,9 @@ def test_prepare_plans_and_changes_nothing():
 
 
 def test_the_cut_is_balanced_by_cost():
-    model = nn.Sequential(nn.Linear(1024, 256), *(nn.Linear(256, 256) for _ in range(3)))
+    model = nn.Sequential(nn.Linear(4096, 256), *(nn.Linear(256, 256) for _ in range(3)))
     pipe = hr.Pipeline(model, F.mse_loss, schedule="1f1b", microbatches=16)
-    pipe.prepare(torch.randn(2048, 1024), target=torch.randn(2048, 256))
+    pipe.prepare(torch.randn(2048, 4096), target=torch.randn(2048, 256))
     assert layers_by_stage(pipe) == [["0"], ["1", "2", "3"]]
 
 
