@@ -20,6 +20,8 @@ target_link_libraries(torch_tests PRIVATE Headrace::headrace)
 target_precompile_headers(torch_tests PRIVATE <torch/nn.h>)
 # Even precompiled, torch::nn costs each translation unit many seconds of template instantiation.
 set_target_properties(torch_tests PROPERTIES UNITY_BUILD ON)
+# It calls headrace::compile as a user does, which the internal namespace of that name would hide.
+set_source_files_properties(compile/compile_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # A process of its own, since the simulated accelerator would count as the other tests' GPUs.
 add_library(simulator OBJECT)

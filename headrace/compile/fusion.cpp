@@ -74,6 +74,10 @@ class Fuser {
 
 }  // namespace
 
+bool fuses_cheaply(const graph::Graph& graph, const graph::Node& node) {
+  return lower_pointwise(graph, node).has_value();
+}
+
 std::vector<Group> fuse(const graph::Graph& graph, std::span<const graph::NodeId> nodes) {
   Fuser fuser(graph);
   for (const graph::NodeId id : nodes) fuser.add(id);

@@ -17,6 +17,9 @@ struct Group {
   std::optional<LoopNest> nest;
 };
 
+/// Whether the node can join its readers' kernel, so that computing it again costs little.
+bool fuses_cheaply(const graph::Graph& graph, const graph::Node& node);
+
 /// The groups come in an order in which they can run.
 std::vector<Group> fuse(const graph::Graph& graph, std::span<const graph::NodeId> nodes);
 

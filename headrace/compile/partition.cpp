@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <set>
 #include <tuple>
 #include <unordered_map>
+#include <utility>
 
 #include "headrace/graph/passes.h"
 
@@ -16,21 +18,47 @@ using graph::Node;
 
 class Partitioner {
  public:
+  /// At first the whole backward pass is I.
   Partitioner(const graph::Capture& capture, const graph::Cut& cut)
-      : capture_(capture),
-        graph_(capture.graph),
-        stage_(graph::assign_stages(capture, cut)),
-        pass_(graph_.nodes.size()),
-        staged_(graph::live_nodes(capture)),
-        stages_(cut.stages) {
+      : capture_(capture), graph_(capture.graph), stages_(cut.stages) {
     for (size_t i = 0; i < capture.sources.size(); ++i) source_[capture.sources[i].value] = i;
+    for (const int stage : graph::assign_stages(capture, cut)) {
+      const bool backward = graph_.nodes[places_.size()].backward;
+      places_.push_back({.stage = stage, .pass = backward ? kInputGradient : kForward});
+    }
+    find_results();
+  }
+
+  /// `capture` is the one that it was made with.
+  void cut_before(size_t pass, graph::Capture& capture, const Recomputation& recomputation) {
+    recompute(capture, places_, pass, results_, recomputation);
+    find_results();
+  }
+
+  // W takes the unbranched chains that end in a gradient. All else in the backward pass is on the
+  // way to another stage or to several gradients, and makes up I.
+  void split_backward() {
+    std::vector<bool> in_input_gradient(graph_.nodes.size());
+    std::vector<NodeId> reader(graph_.nodes.size(), kNoNode);
+    for (NodeId id = static_cast<NodeId>(graph_.nodes.size()) - 1; id >= 0; --id) {
+      const Node& node = graph_.nodes[id];
+      if (!places_[id].is_staged || !node.backward) continue;
+      places_[id].pass = in_input_gradient[id] ? kInputGradient : kWeightGradient;
+      for (const ValueId input : node.inputs()) {
+        const NodeId from = producer(input);
+        if (from == kNoNode) continue;
+        const bool branches = reader[from] != kNoNode && reader[from] != id;
+        if (in_input_gradient[id] || branches || places_[from].stage != places_[id].stage) {
+          in_input_gradient[from] = true;
+        }
+        reader[from] = id;
+      }
+    }
   }
 
   std::vector<Sections> run() && {
-    find_results();
-    assign_passes();
     for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) {
-      if (staged_[id]) section_of(id).nodes.push_back(id);
+      if (places_[id].is_staged) section_of(id).nodes.push_back(id);
     }
     for (const ValueId value : results_) section_of(producer(value)).results.push_back(value);
     for (const graph::Term& term : capture_.gradients) section_for(term).terms.push_back(term);
@@ -40,20 +68,24 @@ class Partitioner {
       stages_[from][pass].sends.push_back({.stage = to, .values = values});
       stages_[to][pass].receives.push_back({.stage = from, .values = values});
     }
+    for (Sections& sections : stages_) count_held_bytes(sections);
     return std::move(stages_);
   }
 
  private:
   [[nodiscard]] NodeId producer(ValueId value) const { return graph_.values[value].producer; }
-  Section& section_of(NodeId id) { return stages_[stage_[id]][pass_[id]]; }
+  Section& section_of(NodeId id) { return stages_[places_[id].stage][places_[id].pass]; }
 
   Section& section_for(const graph::Term& term) {
     const NodeId id = producer(term.ref.value);
     if (id == kNoNode) return stages_.back()[kInputGradient];
-    return stages_[stage_[id]][std::max(pass_[id], kInputGradient)];
+    return stages_[places_[id].stage][std::max(places_[id].pass, kInputGradient)];
   }
 
   void find_results() {
+    const std::vector<bool> live = graph::live_nodes(capture_);
+    for (size_t id = 0; id < live.size(); ++id) places_[id].is_staged = live[id];
+    results_.clear();
     std::vector<ValueId> chained;
     for (const graph::Update& update : capture_.updates) {
       results_.insert(update.ref.value);
@@ -66,36 +98,15 @@ class Partitioner {
     const std::vector<bool> continues_chain = graph_.descendants(chained);
     for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) {
       const std::vector<ValueId> inputs = graph_.nodes[id].inputs();
-      if (staged_[id] &&
+      if (places_[id].is_staged &&
           std::ranges::any_of(inputs, [&](ValueId v) { return continues_chain[v]; })) {
-        staged_[id] = false;
+        places_[id].is_staged = false;
         results_.insert(inputs.begin(), inputs.end());
       }
     }
     std::erase_if(results_, [&](ValueId value) {
-      return producer(value) == kNoNode || !staged_[producer(value)];
+      return producer(value) == kNoNode || !places_[producer(value)].is_staged;
     });
-  }
-
-  // W takes the unbranched chains that end in a gradient. All else in the backward pass is on the
-  // way to another stage or to several gradients, and makes up I.
-  void assign_passes() {
-    std::vector<bool> in_input_gradient(graph_.nodes.size());
-    std::vector<NodeId> reader(graph_.nodes.size(), kNoNode);
-    for (NodeId id = static_cast<NodeId>(graph_.nodes.size()) - 1; id >= 0; --id) {
-      const Node& node = graph_.nodes[id];
-      if (!staged_[id] || !node.backward) continue;
-      pass_[id] = in_input_gradient[id] ? kInputGradient : kWeightGradient;
-      for (const ValueId input : node.inputs()) {
-        const NodeId from = producer(input);
-        if (from == kNoNode) continue;
-        const bool branches = reader[from] != kNoNode && reader[from] != id;
-        if (in_input_gradient[id] || branches || stage_[from] != stage_[id]) {
-          in_input_gradient[from] = true;
-        }
-        reader[from] = id;
-      }
-    }
   }
 
   // A value travels directly from the stage that makes it to each one that reads it.
@@ -104,12 +115,13 @@ class Partitioner {
     for (Section& section : stages_[stage]) {
       const auto need = [&](ValueId value) {
         const NodeId from = producer(value);
-        if ((from != kNoNode && stage_[from] == stage) || !present.insert(value).second) return;
+        if ((from != kNoNode && places_[from].stage == stage) || !present.insert(value).second)
+          return;
         if (from == kNoNode) {
           section.sources.push_back(source_.at(value));
         } else {
-          const size_t pass = stage_[from] < stage ? kForward : kInputGradient;
-          edges_[{pass, stage_[from], stage}].push_back(value);
+          const size_t pass = places_[from].stage < stage ? kForward : kInputGradient;
+          edges_[{pass, places_[from].stage, stage}].push_back(value);
         }
       };
       for (const NodeId id : section.nodes) std::ranges::for_each(graph_.nodes[id].inputs(), need);
@@ -117,11 +129,38 @@ class Partitioner {
     }
   }
 
+  // Going backwards, a value is held from its last read to the pass that gives it to the stage.
+  void count_held_bytes(Sections& sections) const {
+    std::set<ValueId> held;
+    for (size_t pass = kWeightGradient; pass > kForward; --pass) {
+      const Section& section = sections[pass];
+      for (const graph::Term& term : section.terms) held.insert(term.ref.value);
+      for (const Edge& edge : section.sends) held.insert(edge.values.begin(), edge.values.end());
+      for (const NodeId id : std::views::reverse(section.nodes)) {
+        for (const ValueId output : graph_.nodes[id].outputs()) held.erase(output);
+        for (const ValueId input : graph_.nodes[id].inputs()) held.insert(input);
+      }
+      for (const Edge& edge : section.receives) {
+        for (const ValueId value : edge.values) held.erase(value);
+      }
+      for (const ValueId value : held) {
+        if (is_held_after(pass - 1, value)) {
+          sections[pass - 1].held_bytes += bytes_held(graph_.type(value));
+        }
+      }
+    }
+  }
+
+  [[nodiscard]] bool is_held_after(size_t pass, ValueId value) const {
+    if (producer(value) != kNoNode) return true;
+    const graph::Source& source = capture_.sources[source_.at(value)];
+    if (source.kind == graph::Source::Kind::cotangent) return pass != kForward;
+    return !outlives_call(source);
+  }
+
   const graph::Capture& capture_;
   const graph::Graph& graph_;
-  std::vector<int> stage_;
-  std::vector<size_t> pass_;
-  std::vector<bool> staged_;
+  std::vector<Place> places_;
   std::vector<Sections> stages_;
   std::unordered_map<ValueId, size_t> source_;
   std::set<ValueId> results_;
@@ -131,7 +170,22 @@ class Partitioner {
 }  // namespace
 
 std::vector<Sections> partition(const graph::Capture& capture, const graph::Cut& cut) {
-  return Partitioner(capture, cut).run();
+  Partitioner partitioner(capture, cut);
+  partitioner.split_backward();
+  return std::move(partitioner).run();
+}
+
+std::vector<Sections> partition(graph::Capture& capture, const graph::Cut& cut,
+                                const Recomputation& recomputation) {
+  Partitioner partitioner(capture, cut);
+  partitioner.cut_before(kInputGradient, capture, recomputation);
+  partitioner.split_backward();
+  partitioner.cut_before(kWeightGradient, capture, recomputation);
+  return std::move(partitioner).run();
+}
+
+void recompute_in_backward(graph::Capture& capture, const Recomputation& recomputation) {
+  Partitioner(capture, {}).cut_before(kInputGradient, capture, recomputation);
 }
 
 }  // namespace headrace::compile

@@ -19,6 +19,9 @@ class Program {
   static std::vector<Program> compile(const graph::Capture& capture, std::vector<Sections> stages);
 
   [[nodiscard]] const Section& section(size_t pass) const { return sections_[pass]; }
+  [[nodiscard]] const std::vector<std::unique_ptr<Step>>& steps(size_t pass) const {
+    return passes_[pass].steps;
+  }
 
   /// `inputs` are the section's sources and then what it receives. Returns what it sends and then
   /// its results. Start with an empty frame, run the passes in order, and hold a `Bypass`.

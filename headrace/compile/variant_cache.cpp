@@ -1,11 +1,12 @@
-#include "headrace/pipeline/compiled/variant_cache.h"
+#include "headrace/compile/variant_cache.h"
 
 #include <unordered_map>
 #include <utility>
 
+#include "headrace/compile/gathering_evaluator.h"
 #include "headrace/dispatch/modes.h"
 
-namespace headrace::pipeline {
+namespace headrace::compile {
 namespace {
 
 constexpr size_t kMostVariants = 64;
@@ -71,12 +72,13 @@ std::string_view changed_constant(const graph::Capture& capture) {
   return {};
 }
 
-std::string failed_guard(const graph::Capture& capture, const Call& call,
+std::string failed_guard(const graph::Capture& capture,
+                         const std::vector<graph::NamedTensor>& state,
                          const graph::Tensors& arguments, uint64_t seed) {
   if (capture.guards.empty()) return {};
   const dispatch::Bypass bypass;
   const auto input = [&](graph::ValueId value) {
-    return graph::tensor_of(capture.source_of(value), call.subject.state, arguments);
+    return graph::tensor_of(capture.source_of(value), state, arguments);
   };
   GatheringEvaluator evaluator(capture.graph, input, seed);
   for (const graph::Guard& guard : capture.guards) {
@@ -94,11 +96,12 @@ std::string failed_guard(const graph::Capture& capture, const Call& call,
 
 }  // namespace
 
-CallKey::CallKey(const Call& call, graph::Goal goal, bool places)
+CallKey::CallKey(const std::vector<graph::NamedTensor>& state, std::string arguments,
+                 std::string attributes, graph::Goal goal, bool places)
     : modes(dispatch::describe_modes() + static_cast<char>(goal)),
-      arguments(call.arguments),
-      attributes(call.attributes),
-      state(describe_state(call.subject.state, places)) {}
+      arguments(std::move(arguments)),
+      attributes(std::move(attributes)),
+      state(describe_state(state, places)) {}
 
 void VariantCache::begin_call() {
   if (!std::exchange(captured_in_call_, false)) capturing_calls_ = 0;
@@ -109,15 +112,17 @@ void VariantCache::begin_call() {
   }
 }
 
-std::shared_ptr<const Variant> VariantCache::find(const CallKey& key, const Call& call,
-                                                  const graph::Tensors& arguments, uint64_t seed) {
+std::shared_ptr<const Variant> VariantCache::find_any(const CallKey& key,
+                                                      const std::vector<graph::NamedTensor>& state,
+                                                      const graph::Tensors& arguments,
+                                                      uint64_t seed) {
   const std::string types = types_of(arguments);
   for (auto entry = entries_.begin(); entry != entries_.end(); ++entry) {
     const graph::Capture& capture = entry->variant->capture();
     std::string why(entry->types != types ? "the arguments' shapes change"
                                           : difference(entry->key, key));
     if (why.empty()) why = changed_constant(capture);
-    if (why.empty()) why = failed_guard(capture, call, arguments, seed);
+    if (why.empty()) why = failed_guard(capture, state, arguments, seed);
     if (why.empty()) {
       entries_.splice(entries_.begin(), entries_, entry);
       return entry->variant;
@@ -135,9 +140,9 @@ void VariantCache::add(const CallKey& key, const graph::Tensors& arguments,
       std::exchange(warned_, true)) {
     return;
   }
-  warn(concat("Pipeline: the model was captured again in each of the last ", capturing_calls_,
+  warn(concat(caller_, ": the model was captured again in each of the last ", capturing_calls_,
               " calls, because ", why_missed_, ". That is correct but slow. Pad to a few shapes, ",
               "and keep what changes in tensors."));
 }
 
-}  // namespace headrace::pipeline
+}  // namespace headrace::compile

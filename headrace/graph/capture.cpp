@@ -215,8 +215,8 @@ Capture capture_or_refuse(std::optional<c10::Device> device, const Subject& subj
   }
   Capture capture = session.finish();
   if (!kept.empty()) {
-    capture.warnings.push_back(concat("Pipeline: the model stores a tensor in ", join(kept),
-                                      ", which pipelined calls leave unchanged. To read it ",
+    capture.warnings.push_back(concat("the model stores a tensor in ", join(kept),
+                                      ", which captured calls leave unchanged. To read it ",
                                       "afterwards, return it or copy it to a buffer."));
   }
   return capture;

@@ -1,7 +1,6 @@
 #include "headrace/pipeline/pipeline.h"
 
 #include <algorithm>
-#include <unordered_set>
 
 #include "headrace/pipeline/clipping.h"
 #include "headrace/pipeline/engine.h"
@@ -10,14 +9,6 @@ namespace headrace {
 namespace {
 
 using detail::Tensors;
-
-detail::NamedTensors without_repeats(detail::NamedTensors tensors) {
-  std::unordered_set<const void*> seen;
-  std::erase_if(tensors, [&](const auto& entry) {
-    return !seen.insert(entry.second.unsafeGetTensorImpl()).second;
-  });
-  return tensors;
-}
 
 // `pattern` with the next of `tensors` in place of each defined one.
 Tensors refill(Tensors pattern, const Tensors& tensors) {
@@ -64,9 +55,7 @@ class Pipeline::Adapter {
       fail<ArgumentError>(call.name, ": there is a target but no loss_fn to give it to. Pass a ",
                           "loss_fn, or pass the target as one of the model's arguments.");
     }
-    add_state(call.subject, model.parameters());
-    call.subject.parameters = call.subject.state.size();
-    add_state(call.subject, model.buffers());
+    call.subject = detail::subject_of(model);
     call.subject.run = [this, &arguments, &target, with_loss](const Tensors& inputs) {
       const Tensors own = refill(arguments, inputs);
       return graph::Result{.outputs =
@@ -106,12 +95,6 @@ class Pipeline::Adapter {
       if (std::ranges::find(names, name) != names.end()) continue;
       fail<ArgumentError>(call.name, ": chunk_spec names \"", name, "\", but the arguments are ",
                           join(names), '.');
-    }
-  }
-
-  static void add_state(graph::Subject& subject, detail::NamedTensors tensors) {
-    for (auto& [name, tensor] : without_repeats(std::move(tensors))) {
-      subject.state.push_back({.name = std::move(name), .tensor = std::move(tensor)});
     }
   }
 
@@ -159,7 +142,7 @@ const Plan& Pipeline::plan() const { return adapter_->engine.plan(); }
 void Pipeline::trace(const std::filesystem::path& path) const { adapter_->engine.trace(path); }
 
 detail::NamedTensors Pipeline::named_parameters() const {
-  return without_repeats(adapter_->model.parameters());
+  return detail::without_repeats(adapter_->model.parameters());
 }
 
 Tensors Pipeline::parameters() const {

@@ -12,11 +12,10 @@
 #include <vector>
 
 #include "headrace/base/error.h"
+#include "headrace/compile/callable.h"
 #include "headrace/pipeline/chain.h"
 
 namespace headrace::detail {
-
-inline constexpr size_t kMostArguments = 8;
 
 /// A class that hides Sequential's `forward` with its own is none.
 template <class Module>

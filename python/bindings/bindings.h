@@ -5,6 +5,7 @@
 
 #include <memory>
 
+#include "headrace/graph/subject.h"
 #include "headrace/pipeline/chain.h"
 
 namespace headrace::python {
@@ -27,6 +28,10 @@ inline py::handle borrow(const std::shared_ptr<const void>& shared) {
 /// `source` is a `headrace._chain.Chain`.
 detail::Chain to_chain(py::handle source);
 
+/// `source` is a `headrace._call.Invocation`, and must outlive the result.
+graph::Subject to_subject(py::handle source);
+
+void bind_compile(py::module_& module);
 void bind_eager(py::module_& module);
 void bind_schedule(py::module_& module);
 void bind_pipeline(py::module_& module);

@@ -36,6 +36,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("torch_version") = headrace::kTorchVersion;
   headrace::python::bind_errors(module);
   headrace::python::bind_schedule(module);
+  headrace::python::bind_compile(module);
   headrace::python::bind_pipeline(module);
   headrace::python::bind_eager(module);
   headrace::python::bind_streams(module);

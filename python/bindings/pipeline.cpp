@@ -27,6 +27,7 @@ graph::Result to_result(const py::object& result) {
 Call to_call(py::handle source) {
   Call call{
       .name = source.attr("name").cast<std::string>(),
+      .subject = to_subject(source),
       .arguments = source.attr("arguments").cast<std::string>(),
       .attributes = source.attr("attributes").cast<std::string>(),
   };
@@ -35,19 +36,6 @@ Call to_call(py::handle source) {
         input.cast<std::tuple<std::string, at::Tensor, std::optional<int64_t>>>();
     call.inputs.push_back({.name = std::move(name), .tensor = std::move(tensor), .dim = dim});
   }
-  for (const py::handle entry : source.attr("state")) {
-    auto [name, tensor] = entry.cast<std::pair<std::string, at::Tensor>>();
-    call.subject.state.push_back({.name = std::move(name), .tensor = std::move(tensor)});
-  }
-  call.subject.parameters = source.attr("parameter_count").cast<size_t>();
-  call.subject.run = [source](const Tensors& inputs) {
-    const py::gil_scoped_acquire gil;
-    return to_result(source.attr("run")(inputs));
-  };
-  call.subject.release = [source](bool thorough) {
-    const py::gil_scoped_acquire gil;
-    source.attr("release")(thorough);
-  };
   call.unchained = source.attr("unchained").cast<std::string>();
   if (!call.unchained.empty()) return call;
   call.chain = [source] {
@@ -80,6 +68,24 @@ void bind_options(py::module_& module) {
 }
 
 }  // namespace
+
+graph::Subject to_subject(py::handle source) {
+  graph::Subject subject;
+  for (const py::handle entry : source.attr("state")) {
+    auto [name, tensor] = entry.cast<std::pair<std::string, at::Tensor>>();
+    subject.state.push_back({.name = std::move(name), .tensor = std::move(tensor)});
+  }
+  subject.parameters = source.attr("parameter_count").cast<size_t>();
+  subject.run = [source](const Tensors& inputs) {
+    const py::gil_scoped_acquire gil;
+    return to_result(source.attr("run")(inputs));
+  };
+  subject.release = [source](bool thorough) {
+    const py::gil_scoped_acquire gil;
+    source.attr("release")(thorough);
+  };
+  return subject;
+}
 
 void bind_pipeline(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> released;

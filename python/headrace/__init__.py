@@ -8,15 +8,18 @@ from headrace._C import (
     Action,
     ArgumentError,
     CaptureError,
+    CompileReport,
     Error,
     Namespace,
     Pass,
+    PassReport,
     Plan,
     Schedule,
     SkipError,
     StagePlan,
     make_schedule,
 )
+from headrace._compile import CompiledFunction, CompiledModule, compile
 from headrace._pipeline import Pipeline, pipe_split
 from headrace._skip import inspect_skip_layout, pop, skippable, stash, verify_skippables
 
@@ -31,14 +34,19 @@ __all__ = [
     "Action",
     "ArgumentError",
     "CaptureError",
+    "CompileReport",
+    "CompiledFunction",
+    "CompiledModule",
     "Error",
     "Namespace",
     "Pass",
+    "PassReport",
     "Pipeline",
     "Plan",
     "Schedule",
     "SkipError",
     "StagePlan",
+    "compile",
     "inspect_skip_layout",
     "make_schedule",
     "pipe_split",

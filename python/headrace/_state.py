@@ -7,7 +7,7 @@ import itertools
 import weakref
 from collections.abc import Iterator, Mapping
 from functools import partial
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
 from torch import Tensor, nn
@@ -58,6 +58,16 @@ def _outer_names(code: CodeType) -> list[str]:
     return sorted(_names(code, "LOAD") - _names(code, "STORE"))
 
 
+def _outer_variables(function: FunctionType) -> Iterator[tuple[str, Any]]:
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    for name in _outer_names(function.__code__):
+        try:
+            value = cells[name].cell_contents if name in cells else function.__globals__.get(name)
+        except ValueError:  # a variable that is not assigned yet
+            continue
+        yield name, value
+
+
 def _outer_values(function: Any) -> Iterator[Any]:
     """The numbers, flags and tensors that a function reads from outside and does not assign."""
     if isinstance(function, partial):
@@ -69,34 +79,49 @@ def _outer_values(function: Any) -> Iterator[Any]:
         return
     if hasattr(function, "__wrapped__"):
         yield from _outer_values(function.__wrapped__)
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    for name in _outer_names(function.__code__):
-        try:
-            value = cells[name].cell_contents if name in cells else function.__globals__.get(name)
-        except ValueError:  # a variable that is not assigned yet
-            continue
-        if isinstance(value, (Tensor, tuple, *SCALARS)):
+    for _, value in _outer_variables(function):
+        if type(value) in _COMMON or isinstance(value, (Tensor, tuple, *SCALARS)):
             yield _describe(value)
+
+
+def _neighbours(function: Any) -> Iterator[tuple[str, Any]]:
+    """What a callable refers to by name. Of a function's helpers, only those of its own file."""
+    if isinstance(function, partial):
+        yield from (("", each) for each in (function.func, *function.args))
+        yield from function.keywords.items()
+    elif inspect.ismethod(function):
+        yield from (("self", function.__self__), ("", function.__func__))
+    elif inspect.isfunction(function):
+        for name, value in _outer_variables(function):
+            if not inspect.isfunction(value) or value.__globals__ is function.__globals__:
+                yield name, value
+        yield "", getattr(function, "__wrapped__", None)
+    elif not isinstance(function, type):
+        yield from getattr(function, "__dict__", {}).items()
 
 
 class ModelState:
     """A reading of a model and its loss function, taken for each call."""
 
-    def __init__(self, model: nn.Module, loss_fn: Any) -> None:
+    def __init__(self, *roots: Any) -> None:
         self.modules: dict[str, nn.Module] = {}  # by the prefix of their members' names
         self._parameters: dict[int, tuple[str, Tensor]] = {}
         self._buffers: dict[int, tuple[str, Tensor]] = {}
         self._facts: list[Any] = [list(getattr(nn.modules.module, f"_global{n}")) for n in HOOKS]
         self._seen: set[Any] = set()
+        self._read_roots(*roots)
+        buffers = [entry for key, entry in self._buffers.items() if key not in self._parameters]
+        self.parameter_count = len(self._parameters)
+        self.tensors = [*self._parameters.values(), *buffers]
+        self.attributes = repr(self._facts)
+
+    def _read_roots(self, *roots: Any) -> None:
+        model, loss_fn = roots
         self._read(model, "")
         if isinstance(loss_fn, nn.Module):
             self._read(loss_fn, "loss_fn.")
         else:
             self._facts.extend(_outer_values(loss_fn))
-        buffers = [entry for key, entry in self._buffers.items() if key not in self._parameters]
-        self.parameter_count = len(self._parameters)
-        self.tensors = [*self._parameters.values(), *buffers]
-        self.attributes = repr(self._facts)
 
     def _read(self, module: nn.Module, prefix: str) -> None:
         self._facts.append(identity(module))
@@ -132,3 +157,25 @@ class ModelState:
             if tensor is not None:
                 first_name, _ = found.setdefault(id(tensor), (prefix + name, tensor))
                 self._facts.append(first_name)  # which shows what is tied to what
+
+
+class FunctionState(ModelState):
+    """A reading of callables, given as pairs with their names, and of the modules they refer to."""
+
+    def _read_roots(self, *roots: Any) -> None:
+        for name, value in roots:
+            self._reach(name, value)
+
+    def _reach(self, name: str, value: Any) -> None:
+        if isinstance(value, nn.Module):
+            self._read(value, f"{name}." if name else "")
+        elif isinstance(value, (tuple, list, dict)):
+            items = value.items() if isinstance(value, dict) else enumerate(value)
+            for key, item in itertools.islice(items, _MOST_ITEMS):
+                if isinstance(item, nn.Module):
+                    self._read(item, f"{name}.{key}.")
+        elif (callable(value) or name == "self") and id(value) not in self._seen:
+            self._seen.add(id(value))
+            self._facts.extend(_outer_values(value))
+            for pair in _neighbours(value):
+                self._reach(*pair)

@@ -60,6 +60,27 @@ TEST(Program, FusesBiasAndGeluIntoOneKernel) {
   EXPECT_THAT(forward, ContainsRegex("kernel .4, 8. [{][^}]*aten::add[^}]*aten::gelu[^}]*[}]"));
 }
 
+TEST(Program, CountsWhatEachPassHolds) {
+  const auto net = Net::make(2, [](Net& net, const at::Tensor& x) {
+    const at::Tensor y = net.layer(0, x);
+    graph::mark("");
+    return net.layer(1, y.sin().sin().sin()).sum();
+  });
+  graph::Capture capture = capture_of(*net, testing::random_rows(4));
+  const graph::Cut cut = graph::cut_at_markers(capture);
+  const auto matrices = [](const Section& section) {
+    return section.held_bytes / (4 * Net::kWidth * int64_t{sizeof(float)});
+  };
+  const std::vector<Sections> all = partition(capture, cut);
+  EXPECT_EQ(matrices(all[0][kForward]), 1);        // x
+  EXPECT_EQ(matrices(all[0][kInputGradient]), 2);  // and the gradient of y
+  EXPECT_EQ(matrices(all[1][kForward]), 4);        // y and the three sines
+  EXPECT_EQ(all[1][kWeightGradient].held_bytes, 0);
+  graph::Capture copy = capture;
+  EXPECT_EQ(matrices(partition(copy, cut, {.writes_again = false})[1][kForward]), 2);
+  EXPECT_EQ(matrices(partition(capture, cut, {})[1][kForward]), 1);
+}
+
 TEST(Program, SendsNoGradientOfATiedWeight) {
   const auto stages = compiled_text(1, [](Net& net, const at::Tensor& x) {
     const at::Tensor y = net.layer(0, x).tanh();

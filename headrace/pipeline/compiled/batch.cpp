@@ -137,9 +137,9 @@ void CompiledBatch::backward(const graph::Tensors& cotangents, Gradients& gradie
   run(can_resume ? Passes::backward : Passes::both, &gradients);
 }
 
-void CompiledBatch::commit() { apply_updates(std::exchange(writes_, {})); }
+void CompiledBatch::commit() { compile::apply_updates(std::exchange(writes_, {})); }
 
-void CompiledBatch::rewind() { apply_updates(undoing_updates(microbatches_)); }
+void CompiledBatch::rewind() { compile::apply_updates(undoing_updates(microbatches_)); }
 
 graph::Tensors CompiledBatch::run_unsplit(const Call& call, const graph::Tensors& arguments) const {
   return call.subject.run(arguments).outputs;

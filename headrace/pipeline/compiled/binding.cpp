@@ -6,23 +6,11 @@ namespace headrace::pipeline {
 
 MicroBatch::MicroBatch(Chunk chunk, std::shared_ptr<const Variant> variant,
                        const std::vector<graph::NamedTensor>& state)
-    : chunk_(std::move(chunk)),
+    : Binding(variant->capture(), state, chunk.arguments, chunk.seed),
+      chunk_(std::move(chunk)),
       variant_(std::move(variant)),
       running_(variant_.get()),
-      unused_(capture().outputs.size()),
-      values_(
-          capture().graph,
-          [this](graph::ValueId value) {
-            return sources_[&capture().source_of(value) - capture().sources.data()];
-          },
-          chunk_.seed) {
-  for (const graph::Source& source : capture().sources) {
-    origins_.push_back(source.kind == graph::Source::Kind::cotangent
-                           ? at::Tensor()
-                           : graph::tensor_of(source, state, chunk_.arguments));
-  }
-  sources_ = origins_;
-}
+      unused_(capture().outputs.size()) {}
 
 const graph::Tensors& MicroBatch::sources_of(size_t stage) {
   if (brought_.empty()) brought_.resize(variant().stages().size(), graph::Tensors(sources_.size()));
@@ -35,11 +23,6 @@ void MicroBatch::bring_sources(size_t pass, Copies& copies) {
       brought_[stage][source] = copies.on(variant().device_of(source, stage), sources_[source]);
     }
   }
-}
-
-at::Tensor MicroBatch::evaluate(const graph::Ref& ref) {
-  const dispatch::Bypass bypass;
-  return values_.evaluate_anywhere(ref);
 }
 
 graph::Counted MicroBatch::reduced(size_t output, bool have_run) {
@@ -64,13 +47,7 @@ void MicroBatch::set_cotangent(size_t output, const at::Tensor& cotangent) {
   for (size_t i = 0; i < sources_.size(); ++i) {
     const graph::Source& source = capture().sources[i];
     if (source.kind != graph::Source::Kind::cotangent || source.index != output) continue;
-    const graph::TensorType& type = capture().graph.type(source.value);
-    if (!cotangent.defined()) {
-      sources_[i] = dispatch::allocate(type).zero_();
-    } else {
-      sources_[i] =
-          type.describes(cotangent) ? cotangent : dispatch::allocate(type).copy_(cotangent);
-    }
+    sources_[i] = compile::laid_out_as(cotangent, capture().graph.type(source.value));
   }
 }
 

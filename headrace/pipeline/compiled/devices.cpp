@@ -1,10 +1,6 @@
 #include "headrace/pipeline/compiled/devices.h"
 
-#include <c10/util/ScopeExit.h>
-
 #include <algorithm>
-
-#include "headrace/dispatch/copies.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -84,22 +80,6 @@ std::map<std::string, int> home_stages(const graph::Capture& capture, const grap
     homes[source->name] = module != by_module.end() ? module->second : stage;
   }
   return homes;
-}
-
-const at::Tensor& GatheringEvaluator::get(graph::ValueId value) {
-  const at::Tensor& tensor = Evaluator::get(value);
-  const c10::Device device = types_.type(value).device;
-  if (tensor.device() == device || (value == stays_ && tensor.device().type() == device.type())) {
-    return tensor;
-  }
-  set(value, dispatch::copy_to(tensor, device));
-  return Evaluator::get(value);
-}
-
-at::Tensor GatheringEvaluator::evaluate_anywhere(const graph::Ref& ref) {
-  stays_ = ref.value;
-  const auto reset = c10::make_scope_exit([this] { stays_ = graph::kBlank; });
-  return evaluate(ref);
 }
 
 }  // namespace headrace::pipeline

@@ -33,20 +33,4 @@ void retarget(compile::Sections& sections, c10::Device from, c10::Device to);
 /// goes with the parameters of its own module, if that has any.
 std::map<std::string, int> home_stages(const graph::Capture& capture, const graph::Cut& cut);
 
-/// Takes inputs and results on any device, and brings each to the graph's when it is read.
-class GatheringEvaluator final : public graph::Evaluator {
- public:
-  GatheringEvaluator(const graph::Graph& graph, std::function<at::Tensor(graph::ValueId)> input,
-                     uint64_t seed)
-      : Evaluator(graph, std::move(input), seed), types_(graph) {}
-
-  const at::Tensor& get(graph::ValueId value) override;
-  /// As `evaluate`, but a stage's result stays on the stage's device.
-  at::Tensor evaluate_anywhere(const graph::Ref& ref);
-
- private:
-  const graph::Graph& types_;
-  graph::ValueId stays_ = graph::kBlank;
-};
-
 }  // namespace headrace::pipeline

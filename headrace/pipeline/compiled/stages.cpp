@@ -37,7 +37,8 @@ graph::Capture capture_call(const Call& call, graph::Goal goal, const graph::Ten
 
 std::shared_ptr<Batch> CompiledStages::bind(const Call& call, graph::Goal goal) {
   std::vector<Chunk> chunks = split(call, site_->settings.microbatches);
-  const CallKey key(call, goal, !site_->settings.devices.empty());
+  const compile::CallKey key(call.subject.state, call.arguments, call.attributes, goal,
+                             !site_->settings.devices.empty());
   variants_.begin_call();
   std::vector<std::shared_ptr<const Variant>> variants;
   variants.reserve(chunks.size());
@@ -58,11 +59,11 @@ std::shared_ptr<Batch> CompiledStages::bind(const Call& call, graph::Goal goal) 
                                          std::move(probe));
 }
 
-std::shared_ptr<const Variant> CompiledStages::variant_for(const CallKey& key, const Call& call,
-                                                           graph::Goal goal,
+std::shared_ptr<const Variant> CompiledStages::variant_for(const compile::CallKey& key,
+                                                           const Call& call, graph::Goal goal,
                                                            const graph::Tensors& arguments,
                                                            uint64_t seed) {
-  auto variant = variants_.find(key, call, arguments, seed);
+  auto variant = variants_.find<Variant>(key, call.subject.state, arguments, seed);
   if (!variant) {
     variant = make_variant(call, goal, arguments, seed);
     variants_.add(key, arguments, variant);
@@ -74,7 +75,7 @@ std::shared_ptr<const Variant> CompiledStages::make_variant(const Call& call, gr
                                                             const graph::Tensors& tensors,
                                                             uint64_t seed) {
   graph::Capture capture = capture_call(call, goal, tensors, seed, site_->settings.devices);
-  for (const std::string& warning : capture.warnings) site_->warn_once(warning);
+  for (const std::string& warning : capture.warnings) site_->warn_once("Pipeline: " + warning);
   graph::clean_up(capture);
   if (dumping(Dump::graph)) dump("graph", concat(capture));
   if (!layout_) lay_out(call, capture);

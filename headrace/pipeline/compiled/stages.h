@@ -5,9 +5,10 @@
 #include <string>
 #include <unordered_map>
 
+#include "headrace/compile/variant_cache.h"
 #include "headrace/pipeline/batch.h"
 #include "headrace/pipeline/compiled/planner.h"
-#include "headrace/pipeline/compiled/variant_cache.h"
+#include "headrace/pipeline/compiled/variant.h"
 
 namespace headrace::pipeline {
 
@@ -30,8 +31,9 @@ class CompiledStages {
   void forget_captures() { variants_.clear(); }
 
  private:
-  std::shared_ptr<const Variant> variant_for(const CallKey& key, const Call& call, graph::Goal goal,
-                                             const graph::Tensors& arguments, uint64_t seed);
+  std::shared_ptr<const Variant> variant_for(const compile::CallKey& key, const Call& call,
+                                             graph::Goal goal, const graph::Tensors& arguments,
+                                             uint64_t seed);
   std::shared_ptr<const Variant> make_variant(const Call& call, graph::Goal goal,
                                               const graph::Tensors& tensors, uint64_t seed);
   void lay_out(const Call& call, const graph::Capture& capture);
@@ -39,7 +41,7 @@ class CompiledStages {
 
   std::shared_ptr<Site> site_;
   std::shared_ptr<const CompiledLayout> layout_;
-  VariantCache variants_;
+  compile::VariantCache variants_{"Pipeline"};
   std::unordered_map<std::string, c10::Device>
       homes_;  // by name, from the first capture to read it
 };

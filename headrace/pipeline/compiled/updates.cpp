@@ -1,7 +1,5 @@
 #include "headrace/pipeline/compiled/updates.h"
 
-#include <c10/core/GradMode.h>
-
 #include <algorithm>
 #include <unordered_map>
 #include <unordered_set>
@@ -11,19 +9,12 @@
 namespace headrace::pipeline {
 namespace {
 
-// Capture gave each argument memory of its own.
-void check_unshared(const Call& call, const graph::Source& source, const at::Tensor& written) {
-  const bool is_argument = source.kind == graph::Source::Kind::argument;
-  const auto check = [&](const std::string& name, const at::Tensor& other) {
-    if (!dispatch::overlap(is_argument ? call.inputs[source.index].tensor : written, other)) return;
-    fail<ArgumentError>(call.name, ": the model writes to \"", source.name,
-                        "\", which shares memory with \"", name, "\". Pass a clone().");
-  };
-  for (size_t i = 0; i < call.inputs.size(); ++i) {
-    if (!is_argument || i != source.index) check(call.inputs[i].name, call.inputs[i].tensor);
-  }
-  if (!is_argument) return;
-  for (const graph::NamedTensor& entry : call.subject.state) check(entry.name, entry.tensor);
+std::vector<graph::NamedTensor> named_inputs(const Call& call) {
+  std::vector<graph::NamedTensor> named;
+  named.reserve(call.inputs.size());
+  for (const Input& input : call.inputs)
+    named.push_back({.name = input.name, .tensor = input.tensor});
+  return named;
 }
 
 const at::Tensor& target_of(const MicroBatch& microbatch, const graph::Update& update) {
@@ -49,7 +40,8 @@ void prepare_updates(const Call& call, MicroBatches& microbatches) {
       const at::Tensor& origin = microbatch.origins()[update.source];
       at::Tensor& copy = copies[origin.unsafeGetTensorImpl()];
       if (!copy.defined()) {
-        check_unshared(call, capture.sources[update.source], origin);
+        compile::check_unshared(call.name, capture.sources[update.source], origin,
+                                named_inputs(call), call.subject.state);
         copy = dispatch::snapshot(origin);
       }
       microbatch.sources()[update.source] = copy;
@@ -93,11 +85,6 @@ std::vector<Write> undoing_updates(MicroBatches& microbatches) {
     }
   }
   return writes;
-}
-
-void apply_updates(const std::vector<Write>& writes) {
-  const c10::NoGradGuard no_grad;
-  for (const Write& write : writes) write.target.copy_(write.contents);
 }
 
 }  // namespace headrace::pipeline

@@ -3,25 +3,21 @@
 
 #include <vector>
 
+#include "headrace/compile/writes.h"
 #include "headrace/pipeline/compiled/binding.h"
 
 namespace headrace::pipeline {
 
+using compile::Write;
+
 /// Refuses writes that micro-batches cannot reproduce, and gives the stages their own copy of
 /// what is written, since a backward pass may follow the write.
 void prepare_updates(const Call& call, MicroBatches& microbatches);
-
-struct Write {
-  at::Tensor target;
-  at::Tensor contents;
-};
 
 /// Once the stages have run. Changes nothing.
 std::vector<Write> collect_updates(MicroBatches& microbatches, bool deferred_batch_norm);
 
 /// The writes that take back what the model itself would write to its state.
 std::vector<Write> undoing_updates(MicroBatches& microbatches);
-
-void apply_updates(const std::vector<Write>& writes);
 
 }  // namespace headrace::pipeline

@@ -22,9 +22,13 @@ std::vector<int> stages_of(const std::vector<compile::Edge>& edges) {
 }  // namespace
 
 Variant::Variant(graph::Capture capture, const graph::Cut& cut, StageDevices devices)
-    : capture_(std::move(capture)), devices_(std::move(devices)), is_random_(capture_.is_random()) {
-  if (codegen::can_build_kernels()) compile::decompose(capture_.graph);
-  for (compile::Program& program : compile_stages(compile::partition(capture_, cut))) {
+    : compile::Variant(std::move(capture)), devices_(std::move(devices)) {
+  const bool fuses = codegen::can_build_kernels();
+  if (fuses) compile::decompose(capture_.graph);
+  // A stage computes again only what costs it no pass over memory.
+  const compile::Recomputation recomputation{.fuses = fuses, .writes_again = false};
+  for (compile::Program& program :
+       compile_stages(compile::partition(capture_, cut, recomputation))) {
     if (dumping(Dump::graph)) {
       dump(concat("stage ", stages_.size()), program.text(graph::Printer(capture_)));
     }

@@ -1,4 +1,4 @@
-// One capture of a model, compiled: it serves the micro-batches whose types and guards match.
+// One capture of a model, compiled into stages.
 #pragma once
 
 #include <array>
@@ -8,11 +8,12 @@
 #include <vector>
 
 #include "headrace/compile/program.h"
+#include "headrace/compile/variant.h"
 #include "headrace/pipeline/compiled/devices.h"
 
 namespace headrace::pipeline {
 
-class Variant {
+class Variant final : public compile::Variant {
  public:
   struct Stage {
     compile::Program program;
@@ -21,17 +22,12 @@ class Variant {
   };
 
   Variant(graph::Capture capture, const graph::Cut& cut, StageDevices devices);
-  Variant(const Variant&) = delete;
-  Variant& operator=(const Variant&) = delete;
-  ~Variant() = default;
 
-  [[nodiscard]] const graph::Capture& capture() const { return capture_; }
   [[nodiscard]] const std::vector<Stage>& stages() const { return stages_; }
   /// Where a stage needs one of the capture's sources, and sums its gradient.
   [[nodiscard]] c10::Device device_of(size_t source, size_t stage) const {
     return devices_.of(stage, capture_.graph.type(capture_.sources[source].value).device);
   }
-  [[nodiscard]] bool is_random() const { return is_random_; }
 
   /// The same, for a backward pass in which the outputs that are `unused` get no gradient.
   [[nodiscard]] const Variant& without(const std::vector<bool>& unused,
@@ -40,11 +36,9 @@ class Variant {
  private:
   std::vector<compile::Program> compile_stages(std::vector<compile::Sections> stages);
 
-  graph::Capture capture_;
   StageDevices devices_;
   std::deque<graph::Capture> retargeted_;  // one for each of the stages' other devices
   std::vector<Stage> stages_;
-  bool is_random_;
   mutable std::map<std::vector<bool>, std::unique_ptr<const Variant>> narrowed_;
 };
 

@@ -1,0 +1,44 @@
+#include "headrace/compile/binding.h"
+
+namespace headrace::compile {
+
+Binding::Binding(const graph::Capture& capture, const std::vector<graph::NamedTensor>& state,
+                 const graph::Tensors& arguments, uint64_t seed)
+    : capture_(capture),
+      values_(
+          capture.graph,
+          [this](graph::ValueId value) {
+            return sources_[&capture_.source_of(value) - capture_.sources.data()];
+          },
+          seed) {
+  origins_.reserve(capture.sources.size());
+  for (const graph::Source& source : capture.sources) {
+    origins_.push_back(source.kind == graph::Source::Kind::cotangent
+                           ? at::Tensor()
+                           : graph::tensor_of(source, state, arguments));
+  }
+  sources_ = origins_;
+}
+
+at::Tensor Binding::evaluate(const graph::Ref& ref) {
+  const dispatch::Bypass bypass;
+  return values_.evaluate_anywhere(ref);
+}
+
+at::Tensor laid_out_as(const at::Tensor& tensor, const graph::TensorType& type) {
+  if (!tensor.defined() || tensor._is_zerotensor()) return dispatch::allocate(type).zero_();
+  if (!dispatch::is_plain(tensor)) return dispatch::allocate(type).copy_(tensor.to_dense());
+  if (type.describes(tensor)) return tensor;
+  at::Tensor copy = dispatch::allocate(type);
+  at::Tensor from = tensor;
+  at::Tensor to = copy;
+  for (int64_t d = 0; d < type.dim(); ++d) {
+    if (type.strides[d] != 0 || type.sizes[d] < 2) continue;
+    from = from.narrow(d, 0, 1);  // a broadcast element can be written only once
+    to = to.narrow(d, 0, 1);
+  }
+  to.copy_(from);
+  return copy;
+}
+
+}  // namespace headrace::compile

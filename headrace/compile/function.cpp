@@ -1,0 +1,152 @@
+#include "headrace/compile/function.h"
+
+#include <mutex>
+#include <set>
+#include <utility>
+
+#include "headrace/base/dump.h"
+#include "headrace/compile/function_variant.h"
+#include "headrace/compile/variant_cache.h"
+#include "headrace/compile/writes.h"
+#include "headrace/dispatch/random.h"
+#include "headrace/dispatch/saving_node.h"
+#include "headrace/graph/recorder.h"
+
+namespace headrace::compile {
+namespace {
+
+constexpr std::string_view kCaller = "compile";
+
+// A capture draws from the default generator and rewinds it, so no other function may meanwhile.
+std::recursive_mutex generator_in_use;
+
+CompileOptions checked(CompileOptions options) {
+  if (options.partition != "min-cut" && options.partition != "save-all") {
+    fail<ArgumentError>(kCaller, ": partition is \"", options.partition,
+                        R"(". Choose "min-cut" or "save-all".)");
+  }
+  if (!options.memory_budget) return options;
+  if (const double budget = *options.memory_budget; !(budget >= 0) || budget > 1) {
+    fail<ArgumentError>(kCaller, ": memory_budget is ", budget, ", but it is a share of the bytes ",
+                        "that min-cut saves. Pass a number from 0 to 1.");
+  }
+  if (options.partition != "min-cut") {
+    fail<ArgumentError>(kCaller, R"(: partition="save-all" computes nothing again, so it cannot )",
+                        R"(meet a memory_budget. Use "min-cut", or leave the budget out.)");
+  }
+  return options;
+}
+
+graph::Tensors tensors_of(const FunctionCall& call) {
+  graph::Tensors tensors;
+  tensors.reserve(call.inputs.size());
+  for (const auto& [name, tensor] : call.inputs) {
+    if (tensor._fw_grad(/*level=*/0).defined()) {
+      fail<ArgumentError>(kCaller, ": argument \"", name, "\" has a tangent, but a compiled ",
+                          "function has no forward-mode derivative. Call the original function.");
+    }
+    tensors.push_back(tensor);
+  }
+  return tensors;
+}
+
+graph::Capture capture_function(const FunctionCall& call, uint64_t seed) {
+  graph::Subject subject = call.subject;
+  subject.run = [&](const graph::Tensors& arguments) {
+    return run_without_aliases(call.subject, arguments);
+  };
+  const dispatch::NoSavedTensorHooks no_hooks;  // they are for the tensors that a real call saves
+  const std::scoped_lock lock(generator_in_use);
+  return graph::capture(subject, call.inputs, graph::Goal::outputs, seed);
+}
+
+uint64_t draw_seed() {
+  const std::scoped_lock lock(generator_in_use);
+  return dispatch::draw(dispatch::default_generator());
+}
+
+}  // namespace
+
+class Function::State {
+ public:
+  struct Choice {
+    std::shared_ptr<const FunctionVariant> variant;
+    uint64_t seed = 0;  // the one for which its guards hold
+  };
+
+  explicit State(CompileOptions options) : options_(checked(std::move(options))) {}
+
+  Choice choose(const FunctionCall& call, const graph::Tensors& arguments) {
+    const CallKey key(call.subject.state, call.arguments, call.attributes, graph::Goal::outputs);
+    const uint64_t seed = dispatch::draw(dispatch::copy_of(dispatch::default_generator()));
+    const std::scoped_lock lock(mutex_);
+    variants_.begin_call();
+    auto variant = variants_.find<FunctionVariant>(key, call.subject.state, arguments, seed);
+    if (!variant) {
+      variant = make_variant(call, seed);
+      variants_.add(key, arguments, variant);
+    }
+    // Calls of one kind ask for the same buffers, however many come before their backward pass.
+    if (std::exchange(latest_, variant.get()) != variant.get()) pool->age();
+    return {.variant = std::move(variant), .seed = seed};
+  }
+
+  void forget_captures() {
+    const std::scoped_lock lock(mutex_);
+    variants_.clear();
+  }
+
+  const std::shared_ptr<BufferPool> pool = std::make_shared<BufferPool>();
+
+ private:
+  std::shared_ptr<const FunctionVariant> make_variant(const FunctionCall& call, uint64_t seed) {
+    std::shared_ptr<const FunctionVariant> variant;
+    try {
+      variant = std::make_shared<FunctionVariant>(capture_function(call, seed), options_);
+    } catch (const CaptureError& error) {
+      fail<CaptureError>(kCaller, ": ", error.what());
+    }
+    for (const std::string& warning : variant->capture().warnings) {
+      if (warnings_.insert(warning).second) warn(concat(kCaller, ": ", warning));
+    }
+    if (dumping(Dump::graph)) dump("graph", concat(variant->report(), '\n'));
+    return variant;
+  }
+
+  const CompileOptions options_;
+  std::recursive_mutex mutex_;
+  VariantCache variants_{kCaller};
+  const void* latest_ = nullptr;
+  std::set<std::string> warnings_;
+};
+
+bool is_capturing() { return graph::Recorder::current() != nullptr; }
+
+Function::Function(CompileOptions options) : state_(std::make_unique<State>(std::move(options))) {}
+
+Function::~Function() = default;
+
+graph::Result Function::call(const FunctionCall& call) {
+  const graph::Tensors arguments = tensors_of(call);
+  auto [variant, seed] = state_->choose(call, arguments);
+  const graph::Capture& capture = variant->capture();
+  const std::vector<graph::NamedTensor>& state = call.subject.state;
+  for (const graph::Update& update : capture.updates) {
+    const graph::Source& source = capture.sources[update.source];
+    check_unshared(kCaller, source, graph::tensor_of(source, state, arguments), call.inputs, state);
+  }
+  if (variant->is_random()) {
+    const uint64_t drawn = draw_seed();  // the same, unless another thread has taken that one
+    if (capture.guards.empty()) seed = drawn;
+  }
+  return {.outputs = variant->call(arguments, state, seed, state_->pool),
+          .structure = variant->aliases().structure};
+}
+
+CompileReport Function::explain(const FunctionCall& call) {
+  return state_->choose(call, tensors_of(call)).variant->report();
+}
+
+void Function::recapture() { state_->forget_captures(); }
+
+}  // namespace headrace::compile

@@ -1,0 +1,63 @@
+// One capture of a function, compiled into a forward and a backward pass that run under autograd.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "headrace/compile/aliases.h"
+#include "headrace/compile/binding.h"
+#include "headrace/compile/options.h"
+#include "headrace/compile/routine.h"
+#include "headrace/compile/variant.h"
+
+namespace headrace::compile {
+
+class FunctionVariant final : public Variant, public std::enable_shared_from_this<FunctionVariant> {
+ public:
+  /// `capture` is of `run_without_aliases`. Throws `CaptureError` if its backward pass writes
+  /// gradients to a buffer.
+  FunctionVariant(graph::Capture capture, const CompileOptions& options);
+
+  [[nodiscard]] const Aliases& aliases() const;
+
+  /// Runs the forward pass, makes its writes, and returns what the function does.
+  graph::Tensors call(const graph::Tensors& arguments, const std::vector<graph::NamedTensor>& state,
+                      uint64_t seed, const std::shared_ptr<BufferPool>& pool) const;
+
+  [[nodiscard]] CompileReport report() const;
+
+ private:
+  /// The backward pass for when some outputs get no gradient. It needs nothing more to be saved.
+  struct Narrowed {
+    graph::Capture capture;
+    std::optional<Program> program;
+  };
+
+  [[nodiscard]] const graph::Source* source_behind(ValueId value) const;
+  [[nodiscard]] bool is_cotangent(ValueId value) const;
+  [[nodiscard]] bool is_written_by_autograd(const graph::Update& update) const;
+  void check_updates() const;
+  void find_homes();
+
+  [[nodiscard]] graph::Tensors make_outputs(Binding& binding) const;
+  void attach(Binding& binding, const graph::Tensors& outputs, uint64_t seed,
+              const std::shared_ptr<BufferPool>& pool) const;
+  void write(Binding& binding, const graph::Tensors& outputs) const;
+
+  [[nodiscard]] const Narrowed* narrowed_for(const graph::Tensors& cotangents) const;
+  [[nodiscard]] graph::Tensors backward(const graph::Tensors& given, graph::Tensors saved,
+                                        const Context& context) const;
+
+  std::vector<Program> programs_;  // forward and backward
+  std::vector<ValueId> saved_;     // in ascending order
+  /// By output, the source whose memory it must share because it views what is written there.
+  std::vector<std::optional<size_t>> homes_;
+  std::vector<bool> is_literal_;  // by output: it views a constant that only the graph holds
+  mutable std::mutex mutex_;
+  mutable std::map<std::vector<bool>, std::unique_ptr<const Narrowed>> narrowed_;
+};
+
+}  // namespace headrace::compile

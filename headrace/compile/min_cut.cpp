@@ -1,0 +1,240 @@
+// Each operator is a vertex, and each value an edge whose capacity is the cost of keeping it:
+//
+//     source -> operator -> [made -> read] -> operator -> sink
+//
+// The source holds on to what cannot run again, and the sink to what cannot run early. Whatever the
+// cut leaves with the sink runs in the late pass, and the values that it crosses are kept.
+#include "headrace/compile/min_cut.h"
+
+#include <algorithm>
+#include <ranges>
+#include <unordered_map>
+#include <utility>
+
+#include "headrace/base/max_flow.h"
+#include "headrace/compile/fusion.h"
+#include "headrace/graph/cost.h"
+#include "headrace/graph/traits.h"
+
+namespace headrace::compile {
+namespace {
+
+// The cost of keeping a byte, and what is added if it must be written only for that.
+constexpr int64_t kByteCost = 16;
+constexpr int64_t kWritingCost = 8;
+constexpr int64_t kHoistingCost = 1;
+// Under a budget the additions only break ties.
+constexpr int64_t kBudgetedByteCost = 4096;
+
+bool may_run_twice(const graph::Node& node) {
+  return !node.random && !node.has_effect && node.name().starts_with("aten::") &&
+         !node.op.hasTag(at::Tag::nondeterministic_bitwise);
+}
+
+// Keeping such a reduction's result costs next to nothing, and computing it a pass over its input.
+bool shrinks_much(const graph::Graph& graph, const graph::Node& node) {
+  constexpr int64_t kFactor = 4;
+  int64_t written = 0;
+  for (const graph::ValueId output : node.outputs()) written += graph.type(output).numel();
+  return std::ranges::any_of(node.arguments, [&](const graph::Argument& argument) {
+    return std::ranges::any_of(
+        argument.refs, [&](const graph::Ref& ref) { return ref.type.numel() > kFactor * written; });
+  });
+}
+
+class Cutter {
+ public:
+  Cutter(const graph::Graph& graph, const Boundary& boundary,
+         const std::vector<Circumstances>& values, const Recomputation& recomputation)
+      : graph_(graph), circumstances_(values), recomputation_(recomputation) {
+    for (const graph::NodeId id : boundary.early) add_operator(id, false);
+    for (const graph::NodeId id : boundary.late) add_operator(id, true);
+  }
+
+  Division run() {
+    Division division = divide({}, kByteCost);
+    if (recomputation_.budget >= 1) return division;
+    const std::vector<int> costly = cheapest_first();
+    const auto with_first = [&](size_t count) {
+      return divide(std::span(costly).first(count), kBudgetedByteCost);
+    };
+    const int64_t goal = std::max(
+        static_cast<int64_t>(recomputation_.budget * static_cast<double>(bytes_of(division))),
+        bytes_of(with_first(costly.size())));
+    const auto counts = std::views::iota(size_t{0}, costly.size());
+    const auto enough = std::ranges::partition_point(
+        counts, [&](size_t count) { return bytes_of(with_first(count)) > goal; });
+    return with_first(static_cast<size_t>(enough - counts.begin()));
+  }
+
+ private:
+  struct Operation {
+    graph::NodeId id;
+    std::vector<int> inputs;  // into `buffers_`
+    std::vector<int> outputs;
+    bool is_late = false;
+    bool may_move = false;  // to the other pass, at little cost
+  };
+
+  struct Buffer {
+    graph::ValueId id;
+    int producer = -1;         // into `operations_`
+    int depth = 0;             // the most operators that do not fuse on a way to it
+    bool is_available = true;  // to the early pass
+    bool is_written = true;    // to memory by the early pass, whether or not it is kept
+    bool is_pinned = false;    // it is not to be computed again
+  };
+
+  int buffer_of(graph::ValueId id) {
+    const auto [place, is_new] = places_.try_emplace(id, buffers_.size());
+    if (is_new) buffers_.push_back({.id = id, .is_available = !circumstances_[id].arrives_late});
+    return place->second;
+  }
+
+  void add_operator(graph::NodeId id, bool is_late) {
+    const graph::Node& node = graph_.nodes[id];
+    const bool fuses = recomputation_.fuses && fuses_cheaply(graph_, node);
+    Operation operation{.id = id, .is_late = is_late, .may_move = fuses && may_run_twice(node)};
+    int depth = 0;
+    for (const graph::ValueId input : node.inputs()) {
+      const Buffer& buffer = buffers_[operation.inputs.emplace_back(buffer_of(input))];
+      depth = std::max(depth, buffer.depth);
+      operation.may_move &= buffer.is_available;
+    }
+    // A kernel and ATen may round differently, and an equality would then miss its maximum.
+    const bool pins =
+        graph::is_one_of(node.op, {"eq", "ne"}) || (!fuses && !recomputation_.writes_again);
+    for (const int input : operation.inputs) {
+      Buffer& buffer = buffers_[input];
+      buffer.is_written |= !is_late && (!fuses || buffer.depth < depth);
+      buffer.is_pinned |= is_late && pins && !is_made_late(buffer);
+    }
+    const std::vector<graph::ValueId> outputs = node.outputs();
+    const auto leaves = [&](graph::ValueId value) { return circumstances_[value].leaves; };
+    if (is_late ? std::ranges::any_of(outputs, leaves) : shrinks_much(graph_, node)) {
+      operation.may_move = false;
+    }
+    for (const graph::ValueId output : outputs) {
+      buffers_[operation.outputs.emplace_back(buffer_of(output))] = {
+          .id = output,
+          .producer = static_cast<int>(operations_.size()),
+          .depth = depth + (fuses ? 0 : 1),
+          .is_available = !is_late || operation.may_move,
+          .is_written = !fuses || leaves(output)};
+    }
+    operations_.push_back(std::move(operation));
+  }
+
+  [[nodiscard]] bool is_made_late(const Buffer& buffer) const {
+    return buffer.producer >= 0 && operations_[buffer.producer].is_late;
+  }
+
+  [[nodiscard]] int64_t bytes_of(graph::ValueId value) const {
+    return circumstances_[value].is_free ? 0 : bytes_held(graph_.type(value));
+  }
+
+  [[nodiscard]] int64_t bytes_of(const Division& division) const {
+    int64_t bytes = 0;
+    for (const graph::ValueId value : division.kept) bytes += bytes_of(value);
+    return bytes;
+  }
+
+  // The early operations that only a budget runs again, by their time per byte of result.
+  [[nodiscard]] std::vector<int> cheapest_first() const {
+    std::vector<std::pair<double, int>> prices;
+    for (int i = 0; i < std::ssize(operations_); ++i) {
+      const graph::Node& node = graph_.nodes[operations_[i].id];
+      if (operations_[i].is_late || operations_[i].may_move || !may_run_twice(node)) continue;
+      int64_t bytes = 1;
+      for (const graph::ValueId output : node.outputs()) bytes += bytes_of(output);
+      prices.emplace_back(graph::cost_of(graph_, node) / static_cast<double>(bytes), i);
+    }
+    std::ranges::sort(prices);
+    const auto order = std::views::values(prices);
+    return {order.begin(), order.end()};
+  }
+
+  // For each buffer, whether the cheapest cut leaves it to be made in the late pass.
+  [[nodiscard]] std::vector<bool> cut(std::span<const int> also_moving, int64_t byte_cost) const {
+    FlowNetwork network;
+    std::vector<int> made;
+    std::vector<int> read;
+    for (const Buffer& buffer : buffers_) {
+      made.push_back(network.add_vertex());
+      read.push_back(network.add_vertex());
+      if (!buffer.is_available) continue;
+      const int64_t cost = byte_cost + (buffer.is_written ? 0 : kWritingCost) +
+                           (is_made_late(buffer) ? kHoistingCost : 0);
+      network.add_edge(made.back(), read.back(), cost * bytes_of(buffer.id));
+      if (buffer.producer < 0 || buffer.is_pinned) {
+        network.add_edge(FlowNetwork::kSource, made.back());
+      }
+    }
+    std::vector<bool> moves(operations_.size());
+    for (const int operation : also_moving) moves[operation] = true;
+    for (size_t i = 0; i < operations_.size(); ++i) {
+      const Operation& operation = operations_[i];
+      const int vertex = network.add_vertex();
+      for (const int input : operation.inputs) network.add_edge(read[input], vertex);
+      for (const int output : operation.outputs) network.add_edge(vertex, made[output]);
+      if (operation.may_move || moves[i]) continue;
+      if (operation.is_late) {
+        network.add_edge(vertex, FlowNetwork::kSink);
+      } else {
+        network.add_edge(FlowNetwork::kSource, vertex);
+      }
+    }
+    const std::vector<bool> with_sink = std::move(network).minimum_cut().with_sink;
+    std::vector<bool> is_remade(made.size());
+    for (size_t i = 0; i < made.size(); ++i) is_remade[i] = with_sink[made[i]];
+    return is_remade;
+  }
+
+  // Going backwards, each operation says in which pass it needs its inputs.
+  [[nodiscard]] Division divide(std::span<const int> also_moving, int64_t byte_cost) const {
+    const std::vector<bool> is_remade = cut(also_moving, byte_cost);
+    std::vector<bool> runs_early(operations_.size());
+    std::vector<bool> runs_late(operations_.size());
+    std::vector<bool> is_kept(buffers_.size());
+    Division division;
+    for (size_t i = operations_.size(); i-- > 0;) {
+      const Operation& operation = operations_[i];
+      const bool late = runs_late[i] || (operation.is_late && !operation.may_move);
+      const bool early = runs_early[i] || !operation.is_late || !late;
+      if (late) division.late.push_back(operation.id);
+      if (early) division.early.push_back(operation.id);
+      for (const int input : operation.inputs) {
+        const Buffer& buffer = buffers_[input];
+        const bool keeps = late && buffer.is_available && !is_remade[input];
+        if (keeps && !is_kept[input]) division.kept.push_back(buffer.id);
+        if (keeps) is_kept[input] = true;
+        if (buffer.producer < 0) continue;
+        if (early || keeps) runs_early[buffer.producer] = true;
+        if (late && !keeps) runs_late[buffer.producer] = true;
+      }
+    }
+    std::ranges::sort(division.early);
+    std::ranges::sort(division.late);
+    return division;
+  }
+
+  const graph::Graph& graph_;
+  const std::vector<Circumstances>& circumstances_;
+  Recomputation recomputation_;
+  std::vector<Operation> operations_;
+  std::vector<Buffer> buffers_;
+  std::unordered_map<graph::ValueId, int> places_;  // in `buffers_`
+};
+
+}  // namespace
+
+int64_t bytes_held(const graph::TensorType& type) {
+  return std::min(type.numel() * type.item_bytes(), type.extent_bytes());
+}
+
+Division min_cut(const graph::Graph& graph, const Boundary& boundary,
+                 const std::vector<Circumstances>& values, const Recomputation& recomputation) {
+  return Cutter(graph, boundary, values, recomputation).run();
+}
+
+}  // namespace headrace::compile

@@ -1,0 +1,43 @@
+// What autograd needs to know of a compiled function: the tensors that it saves, and its aliases.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <string>
+#include <vector>
+
+namespace headrace::dispatch {
+
+using Tensors = std::vector<at::Tensor>;
+
+/// Takes a gradient per output, undefined where there is none, and returns one per input. Unless
+/// the graph is retained, autograd has let go of `saved`.
+using SavingBackward = std::function<Tensors(const Tensors& gradients, Tensors saved)>;
+
+/// Makes `outputs` the results of a function of `inputs`. Autograd treats `saved` as it does any
+/// operator's saved tensors: it checks their versions, and passes them through the user's hooks.
+void attach_saving_backward(std::string name, const Tensors& inputs, const Tensors& outputs,
+                            const Tensors& saved, SavingBackward backward);
+
+/// A tensor over the same memory and with the same gradient, which is neither a leaf nor a view,
+/// so that autograd lets it be written to.
+at::Tensor writable_alias(const at::Tensor& tensor);
+
+/// Whether `as_strided` on its base gives the same view with the same gradient. A custom function
+/// or a hook on the way may change that.
+bool is_strided_view(const at::Tensor& tensor);
+
+/// Sets aside this thread's hooks for saved tensors, for as long as it lives.
+class NoSavedTensorHooks {
+ public:
+  NoSavedTensorHooks();
+  NoSavedTensorHooks(const NoSavedTensorHooks&) = delete;
+  NoSavedTensorHooks& operator=(const NoSavedTensorHooks&) = delete;
+  ~NoSavedTensorHooks() { restore_(); }
+
+ private:
+  std::function<void()> restore_;
+};
+
+}  // namespace headrace::dispatch

@@ -1,0 +1,182 @@
+"""The Python face of headrace::compile."""
+
+import functools
+import inspect
+import itertools
+import numbers
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, overload
+
+import torch
+from torch import Tensor, nn
+
+from headrace import _C
+from headrace._call import Invocation, describe
+from headrace._state import FunctionState
+from headrace._tree import with_tensors
+
+
+class FunctionCall(Invocation):
+    """`watched` holds the callables, by name, whose state the function depends on."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        watched: list[tuple[str, Any]],
+        names: list[str],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        self._function = function
+        self._watched = list(watched)
+        self._arguments = args, kwargs
+        self.inputs: list[tuple[str, Tensor]] = []
+        facts: list[Any] = [len(args), *kwargs]
+        positions = itertools.chain(names, (f"args[{i}]" for i in itertools.count()))
+        for name, argument in (*zip(positions, args, strict=False), *kwargs.items()):
+            if isinstance(argument, Tensor):  # as most are, and `describe` takes longer
+                self.inputs.append((name, argument))
+                facts.append(None)
+                continue
+            described, parts = describe("compile", name, argument)
+            facts.append(described)
+            for pair in parts:
+                (self.inputs if isinstance(pair[1], Tensor) else self._watched).append(pair)
+        self.arguments = repr(facts)
+        super().__init__("compile", {})
+
+    def _read(self) -> FunctionState:
+        return FunctionState(*self._watched)
+
+    def _invoke(self, tensors: list[Tensor]) -> Any:
+        args, kwargs = with_tensors(self._arguments, tensors)
+        return self._function(*args, **kwargs)
+
+
+class CompiledFunction:
+    """What `compile` returns for a function. Call it as the original."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(
+        self, function: Callable[..., Any], partition: str, memory_budget: float | None
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._options = partition, memory_budget
+        self._core = make_core(partition, memory_budget)
+        self._watched = [("", function)]
+        self._names = _positional_names(function)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or _C.is_capturing():
+            return self.__wrapped__(*args, **kwargs)  # it becomes part of that graph
+        tensors, structure = self._core.call(self._call(args, kwargs))
+        return tensors[0] if isinstance(structure, Tensor) else with_tensors(structure, tensors)
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> _C.CompileReport:
+        """The graphs, kernels and saved bytes of such a call, which it does not make."""
+        with self._call(args, kwargs).undone() as call:
+            return self._core.explain(call)
+
+    def recapture(self) -> None:
+        """Call after changing Python state that the function reads and a capture does not watch."""
+        self._core.recapture()
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        is_method = instance is not None and inspect.isfunction(self.__wrapped__)
+        return MethodType(self, instance) if is_method else self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.__wrapped__, *self._options)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FunctionCall:
+        return FunctionCall(self.__wrapped__, self._watched, self._names, args, kwargs)
+
+
+class CompiledModule(nn.Module):
+    """What `compile` returns for a module. The two share all their attributes, so its parameters,
+    buffers, hooks and `state_dict` are the original's, under the same names."""
+
+    __slots__ = ("_compiled",)
+    _compiled: CompiledFunction
+
+    def __init__(self, module: nn.Module, partition: str, memory_budget: float | None) -> None:
+        object.__setattr__(self, "__dict__", vars(module))
+        object.__setattr__(self, "_compiled", CompiledFunction(module, partition, memory_budget))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._compiled(*args, **kwargs)  # the original runs the hooks
+
+    forward = __call__
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> _C.CompileReport:
+        """The graphs, kernels and saved bytes of such a call, which it does not make."""
+        report: _C.CompileReport = self._compiled.explain(*args, **kwargs)
+        return report
+
+    def recapture(self) -> None:
+        """Call after changing Python state that the module reads and a capture does not watch."""
+        self._compiled.recapture()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._compiled.__wrapped__, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._compiled.__reduce__()[1]
+
+
+def _delegate(name: str) -> Callable[..., Any]:
+    def method(self: CompiledModule, /, *args: Any, **kwargs: Any) -> Any:
+        original = self._compiled.__wrapped__
+        result = getattr(original, name)(*args, **kwargs)
+        return self if result is original else result
+
+    return method
+
+
+# The methods that a module's class may have its own version of.
+for _name in ("train", "_apply", "state_dict", "_load_from_state_dict", "extra_repr"):
+    setattr(CompiledModule, _name, _delegate(_name))
+
+
+@overload
+def compile(  # type: ignore[overload-overlap]
+    function: nn.Module, partition: str = ..., memory_budget: float | None = ...
+) -> CompiledModule: ...
+@overload
+def compile(
+    function: Callable[..., Any], partition: str = ..., memory_budget: float | None = ...
+) -> CompiledFunction: ...
+def compile(
+    function: Callable[..., Any], partition: str = "min-cut", memory_budget: float | None = None
+) -> CompiledFunction | CompiledModule:
+    """Compiles a function or a module, forward and backward, at its first call of each kind.
+
+    `partition` says what is saved for the backward pass: "min-cut" for the fewest bytes from which
+    fused kernels can compute the rest again, or "save-all". `memory_budget`, from 0 to 1, is the
+    share of min-cut's bytes to save. docs/compiler.md has the details.
+    """
+    if isinstance(function, nn.Module):
+        return CompiledModule(function, partition, memory_budget)
+    if not callable(function):
+        raise TypeError(f"compile: function is {function!r}. Pass a function or an nn.Module.")
+    return CompiledFunction(function, partition, memory_budget)
+
+
+def make_core(partition: Any, memory_budget: Any) -> _C.Function:
+    if not isinstance(partition, str):
+        raise TypeError(f'compile: partition is {partition!r}. Choose "min-cut" or "save-all".')
+    if isinstance(memory_budget, bool) or not isinstance(memory_budget, (numbers.Real, type(None))):
+        raise TypeError(f"compile: memory_budget is {memory_budget!r}. Pass a number from 0 to 1.")
+    return _C.Function(partition, None if memory_budget is None else float(memory_budget))
+
+
+def _positional_names(function: Callable[..., Any]) -> list[str]:
+    try:
+        formals = inspect.signature(getattr(function, "forward", function)).parameters
+    except (TypeError, ValueError):  # a built-in has no signature
+        return []
+    return [name for name, each in formals.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]
