@@ -2,6 +2,7 @@
 
 #include <c10/core/GradMode.h>
 
+#include <tuple>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
@@ -76,20 +77,23 @@ graph::Result run_in_same_modes(const graph::Subject& subject, const Tensors& ar
 
 graph::Result run_without_aliases(const graph::Subject& subject, const Tensors& arguments) {
   Tensors given;
-  std::vector<std::pair<TensorType, const void*>> before;
+  std::vector<std::tuple<TensorType, c10::Storage, const void*>> before;
   for (const at::Tensor& tensor : arguments) {
     given.push_back(tensor.requires_grad() ? dispatch::writable_alias(tensor) : tensor);
-    before.emplace_back(TensorType::of(tensor), given.back().grad_fn().get());
+    before.emplace_back(TensorType::of(tensor), tensor.storage(), given.back().grad_fn().get());
   }
   graph::Result result = run_in_same_modes(subject, given);
   auto aliases = std::make_shared<Aliases>(Aliases{.structure = std::move(result.structure)});
   Bases bases(given, subject.state, result.outputs);
   for (const at::Tensor& tensor : result.outputs) aliases->returned.push_back(bases.find(tensor));
   for (size_t i = 0; i < given.size(); ++i) {
-    const auto& [type, history] = before[i];
+    const auto& [type, storage, history] = before[i];
     if (TensorType::of(given[i]) != type) {
       fail<CaptureError>("it changes an argument from ", type, " to ", TensorType::of(given[i]),
                          " in place. Use the operator without the underscore.");
+    }
+    if (given[i].storage().unsafeGetStorageImpl() != storage.unsafeGetStorageImpl()) {
+      fail<CaptureError>("it gives an argument other memory, by set_ or .data. Use copy_.");
     }
     aliases->written.emplace_back();
     if (given[i].grad_fn().get() == history || !given[i].requires_grad()) continue;

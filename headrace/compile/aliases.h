@@ -32,7 +32,8 @@ struct Aliases {
                                        const graph::Tensors& outputs) const;
 };
 
-/// `subject.run`, for a capture. Throws `CaptureError` if it changes an argument's shape.
+/// `subject.run`, for a capture. Throws `CaptureError` if it changes an argument's shape or
+/// storage.
 graph::Result run_without_aliases(const graph::Subject& subject, const graph::Tensors& arguments);
 
 }  // namespace headrace::compile

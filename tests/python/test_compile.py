@@ -390,6 +390,7 @@ def test_what_cannot_be_captured():
         "reads a value that depends on a weight": lambda x: x if layer(x).sum() > 0 else -x,
         "keeps a tensor after it returns": lambda x: kept.append(x * 2),
         r"changes an argument from f32\[8, 6\]": lambda x: x.unsqueeze_(0),
+        "gives an argument other memory": lambda x: setattr(x, "data", x * 2),
         "leaves grad mode": lambda x: torch._C._set_grad_enabled(False),
     }
     for cause, function in refused.items():
