@@ -2,6 +2,8 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
+BENCH ?= pipeline fusion
+BENCH_FOLDER = $(if $(FOLDER),--folder "$(FOLDER)")
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
 # The path reaches the shell through the environment, so it may hold any character.
@@ -32,7 +34,8 @@ format: .venv/dev.installed
 	$(BIN)/python tools/lint.py --format $(ONLY)
 
 bench: build
-	$(BIN)/python bench/pipeline.py $(ARGS)
+	$(if $(filter pipeline,$(BENCH)),$(BIN)/python bench/pipeline.py $(BENCH_FOLDER) $(ARGS))
+	$(if $(filter fusion,$(BENCH)),$(BIN)/python bench/fusion.py $(BENCH_FOLDER))
 
 clean:
 	rm -rf build python/headrace/_C.so $(BIN)/headrace

@@ -1,31 +1,17 @@
 """Times a training step of Headrace beside PyTorch's pipeline schedules, on the same two cores."""
 
 import argparse
-import json
 import os
-import platform
-import re
-import subprocess
 import sys
 from importlib.metadata import version
 from pathlib import Path
 
-HERE = Path(__file__).resolve().parent
+from processes import HERE, measure, parse_with_folder, processor
+
 NO_PIPELINE = "no pipeline, two threads"
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
 
 Seconds = dict[str, float]
-
-
-def measure(arguments: list[str | Path], folder: Path) -> Seconds:
-    """Runs one side to its end in a process of its own, and reads the JSON that it prints last."""
-    environment = os.environ | {"PYTHONPATH": str(folder), "PYTHONDONTWRITEBYTECODE": "1"}
-    result = subprocess.run(
-        [sys.executable, *arguments], env=environment, capture_output=True, text=True
-    )
-    if result.returncode != 0:
-        sys.exit(f"{result.stderr}\nbench: failed: python {' '.join(map(str, arguments))}")
-    return json.loads(result.stdout.splitlines()[-1])
 
 
 def measure_pytorch(workload: str, folder: Path, compiled: bool) -> Seconds:
@@ -49,23 +35,11 @@ def print_table(workload: str, theirs: Seconds, ours: Seconds) -> None:
     print(f"{workload}: Headrace is {speed_up:.2f} times as fast as PyTorch's best, {best}.")
 
 
-def processor() -> str:
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return model[1] if model else platform.machine()
-
-
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help="default: all that workloads.py has")
     parser.add_argument("--compile", action="store_true", help="also time torch.compile")
-    parser.add_argument("--folder", type=Path, default=HERE.parents[1] / "shared/bench")
-    arguments = parser.parse_args()
-
-    if not all((arguments.folder / name).exists() for name in ("workloads.py", "peer_pipeline.py")):
-        parser.error(
-            f"the benchmark needs workloads.py and peer_pipeline.py, which are not in "
-            f"{arguments.folder}. Name their folder: make bench ARGS='--folder PATH'"
-        )
+    arguments = parse_with_folder(parser, "peer_pipeline.py")
     sys.dont_write_bytecode = True
     sys.path.insert(0, str(arguments.folder))
     from workloads import PIPELINES
