@@ -26,3 +26,8 @@ def test_the_eager_example():
     names = {"__name__": __name__}
     run_example("docs/eager.md", names)
     assert_close(names["loss"], F.mse_loss(names["model"](names["x"]), names["y"]))
+
+
+def test_the_compilers_example(capsys):
+    run_example("docs/compiler.md", {})
+    assert capsys.readouterr().out == "4096\n"
