@@ -25,12 +25,12 @@ at::Tensor Binding::evaluate(const graph::Ref& ref) {
   return values_.evaluate_anywhere(ref);
 }
 
-at::Tensor laid_out_as(const at::Tensor& tensor, const graph::TensorType& type) {
-  if (!tensor.defined() || tensor._is_zerotensor()) return dispatch::allocate(type).zero_();
-  if (!dispatch::is_plain(tensor)) return dispatch::allocate(type).copy_(tensor.to_dense());
-  if (type.describes(tensor)) return tensor;
-  at::Tensor copy = dispatch::allocate(type);
-  at::Tensor from = tensor;
+at::Tensor laid_out_as(const at::Tensor& tensor, const graph::TensorType& type, BufferPool* pool) {
+  const bool is_zero = !tensor.defined() || tensor._is_zerotensor();
+  if (!is_zero && dispatch::is_plain(tensor) && type.describes(tensor)) return tensor;
+  at::Tensor copy = pool != nullptr ? pool->allocate(type) : dispatch::allocate(type);
+  if (is_zero) return copy.zero_();
+  at::Tensor from = tensor.layout() == c10::kStrided ? tensor : tensor.to_dense();
   at::Tensor to = copy;
   for (int64_t d = 0; d < type.dim(); ++d) {
     if (type.strides[d] != 0 || type.sizes[d] < 2) continue;

@@ -214,7 +214,7 @@ Tensors FunctionVariant::backward(const Tensors& given, Tensors saved,
     at::Tensor& tensor = is_cotangent(value)
                              ? cotangents[source->index]
                              : saved[std::ranges::lower_bound(saved_, value) - saved_.begin()];
-    inputs.push_back(laid_out_as(tensor, capture.graph.type(value)));
+    inputs.push_back(laid_out_as(tensor, capture.graph.type(value), context.pool));
     if (source == nullptr) tensor.reset();
   }
   Tensors computed = gradients_from(capture, run_routine(program, std::move(inputs), context));
