@@ -2,7 +2,6 @@
 #include "headrace/codegen/cpp_emitter.h"
 
 #include <algorithm>
-#include <cstdint>
 #include <string_view>
 #include <vector>
 
@@ -11,177 +10,233 @@
 #include "headrace/codegen/cpp_prelude.h"
 #include "headrace/codegen/digest.h"
 #include "headrace/codegen/opcodes.h"
+#include "headrace/codegen/source_writer.h"
+#include "headrace/codegen/staging.h"
 
 namespace headrace::codegen {
 namespace {
 
-/// How often a value changes, and so how deep in the nest it is computed.
-enum class Scope : std::uint8_t { launch, row, element };
-
-std::vector<Scope> scopes_of(const Loop& loop) {
-  std::vector<Scope> scopes;
-  for (const Instruction& instruction : loop.body) {
-    Scope scope = Scope::launch;
-    if (instruction.opcode == Opcode::load) {
-      const Access access = loop.inputs[static_cast<size_t>(instruction.a)].access;
-      scope = access == Access::broadcast ? Scope::row : Scope::element;
-    }
-    for (const int argument : arguments_of(instruction)) {
-      scope = std::max(scope, scopes[static_cast<size_t>(argument)]);
-    }
-    scopes.push_back(scope);
-  }
-  return scopes;
-}
-
-/// The outer loops are one loop over rows with an index per dimension, so a range can start and
-/// end anywhere. A row's tail differs only in its loads and stores, and shares the arithmetic.
+/// The loops outside a row are one loop with an index per dimension, so a range can start and end
+/// anywhere. A row's tail differs only in its loads and stores, and shares the arithmetic.
 ///
 ///   values of the launch
 ///   for each row, or part of one, in [begin, end):
-///     pointers, values of the row
-///     for each vector:  loads, values of the element, stores
+///     for each pass:
+///       values of the row that are now known
+///       for each vector:  loads, values of the element, reductions, stores
 ///     step the index
-class NestWriter {
+class NestWriter : SourceWriter {
  public:
   explicit NestWriter(const Loop& loop)
-      : loop_(&loop), scopes_(scopes_of(loop)), inner_(loop.depth - 1) {}
+      : loop_(&loop),
+        staging_(stage(loop)),
+        inner_(loop.depth - 1),
+        outer_(loop.depth - loop.row_depth),
+        operands_(named_operands(loop)) {}
 
   std::string function_body() {
     line("if (begin >= end) return;");
-    write_values(Scope::launch);
+    write_values(staging_.launch_values);
+    write_kept_type();
     write_first_index();
     open("for (;;) {");
+    for (const NamedOperand& operand : operands_) write_row_pointer(operand);
+    open("for (;;) {");
     write_row();
-    write_next_index();
+    write_next_row();
     close();
-    return text_;
+    write_carry();
+    close();
+    return text();
   }
 
  private:
-  void write_first_index() {
-    line("i64 rest = begin;");
-    for (int d = inner_; d > 0; --d) {
-      line("i64 i", d, " = rest % sizes[", d, "];");
-      line("rest /= sizes[", d, "];");
-    }
-    line("i64 i0 = rest;");
+  void write_kept_type() {
+    if (staging_.kept.empty()) return;
+    open("struct Kept {");
+    for (const int value : staging_.kept) line(type_name(value), " v", value, ";");
+    close("};");
   }
 
-  void write_next_index() {
-    line("if ((begin += count) == end) return;");
-    line("i", inner_, " = 0;");
-    for (int d = inner_ - 1; d > 0; --d) {
-      line("if (++i", d, " < sizes[", d, "]) continue;");
-      line("i", d, " = 0;");
+  void write_first_index() {
+    line("const int64 width = sizes[", inner_, "];");
+    std::string row = "width";
+    for (int d = outer_; d < inner_; ++d) row += concat(" * sizes[", d, "]");
+    line("const int64 row = ", row, ";");
+    line("int64 rest = begin / row;");
+    if (!reduces_rows(loop_->body)) line("int64 first = begin % row;");
+    for (int d = outer_ - 1; d > 0; --d) {
+      line("int64 i", d, " = rest % sizes[", d, "];");
+      line("rest /= sizes[", d, "];");
     }
-    if (inner_ > 0) line("++i0;");
+    line("int64 i0 = rest;");
+  }
+
+  void write_row_pointer(const NamedOperand& operand) {
+    line("auto* ", operand.name, " = (", cpp_element_type(operand.type), "*)data[", operand.index,
+         "]", offset(operand, 0, outer_), ";");
+  }
+
+  void write_next_row() {
+    if (reduces_rows(loop_->body)) {
+      line("if ((begin += row) >= end) return;");
+    } else {
+      line("if ((begin += last - first) == end) return;");
+      line("first = 0;");
+    }
+    if (outer_ == 0) return;
+    line("if (++i", outer_ - 1, " == sizes[", outer_ - 1, "]) break;");
+    for (const NamedOperand& operand : operands_) {
+      line(operand.name, " += ", stride(operand, outer_ - 1), ";");
+    }
+  }
+
+  void write_carry() {
+    for (int d = outer_ - 1; d > 0; --d) {
+      line("i", d, " = 0;");
+      line("if (++i", d - 1, " < sizes[", d - 1, "]) continue;");
+    }
   }
 
   void write_row() {
-    line("const i64 in_row = sizes[", inner_, "] - i", inner_, ";");
-    line("const i64 count = in_row < end - begin ? in_row : end - begin;");
-    for (size_t i = 0; i < loop_->inputs.size(); ++i) write_input_pointer(i);
+    if (reduces_rows(loop_->body)) {
+      line("const int64 first = 0, last = width;");
+    } else {
+      line("const int64 last = width - first < end - begin ? width : first + end - begin;");
+    }
+    for (const Pass& pass : staging_.passes) {
+      write_values(pass.row_values);
+      write_pass(pass);
+    }
+    write_values(staging_.last_row_values);
     for (size_t i = 0; i < loop_->outputs.size(); ++i) {
-      const Type type = loop_->body[static_cast<size_t>(loop_->outputs[i])].type;
-      line("auto* const out", i, " = (", cpp_element_type(type), "*)data[",
-           loop_->inputs.size() + i, "] + begin;");
-    }
-    write_values(Scope::row);
-    open("for (i64 j = 0; j < count; j += lanes) {");
-    write_vector();
-    close();
-  }
-
-  void write_input_pointer(size_t input) {
-    const Operand& operand = loop_->inputs[input];
-    const size_t first = input * static_cast<size_t>(loop_->depth);
-    const auto stride = [&](int d) {
-      return concat("strides[", first + static_cast<size_t>(d), "]");
-    };
-    std::string offset;
-    for (int d = 0; d < inner_; ++d) offset += concat(" + i", d, " * ", stride(d));
-    if (operand.access != Access::broadcast) offset += concat(" + i", inner_);
-    if (operand.access == Access::strided) {
-      line("const i64 step", input, " = ", stride(inner_), ";");
-      offset += concat(" * step", input);
-    }
-    line("auto* const in", input, " = (const ", cpp_element_type(operand.type), "*)data[", input,
-         "]", offset, ";");
-  }
-
-  void write_vector() {
-    for (size_t i = 0; i < loop_->body.size(); ++i) {
-      if (is_vector_load(i)) line(name_of(loop_->body[i].type), " v", i, ";");
-    }
-    write_whole_or_tail(&NestWriter::write_loads);
-    write_values(Scope::element);
-    write_whole_or_tail(&NestWriter::write_stores);
-  }
-
-  void write_whole_or_tail(void (NestWriter::*write)(bool tail)) {
-    open("if (LIKELY(j <= count - lanes)) {");
-    (this->*write)(false);
-    --indent_;
-    open("} else {");
-    (this->*write)(true);
-    close();
-  }
-
-  void write_loads(bool tail) {
-    for (size_t i = 0; i < loop_->body.size(); ++i) {
-      if (!is_vector_load(i)) continue;
-      const int input = loop_->body[i].a;
-      if (loop_->inputs[static_cast<size_t>(input)].access == Access::strided) {
-        line("v", i, tail ? " = gather_tail(in" : " = gather(in", input, " + j * step", input,
-             ", step", input, tail ? ", count - j);" : ");");
-      } else {
-        line("v", i, tail ? " = load_tail(in" : " = load(in", input, " + j",
-             tail ? ", count - j);" : ");");
-      }
+      const Output& output = loop_->outputs[i];
+      if (output.access == Access::broadcast) line("store_one(out", i, ", v", output.value, ");");
     }
   }
 
-  void write_stores(bool tail) {
-    for (size_t i = 0; i < loop_->outputs.size(); ++i) {
-      line(tail ? "store_tail(out" : "store(out", i, " + j, v", loop_->outputs[i],
-           tail ? ", count - j);" : ");");
+  void write_pass(const Pass& pass) {
+    for (const int value : pass.reductions) line("auto r", value, " = ", expression(value), ";");
+    open("{");
+    if (!staging_.kept.empty()) line("Kept* kept = (Kept*)data[", operands_.size(), "];");
+    for (int d = outer_; d < inner_; ++d) {
+      open("for (int64 i", d, " = 0; i", d, " < sizes[", d, "]; ++i", d, ") {");
+    }
+    write_line(pass);
+    for (int d = outer_; d <= inner_; ++d) close();
+    for (const int value : pass.reductions) {
+      line("const ", type_name(value), " v", value, " = r", value, ".result();");
     }
   }
 
-  void write_values(Scope scope) {
-    for (size_t i = 0; i < loop_->body.size(); ++i) {
-      if (scopes_[i] != scope || is_vector_load(i)) continue;
-      const Instruction& instruction = loop_->body[i];
-      line("const ", name_of(instruction.type), " v", i, " = ", cpp_expression(*loop_, instruction),
+  void write_line(const Pass& pass) {
+    for (const NamedOperand& operand : operands_) {
+      if (operand.access == Access::broadcast) continue;
+      line("auto* const ", operand.name, "_line = ", operand.name, offset(operand, outer_, inner_),
            ";");
     }
+    if (pass.reductions.empty()) {
+      open("for (int64 j = first; j < last; j += lanes) {");
+      write_vector(pass);
+    } else {
+      open("for (int64 j = first; j < last;) {");
+      line("const int64 stop = last - j < 16 * lanes ? last : j + 16 * lanes;");
+      open("for (; j < stop; j += lanes) {");
+      write_vector(pass);
+      close();
+      for (const int value : pass.reductions) line("r", value, ".end_block();");
+    }
+    close();
   }
 
-  [[nodiscard]] bool is_vector_load(size_t position) const {
-    return loop_->body[position].opcode == Opcode::load && scopes_[position] == Scope::element;
+  void write_vector(const Pass& pass) {
+    for (const int value : pass.loads) line(type_name(value), " v", value, ";");
+    write_whole_or_tail(&NestWriter::write_loads, pass);
+    for (const int value : pass.recalled) {
+      line("const ", type_name(value), " v", value, " = kept->v", value, ";");
+    }
+    write_values(pass.element_values);
+    for (const int value : pass.element_values) {
+      if (std::ranges::count(staging_.kept, value) > 0) line("kept->v", value, " = v", value, ";");
+    }
+    if (!staging_.kept.empty()) line("++kept;");
+    write_whole_or_tail(&NestWriter::write_results, pass);
   }
 
-  template <class... Parts>
-  void line(const Parts&... parts) {
-    text_.append(2 * indent_, ' ').append(concat(parts..., '\n'));
+  void write_whole_or_tail(void (NestWriter::*write)(const Pass&, bool tail), const Pass& pass) {
+    open("if (LIKELY(j <= last - lanes)) {");
+    (this->*write)(pass, false);
+    reopen("} else {");
+    (this->*write)(pass, true);
+    close();
   }
 
-  void open(std::string_view head) {
-    line(head);
-    ++indent_;
+  void write_loads(const Pass& pass, bool tail) {
+    for (const int value : pass.loads) {
+      const NamedOperand& input = operands_[static_cast<size_t>(instruction(value).a)];
+      line("v", value, " = ", transfer(input, "", tail), ";");
+    }
   }
 
-  void close() {
-    --indent_;
-    line("}");
+  void write_results(const Pass& pass, bool tail) {
+    for (const int value : pass.reductions) {
+      line("reduce(r", value, ", v", instruction(value).a, tail ? ", last - j);" : ");");
+    }
+    if (&pass != &staging_.passes.back()) return;
+    for (size_t i = 0; i < loop_->outputs.size(); ++i) {
+      const Output& output = loop_->outputs[i];
+      if (output.access == Access::broadcast) continue;
+      const NamedOperand& operand = operands_[loop_->inputs.size() + i];
+      std::string value = concat("v", output.value);
+      if (output.accumulates)
+        value = concat("plus(", transfer(operand, "", tail), ", ", value, ")");
+      line(transfer(operand, value, tail), ";");
+    }
+  }
+
+  /// The call that stores `value`, or that loads if that is empty.
+  [[nodiscard]] std::string transfer(const NamedOperand& operand, const std::string& value,
+                                     bool tail) const {
+    if (operand.access == Access::repeated) return concat("load_one(", operand.name, "_line)");
+    const bool is_strided = operand.access == Access::strided;
+    const std::string step = is_strided ? stride(operand, inner_) : "";
+    return concat(value.empty() ? "load" : "store", is_strided ? "_strided" : "",
+                  tail ? "_tail(" : "(", operand.name, "_line + j",
+                  is_strided ? concat(" * ", step, ", ", step) : "", value.empty() ? "" : ", ",
+                  value, tail ? ", last - j)" : ")");
+  }
+
+  void write_values(const std::vector<int>& values) {
+    for (const int value : values) {
+      line("const ", type_name(value), " v", value, " = ", expression(value), ";");
+    }
+  }
+
+  [[nodiscard]] std::string stride(const NamedOperand& operand, int d) const {
+    return operand.stride(loop_->depth, d);
+  }
+
+  [[nodiscard]] std::string offset(const NamedOperand& operand, int from, int to) const {
+    return operand.offset(loop_->depth, from, to);
+  }
+
+  [[nodiscard]] const Instruction& instruction(int value) const {
+    return loop_->body[static_cast<size_t>(value)];
+  }
+
+  [[nodiscard]] std::string_view type_name(int value) const {
+    return name_of(instruction(value).type);
+  }
+
+  [[nodiscard]] std::string expression(int value) const {
+    return cpp_expression(*loop_, instruction(value));
   }
 
   const Loop* loop_;
-  std::vector<Scope> scopes_;
-  int inner_;
-  std::string text_;
-  size_t indent_ = 1;
+  Staging staging_;
+  int inner_;  // the innermost loop
+  int outer_;  // how many loops are outside a row
+  std::vector<NamedOperand> operands_;
 };
 
 }  // namespace
@@ -189,8 +244,8 @@ class NestWriter {
 CppKernel emit_cpp(const Loop& loop) {
   verify(loop);
   const std::string unnamed = concat(
-      "(\n    void* const* data, const i64* sizes, const i64* strides, const double* scalars,",
-      " i64 begin, i64 end) {\n", NestWriter(loop).function_body(), "}\n");
+      "(\n    void* const* data, const int64* sizes, const int64* strides, const double* scalars,",
+      " int64 begin, int64 end) {\n", NestWriter(loop).function_body(), "}\n");
   const std::string name = "kernel_" + digest(cpp_prelude(unnamed) + unnamed);
   return {.name = name, .definition = concat("EXPORT void ", name, unnamed)};
 }

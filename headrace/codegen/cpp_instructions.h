@@ -12,7 +12,8 @@ namespace headrace::codegen {
 std::string_view cpp_element_type(Type type);
 
 /// Calls the value of instruction 3 `v3`, and the current row of input 3 `in3`. A load is taken to
-/// be a broadcast one: the others depend on the position in the row, which the caller knows.
+/// be a broadcast one: the others depend on the position in the row, which the caller knows. For
+/// a reduction, it is the object that gathers it.
 std::string cpp_expression(const Loop& loop, const Instruction& instruction);
 
 }  // namespace headrace::codegen

@@ -15,7 +15,8 @@ namespace {
 
 constexpr std::string_view kAbs = R"(
 INLINE f32 abs(f32 x) { return (f32)((i32)x & __INT32_MAX__); }
-INLINE f64_half abs(f64_half x) { return (f64_half)((boolean_half)x & __INT64_MAX__); }
+INLINE f64_half abs(f64_half x) { return (f64_half)((i64_half)x & __INT64_MAX__); }
+template <class V> INLINE V abs(V x) { return x < 0 ? -x : x; }
 )";
 
 // Equal values can differ only in the sign of zero, and -0 counts as the smaller.
@@ -30,6 +31,58 @@ constexpr std::string_view kMinimum = R"(
 template <class V> INLINE V minimum(V a, V b) {
   typedef decltype(a < b) Bits;
   return (V)((Bits)(a < b ? a : b) | (Bits)(b < a ? b : a));
+}
+)";
+
+// Combines a register's lanes as a tree.
+constexpr std::string_view kFold = R"(
+template <int first, int count, class V, class F> INLINE auto fold(V x, F combine) {
+  if constexpr (count == 1) return x[first];
+  else return combine(fold<first, count / 2>(x, combine), fold<first + count / 2, count / 2>(x, combine));
+}
+template <class V, class F> INLINE auto fold(V x, F combine) {
+  return splat(fold<0, sizeof x / sizeof x[0]>(x, combine));
+}
+)";
+
+// Each short block is summed plainly, and what its addition to the total rounds away is kept apart
+// (Knuth's two-sum), so the error does not grow with the row. An infinite total has no error.
+constexpr std::string_view kSum = R"(
+template <class V> struct Sum {
+  V block{}, total{}, error{};
+  METHOD void add(V x) { block += x; }
+  METHOD void add(V x, decltype(x < x) counts) { block += counts ? x : V{}; }
+  METHOD void end_block() {
+    const V sum = total + block, taken = sum - total;
+    error += (total - (sum - taken)) + (block - taken);
+    total = sum, block = V{};
+  }
+  METHOD auto result() {
+    return fold(error == error ? total + error : total, [](auto a, auto b) { return a + b; });
+  }
+};
+)";
+
+constexpr std::string_view kMax = R"(
+template <class V> struct Max {
+  V most = V{} - __builtin_inff();
+  decltype(most < most) is_nan{};
+  METHOD void add(V x) { most = x > most ? x : most, is_nan |= x != x; }
+  METHOD void add(V x, decltype(x < x) counts) { add(counts ? x : most); }
+  METHOD void end_block() {}
+  METHOD auto result() {
+    return fold((V)((decltype(is_nan))most | is_nan), [](auto a, auto b) { return a > b || a != a ? a : b; });
+  }
+};
+)";
+
+constexpr std::string_view kReduce = R"(
+template <class R> INLINE void reduce(R& r, f32 x) { r.add(x); }
+template <class R> INLINE void reduce(R& r, f64 x) { r.add(x.low), r.add(x.high); }
+template <class R> INLINE void reduce(R& r, f32 x, int64 count) { r.add(x, first_lanes(count)); }
+template <class R> INLINE void reduce(R& r, f64 x, int64 count) {
+  const i64 counts = convert<i64>(first_lanes(count));
+  r.add(x.low, counts.low != 0), r.add(x.high, counts.high != 0);
 }
 )";
 
@@ -176,6 +229,10 @@ std::vector<PreludePiece> cpp_math_pieces() {
       {"abs", std::string(kAbs)},
       {"maximum", std::string(kMaximum)},
       {"minimum", std::string(kMinimum)},
+      {"fold", std::string(kFold)},
+      {"Sum", std::string(kSum)},
+      {"Max", std::string(kMax)},
+      {"reduce", std::string(kReduce)},
       {"sqrt", std::string(kSqrt)},
       {"multiply_add", std::string(kMultiplyAdd)},
       {"at_most", std::string(kAtMost)},

@@ -24,6 +24,7 @@ constexpr auto kCompileFlags = std::to_array<std::string_view>({
     "-std=c++17",
     "-O2",
     "-ffp-contract=off",
+    "-fwrapv",
     "-fno-math-errno",
     "-fno-exceptions",
     "-fPIC",

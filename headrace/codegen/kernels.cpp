@@ -22,7 +22,7 @@ void load_trivial_kernel() {
   const Loop copy{
       .inputs = {Operand{}},
       .body = {{.opcode = Opcode::load, .a = 0}},
-      .outputs = {0},
+      .outputs = {Output{}},
   };
   load_kernels(std::array{copy});
 }

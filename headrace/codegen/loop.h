@@ -6,10 +6,16 @@
 
 namespace headrace::codegen {
 
-enum class Type : std::uint8_t { f32, f64, boolean };
+/// Those from bf16 on are narrow: they can be loaded, cast and stored, but have no arithmetic.
+enum class Type : std::uint8_t { f32, f64, boolean, i32, i64, bf16, f16, i8, u8, i16 };
 
 /// How an operand moves along the innermost loop.
-enum class Access : std::uint8_t { contiguous, broadcast, strided };
+enum class Access : std::uint8_t {
+  contiguous,
+  broadcast,  // not at all within a row
+  strided,
+  repeated,  // not along the innermost loop, but along the row's others
+};
 
 struct Operand {
   Type type = Type::f32;
@@ -17,19 +23,24 @@ struct Operand {
 };
 
 /// Arithmetic is IEEE and never contracted, so a value computed twice is the same both times.
+/// Integers wrap.
 enum class Opcode : std::uint8_t {
   load,    // inputs[a]
   scalar,  // the launch's scalars[a], converted to the instruction's type
   cast,    // a, converted to the instruction's type; to boolean is a != 0
   // clang-format off
-  // Of one floating-point value.
-  neg, abs, sqrt, exp, expm1, log, log1p, sin, cos, tanh, erf, sigmoid,
-  // Of two. maximum and minimum keep NaN.
+  // Of one number.
+  neg, abs,
+  // Of one floating-point number.
+  sqrt, exp, expm1, log, log1p, sin, cos, tanh, erf, sigmoid,
+  // Of two numbers, which for div are floating-point. maximum and minimum keep NaN.
   add, sub, mul, div, maximum, minimum,
-  // Of two floating-point values of one type, giving a boolean.
+  // Of two numbers of one type, giving a boolean.
   less, less_equal, equal, not_equal,
-  // Of booleans.
-  logical_not, logical_and, logical_or,
+  // Of booleans, or bit by bit of integers.
+  logical_not, logical_and, logical_or, logical_xor,
+  // Of a floating-point value over its whole row. row_max keeps NaN.
+  row_sum, row_max,
   // clang-format on
   select,  // a ? b : c
 };
@@ -43,18 +54,36 @@ struct Instruction {
   int c = -1;
 };
 
-/// Outputs are contiguous in iteration order. One may share its memory with a contiguous input
-/// of its type: every load of an element comes before any store to it.
-struct Loop {
-  int depth = 1;
-  std::vector<Operand> inputs;
-  std::vector<Instruction> body;
-  std::vector<int> outputs;  // the instructions whose values are stored
+struct Output {
+  int value = 0;  // the instruction
+  /// Never `repeated`, and `broadcast` only for a value that is the same all along a row.
+  Access access = Access::contiguous;
+  /// Adds to what is there, which with a stride of 0 between rows sums columns. Only if contiguous.
+  bool accumulates = false;
 };
 
-/// Computes the elements [begin, end), counted in iteration order, of a nest of `depth` loops.
-/// `data` holds the inputs and then the outputs. `sizes[d]` is outermost first, and
-/// `strides[i * depth + d]` is input i's, in elements.
+/// A row is the innermost `row_depth` loops. An output may share its memory with inputs that visit
+/// each element at the same time as it does: every load there comes before any store.
+struct Loop {
+  int depth = 1;
+  int row_depth = 1;  // more than 1 only if the loop reduces rows
+  std::vector<Operand> inputs;
+  std::vector<Instruction> body;
+  std::vector<Output> outputs;
+};
+
+/// A column's terms are added up in blocks of this many, each into a sum of its own, so that the
+/// error stays small and no two threads add to one sum.
+inline constexpr std::int64_t kTermsPerBlock = 32;
+
+constexpr std::int64_t count_blocks(std::int64_t terms) {
+  return (terms + kTermsPerBlock - 1) / kTermsPerBlock;
+}
+
+/// Computes the elements [begin, end), counted in iteration order, of a nest of `depth` loops. If
+/// it reduces rows they must be whole ones. `data` holds the inputs, the outputs and then, if it
+/// needs any, `scratch_bytes` aligned to 64. `sizes[d]` is outermost first, and
+/// `strides[i * depth + d]` is that of `data[i]`, in elements.
 using KernelFunction = void (*)(void* const* data, const std::int64_t* sizes,
                                 const std::int64_t* strides, const double* scalars,
                                 std::int64_t begin, std::int64_t end);

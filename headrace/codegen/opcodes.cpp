@@ -1,6 +1,7 @@
 // The table of opcode signatures, and the check of a loop against it.
 #include "headrace/codegen/opcodes.h"
 
+#include <algorithm>
 #include <array>
 #include <string>
 #include <utility>
@@ -10,8 +11,8 @@
 namespace headrace::codegen {
 namespace {
 
-/// A type is written as a letter: b for boolean, f for floating-point, t or u for anything. Within
-/// one instruction a letter stands for one type.
+/// A type is written as a letter: b for boolean, f for f32 or f64, n for those or i32 or i64, l for
+/// boolean, i32 or i64, and t or u for anything. Within one instruction a letter is one type.
 struct Signature {
   Opcode opcode;
   std::string_view name;
@@ -23,8 +24,8 @@ constexpr auto kSignatures = std::to_array<Signature>({
     {Opcode::load, "load", "", 't'},
     {Opcode::scalar, "scalar", "", 't'},
     {Opcode::cast, "cast", "u", 't'},
-    {Opcode::neg, "neg", "f", 'f'},
-    {Opcode::abs, "abs", "f", 'f'},
+    {Opcode::neg, "neg", "n", 'n'},
+    {Opcode::abs, "abs", "n", 'n'},
     {Opcode::sqrt, "sqrt", "f", 'f'},
     {Opcode::exp, "exp", "f", 'f'},
     {Opcode::expm1, "expm1", "f", 'f'},
@@ -35,22 +36,47 @@ constexpr auto kSignatures = std::to_array<Signature>({
     {Opcode::tanh, "tanh", "f", 'f'},
     {Opcode::erf, "erf", "f", 'f'},
     {Opcode::sigmoid, "sigmoid", "f", 'f'},
-    {Opcode::add, "add", "ff", 'f'},
-    {Opcode::sub, "sub", "ff", 'f'},
-    {Opcode::mul, "mul", "ff", 'f'},
+    {Opcode::add, "add", "nn", 'n'},
+    {Opcode::sub, "sub", "nn", 'n'},
+    {Opcode::mul, "mul", "nn", 'n'},
     {Opcode::div, "div", "ff", 'f'},
-    {Opcode::maximum, "maximum", "ff", 'f'},
-    {Opcode::minimum, "minimum", "ff", 'f'},
-    {Opcode::less, "less", "ff", 'b'},
-    {Opcode::less_equal, "less_equal", "ff", 'b'},
-    {Opcode::equal, "equal", "ff", 'b'},
-    {Opcode::not_equal, "not_equal", "ff", 'b'},
-    {Opcode::logical_not, "logical_not", "b", 'b'},
-    {Opcode::logical_and, "logical_and", "bb", 'b'},
-    {Opcode::logical_or, "logical_or", "bb", 'b'},
+    {Opcode::maximum, "maximum", "nn", 'n'},
+    {Opcode::minimum, "minimum", "nn", 'n'},
+    {Opcode::less, "less", "nn", 'b'},
+    {Opcode::less_equal, "less_equal", "nn", 'b'},
+    {Opcode::equal, "equal", "nn", 'b'},
+    {Opcode::not_equal, "not_equal", "nn", 'b'},
+    {Opcode::logical_not, "logical_not", "l", 'l'},
+    {Opcode::logical_and, "logical_and", "ll", 'l'},
+    {Opcode::logical_or, "logical_or", "ll", 'l'},
+    {Opcode::logical_xor, "logical_xor", "ll", 'l'},
+    {Opcode::row_sum, "row_sum", "f", 'f'},
+    {Opcode::row_max, "row_max", "f", 'f'},
     {Opcode::select, "select", "btt", 't'},
 });
 static_assert(lists_every_opcode(kSignatures));
+
+struct TypeFacts {
+  std::string_view name;
+  std::int64_t bytes;
+  Type widened;
+  std::string_view letters;  // those of a signature that may stand for it
+};
+
+constexpr auto kTypeFacts = std::to_array<TypeFacts>({
+    {"f32", 4, Type::f32, "tufn"},
+    {"f64", 8, Type::f64, "tufn"},
+    {"boolean", 1, Type::boolean, "tubl"},
+    {"i32", 4, Type::i32, "tunl"},
+    {"i64", 8, Type::i64, "tunl"},
+    {"bf16", 2, Type::f32, "tu"},
+    {"f16", 2, Type::f32, "tu"},
+    {"i8", 1, Type::i32, "tu"},
+    {"u8", 1, Type::i32, "tu"},
+    {"i16", 2, Type::i32, "tu"},
+});
+
+const TypeFacts& facts_of(Type type) { return kTypeFacts.at(static_cast<size_t>(type)); }
 
 const Signature& signature_of(Opcode opcode) { return kSignatures.at(static_cast<size_t>(opcode)); }
 
@@ -60,8 +86,8 @@ bool is_index(int index, size_t count) { return index >= 0 && std::cmp_less(inde
 bool fits(const Signature& signature, const std::vector<Type>& types) {
   const std::string letters = std::string(signature.arguments) + signature.result;
   for (size_t i = 0; i < letters.size(); ++i) {
-    const char excluded = types[i] == Type::boolean ? 'f' : 'b';
-    if (letters[i] == excluded || types[i] != types[letters.find(letters[i])]) return false;
+    const bool allowed = facts_of(types[i]).letters.find(letters[i]) != std::string_view::npos;
+    if (!allowed || types[i] != types[letters.find(letters[i])]) return false;
   }
   return true;
 }
@@ -107,13 +133,49 @@ void verify_arguments(const Loop& loop, size_t position) {
   }
 }
 
+void verify_output(const Loop& loop, const Output& output) {
+  if (!is_index(output.value, loop.body.size())) {
+    fail<ArgumentError>("load_kernels: an output is instruction ", output.value,
+                        ", but the loop has ", counted(loop.body.size(), "instruction"), ".");
+  }
+  const auto position = static_cast<size_t>(output.value);
+  if (output.access == Access::repeated) reject(loop, position, "is stored as repeated.");
+  const Type type = loop.body[position].type;
+  if (output.accumulates &&
+      (output.access != Access::contiguous || (type != Type::f32 && type != Type::f64))) {
+    reject(loop, position, "is accumulated, so it must be f32 or f64, and contiguous.");
+  }
+}
+
 }  // namespace
 
 std::string_view name_of(Opcode opcode) { return signature_of(opcode).name; }
 
-std::string_view name_of(Type type) {
-  constexpr std::array<std::string_view, 3> kNames{"f32", "f64", "boolean"};
-  return kNames.at(static_cast<size_t>(type));
+std::string_view name_of(Type type) { return facts_of(type).name; }
+
+Type widened(Type type) { return facts_of(type).widened; }
+
+std::int64_t bytes_of(Type type) { return facts_of(type).bytes; }
+
+bool is_floating(Type type) { return widened(type) == Type::f32 || type == Type::f64; }
+
+bool is_costly(Opcode opcode) { return opcode >= Opcode::exp && opcode <= Opcode::sigmoid; }
+
+bool is_reduction(Opcode opcode) { return opcode == Opcode::row_sum || opcode == Opcode::row_max; }
+
+bool reduces_rows(std::span<const Instruction> body) {
+  return std::ranges::any_of(body, is_reduction, &Instruction::opcode);
+}
+
+bool is_well_typed(std::span<const Instruction> body) {
+  return std::ranges::all_of(body, [&](const Instruction& instruction) {
+    std::vector<Type> types;
+    for (const int argument : arguments_of(instruction)) {
+      types.push_back(body[static_cast<size_t>(argument)].type);
+    }
+    types.push_back(instruction.type);
+    return fits(signature_of(instruction.opcode), types);
+  });
 }
 
 std::vector<int> arguments_of(const Instruction& instruction) {
@@ -127,16 +189,15 @@ void verify(const Loop& loop) {
     fail<ArgumentError>("load_kernels: a loop has depth ", loop.depth,
                         ". For a single element, use depth 1 and size 1.");
   }
+  if (loop.row_depth < 1 || loop.row_depth > (reduces_rows(loop.body) ? loop.depth : 1)) {
+    fail<ArgumentError>("load_kernels: a loop of depth ", loop.depth, " has rows of depth ",
+                        loop.row_depth, ". Use 1, or up to its own depth if it reduces them.");
+  }
   for (size_t position = 0; position < loop.body.size(); ++position) {
     verify_source(loop, position);
     verify_arguments(loop, position);
   }
-  for (const int output : loop.outputs) {
-    if (!is_index(output, loop.body.size())) {
-      fail<ArgumentError>("load_kernels: an output is instruction ", output, ", but the loop has ",
-                          counted(loop.body.size(), "instruction"), ".");
-    }
-  }
+  for (const Output& output : loop.outputs) verify_output(loop, output);
 }
 
 }  // namespace headrace::codegen

@@ -3,6 +3,8 @@
 
 #include <array>
 #include <cstddef>
+#include <cstdint>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -25,6 +27,19 @@ constexpr bool lists_every_opcode(const std::array<Entry, kOpcodeCount>& table) 
 /// The enumerator's spelling.
 std::string_view name_of(Opcode opcode);
 std::string_view name_of(Type type);
+
+/// The type that holds a narrow type's values exactly. Any other type is its own.
+Type widened(Type type);
+std::int64_t bytes_of(Type type);
+bool is_floating(Type type);
+
+/// Whether it is a function that costs much more than a load.
+bool is_costly(Opcode opcode);
+bool is_reduction(Opcode opcode);
+bool reduces_rows(std::span<const Instruction> body);
+
+/// Whether the types of each instruction's arguments and result suit its opcode.
+bool is_well_typed(std::span<const Instruction> body);
 
 /// The instructions whose values this one reads, in order.
 std::vector<int> arguments_of(const Instruction& instruction);

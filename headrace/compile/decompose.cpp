@@ -1,6 +1,9 @@
 #include "headrace/compile/decompose.h"
 
+#include <array>
 #include <utility>
+
+#include "headrace/compile/formulas.h"
 
 namespace headrace::compile {
 namespace {
@@ -35,11 +38,58 @@ bool split_bias(graph::Graph& graph, const Node& node) {
   return true;
 }
 
+// The input's gradient is made of sums over each group, and the others of sums over each channel.
+bool split_group_norm_gradients(graph::Graph& graph, const Node& node) {
+  if (node.name() != "aten::native_group_norm_backward" || node.results[0] == graph::kBlank ||
+      node.outputs().size() == 1) {
+    return false;
+  }
+  std::array parts{node, node};
+  parts[0].results = {node.results[0], graph::kBlank, graph::kBlank};
+  parts[1].results[0] = graph::kBlank;
+  for (Node& part : parts) {
+    c10::List<bool> wanted;
+    for (const graph::ValueId result : part.results) wanted.push_back(result != graph::kBlank);
+    part.arguments.back().constant = wanted;
+  }
+  if (!formula_of(graph, parts[0]) || !formula_of(graph, parts[1])) return false;
+  for (Node& part : parts) graph.add_node(std::move(part));
+  return true;
+}
+
+// Only the draw is left to ATen. On the CPU its own dropout makes the same one.
+bool split_dropout(graph::Graph& graph, const Node& node) {
+  if (node.name() != "aten::native_dropout" || node.outputs().size() != 2) return false;
+  const graph::ValueId mask = node.results[1];
+  const graph::TensorType type = graph.type(node.results[0]);
+  const double kept = 1 - node.arguments[1].constant.toDouble();
+  if (!type.device.is_cpu() || !c10::isFloatingType(type.dtype) || kept == 0 ||
+      !node.arguments[2].constant.toOptional<bool>().value_or(true)) {
+    return false;
+  }
+  const Argument target{
+      .constant = graph::placeholder(), .refs = {{.type = graph.type(mask)}}, .updates = {mask}};
+  Node draw = replacing(node, graph::find_operator("aten::bernoulli_", "float"),
+                        {target, {.constant = kept}, {}}, graph::kBlank);
+  draw.random = node.random;
+  graph.add_node(std::move(draw));
+  const graph::ValueId masked = graph.add_value(type);
+  graph.add_node(replacing(node, graph::find_operator("aten::mul", "Tensor"),
+                           {node.arguments[0], Argument::of(graph.ref(mask))}, masked));
+  graph.add_node(replacing(node, graph::find_operator("aten::mul", "Scalar"),
+                           {Argument::of(graph.ref(masked)), {.constant = 1 / kept}},
+                           node.results[0]));
+  return true;
+}
+
 }  // namespace
 
 void decompose(graph::Graph& graph) {
   graph.rebuild([&](Node node) {
-    if (!split_bias(graph, node)) graph.add_node(std::move(node));
+    for (const auto split : {split_bias, split_group_norm_gradients, split_dropout}) {
+      if (split(graph, node)) return;
+    }
+    graph.add_node(std::move(node));
   });
 }
 

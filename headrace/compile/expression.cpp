@@ -1,22 +1,24 @@
 #include "headrace/compile/expression.h"
 
+#include <utility>
+
 namespace headrace::compile {
 
 using codegen::Opcode;
 using codegen::Type;
 
-Expression::Expression(Pointwise& code, codegen::Instruction instruction)
+Expression::Expression(Formula& code, codegen::Instruction instruction)
     : code_(&code), index_(static_cast<int>(code.body.size())) {
   code.body.push_back(instruction);
 }
 
-Expression Expression::load(Pointwise& code, const graph::Ref& ref, Type type) {
-  code.inputs.push_back(ref);
+Expression Expression::load(Formula& code, Walk walk, Type type) {
+  code.inputs.push_back(std::move(walk));
   return {code,
           {.opcode = Opcode::load, .type = type, .a = static_cast<int>(code.inputs.size()) - 1}};
 }
 
-Expression Expression::scalar(Pointwise& code, double value, Type type) {
+Expression Expression::scalar(Formula& code, double value, Type type) {
   code.scalars.push_back(value);
   return {code,
           {.opcode = Opcode::scalar, .type = type, .a = static_cast<int>(code.scalars.size()) - 1}};
@@ -48,6 +50,12 @@ Expression Expression::select(Expression if_true, Expression if_false) const {
            .a = index_,
            .b = if_true.index_,
            .c = if_false.index_}};
+}
+
+Expression Expression::row_mean() const {
+  int64_t count = 1;
+  for (size_t d = 0; d < code_->sizes.size(); ++d) count *= code_->reduced[d] ? code_->sizes[d] : 1;
+  return row_sum() / number(static_cast<double>(count));
 }
 
 }  // namespace headrace::compile

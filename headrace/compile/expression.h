@@ -1,6 +1,7 @@
-// A small language in which the table of pointwise operators says what each one computes.
+// A small language in which the tables of operators say what each one computes.
 #pragma once
 
+#include <bitset>
 #include <vector>
 
 #include "headrace/codegen/loop.h"
@@ -8,22 +9,53 @@
 
 namespace headrace::compile {
 
-/// One operator as straight-line code.
-struct Pointwise {
-  graph::Ref output;  // dense, and all of its value
-  std::vector<graph::Ref> inputs;
-  std::vector<double> scalars;
-  std::vector<codegen::Instruction> body;
-  int result = 0;  // in the body
+/// A set of a formula's dimensions. Operators with more are left to ATen.
+using Dims = std::bitset<32>;
+
+/// In place of a value: the int64 numbers 0, 1, 2...
+inline constexpr graph::ValueId kPositions = -2;
+
+/// An index map: where a buffer is read or written at each point of a space, in elements.
+struct Walk {
+  graph::ValueId value = graph::kBlank;
+  int64_t offset = 0;
+  c10::DimVector strides;
+
+  bool operator==(const Walk&) const = default;
 };
 
-/// The result of one of a `Pointwise`'s instructions. Operations on it append more.
+/// One operator as straight-line code, run at each point of a space.
+struct Formula {
+  struct Result {
+    Walk walk;  // reaches all of a dense value; its stride is 0 where the result does not vary
+    std::vector<int> pieces;  // the instruction that gives it, between each two `bounds`
+    /// The instruction gives terms, which are summed wherever the stride is 0 and then divided.
+    bool sums_columns = false;
+    double divisor = 1;
+  };
+
+  c10::DimVector sizes;
+  c10::DimVector order;   // dense strides that visit the space in the order of its memory
+  Dims reduced;           // those that make a row, if the body reduces any
+  int64_t joined = 0;     // the dimension along which a result is made of pieces
+  c10::DimVector bounds;  // where each piece but the last ends
+  std::vector<Walk> inputs;
+  std::vector<double> scalars;
+  std::vector<codegen::Instruction> body;
+  std::vector<Result> results;
+  /// False if ATen's kernel is as good as one that holds nothing but this operator.
+  bool wins_alone = true;
+
+  [[nodiscard]] int64_t points() const { return c10::multiply_integers(sizes); }
+};
+
+/// The result of one of a `Formula`'s instructions. Operations on it append more.
 class Expression {
  public:
-  Expression(Pointwise& code, codegen::Instruction instruction);
+  Expression(Formula& code, codegen::Instruction instruction);
 
-  static Expression load(Pointwise& code, const graph::Ref& ref, codegen::Type type);
-  static Expression scalar(Pointwise& code, double value, codegen::Type type);
+  static Expression load(Formula& code, Walk walk, codegen::Type type);
+  static Expression scalar(Formula& code, double value, codegen::Type type);
 
   [[nodiscard]] codegen::Type type() const { return code_->body[index_].type; }
   [[nodiscard]] int index() const { return index_; }
@@ -34,9 +66,12 @@ class Expression {
   [[nodiscard]] Expression apply(codegen::Opcode opcode, Expression other) const;
   /// Of a boolean.
   [[nodiscard]] Expression select(Expression if_true, Expression if_false) const;
+  [[nodiscard]] Expression row_sum() const { return apply(codegen::Opcode::row_sum); }
+  [[nodiscard]] Expression row_max() const { return apply(codegen::Opcode::row_max); }
+  [[nodiscard]] Expression row_mean() const;
 
  private:
-  Pointwise* code_;
+  Formula* code_;
   int index_;
 };
 

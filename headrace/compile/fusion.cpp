@@ -1,87 +1,176 @@
 #include "headrace/compile/fusion.h"
 
 #include <algorithm>
+#include <functional>
 #include <iterator>
+#include <ranges>
 #include <set>
 #include <unordered_map>
 #include <utility>
 
-#include "headrace/compile/pointwise.h"
+#include "headrace/compile/formulas.h"
 
 namespace headrace::compile {
 namespace {
 
-// Beyond this a kernel takes long to build and spills its registers.
-constexpr size_t kMostFusedNodes = 32;
+// These bound the work per node.
+constexpr size_t kMostFusedNodes = 64;
+constexpr size_t kMostSiblings = 4;
+// Groups further apart would keep their values alive for too long if they were to meet.
+constexpr size_t kSiblingDistance = 128;
 
-// Each node starts a group, and takes in the groups that feed it element by element. A group runs
-// where its last node stood, so it closes once any other reads from it: then none can form a cycle.
+// Each node starts as a group, in a slot of its own. Two groups merge if one can move to the
+// other's slot without passing a group that it feeds or reads, so no cycle can form, and if they
+// make one kernel. Producers merge with their readers first, and then groups that read the same
+// tensor.
 class Fuser {
  public:
-  explicit Fuser(const graph::Graph& graph) : graph_(graph) {}
-
-  void add(graph::NodeId id) {
-    const graph::Node& node = graph_.nodes[id];
-    Group group{.nodes = {id}};
-    std::set<size_t> feeders;
-    for (const graph::ValueId input : node.inputs()) {
-      if (const auto found = open_.find(input); found != open_.end()) feeders.insert(found->second);
-    }
-    if (std::optional<Pointwise> code = lower_pointwise(graph_, node)) {
-      group.nest.emplace(*code);
-      group.code.push_back(std::move(*code));
-    }
-    for (const size_t feeder : feeders) {
-      for (const Pointwise& code : groups_[feeder].code) open_.erase(code.output.value);
-      if (group.nest) absorb(groups_[feeder], group);
-    }
-    for (const Pointwise& code : group.code) open_[code.output.value] = groups_.size();
-    groups_.push_back(std::move(group));
+  Fuser(const graph::Graph& graph, std::span<const graph::NodeId> nodes,
+        c10::function_ref<int(graph::ValueId)> count_reads)
+      : graph_(graph), count_reads_(count_reads), slots_(nodes.size()) {
+    members_.reserve(nodes.size());
+    for (const graph::NodeId id : nodes) add(id);
   }
 
-  std::vector<Group> finish() && {
-    std::erase_if(groups_, [](const Group& group) { return group.nodes.empty(); });
-    return std::move(groups_);
+  std::vector<Group> run() && {
+    for (size_t member = 0; member < members_.size(); ++member) merge_producers(member);
+    for (size_t member = 0; member < members_.size(); ++member) merge_siblings(member);
+    std::vector<Group> groups;
+    for (Slot& slot : slots_) {
+      if (slot.members.empty()) continue;
+      Group& group = groups.emplace_back();
+      for (const size_t member : slot.members) group.nodes.push_back(members_[member].id);
+      group.plan = slot.plan ? std::move(slot.plan) : plan(slot.members);
+    }
+    return groups;
   }
 
  private:
-  static bool feeds_in_step(const Group& feeder, const Pointwise& reader) {
-    return std::ranges::all_of(reader.inputs, [&](const graph::Ref& input) {
-      return std::ranges::all_of(feeder.code, [&](const Pointwise& writer) {
-        return writer.output.value != input.value ||
-               (writer.output.type.dtype == input.type.dtype &&
-                reads_in_step(input.type, reader.output.type));
+  struct Member {
+    graph::NodeId id;
+    std::optional<Formula> formula;
+    std::vector<graph::ValueId> inputs;
+    size_t slot;
+    std::vector<size_t> producers;
+    std::vector<size_t> readers;
+  };
+
+  struct Slot {
+    std::vector<size_t> members;     // in order
+    std::optional<KernelPlan> plan;  // once there are several
+  };
+
+  void add(graph::NodeId id) {
+    const graph::Node& node = graph_.nodes[id];
+    const size_t index = members_.size();
+    Member& member = members_.emplace_back(id, formula_of(graph_, node), node.inputs(), index);
+    for (const graph::ValueId input : member.inputs) {
+      const auto found = made_by_.find(input);
+      if (found == made_by_.end()) continue;
+      member.producers.push_back(found->second);
+      members_[found->second].readers.push_back(index);
+    }
+    for (const graph::ValueId output : node.outputs()) made_by_[output] = index;
+    slots_[index].members = {index};
+  }
+
+  // One merger can make way for another, so each is followed by a new look at the whole group's.
+  void merge_producers(size_t member) {
+    while (members_[member].formula) {
+      std::set<size_t, std::greater<>> feeders;
+      for (const size_t each : slots_[members_[member].slot].members) {
+        for (const size_t producer : members_[each].producers)
+          feeders.insert(members_[producer].slot);
+      }
+      if (std::ranges::none_of(feeders,
+                               [&](size_t slot) { return merge(slot, members_[member].slot); }))
+        return;
+    }
+  }
+
+  void merge_siblings(size_t member) {
+    const std::optional<Formula>& formula = members_[member].formula;
+    if (!formula) return;
+    for (const Walk& input : formula->inputs) {
+      if (input.value == kPositions || 2 * graph_.type(input.value).numel() <= formula->points())
+        continue;
+      std::vector<size_t>& earlier = siblings_[input.value];
+      for (const size_t sibling : earlier | std::views::reverse | std::views::take(kMostSiblings)) {
+        if (member - sibling <= kSiblingDistance &&
+            merge(members_[sibling].slot, members_[member].slot)) {
+          merge_producers(member);
+        }
+      }
+      if (earlier.empty() || earlier.back() != member) earlier.push_back(member);
+    }
+  }
+
+  // Whether a member in `slot` has one of its `links` strictly between two slots.
+  [[nodiscard]] bool is_tied(size_t slot, std::vector<size_t> Member::* links, size_t early,
+                             size_t late) const {
+    return std::ranges::any_of(slots_[slot].members, [&](size_t member) {
+      return std::ranges::any_of(members_[member].*links, [&](size_t other) {
+        return members_[other].slot > early && members_[other].slot < late;
       });
     });
   }
 
-  static void absorb(Group& feeder, Group& group) {
-    std::optional<LoopNest> nest = feeder.nest->joined(*group.nest);
-    if (!nest || feeder.nodes.size() + group.nodes.size() > kMostFusedNodes ||
-        !feeds_in_step(feeder, group.code.back())) {
-      return;
+  bool merge(size_t one, size_t other) {
+    const auto [early, late] = std::minmax(one, other);
+    const auto is_fusible = [&](size_t slot) {
+      return members_[slots_[slot].members[0]].formula.has_value();
+    };
+    if (early == late || !is_fusible(early) || !is_fusible(late) ||
+        slots_[early].members.size() + slots_[late].members.size() > kMostFusedNodes) {
+      return false;
     }
-    std::ranges::move(group.nodes, std::back_inserter(feeder.nodes));
-    std::ranges::move(group.code, std::back_inserter(feeder.code));
-    group = std::exchange(feeder, {});
-    group.nest = std::move(nest);
+    const bool can_sink = !is_tied(early, &Member::readers, early, late);
+    if (!can_sink && is_tied(late, &Member::producers, early, late)) return false;
+    Slot merged;
+    std::ranges::merge(slots_[early].members, slots_[late].members,
+                       std::back_inserter(merged.members));
+    merged.plan = plan(merged.members);
+    if (!merged.plan) return false;
+    const size_t slot = can_sink ? late : early;
+    for (const size_t member : merged.members) members_[member].slot = slot;
+    slots_[early] = slots_[late] = {};
+    slots_[slot] = std::move(merged);
+    return true;
+  }
+
+  [[nodiscard]] std::optional<KernelPlan> plan(const std::vector<size_t>& group) const {
+    std::vector<const Formula*> formulas;
+    std::unordered_map<graph::ValueId, int> inside;
+    for (const size_t index : group) {
+      const Member& member = members_[index];
+      if (!member.formula) return std::nullopt;
+      formulas.push_back(&*member.formula);
+      for (const graph::ValueId input : member.inputs) ++inside[input];
+    }
+    return plan_kernel(graph_, formulas,
+                       [&](graph::ValueId value) { return count_reads_(value) > inside[value]; });
   }
 
   const graph::Graph& graph_;
-  std::vector<Group> groups_;
-  std::unordered_map<graph::ValueId, size_t> open_;  // the values of groups that can still grow
+  c10::function_ref<int(graph::ValueId)> count_reads_;
+  std::vector<Member> members_;
+  std::vector<Slot> slots_;
+  std::unordered_map<graph::ValueId, size_t> made_by_;
+  std::unordered_map<graph::ValueId, std::vector<size_t>> siblings_;  // the members that read it
 };
 
 }  // namespace
 
-bool fuses_cheaply(const graph::Graph& graph, const graph::Node& node) {
-  return lower_pointwise(graph, node).has_value();
+std::vector<Group> fuse(const graph::Graph& graph, std::span<const graph::NodeId> nodes,
+                        c10::function_ref<int(graph::ValueId)> count_reads) {
+  return Fuser(graph, nodes, count_reads).run();
 }
 
-std::vector<Group> fuse(const graph::Graph& graph, std::span<const graph::NodeId> nodes) {
-  Fuser fuser(graph);
-  for (const graph::NodeId id : nodes) fuser.add(id);
-  return std::move(fuser).finish();
+// A sum's rounding depends on the loops that it shares.
+bool fuses_cheaply(const graph::Graph& graph, const graph::Node& node) {
+  const std::optional<Formula> formula = formula_of(graph, node);
+  return formula && formula->reduced.none() &&
+         std::ranges::none_of(formula->results, &Formula::Result::sums_columns);
 }
 
 }  // namespace headrace::compile

@@ -1,26 +1,27 @@
-// Groups pointwise operators into kernels, in one pass over the nodes.
+// Groups operators into kernels, in time about linear in their number.
 #pragma once
 
 #include <optional>
 #include <span>
 #include <vector>
 
-#include "headrace/compile/expression.h"
-#include "headrace/compile/loop_nest.h"
+#include "headrace/compile/kernel_plan.h"
 
 namespace headrace::compile {
 
-/// A node for ATen, or pointwise nodes that run as one loop nest.
+/// A node for ATen, or nodes that run as one kernel.
 struct Group {
   std::vector<graph::NodeId> nodes;
-  std::vector<Pointwise> code;  // one per node, or none
-  std::optional<LoopNest> nest;
+  std::optional<KernelPlan> plan;
 };
 
-/// Whether the node can join its readers' kernel, so that computing it again costs little.
-bool fuses_cheaply(const graph::Graph& graph, const graph::Node& node);
+/// The groups come in an order in which they can run. `count_reads` says how often a value is read
+/// in all, by these nodes and by anything else.
+std::vector<Group> fuse(const graph::Graph& graph, std::span<const graph::NodeId> nodes,
+                        c10::function_ref<int(graph::ValueId)> count_reads);
 
-/// The groups come in an order in which they can run.
-std::vector<Group> fuse(const graph::Graph& graph, std::span<const graph::NodeId> nodes);
+/// Whether computing the node again, inside the kernel that reads it, costs next to nothing and
+/// gives the same bits.
+bool fuses_cheaply(const graph::Graph& graph, const graph::Node& node);
 
 }  // namespace headrace::compile

@@ -1,119 +1,150 @@
 #include "headrace/compile/kernel_step.h"
 
-#include <ATen/Parallel.h>
+#include <ATen/OpMathType.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/sum.h>
 
 #include <algorithm>
+#include <cstring>
 #include <utility>
+
+#include "headrace/codegen/kernels.h"
+#include "headrace/codegen/opcodes.h"
+#include "headrace/dispatch/interceptor.h"
 
 namespace headrace::compile {
 namespace {
 
-// Fewer elements than this are not worth another thread.
-constexpr int64_t kKernelGrain = 32768;
+using graph::TensorType;
+using graph::ValueId;
 
-codegen::Access access_of(int64_t stride) {
-  if (stride == 0) return codegen::Access::broadcast;
-  return stride == 1 ? codegen::Access::contiguous : codegen::Access::strided;
+int64_t last_element(const Walk& walk, const Launch& launch) {
+  int64_t last = walk.offset;
+  for (size_t d = 0; d < launch.sizes.size(); ++d) last += (launch.sizes[d] - 1) * walk.strides[d];
+  return last;
+}
+
+size_t index_in(const std::vector<ValueId>& values, ValueId value) {
+  return std::ranges::find(values, value) - values.begin();
 }
 
 }  // namespace
 
-KernelStep::KernelStep(const graph::Graph& graph, const Group& group,
-                       c10::function_ref<bool(graph::ValueId)> is_needed)
-    : graph_(graph), nodes_(group.nodes), sizes_(group.nest->sizes()) {
-  loop_.depth = static_cast<int>(sizes_.size());
-  for (const Pointwise& code : group.code) {
-    const int result = append(code, *group.nest);
-    computed_[code.output.value] = result;
-    if (!is_needed(code.output.value)) continue;
-    writes.push_back(code.output.value);
-    loop_.outputs.push_back(result);
+KernelStep::KernelStep(const graph::Graph& graph, std::vector<graph::NodeId> nodes, KernelPlan plan)
+    : graph_(graph), nodes_(std::move(nodes)), plan_(std::move(plan)) {
+  for (const KernelPlan::Stored& stored : plan_.stored) writes.push_back(stored.value);
+  int64_t positions = 0;
+  for (const Launch& launch : plan_.launches) {
+    for (const Walk& input : std::span(launch.operands).first(launch.loop.inputs.size())) {
+      if (input.value == kPositions) {
+        positions = std::max(positions, last_element(input, launch) + 1);
+      } else if (index_in(reads, input.value) == reads.size()) {
+        reads.push_back(input.value);
+      }
+    }
+  }
+  if (positions > 0) {
+    const dispatch::Bypass bypass;
+    positions_ = at::arange(positions, at::dtype(c10::kLong).device(graph.type(writes[0]).device));
+  }
+  for (const ValueId output : writes) {
+    std::ranges::copy_if(reads, std::back_inserter(donors_.emplace_back()),
+                         [&](ValueId input) { return may_overwrite(input, output); });
   }
 }
 
-int KernelStep::load(Input input) {
-  const auto known = std::ranges::find(inputs_, input);
-  if (known != inputs_.end()) return loads_[known - inputs_.begin()];
-  loads_.push_back(static_cast<int>(loop_.body.size()));
-  loop_.body.push_back(
-      {.opcode = codegen::Opcode::load, .type = input.type, .a = static_cast<int>(inputs_.size())});
-  loop_.inputs.push_back({.type = input.type, .access = access_of(input.strides.back())});
-  strides_.insert(strides_.end(), input.strides.begin(), input.strides.end());
-  reads.push_back(input.value);
-  inputs_.push_back(std::move(input));
-  return loads_.back();
-}
-
-int KernelStep::append(const Pointwise& code, const LoopNest& nest) {
-  std::vector<int> placed;
-  for (codegen::Instruction instruction : code.body) {
-    if (instruction.opcode == codegen::Opcode::load) {
-      const graph::Ref& ref = code.inputs[instruction.a];
-      if (const auto found = computed_.find(ref.value); found != computed_.end()) {
-        placed.push_back(found->second);
-        continue;
-      }
-      if (reads_in_step(ref.type, code.output.type) &&
-          ref.type.dtype == graph_.type(ref.value).dtype) {
-        read_in_step_.push_back(ref.value);
-      }
-      placed.push_back(load({.value = ref.value,
-                             .byte_offset = ref.type.offset * ref.type.item_bytes(),
-                             .type = instruction.type,
-                             .strides = nest.strides(ref.type, code.output.type)}));
-      continue;
-    }
-    if (instruction.opcode == codegen::Opcode::scalar) {
-      scalars_.push_back(code.scalars[instruction.a]);
-      instruction.a = static_cast<int>(scalars_.size()) - 1;
-    } else {
-      for (int* operand : {&instruction.a, &instruction.b, &instruction.c}) {
-        if (*operand >= 0) *operand = placed[*operand];
-      }
-    }
-    placed.push_back(static_cast<int>(loop_.body.size()));
-    loop_.body.push_back(instruction);
+void KernelStep::link(std::span<KernelStep* const> steps) {
+  std::vector<codegen::Loop> loops;
+  for (const KernelStep* step : steps) {
+    for (const Launch& launch : step->plan_.launches) loops.push_back(launch.loop);
   }
-  return placed[code.result];
+  if (loops.empty()) return;
+  const std::vector<codegen::KernelFunction> functions = codegen::load_kernels(loops);
+  auto function = functions.begin();
+  for (KernelStep* step : steps) {
+    for (const Launch& launch : step->plan_.launches) {
+      step->launches_.emplace_back(launch, step->plan_.terms, *function++);
+    }
+  }
 }
 
-bool KernelStep::beats_aten() const {
-  return nodes_.size() > 1 || std::ranges::none_of(loop_.inputs, [](const codegen::Operand& input) {
-           return input.access == codegen::Access::strided;
-         });
+// If each read of an element comes at the moment when the output's is written.
+bool KernelStep::may_overwrite(ValueId input, ValueId output) const {
+  const TensorType& old = graph_.type(input);
+  const TensorType& type = graph_.type(output);
+  if (old.dtype != type.dtype || old.extent_bytes() != type.extent_bytes()) return false;
+  return std::ranges::all_of(plan_.launches, [&](const Launch& launch) {
+    for (size_t i = 0; i < launch.loop.inputs.size(); ++i) {
+      Walk walk = launch.operands[i];
+      if (std::exchange(walk.value, output) != input) continue;
+      if (std::ranges::count(walk.strides, 0) > 0 ||
+          std::ranges::count(launch.operands, walk) == 0 ||
+          codegen::bytes_of(launch.loop.inputs[i].type) != type.item_bytes()) {
+        return false;
+      }
+    }
+    return true;
+  });
 }
 
+// For a column sum, zeros to gather each block of its terms in.
 at::Tensor KernelStep::make_output(Machine& machine, size_t index) const {
-  const graph::TensorType& type = graph_.type(writes[index]);
-  for (const graph::ValueId value : read_in_step_) {
-    const graph::TensorType& old = graph_.type(value);
-    if (old.dtype == type.dtype && old.extent_bytes() == type.extent_bytes() &&
-        machine.get(value).defined() && machine.can_reuse(value)) {
+  const TensorType& type = graph_.type(writes[index]);
+  if (plan_.stored[index].sums_columns) {
+    at::Tensor partial = machine.context().pool->allocate(
+        TensorType::contiguous({codegen::count_blocks(plan_.terms), type.numel()},
+                               at::toOpMathType(type.dtype), type.device));
+    std::memset(partial.mutable_data_ptr(), 0, partial.nbytes());
+    return partial;
+  }
+  for (const ValueId value : donors_[index]) {
+    if (machine.get(value).defined() && machine.can_reuse(value)) {
       return graph::read_as(machine.take(value), type);
     }
   }
   return machine.context().pool->allocate(type);
 }
 
-void KernelStep::run(Machine& machine) const {
-  c10::SmallVector<void*, 16> data;
-  for (const Input& input : inputs_) {
-    const auto* first = static_cast<const char*>(machine.get(input.value).const_data_ptr());
-    data.push_back(const_cast<char*>(first + input.byte_offset));
+at::Tensor KernelStep::finish_sum(Machine& machine, size_t index, const at::Tensor& partial) const {
+  const TensorType& type = graph_.type(writes[index]);
+  BufferPool& pool = *machine.context().pool;
+  at::Tensor sum = partial;
+  if (partial.size(0) > 1) {
+    sum = pool.allocate(TensorType::contiguous({type.numel()}, partial.scalar_type(), type.device));
+    at::sum_out(sum, partial, 0);
   }
+  if (plan_.stored[index].divisor != 1) sum.div_(plan_.stored[index].divisor);
+  TensorType wide = type;
+  wide.dtype = sum.scalar_type();
+  sum = graph::read_as(sum, wide);
+  return wide == type ? sum : pool.allocate(type).copy_(sum);
+}
+
+void KernelStep::run(Machine& machine) const {
+  c10::SmallVector<Buffer, 16> buffers;
+  const auto add = [&](ValueId value, const at::Tensor& tensor, int64_t block_bytes = 0) {
+    buffers.push_back(
+        {value, static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())), block_bytes});
+  };
+  for (const ValueId value : reads) add(value, machine.get(value));
+  if (positions_.defined()) add(kPositions, positions_);
   for (size_t i = 0; i < writes.size(); ++i) {
     at::Tensor output = make_output(machine, i);
-    data.push_back(output.mutable_data_ptr());
+    add(writes[i], output,
+        plan_.stored[i].sums_columns ? output.size(1) * output.element_size() : 0);
     machine.set(writes[i], std::move(output));
   }
-  at::parallel_for(
-      0, c10::multiply_integers(sizes_), kKernelGrain, [&](int64_t begin, int64_t end) {
-        function_(data.data(), sizes_.data(), strides_.data(), scalars_.data(), begin, end);
-      });
+  for (const HostLaunch& launch : launches_) launch.run(buffers, *machine.context().pool);
+  for (size_t i = 0; i < writes.size(); ++i) {
+    if (plan_.stored[i].sums_columns)
+      machine.set(writes[i], finish_sum(machine, i, machine.take(writes[i])));
+  }
 }
 
 std::string KernelStep::text(const graph::Printer& print) const {
-  std::string text = concat(print.values(writes), " = kernel [", join(sizes_), "] {");
+  std::string text = concat(print.values(writes), " = kernel");
+  for (const Launch& launch : plan_.launches) text += concat(" [", join(launch.sizes), "]");
+  text += " {";
   for (const graph::NodeId id : nodes_) text += "\n    " + print.node(graph_.nodes[id]);
   return text + "\n  }";
 }

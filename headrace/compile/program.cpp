@@ -49,7 +49,10 @@ class Lowering {
     if (kernels_ == nullptr) {
       for (const NodeId id : section.nodes) add_call(graph_.nodes[id]);
     } else {
-      for (const Group& group : fuse(graph_, section.nodes)) add_group(group);
+      const auto count = [&](ValueId value) {
+        return reads_.contains(value) ? reads_.at(value) : 0;
+      };
+      for (Group& group : fuse(graph_, section.nodes, count)) add_group(std::move(group));
     }
     for (const auto& [value, term] : terms_) steps_.push_back(make_accumulation(*term));
     return std::move(steps_);
@@ -78,22 +81,15 @@ class Lowering {
     add(make_call(graph_, node));
   }
 
-  void add_group(const Group& group) {
-    if (group.nest) {
-      ReadCounts inside;
-      for (const NodeId id : group.nodes) {
-        for (const ValueId input : graph_.nodes[id].inputs()) ++inside[input];
-      }
-      auto kernel = std::make_unique<KernelStep>(graph_, group, [&](ValueId value) {
-        return !reads_.contains(value) || reads_.at(value) > inside[value];
-      });
-      if (kernel->beats_aten()) {
-        kernels_->push_back(kernel.get());
-        add(std::move(kernel));
-        return;
-      }
+  void add_group(Group group) {
+    if (!group.plan) {
+      add_call(graph_.nodes[group.nodes[0]]);
+      return;
     }
-    add_call(graph_.nodes[group.nodes[0]]);
+    auto kernel =
+        std::make_unique<KernelStep>(graph_, std::move(group.nodes), std::move(*group.plan));
+    kernels_->push_back(kernel.get());
+    add(std::move(kernel));
   }
 
   const graph::Capture& capture_;
@@ -149,12 +145,7 @@ std::vector<Program> Program::compile(const graph::Capture& capture, std::vector
   std::vector<Program> programs;
   programs.reserve(stages.size());
   for (Sections& sections : stages) programs.push_back({capture, std::move(sections), wanted});
-  if (kernels.empty()) return programs;
-  std::vector<codegen::Loop> loops;
-  loops.reserve(kernels.size());
-  for (const KernelStep* kernel : kernels) loops.push_back(kernel->loop());
-  const std::vector<codegen::KernelFunction> functions = codegen::load_kernels(loops);
-  for (size_t i = 0; i < kernels.size(); ++i) kernels[i]->link(functions[i]);
+  KernelStep::link(kernels);
   return programs;
 }
 

@@ -68,8 +68,7 @@ Loop exact_opcodes_loop(Type type) {
     for (const Opcode opcode : kArithmetic) append(loop, opcode, type, a, b);
     for (const Opcode opcode : kComparisons) append(loop, opcode, Type::boolean, a, b);
   }
-  loop.outputs.resize(loop.body.size());
-  std::iota(loop.outputs.begin(), loop.outputs.end(), 0);
+  for (size_t i = 0; i < loop.body.size(); ++i) loop.outputs.push_back({static_cast<int>(i)});
   return loop;
 }
 
@@ -90,7 +89,7 @@ TEST(CppEmitter, ExactOpcodesHoldForEveryPairOfAwkwardValues) {
 
 TEST(CppEmitter, ScalarsArriveExactly) {
   Loop loop;
-  for (const Type type : kAllTypes) loop.outputs.push_back(append(loop, Opcode::scalar, type, 1));
+  for (const Type type : kAllTypes) loop.outputs.push_back({append(loop, Opcode::scalar, type, 1)});
   const KernelFunction kernel = build_afresh(std::array{loop})[0];
   for (const double value : kAwkwardValues) {
     const Launch launch{.sizes = {19}, .scalars = {5, value}, .end = 19};
@@ -102,7 +101,7 @@ TEST(CppEmitter, DoesNotContractAMultiplyAndAnAdd) {
   Loop loop;
   const int x = append_input(loop, Type::f32);
   const int square = append(loop, Opcode::mul, Type::f32, x, x);
-  loop.outputs = {append(loop, Opcode::sub, Type::f32, square, x)};
+  loop.outputs = {{append(loop, Opcode::sub, Type::f32, square, x)}};
   const KernelFunction kernel = build_afresh(std::array{loop})[0];
   // Fused, the square would keep its last term, 2^-26.
   EXPECT_EQ(run_unary<float>(kernel, {1 + 0x1p-13F})[0], 0x1p-13F);
@@ -113,7 +112,7 @@ TEST(CppEmitter, CopiesEveryRangeOfEveryTypeAndAccess) {
   Launch launch{.sizes = {2, 19}};
   for (const Type type : kAllTypes) {
     for (const Access access : kAllAccesses)
-      loop.outputs.push_back(append_input(loop, type, access));
+      loop.outputs.push_back({append_input(loop, type, access)});
     launch.strides.insert(launch.strides.end(), {21, 1, 1, 0, 1, 3});
   }
   const KernelFunction kernel = build_afresh(std::array{loop})[0];
@@ -132,7 +131,7 @@ TEST(CppEmitter, OutputsMayOverwriteInputs) {
   Loop swap;
   const int a = append_input(swap, Type::f32);
   const int negated = append(swap, Opcode::neg, Type::f32, a);
-  swap.outputs = {append_input(swap, Type::f32), negated};
+  swap.outputs = {{append_input(swap, Type::f32)}, {negated}};
   std::vector<float> x(37, 1);
   std::vector<float> y(37, 2);
   const std::array<void*, 4> data{x.data(), y.data(), x.data(), y.data()};
@@ -145,7 +144,7 @@ TEST(CppEmitter, OutputsMayOverwriteInputs) {
 
 TEST(CppEmitter, IndexesPast32Bits) {
   Loop loop{.depth = 2};
-  loop.outputs = {append_input(loop, Type::boolean, Access::strided)};
+  loop.outputs = {{append_input(loop, Type::boolean, Access::strided)}};
   const int64_t rows = int64_t{std::numeric_limits<std::int32_t>::max()} + 17;
   const Launch launch{
       .sizes = {rows, 2},
@@ -157,8 +156,9 @@ TEST(CppEmitter, IndexesPast32Bits) {
   const Buffer output(Type::boolean, launch.end);
   transposed.set(launch.offset(0, launch.end - 3), 1);
   const std::array data{transposed.data(), output.data()};
-  build_afresh(std::array{loop})[0](data.data(), launch.sizes.data(), launch.strides.data(),
-                                    nullptr, launch.begin, launch.end);
+  build_afresh(std::array{loop})[0](data.data(), launch.sizes.data(),
+                                    launch.all_strides(loop).data(), nullptr, launch.begin,
+                                    launch.end);
   for (int64_t i = launch.begin; i < launch.end; ++i) {
     EXPECT_EQ(output.get(i), i == launch.end - 3 ? 1 : 0);
   }
@@ -186,7 +186,7 @@ class RandomLoops {
     append(loop, Opcode::scalar, one_of(kAllTypes), 0);
     for (int i = 0; i < 16; ++i) grow(loop);
     const int last = static_cast<int>(loop.body.size()) - 1;
-    loop.outputs = {last, last - 1, last - 2, below(last), below(last)};
+    loop.outputs = {{last}, {last - 1}, {last - 2}, {below(last)}, {below(last)}};
     return loop;
   }
 

@@ -78,6 +78,16 @@ struct Launch {
     return std::reduce(sizes.begin(), sizes.end(), std::int64_t{1}, std::multiplies());
   }
 
+  /// The inputs' and then those of outputs that are dense in iteration order.
+  std::vector<std::int64_t> all_strides(const Loop& loop) const {
+    std::vector<std::int64_t> dense(sizes.size(), 1);
+    for (size_t d = sizes.size() - 1; d > 0; --d) dense[d - 1] = dense[d] * sizes[d];
+    std::vector<std::int64_t> all = strides;
+    for (size_t i = 0; i < loop.outputs.size(); ++i)
+      all.insert(all.end(), dense.begin(), dense.end());
+    return all;
+  }
+
   std::int64_t offset(size_t input, std::int64_t element) const {
     std::int64_t result = 0;
     for (size_t d = sizes.size(); d-- > 0; element /= sizes[d]) {
@@ -185,16 +195,16 @@ inline testing::AssertionResult agrees(const Interpreter& interpreter, const Loo
     add_buffer(loop.inputs[k].type, launch.offset(k, launch.elements() - 1) + 1,
                [&](std::int64_t i) { return fill(k, i); });
   }
-  for (const int output : loop.outputs) {
-    add_buffer(loop.body[static_cast<size_t>(output)].type, launch.elements(),
+  for (const Output& output : loop.outputs) {
+    add_buffer(loop.body[static_cast<size_t>(output.value)].type, launch.elements(),
                [&](std::int64_t) { return kUntouched; });
   }
-  kernel(data.data(), launch.sizes.data(), launch.strides.data(), launch.scalars.data(),
+  kernel(data.data(), launch.sizes.data(), launch.all_strides(loop).data(), launch.scalars.data(),
          launch.begin, launch.end);
   for (std::int64_t i = 0; i < launch.elements(); ++i) {
     const std::vector<double> values = interpreter.run(loop, launch, buffers, i);
     for (size_t k = 0; k < loop.outputs.size(); ++k) {
-      const auto output = static_cast<size_t>(loop.outputs[k]);
+      const auto output = static_cast<size_t>(loop.outputs[k].value);
       const double expected = i >= launch.begin && i < launch.end ? values[output] : kUntouched;
       const double actual = buffers[loop.inputs.size() + k].get(i);
       if (identical(actual, expected)) continue;

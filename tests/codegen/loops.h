@@ -1,6 +1,7 @@
 // Building and running loops in tests.
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstdint>
@@ -29,7 +30,7 @@ inline int append_input(Loop& loop, Type type, Access access = Access::contiguou
 /// One opcode, of one contiguous input.
 inline Loop unary_loop(Opcode opcode, Type type = Type::f32) {
   Loop loop;
-  loop.outputs = {append(loop, opcode, type, append_input(loop, type))};
+  loop.outputs = {{append(loop, opcode, type, append_input(loop, type))}};
   return loop;
 }
 
@@ -45,8 +46,8 @@ std::vector<T> run_unary(KernelFunction kernel, std::vector<T> input) {
   std::vector<T> output(input.size());
   const std::vector<void*> data{input.data(), output.data()};
   const auto size = static_cast<std::int64_t>(input.size());
-  const std::int64_t stride = 1;
-  kernel(data.data(), &size, &stride, nullptr, 0, size);
+  const std::array<std::int64_t, 2> strides{1, 1};
+  kernel(data.data(), &size, strides.data(), nullptr, 0, size);
   return output;
 }
 

@@ -31,7 +31,7 @@ TEST(VerifyLoop, RefusesIndicesOutOfRange) {
   expect_refused(loop_ending_in({Opcode::load, Type::f32, 3}),
                  "input 3, but the loop has 3 inputs");
   expect_refused(loop_ending_in({Opcode::scalar, Type::f32}), "reads scalar -1");
-  expect_refused(Loop{.outputs = {0}}, "instruction 0, but the loop has 0 instructions");
+  expect_refused(Loop{.outputs = {Output{}}}, "instruction 0, but the loop has 0 instructions");
   expect_refused(Loop{.depth = 0}, "use depth 1 and size 1");
 }
 

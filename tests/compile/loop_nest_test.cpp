@@ -1,47 +1,51 @@
-// Which loops pointwise operators need, and when they can share them.
+// How loops are placed in an operator's space, and split or cut to fit it.
 #include "headrace/compile/loop_nest.h"
 
-#include <ATen/ops/empty.h>
 #include <gmock/gmock.h>
 
 namespace headrace::compile {
 namespace {
 
-using graph::TensorType;
 using ::testing::ElementsAre;
 
-TensorType dense(c10::IntArrayRef sizes) { return TensorType::of(at::empty(sizes)); }
-
-LoopNest nest_of(const TensorType& input, const TensorType& output) {
-  return LoopNest({.output = {.type = output}, .inputs = {{.type = input}}});
+std::optional<Placement> locate_flat(LoopNest& nest, c10::IntArrayRef sizes,
+                                     c10::IntArrayRef layout) {
+  return nest.locate(nest.flat(true, true), sizes, layout);
 }
 
-TEST(LoopNest, HasTheFewestLoopsWithFixedStrides) {
-  const TensorType output = dense({2, 3, 4});
-  EXPECT_THAT(nest_of(output, output).sizes(), ElementsAre(24));
-  EXPECT_THAT(nest_of(dense({}), dense({})).sizes(), ElementsAre(1));
-  const LoopNest bias = nest_of(dense({4}), output);
-  EXPECT_THAT(bias.sizes(), ElementsAre(6, 4));
-  EXPECT_THAT(bias.strides(dense({4}), output), ElementsAre(0, 1));
-  EXPECT_THAT(nest_of(dense({3, 1}), output).strides(dense({3, 1}), output), ElementsAre(0, 1, 0));
-}
-
-TEST(LoopNest, FollowsTheOutputsMemoryOrder) {
-  const TensorType transposed = TensorType::of(at::empty({3, 4}).t());
-  const LoopNest nest = nest_of(dense({4, 3}), transposed);
+TEST(LoopNest, FollowsMemoryOrder) {
+  LoopNest nest({.sizes = {4, 1, 3}, .order = {1, 4, 4}});
   EXPECT_THAT(nest.sizes(), ElementsAre(3, 4));
-  EXPECT_THAT(nest.strides(dense({4, 3}), transposed), ElementsAre(1, 3));
-  EXPECT_TRUE(reads_in_step(transposed, transposed));
-  EXPECT_FALSE(reads_in_step(dense({4, 3}), transposed));
+  const Placement placement = locate_flat(nest, {4, 1, 3}, {1, 0, 4}).value();
+  EXPECT_THAT(placement.follow({.strides = {3, 0, 1}}).strides, ElementsAre(1, 3));
 }
 
-TEST(LoopNest, JoinsOnlyWhereEachCountDividesTheNext) {
-  const auto rows = [](int64_t count, int64_t size) {
-    return nest_of(dense({size}), dense({count, size}));
-  };
-  EXPECT_THAT(rows(6, 4).joined(rows(2, 12)).value().sizes(), ElementsAre(2, 3, 4));
-  EXPECT_FALSE(rows(6, 4).joined(rows(4, 6)));
-  EXPECT_FALSE(rows(6, 4).joined(rows(3, 4)));
+TEST(LoopNest, SplitsALoopThatSpansTwoDimensions) {
+  LoopNest nest({.sizes = {2, 12}, .order = {12, 1}});
+  EXPECT_FALSE(locate_flat(nest, {6, 4}, {4, 1}));
+  EXPECT_TRUE(nest.was_refined());
+  EXPECT_THAT(nest.sizes(), ElementsAre(2, 3, 4));
+  EXPECT_THAT(locate_flat(nest, {6, 4}, {4, 1}).value().steps, ElementsAre(3, 1, 1));
+}
+
+TEST(LoopNest, GivesUpOnShapesWithNoLoopsInCommon) {
+  LoopNest nest({.sizes = {6, 4}, .order = {4, 1}});
+  EXPECT_FALSE(locate_flat(nest, {4, 6}, {6, 1}));
+  EXPECT_FALSE(nest.was_refined());
+}
+
+TEST(LoopNest, CutsAtThePiecesOfAConcatenationButNotAcrossASum) {
+  const Formula joined{.sizes = {2, 7}, .order = {7, 1}, .joined = 1, .bounds = {3}};
+  LoopNest nest(joined);
+  EXPECT_FALSE(nest.piece(joined, locate_flat(nest, {2, 7}, {7, 1}).value()));
+  ASSERT_EQ(nest.segments(), 2U);
+  nest.enter(1);
+  EXPECT_THAT(nest.sizes(), ElementsAre(2, 4));
+  EXPECT_EQ(nest.piece(joined, locate_flat(nest, {2, 7}, {7, 1}).value()), 1U);
+
+  LoopNest rows({.sizes = {2, 7}, .order = {7, 1}, .reduced = 0b10});
+  EXPECT_FALSE(rows.piece(joined, locate_flat(rows, {2, 7}, {7, 1}).value()));
+  EXPECT_FALSE(rows.was_refined());
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-"""Generated kernels give what ATen does: values, NaN and gradients."""
+"""What fusion promises beyond single operators: kernel counts, rounding, sums and odd layouts."""
 
 import os
 import subprocess
@@ -8,105 +8,194 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
+from kernel_support import assert_alike, steps_of, together, values_and_gradients
 
 import headrace as hr
 
-OPERATORS = {
-    "unary": lambda a, _b: [
-        f(a)
-        for f in (
-            *(torch.neg, torch.abs, torch.sqrt, torch.rsqrt, torch.reciprocal, torch.erf),
-            *(torch.exp, torch.expm1, torch.log, torch.log1p, torch.sin, torch.cos),
-        )
-    ],
-    "activations": lambda a, _b: [
-        f(a) for f in (torch.tanh, torch.sigmoid, F.relu, F.silu, F.leaky_relu)
-    ],
-    "gelu": lambda a, _b: [
-        F.gelu(a.nan_to_num(0, 9, -9), approximate=kind) for kind in ("none", "tanh")
-    ],
-    "arithmetic": lambda a, b: [a + b, a - b, a * b, a / b, 2 - a, a.add(b, alpha=3), a / 3],
-    "three operands": lambda a, b: [a.addcmul(a, b, value=2), a.addcdiv(a, b, value=0.5)],
-    "powers": lambda a, _b: [a**n for n in (1, 2, 3, 0.5, -0.5, -1)],
-    "limits": lambda a, b: [
-        *(a.maximum(b), a.minimum(b), a.clamp(-1, 1), a.clamp(max=0.5), a.clamp(min=b)),
-        *(a.clamp_min(0), a.clamp_max(0)),
-    ],
-    "comparisons": lambda a, b: [a < b, a <= 0, a > b, a >= 1, a == b, a != 0, a * (b > 0)],
-    "logic": lambda a, b: [(a > 0).logical_not(), (a > 0).logical_and(b > 0), a.logical_or(b)],
-    "selection": lambda a, b: [torch.where(b > 0, a, b), a.masked_fill(b > 0, -torch.inf)],
-    "conversion": lambda a, b: [a.double() * 2, a.float() + 1, a.bool(), (a + 1).copy_(b)],
-    "in place": lambda a, b: [(a * 2).add_(b).mul_(3).relu_()],
-    "across views": lambda a, b: [((a + b).reshape(len(a), -1) * 2).reshape(-1, 1).exp()],
+
+def check(function, *inputs, tolerance=None):
+    whole = together([function], [inputs])
+    ours, eager = (values_and_gradients(f, [inputs])[0] for f in (hr.compile(whole), whole))
+    assert_alike(ours[0], eager[0], "values", tolerance)
+    assert_alike(ours[1], eager[1], "gradients", tolerance)
+
+
+def leaves(*shapes, dtype=torch.float32):
+    return [torch.randn(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+
+
+def steps(function, *inputs):
+    """Of its forward and then its backward pass."""
+    report = hr.compile(function).explain(*inputs)
+    return steps_of(report.forward) + steps_of(report.backward)
+
+
+def rope(x, cos, sin):
+    low, high = x.chunk(2, -1)
+    return x * cos + torch.cat((-high, low), -1) * sin
+
+
+ROWS, WIDE = (70, 40), (40,)
+ONE_KERNEL = {
+    "sin and cos": (lambda a, b: a.sin() + b.cos(), [ROWS, ROWS]),
+    "bias and gelu": (lambda x, b: F.gelu(x + b, approximate="tanh"), [ROWS, WIDE]),
+    "gate": (lambda g, u: F.silu(g) * u, [ROWS, ROWS]),
+    "rms norm": (lambda x, w: F.rms_norm(x, WIDE, w, 1e-6), [ROWS, WIDE]),
+    "layer norm": (lambda x, r, w, b: F.layer_norm(x + r, WIDE, w, b), [ROWS, ROWS, WIDE, WIDE]),
+    "softmax": (lambda x, m: torch.softmax(x * 0.125 + m, -1), [ROWS, WIDE]),
+    "rotation": (rope, [(5, 7, 6, 20), (6, 20), (6, 20)]),
 }
 
 
-class Function(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.forward = function
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("function", "shapes"), ONE_KERNEL.values(), ids=ONE_KERNEL)
+def test_one_kernel_forward_and_one_backward(function, shapes):
+    check(function, *leaves(*shapes))
+    assert steps(function, *leaves(*shapes)) == ["kernel", "kernel"]
 
 
-def run(function, *inputs):
-    return hr.Pipeline(Function(function), ranks=1, microbatches=1, chunk_spec={1: None})(*inputs)
+def test_aten_runs_where_a_kernel_would_lose():
+    (x,) = leaves((16, 24))
+    assert steps(lambda x: x.softmax(0), x) == ["_softmax", "_softmax_backward_data"]
+    assert steps(lambda x: F.batch_norm(x, None, None, training=True), x)[0] == "native_batch_norm"
+    assert steps(lambda x: x.t().contiguous(), x.detach()) == ["clone"]
+    assert steps(lambda x: x.sum(0), x.detach()) == ["sum"]
 
 
-def operands(layout, dtype):
-    a = torch.randn(4, 3, 19, dtype=dtype) * 2
-    a[0, 0, :6] = torch.tensor([0, 1, -1, torch.inf, -torch.inf, torch.nan])
-    return {
-        "dense": (a, a.flip(0)),
-        "row": (a, torch.randn(19, dtype=dtype)),
-        "column": (a, torch.randn(3, 1, dtype=dtype)),
-        "scalar": (a, torch.randn((), dtype=dtype)),
-        "transposed": (a.permute(2, 0, 1), torch.randn(19, 4, 3, dtype=dtype)),
-    }[layout]
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_rounds_after_each_operator(dtype):
+    def twice(a, b):
+        product = a * b + a
+        return [product, product == (a * b + a).float().to(dtype), product - a * b * 1.5 + 0.1]
+
+    check(twice, *(each.detach() for each in leaves(ROWS, ROWS, dtype=dtype)), tolerance=0)
 
 
-@pytest.mark.parametrize(
-    ("layout", "dtype"),
-    [
-        ("dense", torch.float64),
-        *((each, torch.float32) for each in ("dense", "row", "column", "scalar", "transposed")),
-    ],
-)
-@pytest.mark.parametrize("function", OPERATORS.values(), ids=OPERATORS)
-def test_values_and_gradients(function, layout, dtype):
-    inputs = [each.requires_grad_() for each in operands(layout, dtype)]
-    torch.testing.assert_close(run(function, *inputs), function(*inputs), equal_nan=True)
-    # Away from the poles and from NaN, which would hide every other term of a sum.
-    inputs = [(each.detach().nan_to_num(1, 1, 1).abs() + 0.5).requires_grad_() for each in inputs]
-    if function in (OPERATORS["activations"], OPERATORS["gelu"], OPERATORS["limits"]):
-        inputs[0] = (inputs[0].detach() - 2).requires_grad_()
-    results = []
-    for outputs in (run(function, *inputs), function(*inputs)):
-        total = sum((i + 1) * each.sum() for i, each in enumerate(outputs)) + 0 * inputs[0].sum()
-        results.append(torch.autograd.grad(total, inputs, materialize_grads=True))
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
-
-
-def stage_dump(function, inputs, monkeypatch, capfd):
-    monkeypatch.setenv("HEADRACE_DUMP", "graph")
-    run(function, *inputs)
-    return capfd.readouterr().err.partition("== stage 0 ==")[2]
-
-
-@pytest.mark.parametrize("function", OPERATORS.values(), ids=OPERATORS)
-def test_the_operators_run_in_kernels(function, monkeypatch, capfd):
-    text = stage_dump(function, operands("row", torch.float32), monkeypatch, capfd)
-    calls = [line for line in text.splitlines() if line.startswith("  %") and "kernel" not in line]
-    assert "kernel" in text
-    assert [line for line in calls if "nan_to_num" not in line] == []
-
-
-def test_a_chain_with_broadcasting_and_views_is_one_kernel(monkeypatch, capfd):
-    def chain(a, b):
-        return F.gelu((a.sin() + b * a.cos()).view(12, 19)) * 2
-
-    assert (
-        stage_dump(chain, operands("row", torch.float32), monkeypatch, capfd).count("kernel") == 1
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_half_is_read_and_rounded_to(dtype):
+    halves = torch.arange(-(2**15), 2**15).short().view(dtype)
+    bits = halves.float().view(torch.int32)
+    half_step = 2**15 if dtype == torch.bfloat16 else 2**12
+    near = torch.stack([bits + half_step + n for n in (-1, 0, 1)]).view(torch.float32)
+    check(
+        lambda h, x: [h.float() * 1, (x * 1).to(dtype), (x / 2).to(dtype)],
+        halves,
+        near,
+        tolerance=0,
     )
+
+
+def test_a_float64_with_no_dimensions_does_not_promote():
+    scale = torch.tensor(0.1, dtype=torch.float64)
+    inputs = [*leaves(ROWS), *leaves(ROWS, dtype=torch.bfloat16), scale]
+    check(lambda a, b, s: [a * s + s, b * s + s, a * 0 + s == s], *inputs)
+
+
+def test_autocast_feeds_batch_norm():
+    def function(x, w, scale, shift):
+        with torch.autocast("cpu", torch.bfloat16):
+            return F.batch_norm(x @ w, None, None, scale, shift, training=True).relu()
+
+    check(function, *leaves((4, 6, 16), (16, 24), (6,), (6,)), tolerance=3e-2)
+
+
+def test_integers_wrap_and_large_ones_arrive_exactly():
+    x = torch.tensor([2**62 + 1, -(2**63), 2**53 + 1, 5])
+    check(
+        lambda x: [
+            x * 3 + 1,
+            x + (2**53 + 1),
+            x.abs() - 1,
+            x.int() * 70000,
+            x.char() * 100,
+            ~x & 6,
+        ],
+        x,
+    )
+
+
+def test_writes_that_overlap_their_reads():
+    def function(x):
+        y, z, w = x * 2, x * 3, x * 4
+        z[1:] += z[:-1].clone()
+        return [y.add_(y.flip(0)), z, w + w.t(), (x + 1).t() * (x + 1)]
+
+    check(function, *leaves((19, 19)))
+
+
+def test_empty_scalar_and_channels_last_inputs():
+    def function(empty, scalar, image, weight):
+        normed = F.group_norm(image, 2, weight) + F.batch_norm(
+            image, None, None, weight, training=True
+        )
+        return [(empty * 2).softmax(-1), (empty + 1).sum(0), scalar.exp().softmax(0), normed.relu()]
+
+    empty, scalar, image, weight = leaves((0, 5), (), (3, 4, 5, 6), (4,))
+    image = image.detach().contiguous(memory_format=torch.channels_last).requires_grad_()
+    check(function, empty, scalar, image, weight)
+
+
+def test_native_dropout_fuses_all_but_its_draw():
+    def function(x):
+        return torch.native_dropout(x * 2, 0.25, True)
+
+    (x,) = leaves(ROWS)
+    y, mask = hr.compile(function)(x)
+    assert steps(function, x) == ["bernoulli_", "kernel", "kernel"]
+    assert 0.7 < mask.float().mean() < 0.8
+    torch.testing.assert_close(y, x * 2 * mask / 0.75)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * mask / 0.75)
+
+
+def test_long_sums_are_as_accurate_as_eagers_on_any_number_of_threads():
+    def function(wide, tall):
+        return [(wide * 1).sum(1), (tall * 1).sum(0)]
+
+    inputs = [torch.rand(8, 200_003) + 1, torch.rand(100_003, 17) + 1]
+    threads, ours, runs = torch.get_num_threads(), hr.compile(function), []
+    for count in (1, 3, threads):
+        torch.set_num_threads(count)
+        runs.append(ours(*inputs))
+    assert set(steps(function, *inputs)) == {"kernel"}
+    assert_alike(runs[0], runs[1], "threads", 0)
+    exact = function(*(each.double() for each in inputs))
+    for actual, eager, truth in zip(runs[0], function(*inputs), exact, strict=True):
+        assert (actual - truth).norm() <= 2 * (eager - truth).norm()
+
+
+def test_column_sums_wider_than_a_tile():
+    check(
+        lambda x, w, c: rope(x, w, w * 2) + c.softmax(-1),
+        *leaves((35, 1100, 32), (1100, 32), (32,)),
+    )
+    check(
+        lambda x, w: (x * w).softmax(-1), *leaves((35, 1100, 17), (1100, 17), dtype=torch.float64)
+    )
+
+
+def test_batch_sizes_and_identical_layers_share_kernels(monkeypatch, capfd):
+    def layers(x, *weights):
+        for w in weights:
+            x = F.gelu(F.layer_norm(x @ w, (9,)).sin() * 0.75)
+        return x
+
+    monkeypatch.setenv("HEADRACE_DUMP", "kernels")
+    ours, built = hr.compile(layers), []
+    for batch, depth in [(2, 3), (2, 7), (8, 3), (33, 3)]:
+        ours(*leaves((batch, 9), *[(9, 9)] * depth)).sum().backward()
+        built.append(capfd.readouterr().err.count("EXPORT"))
+    assert built[0] > 0
+    assert built[1:] == [0] * 3
+
+
+def test_a_deep_graph_of_diamonds():
+    def diamonds(x):
+        for _ in range(150):
+            x = x * 0.25 + x * 0.75
+        return x
+
+    check(diamonds, torch.randn(ROWS))
+    assert len(steps(diamonds, torch.randn(ROWS))) <= 8
 
 
 def test_with_no_compiler_it_warns_once_and_runs_aten(tmp_path):

@@ -1,0 +1,97 @@
+// What the emitters share: indented lines, names for operands, and patterns for instructions.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "headrace/base/text.h"
+#include "headrace/codegen/opcodes.h"
+
+namespace headrace::codegen {
+
+class SourceWriter {
+ public:
+  template <class... Parts>
+  void line(const Parts&... parts) {
+    text_.append(2 * indent_, ' ').append(concat(parts..., '\n'));
+  }
+
+  template <class... Parts>
+  void open(const Parts&... parts) {
+    line(parts...);
+    ++indent_;
+  }
+
+  void close(std::string_view end = "}") {
+    --indent_;
+    line(end);
+  }
+
+  void reopen(std::string_view between) {
+    close(between);
+    ++indent_;
+  }
+
+  [[nodiscard]] const std::string& text() const { return text_; }
+
+ private:
+  std::string text_;
+  size_t indent_ = 1;
+};
+
+struct NamedOperand {
+  std::string name;
+  int index = 0;  // in the launch's data
+  Type type = Type::f32;
+  Access access = Access::contiguous;
+
+  [[nodiscard]] std::string stride(int depth, int loop) const {
+    return concat("strides[", (index * depth) + loop, "]");
+  }
+
+  /// What the loops [from, to), whose indices are `i0`, `i1`..., add to its address.
+  [[nodiscard]] std::string offset(int depth, int from, int to) const {
+    std::string terms;
+    for (int d = from; d < to; ++d) terms += concat(" + i", d, " * ", stride(depth, d));
+    return terms;
+  }
+};
+
+/// Fills in a pattern, where A, B and C stand for the arguments, N for the number `a`, and V for
+/// the result's type.
+template <class SpellValue>
+std::string spell(std::string_view pattern, const Instruction& instruction,
+                  SpellValue spell_value) {
+  const std::vector<int> arguments = arguments_of(instruction);
+  std::string text;
+  for (const char letter : pattern) {
+    if (letter >= 'A' && letter <= 'C') {
+      text += spell_value(arguments[static_cast<size_t>(letter - 'A')]);
+    } else if (letter == 'N') {
+      text += std::to_string(instruction.a);
+    } else if (letter == 'V') {
+      text += name_of(instruction.type);
+    } else {
+      text += letter;
+    }
+  }
+  return text;
+}
+
+/// The inputs `in0`, `in1`... and then the outputs `out0`, `out1`...
+inline std::vector<NamedOperand> named_operands(const Loop& loop) {
+  std::vector<NamedOperand> operands;
+  const auto add = [&](std::string_view prefix, size_t number, Type type, Access access) {
+    operands.push_back({concat(prefix, number), static_cast<int>(operands.size()), type, access});
+  };
+  for (size_t i = 0; i < loop.inputs.size(); ++i)
+    add("in", i, loop.inputs[i].type, loop.inputs[i].access);
+  for (size_t i = 0; i < loop.outputs.size(); ++i) {
+    const Output& output = loop.outputs[i];
+    add("out", i, loop.body[static_cast<size_t>(output.value)].type, output.access);
+  }
+  return operands;
+}
+
+}  // namespace headrace::codegen
