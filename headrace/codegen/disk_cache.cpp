@@ -12,7 +12,7 @@ namespace headrace::codegen {
 namespace {
 
 std::string library_name(const std::filesystem::path& library) {
-  return digest(read_file(library)) + ".so";
+  return digest(read_file(library)) + library.extension().string();
 }
 
 std::string entry_name(const std::string& key) { return key + ".kernel"; }
@@ -35,7 +35,7 @@ DiskCache::DiskCache(const std::filesystem::path& folder) {
 
 std::optional<std::filesystem::path> DiskCache::find(const std::string& key) const {
   const std::string name = read_file(folder_ / entry_name(key));
-  if (!name.ends_with(".so") || name.find('/') != std::string::npos) return std::nullopt;
+  if (name.empty() || name.find('/') != std::string::npos) return std::nullopt;
   std::filesystem::path library = folder_ / name;
   if (!is_ours_alone(library) || library_name(library) != name) return std::nullopt;
   return library;

@@ -5,6 +5,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "headrace/codegen/cuda_kernels.h"
 #include "headrace/compile/formulas/rules.h"
 
 namespace headrace::compile {
@@ -42,6 +43,10 @@ std::vector<graph::Ref> results_of(const graph::Graph& graph, const graph::Node&
   return results;
 }
 
+bool has_kernels(c10::Device device) {
+  return device.is_cpu() || (device.is_cuda() && codegen::uses_cuda_kernels());
+}
+
 bool suits_kernels(const graph::TensorType& type, c10::Device device) {
   return type.device == device && !type.negative && kernel_type(type.dtype) && type.numel() > 0 &&
          type.sizes.size() < Dims().size();
@@ -74,7 +79,7 @@ std::optional<Formula> formula_of(const graph::Graph& graph, const graph::Node& 
     }
   }
   const auto suits = [&](const graph::Argument& each) { return suits_kernels(each, *device); };
-  if (!device || !device->is_cpu() || !std::ranges::all_of(node.arguments, suits))
+  if (!device || !has_kernels(*device) || !std::ranges::all_of(node.arguments, suits))
     return std::nullopt;
   Operands operands(node, std::move(results));
   const Computed first = rule(operands);

@@ -6,10 +6,12 @@
 
 #include <algorithm>
 #include <cstring>
+#include <unordered_map>
 #include <utility>
 
 #include "headrace/codegen/kernels.h"
 #include "headrace/codegen/opcodes.h"
+#include "headrace/compile/cuda_launch.h"
 #include "headrace/dispatch/interceptor.h"
 
 namespace headrace::compile {
@@ -45,7 +47,7 @@ KernelStep::KernelStep(const graph::Graph& graph, std::vector<graph::NodeId> nod
   }
   if (positions > 0) {
     const dispatch::Bypass bypass;
-    positions_ = at::arange(positions, at::dtype(c10::kLong).device(graph.type(writes[0]).device));
+    positions_ = at::arange(positions, at::dtype(c10::kLong).device(device()));
   }
   for (const ValueId output : writes) {
     std::ranges::copy_if(reads, std::back_inserter(donors_.emplace_back()),
@@ -54,17 +56,30 @@ KernelStep::KernelStep(const graph::Graph& graph, std::vector<graph::NodeId> nod
 }
 
 void KernelStep::link(std::span<KernelStep* const> steps) {
+  std::unordered_map<c10::Device, std::vector<KernelStep*>> by_device;
+  for (KernelStep* step : steps) by_device[step->device()].push_back(step);
+  for (const auto& [device, own] : by_device) link_on(device, own);
+}
+
+void KernelStep::link_on(c10::Device device, std::span<KernelStep* const> steps) {
   std::vector<codegen::Loop> loops;
-  for (const KernelStep* step : steps) {
-    for (const Launch& launch : step->plan_.launches) loops.push_back(launch.loop);
-  }
-  if (loops.empty()) return;
-  const std::vector<codegen::KernelFunction> functions = codegen::load_kernels(loops);
-  auto function = functions.begin();
+  std::vector<KernelStep*> owners;
   for (KernelStep* step : steps) {
-    for (const Launch& launch : step->plan_.launches) {
-      step->launches_.emplace_back(launch, step->plan_.terms, *function++);
+    for (const Launch& launch : step->plan_.launches) loops.push_back(launch.loop);
+    owners.resize(loops.size(), step);
+  }
+  auto owner = owners.begin();
+  if (device.is_cuda()) {
+    for (const codegen::CudaFunction& function :
+         codegen::load_cuda_kernels(loops, device.index())) {
+      (*owner++)->gpu_functions_.push_back(function);
     }
+    return;
+  }
+  for (const codegen::KernelFunction function : codegen::load_kernels(loops)) {
+    KernelStep& step = **owner++;
+    step.launches_.emplace_back(step.plan_.launches[step.launches_.size()], step.plan_.terms,
+                                function);
   }
 }
 
@@ -94,6 +109,7 @@ at::Tensor KernelStep::make_output(Machine& machine, size_t index) const {
     at::Tensor partial = machine.context().pool->allocate(
         TensorType::contiguous({codegen::count_blocks(plan_.terms), type.numel()},
                                at::toOpMathType(type.dtype), type.device));
+    if (!type.device.is_cpu()) return partial.zero_();
     std::memset(partial.mutable_data_ptr(), 0, partial.nbytes());
     return partial;
   }
@@ -135,6 +151,9 @@ void KernelStep::run(Machine& machine) const {
     machine.set(writes[i], std::move(output));
   }
   for (const HostLaunch& launch : launches_) launch.run(buffers, *machine.context().pool);
+  for (size_t i = 0; i < gpu_functions_.size(); ++i) {
+    launch_on_gpu(gpu_functions_[i], plan_.launches[i], plan_.terms, buffers, device().index());
+  }
   for (size_t i = 0; i < writes.size(); ++i) {
     if (plan_.stored[i].sums_columns)
       machine.set(writes[i], finish_sum(machine, i, machine.take(writes[i])));

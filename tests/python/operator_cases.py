@@ -58,7 +58,7 @@ def rotate(a, b):
 def classes(reduction):
     target = torch.tensor([3, -100, 18, 0] * 6)
     return rows(
-        lambda a, _b: F.cross_entropy(a.flatten(0, 1), target, reduction=reduction),
+        lambda a, _b: F.cross_entropy(a.flatten(0, 1), target.to(a.device), reduction=reduction),
         aten=("nll_loss_forward",),
     )
 

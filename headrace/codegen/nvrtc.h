@@ -1,0 +1,17 @@
+// NVIDIA's run-time compiler, as a way from CUDA source to a GPU's machine code. It needs no GPU.
+#pragma once
+
+#include <string>
+
+namespace headrace::codegen {
+
+/// Looks at HEADRACE_NVRTC, else for a library that PyTorch has loaded or the loader can find.
+bool has_nvrtc();
+
+/// Changes with its version and the options that it is given.
+std::string nvrtc_identity(int architecture);
+
+/// A cubin for an architecture such as 90. Throws `CompilerError` with the compiler's output.
+std::string compile_cuda(const std::string& source, int architecture);
+
+}  // namespace headrace::codegen
