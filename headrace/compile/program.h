@@ -21,6 +21,9 @@ class Program {
                                       bool is_verbatim = false);
 
   [[nodiscard]] const Section& section(size_t pass) const { return sections_[pass]; }
+  [[nodiscard]] const std::vector<std::unique_ptr<Step>>& steps(size_t pass) const {
+    return passes_[pass].steps;
+  }
 
   /// `inputs` are the section's sources and then what it receives. Returns what it sends and then
   /// its results. Start with an empty frame, run the passes in order, and hold a `Bypass`.

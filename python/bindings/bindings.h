@@ -5,6 +5,7 @@
 
 #include <memory>
 
+#include "headrace/graph/subject.h"
 #include "headrace/pipeline/call.h"
 #include "headrace/pipeline/chain.h"
 
@@ -31,6 +32,10 @@ detail::Chain to_chain(py::handle source);
 /// `source` is a `headrace._call.Call`, and must outlive the result.
 pipeline::Call to_call(py::handle source);
 
+/// `source` is a `headrace._call.Invocation`, and must outlive the result.
+graph::Subject to_subject(py::handle source);
+
+void bind_compile(py::module_& module);
 void bind_eager(py::module_& module);
 void bind_schedule(py::module_& module);
 void bind_pipeline(py::module_& module);

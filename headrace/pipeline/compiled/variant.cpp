@@ -23,12 +23,15 @@ std::vector<int> stages_of(const std::vector<compile::Edge>& edges) {
 
 Variant::Variant(graph::Capture capture, const graph::Cut& cut, StageDevices devices,
                  bool is_verbatim)
-    : capture_(std::move(capture)),
+    : compile::Variant(std::move(capture)),
       devices_(std::move(devices)),
-      is_random_(capture_.is_random()),
       is_verbatim_(is_verbatim) {
-  if (!is_verbatim && codegen::can_build_kernels()) compile::decompose(capture_.graph);
-  for (compile::Program& program : compile_stages(compile::partition(capture_, cut))) {
+  const bool fuses = !is_verbatim && codegen::can_build_kernels();
+  if (fuses) compile::decompose(capture_.graph);
+  // A stage computes again only what costs it no pass over memory.
+  const compile::Recomputation recomputation{.fuses = fuses, .writes_again = false};
+  for (compile::Program& program :
+       compile_stages(compile::partition(capture_, cut, recomputation))) {
     if (dumping(Dump::graph)) {
       dump(concat("stage ", stages_.size()), program.text(graph::Printer(capture_)));
     }
