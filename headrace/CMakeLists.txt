@@ -11,7 +11,7 @@ target_link_libraries(headrace_core PRIVATE nlohmann_json::nlohmann_json)
 
 add_library(headrace SHARED)
 add_library(Headrace::headrace ALIAS headrace)
-headrace_add_folders(headrace dispatch comm graph compile pipeline)
+headrace_add_folders(headrace dispatch comm graph compile checkpoint pipeline)
 target_compile_features(headrace PUBLIC cxx_std_20)
 target_include_directories(headrace PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>" "$<BUILD_INTERFACE:${generated}>")

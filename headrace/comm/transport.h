@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <string>
 #include <vector>
 
 namespace headrace::comm {
@@ -15,6 +16,7 @@ namespace headrace::comm {
 struct Message {
   std::vector<at::Tensor> tensors;
   std::shared_ptr<const void> note;  // what the receiver must know about them
+  std::string text;                  // or any bytes
   std::exception_ptr error;
   /// Whether a copy to another device may close the gaps in a tensor, and so change its strides.
   bool may_compact = false;
