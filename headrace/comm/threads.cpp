@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "headrace/base/error.h"
+#include "headrace/base/interrupt.h"
 
 namespace headrace::comm {
 namespace {
@@ -107,17 +108,26 @@ void ThreadGroup::serve(int rank) {
     } catch (...) {
       errors_[rank] = std::current_exception();
     }
-    if (--running_ == 0) finished_.raise();
+    std::unique_lock lock(finishing_);
+    const bool is_last = --running_ == 0;
+    lock.unlock();
+    if (is_last) finished_.notify_one();
   }
 }
 
-void ThreadGroup::run_on_all(const Job& job) {
+void ThreadGroup::run_on_all(const Job& job, const std::function<void()>& meanwhile) {
   std::ranges::fill(errors_, nullptr);
   job_ = &job;
   running_ = static_cast<int>(threads_.size());
   ++round_;
   started_.raise();
-  finished_.wait_until([&] { return running_ == 0; }, {});  // the ranks need every core
+  const auto has_finished = [this] {
+    std::unique_lock lock(finishing_);
+    return finished_.wait_for(lock, kInterruptPeriod, [this] { return running_ == 0; });
+  };
+  while (!has_finished()) {
+    if (meanwhile) meanwhile();
+  }
   for (const std::exception_ptr& error : errors_) {
     if (error) std::rethrow_exception(error);
   }
@@ -139,14 +149,14 @@ void ThreadGroup::share_intra_op_threads() {
   shared_threads_ = total;
 }
 
-void ThreadGroup::run(const Job& job) {
+void ThreadGroup::run(const Job& job, const std::function<void()>& meanwhile) {
   if (getpid() != process_) {
     fail(
         "Pipeline: its ranks are threads of the process that this one was forked from. Make a new ",
         "pipeline here, or start the process with \"spawn\".");
   }
   share_intra_op_threads();
-  run_on_all(job);
+  run_on_all(job, meanwhile);
 }
 
 }  // namespace headrace::comm

@@ -3,6 +3,7 @@
 
 #include <unistd.h>
 
+#include <condition_variable>
 #include <exception>
 #include <functional>
 #include <memory>
@@ -25,8 +26,9 @@ class ThreadGroup {
   ~ThreadGroup();
 
   /// Runs `job` on every rank's thread and waits for all, then throws the first rank's exception.
-  /// The caller's intra-op threads are shared out among them. One call at a time.
-  void run(const Job& job);
+  /// The caller's intra-op threads are shared out among them. One call at a time. While it waits,
+  /// it calls `meanwhile`, which must not throw, every `kInterruptPeriod`.
+  void run(const Job& job, const std::function<void()>& meanwhile = {});
 
   [[nodiscard]] bool has_this_thread() const;
 
@@ -34,7 +36,7 @@ class ThreadGroup {
   class Endpoint;
 
   void serve(int rank);
-  void run_on_all(const Job& job);
+  void run_on_all(const Job& job, const std::function<void()>& meanwhile = {});
   void share_intra_op_threads();
   void stop();
 
@@ -43,9 +45,10 @@ class ThreadGroup {
   std::vector<std::thread> threads_;
   const Job* job_ = nullptr;  // null tells the threads to end
   std::atomic<uint64_t> round_ = 0;
-  std::atomic<int> running_ = 0;
+  int running_ = 0;
   Signal started_;
-  Signal finished_;
+  std::mutex finishing_;
+  std::condition_variable finished_;
   int shared_threads_ = 0;
   pid_t process_ = getpid();
 };

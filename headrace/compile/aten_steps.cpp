@@ -47,6 +47,10 @@ class Product final : public Call {
   }
 };
 
+void announce(const Machine& machine, const Term& term) {
+  if (machine.context().on_term) machine.context().on_term(term.source);
+}
+
 class Accumulation final : public Step {
  public:
   explicit Accumulation(Term term) : term_(std::move(term)) { reads = {term_.ref.value}; }
@@ -58,6 +62,7 @@ class Accumulation final : public Step {
     } else {
       accumulator.sum.add_(machine.read(term_.ref));
     }
+    announce(machine, term_);
   }
 
   [[nodiscard]] std::string text(const graph::Printer& print) const override {
@@ -80,6 +85,16 @@ class DirectAccumulation final : public Step {
   }
 
   void run(Machine& machine) const override {
+    add(machine);
+    announce(machine, term_);
+  }
+
+  [[nodiscard]] std::string text(const graph::Printer& print) const override {
+    return concat(print.term(term_), " inside ", print.node(node_));
+  }
+
+ private:
+  void add(Machine& machine) const {
     Accumulator& accumulator = *machine.context().accumulators[term_.source];
     const at::Tensor target = graph::read_as(accumulator.sum, target_);
     const at::Tensor first = machine.read(*node_.operand(0));
@@ -98,11 +113,6 @@ class DirectAccumulation final : public Step {
     target.index_add_(0, indices, rows);
   }
 
-  [[nodiscard]] std::string text(const graph::Printer& print) const override {
-    return concat(print.term(term_), " inside ", print.node(node_));
-  }
-
- private:
   const Node& node_;
   Term term_;
   TensorType target_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -29,6 +30,8 @@ struct Context {
   uint64_t seed = 0;
   BufferPool* pool = nullptr;
   std::span<Accumulator* const> accumulators;  // by source
+  /// If set, it is told of each term once that has been added.
+  std::function<void(size_t source)> on_term;
 };
 
 class Machine;

@@ -87,6 +87,10 @@ std::optional<uint64_t> running_backward_node() {
 
 bool is_retaining_graph() { return autograd::get_current_graph_task_keep_graph(); }
 
+void forget_accumulator(const at::Tensor& leaf) {
+  if (leaf.requires_grad()) torch::autograd::impl::set_grad_accumulator(leaf, {});
+}
+
 void mark_written(const at::Tensor& tensor) { autograd::impl::bump_version(tensor); }
 
 void attach_backward(std::string name, const Tensors& inputs, const Tensors& outputs,

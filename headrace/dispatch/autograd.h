@@ -33,6 +33,9 @@ bool is_retaining_graph();
 /// Makes autograd treat the tensor as changed in place.
 void mark_written(const at::Tensor& tensor);
 
+/// For a leaf that has changed its device, which the node that writes its `.grad` remembers.
+void forget_accumulator(const at::Tensor& leaf);
+
 /// Takes a gradient per output, undefined where there is none, and returns one per input.
 using BackwardFunction = std::function<Tensors(const Tensors&)>;
 

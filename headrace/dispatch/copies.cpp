@@ -7,6 +7,7 @@
 #include <map>
 #include <utility>
 
+#include "headrace/dispatch/autograd.h"
 #include "headrace/dispatch/interceptor.h"
 #include "headrace/dispatch/phantom.h"
 #include "headrace/dispatch/tensor_type.h"
@@ -55,6 +56,15 @@ at::Tensor copy_to(const at::Tensor& tensor, c10::Device device, bool non_blocki
 
 at::Tensor bring_to(const at::Tensor& tensor, c10::Device device) {
   return !tensor.defined() || tensor.device() == device ? tensor : copy_to(tensor, device);
+}
+
+void replace_data(const at::Tensor& tensor, const at::Tensor& data) {
+  if (tensor.is_meta() == data.is_meta()) {
+    tensor.set_data(data);
+    return;
+  }
+  tensor.unsafeGetTensorImpl()->shallow_copy_from(data.getIntrusivePtr());
+  forget_accumulator(tensor);
 }
 
 void share_version(const at::Tensor& copy, const at::Tensor& original) {

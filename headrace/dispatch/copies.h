@@ -30,6 +30,9 @@ at::Tensor copy_to(const at::Tensor& tensor, c10::Device device, bool non_blocki
 /// The tensor itself if it is undefined or there already, and else a copy.
 at::Tensor bring_to(const at::Tensor& tensor, c10::Device device);
 
+/// As `set_data`, but also to and from the meta device.
+void replace_data(const at::Tensor& tensor, const at::Tensor& data);
+
 /// From now on, a write to either counts as a write to both.
 void share_version(const at::Tensor& copy, const at::Tensor& original);
 

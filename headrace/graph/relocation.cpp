@@ -14,9 +14,8 @@ std::vector<std::vector<size_t>> movable_groups(const std::vector<NamedTensor>& 
   for (const NamedTensor& entry : state) tensors.push_back(entry.tensor);
   std::vector<std::vector<size_t>> groups = dispatch::overlapping_groups(tensors);
   std::erase_if(groups, [&](const std::vector<size_t>& group) {
-    return std::ranges::none_of(group, [&](size_t i) {
-      return tensors[i].is_leaf() && !tensors[i].is_meta() && !dispatch::is_phantom(tensors[i]);
-    });
+    return std::ranges::none_of(
+        group, [&](size_t i) { return tensors[i].is_leaf() && !dispatch::is_phantom(tensors[i]); });
   });
   return groups;
 }
@@ -28,12 +27,12 @@ Tensors tensors_at(const std::vector<NamedTensor>& state, const std::vector<size
   return tensors;
 }
 
-Relocation::Swap::Swap(at::Tensor tensor, const at::Tensor& twin)
+Swap::Swap(at::Tensor tensor, const at::Tensor& twin)
     : tensor_(std::move(tensor)), original_(tensor_.variable_data()) {
-  tensor_.set_data(twin);
+  dispatch::replace_data(tensor_, twin);
 }
 
-Relocation::Swap::~Swap() { tensor_.set_data(original_); }
+Swap::~Swap() { dispatch::replace_data(tensor_, original_); }
 
 Relocation::Relocation(const std::vector<NamedTensor>& state, std::optional<c10::Device> device,
                        dispatch::Twin kind)
@@ -42,7 +41,8 @@ Relocation::Relocation(const std::vector<NamedTensor>& state, std::optional<c10:
   for (const std::vector<size_t>& group : movable_groups(state)) {
     const Tensors tensors = tensors_at(state, group);
     if (tensors[0].device() == *device) continue;
-    if (kind == dispatch::Twin::phantom && !dispatch::is_plain(tensors[0])) continue;
+    if (kind == dispatch::Twin::phantom ? !dispatch::is_plain(tensors[0]) : tensors[0].is_meta())
+      continue;
     const Tensors twins = dispatch::twins_on(tensors, *device, kind);
     for (size_t i = 0; i < group.size(); ++i) {
       originals_[group[i]] = swaps_.emplace_back(tensors[i], twins[i]).original();

@@ -15,7 +15,23 @@ std::vector<std::vector<size_t>> movable_groups(const std::vector<NamedTensor>& 
 
 Tensors tensors_at(const std::vector<NamedTensor>& state, const std::vector<size_t>& indices);
 
-/// While it lives, each tensor of the state is on `device`, under its own identity.
+/// While it lives, a tensor has another's data, under its own identity.
+class Swap {
+ public:
+  Swap(at::Tensor tensor, const at::Tensor& twin);
+  Swap(const Swap&) = delete;
+  Swap& operator=(const Swap&) = delete;
+  ~Swap();
+
+  [[nodiscard]] const at::Tensor& original() const { return original_; }
+
+ private:
+  at::Tensor tensor_;
+  at::Tensor original_;
+};
+
+/// While it lives, each tensor of the state is on `device`, under its own identity. One on the meta
+/// device can be there only as a phantom.
 class Relocation {
  public:
   /// Does nothing without a device.
@@ -26,20 +42,6 @@ class Relocation {
   [[nodiscard]] const Tensors& originals() const { return originals_; }
 
  private:
-  class Swap {
-   public:
-    Swap(at::Tensor tensor, const at::Tensor& twin);
-    Swap(const Swap&) = delete;
-    Swap& operator=(const Swap&) = delete;
-    ~Swap();
-
-    [[nodiscard]] const at::Tensor& original() const { return original_; }
-
-   private:
-    at::Tensor tensor_;
-    at::Tensor original_;
-  };
-
   std::deque<Swap> swaps_;
   Tensors originals_;
 };

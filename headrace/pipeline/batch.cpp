@@ -1,9 +1,15 @@
 #include "headrace/pipeline/batch.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <unordered_set>
 
 #include "headrace/dispatch/autograd.h"
 #include "headrace/dispatch/random.h"
+#include "headrace/pipeline/distributed/buckets.h"
+#include "headrace/pipeline/distributed/link.h"
+#include "headrace/pipeline/distributed/records.h"
+#include "headrace/pipeline/interruption.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -24,12 +30,88 @@ graph::Tensors differentiate_batch(Batch& batch, const graph::Tensors& inputs,
 }  // namespace
 
 void Batch::consume_seed() const {
-  if (is_random()) dispatch::draw(dispatch::default_generator());
+  const bool is_guest = site_->crew && site_->crew->is_guest();
+  if (is_random() && !is_guest) dispatch::draw(dispatch::default_generator());
 }
 
-void finish_forward(const std::shared_ptr<Batch>& batch, const Gathered& gathered) {
-  batch->consume_seed();
-  batch->commit();
+void Batch::run_rows(const Rows& rows) {
+  Interruption interruption(site_->crew.get());
+  const Oversight oversight = interruption.oversight();
+  const auto meanwhile = [&] { interruption.poll(); };
+  try {
+    if (site_->crew) {
+      run_own_row(rows, oversight, meanwhile);
+    } else {
+      site_->run(
+          streams_, [&](comm::Transport& self) { run_row(rows, self, oversight); }, meanwhile);
+    }
+  } catch (const RankError&) {
+    interruption.rethrow();
+    // The rank at fault brings its own error to this meeting.
+    if (site_->crew) site_->crew->meet({.topic = "failing"});
+    throw;
+  }
+  interruption.rethrow();
+}
+
+void Batch::run_row(const Rows& rows, comm::Transport& self, const Oversight& oversight) {
+  const auto attached = rows.attach_thread ? rows.attach_thread() : nullptr;
+  site_->pools[self.rank()].age();
+  timeline_.ranks[self.rank()].intervals =
+      run_rank(self, rows.schedule, rows.tasks, rows.passes, oversight);
+}
+
+void Batch::run_own_row(const Rows& rows, const Oversight& oversight,
+                        const std::function<void()>& meanwhile) {
+  Crew& crew = *site_->crew;
+  crew.meet({.topic = "running", .facts = rows.facts});
+  crew.begin_run();
+  const double start = seconds_now();
+  const auto job = [&](const comm::Transport& /*thread*/) {
+    if (rows.buckets != nullptr) rows.buckets->start(streams_);
+    bool has_failed = true;
+    const auto finish = c10::make_scope_exit([&] {
+      if (rows.buckets != nullptr) rows.buckets->finish(has_failed);
+    });
+    Link link(crew.pipeline_peers(), rows.schedule, rows.tasks, rows.passes);
+    run_row(rows, link, oversight);
+    has_failed = false;
+  };
+  site_->run(streams_, job, meanwhile);
+  // Machines have no clock in common, but they have all just left one meeting.
+  for (schedule::Interval& interval : timeline_.ranks[crew.rank()].intervals) {
+    interval = {.start = interval.start - start, .end = interval.end - start};
+  }
+}
+
+Messages Batch::compare_notes(comm::Message own) {
+  using Notes = std::pair<std::vector<schedule::Interval>, std::string>;
+  Crew& crew = *site_->crew;
+  own.text = encode(Notes(timeline_.ranks[crew.rank()].intervals, std::move(own.text)));
+  Messages heard =
+      crew.meet_pipeline({.topic = "sharing results", .to_pipeline = {std::move(own)}});
+  for (int rank = 0; rank < crew.ranks(); ++rank) {
+    std::tie(timeline_.ranks[rank].intervals, heard[rank].text) = decode<Notes>(heard[rank].text);
+  }
+  return heard;
+}
+
+Loss Batch::loss_of(std::vector<LossShare> shares, double divisor) const {
+  if (site_->replicas() > 1) {
+    comm::Message own{.text = encode(shares)};
+    for (const LossShare& share : std::exchange(shares, {})) own.tensors.push_back(share.value);
+    for (const comm::Message& message :
+         site_->crew->meet({.topic = "sharing losses", .to_replicas = std::move(own)}).replicas) {
+      auto value = message.tensors.begin();
+      for (LossShare& share : decode<std::vector<LossShare>>(message.text)) {
+        shares.emplace_back(std::move(share)).value = *value++;
+      }
+    }
+  }
+  return {std::move(shares), site_->settings.reduction, divisor};
+}
+
+void make_differentiable(const std::shared_ptr<Batch>& batch, const Gathered& gathered) {
   graph::Tensors differentiable;
   for (const Outputs& outputs : gathered.microbatches) {
     for (const Output& output : outputs.tensors) {

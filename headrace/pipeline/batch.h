@@ -12,6 +12,8 @@
 
 namespace headrace::pipeline {
 
+class Buckets;
+
 /// Call `step` or `forward`, once, and then `commit`. A batch that goes without that leaves the
 /// model's buffers as it found them.
 class Batch {
@@ -24,9 +26,11 @@ class Batch {
   Batch& operator=(const Batch&) = delete;
   virtual ~Batch() = default;
 
-  virtual Loss step(double scale, Gradients& gradients) = 0;
+  /// `buckets` is null unless there are replicas, whose rows the loss is then over too.
+  virtual Loss step(double scale, Gradients& gradients, Buckets* buckets) = 0;
   virtual Gathered forward() = 0;
-  virtual void commit() = 0;
+  /// Returns the buffers that it has written, as far as another process may not have.
+  virtual std::vector<graph::NamedTensor> commit() = 0;
 
   // After `forward`:
 
@@ -60,20 +64,38 @@ class Batch {
   [[nodiscard]] const schedule::Timeline& timeline() const { return timeline_; }
 
  protected:
-  /// On each rank's thread.
-  void run_row(comm::Transport& self, const Schedule& schedule, const Tasks& tasks, Passes passes) {
-    timeline_.ranks[self.rank()].intervals = run_rank(self, schedule, tasks, passes);
-  }
+  struct Rows {
+    const Schedule& schedule;
+    const Tasks& tasks;
+    Passes passes = Passes::both;
+    Buckets* buckets = nullptr;
+    Facts facts;                                           // that the processes must share
+    std::function<std::shared_ptr<void>()> attach_thread;  // as in `Chain`
+  };
+
+  /// Runs the rows of this process's ranks. Ctrl-C stops them after their running actions.
+  void run_rows(const Rows& rows);
+  /// After that, across processes. Returns each rank's message, and completes the timeline.
+  Messages compare_notes(comm::Message own);
+
+  /// Whether its loss is a part of a larger batch's.
+  [[nodiscard]] bool is_divided() const { return chunks_.size() > 1 || site_->replicas() > 1; }
+  /// Adds the other replicas' shares.
+  [[nodiscard]] Loss loss_of(std::vector<LossShare> shares, double divisor) const;
 
  private:
+  void run_row(const Rows& rows, comm::Transport& self, const Oversight& oversight);
+  void run_own_row(const Rows& rows, const Oversight& oversight,
+                   const std::function<void()>& meanwhile);
+
   std::shared_ptr<Site> site_;
   std::vector<Chunk> chunks_;
   comm::Streams streams_;
   schedule::Timeline timeline_;
 };
 
-/// Commits the batch, and makes the outputs of its `forward` differentiable.
-void finish_forward(const std::shared_ptr<Batch>& batch, const Gathered& gathered);
+/// For the outputs of its `forward`.
+void make_differentiable(const std::shared_ptr<Batch>& batch, const Gathered& gathered);
 
 /// The leaves of the state that require grad.
 graph::Tensors weights_of(const graph::Subject& subject);

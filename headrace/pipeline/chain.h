@@ -42,6 +42,9 @@ struct Chain {
   std::function<Value(size_t begin, size_t end, Value input)> run;
   /// The loss, or a sum and a count.
   std::function<Tensors(Value output, Tensors targets)> loss;
+  /// A value's structure as bytes for another process, and back. The first may throw.
+  std::function<std::string(const std::shared_ptr<const void>&)> write_structure;
+  std::function<std::shared_ptr<const void>(const std::string&)> read_structure;
   /// If set, each rank's thread holds its result while it runs the layers, forward or backward.
   std::function<std::shared_ptr<void>()> attach_thread;
 };

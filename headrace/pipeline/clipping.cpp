@@ -8,6 +8,7 @@
 #include <cmath>
 
 #include "headrace/base/error.h"
+#include "headrace/pipeline/site.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -16,9 +17,27 @@ at::Tensor values_of(const at::Tensor& gradient) {
   return gradient.is_sparse() ? gradient.coalesce().values() : gradient;
 }
 
+at::Tensor joint_norm(std::vector<at::Tensor> norms) {
+  if (norms.empty()) return at::zeros({});
+  for (at::Tensor& norm : norms) norm = norm.to(norms[0].device());
+  return at::linalg_vector_norm(at::stack(norms));
+}
+
+at::Tensor norm_over_ranks(const at::Tensor& own, double max_norm, Crew& crew) {
+  std::vector<at::Tensor> norms;
+  for (const comm::Message& message :
+       crew.meet_pipeline({.topic = "clipping",
+                           .facts = {{.subject = "max_norm", .value = concat(max_norm)}},
+                           .to_pipeline = {{.tensors = {own.cpu()}}}})) {
+    norms.push_back(message.tensors.at(0));
+  }
+  return joint_norm(std::move(norms)).to(own.device());
+}
+
 }  // namespace
 
-at::Tensor clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_norm) {
+at::Tensor clip_grad_norm(const std::vector<graph::NamedTensor>& parameters, double max_norm,
+                          const Site& site) {
   if (std::isnan(max_norm) || max_norm < 0) {
     fail<ArgumentError>("Pipeline.clip_grad_norm: max_norm is ", max_norm,
                         " but must be 0 or more.");
@@ -26,13 +45,15 @@ at::Tensor clip_grad_norm(const std::vector<at::Tensor>& parameters, double max_
   const c10::NoGradGuard no_grad;
   std::vector<at::Tensor> gradients;
   std::vector<at::Tensor> norms;
-  for (const at::Tensor& parameter : parameters) {
+  for (const auto& [name, parameter] : parameters) {
     if (!parameter.grad().defined()) continue;
     gradients.push_back(parameter.grad());
-    norms.push_back(at::linalg_vector_norm(values_of(gradients.back())).to(gradients[0].device()));
+    if (site.runs(site.residence.holdings().first_holder(name))) {
+      norms.push_back(at::linalg_vector_norm(values_of(gradients.back())));
+    }
   }
-  if (norms.empty()) return at::zeros({});
-  at::Tensor norm = at::linalg_vector_norm(at::stack(norms));
+  at::Tensor norm = joint_norm(std::move(norms));
+  if (site.crew) norm = norm_over_ranks(norm, max_norm, *site.crew);
   constexpr double kGuard = 1e-6;  // as in torch.nn.utils.clip_grad_norm_, whose results it matches
   const at::Tensor factor = norm.add(kGuard).reciprocal().mul(max_norm).clamp_max(1);
   for (const at::Tensor& gradient : gradients) gradient.mul_(factor.to(gradient.device()));

@@ -1,15 +1,20 @@
 #include "headrace/pipeline/engine.h"
 
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
 
+#include <algorithm>
+#include <array>
 #include <utility>
 
-#include "headrace/base/dump.h"
+#include "headrace/dispatch/autograd.h"
 #include "headrace/dispatch/copies.h"
 #include "headrace/dispatch/random.h"
+#include "headrace/pipeline/clipping.h"
 #include "headrace/pipeline/compiled/stages.h"
-#include "headrace/pipeline/eager/batch.h"
-#include "headrace/pipeline/eager/probe.h"
+#include "headrace/pipeline/distributed/gradient_sums.h"
+#include "headrace/pipeline/distributed/records.h"
+#include "headrace/pipeline/eager/stages.h"
 #include "headrace/pipeline/placement.h"
 #include "headrace/pipeline/step_trace.h"
 #include "headrace/pipeline/verification.h"
@@ -20,50 +25,135 @@ using graph::Goal;
 
 namespace {
 
+// What a replica may do without the others, once they all have the same weights.
+constexpr std::array<std::string_view, 3> kCallsApart{"Pipeline", "Pipeline.verify",
+                                                      "Pipeline.clip_grad_norm"};
+
 // Where ranks have devices, results come back to that of the batch.
 at::Tensor handed_back(const at::Tensor& result, const Call& call, const Settings& settings) {
   if (settings.devices.empty()) return result;
   return dispatch::bring_to(result, first_split(call).tensor.device());
 }
 
+// Returns the seed of the pipeline's first rank, made different for each replica.
+uint64_t agree_on(const Call& call, Facts more, Crew& crew) {
+  Facts facts = facts_of(call);
+  std::ranges::move(more, std::back_inserter(facts));
+  const Crew::Heard heard = crew.meet({.topic = "starting",
+                                       .facts = std::move(facts),
+                                       .to_pipeline = {{.text = encode(next_seed())}}});
+  const auto seed = decode<uint64_t>(heard.pipeline[0].text);
+  return crew.replica() == 0 ? seed : dispatch::mix_seed(~seed, crew.replica());
+}
+
+// A loss that added such an output to another term would otherwise lack gradients, silently.
+void forbid_backward(const Call& call, const graph::Tensors& outputs) {
+  graph::Tensors inputs = weights_of(call.subject);
+  for (const Input& input : call.inputs) {
+    if (input.tensor.requires_grad()) inputs.push_back(input.tensor);
+  }
+  graph::Tensors real = outputs;
+  std::erase_if(real, [](const at::Tensor& each) { return !each.is_floating_point(); });
+  if (!c10::GradMode::is_enabled() || inputs.empty() || real.empty()) return;
+  dispatch::attach_backward("PipelineBackward", inputs, real, [](const auto&) -> graph::Tensors {
+    fail("Pipeline: across processes, its output has no backward pass. Give it a loss_fn, and ",
+         "call step.");
+  });
+}
+
+Loss step_and_sum(const Call& call, Batch& batch, double loss_scale, Gradients& gradients) {
+  Site& site = batch.site();
+  if (!site.crew) return batch.step(loss_scale, gradients, nullptr);
+  GradientSums sums(*site.crew, site.residence.holdings(), call, batch.chunks(), gradients);
+  Loss loss = batch.step(loss_scale, gradients, sums.buckets());
+  site.warn_once(loss.warning());  // which may throw, and so comes before the last meeting
+  sums.complete();
+  if (loss_scale != 1) sums.spread_overflow();
+  return loss;
+}
+
 }  // namespace
 
 class Engine::State {
  public:
-  explicit State(const PipelineOptions& options)
-      : site(std::make_shared<Site>(options)), compiled(site), is_eager_(!options.compile) {
-    if (!is_eager_ && site->settings.mixes_device_types()) {
+  explicit State(Settings settings)
+      : site(std::make_shared<Site>(std::move(settings))),
+        compiled(site),
+        eager_(site),
+        stages_(site->settings.compile ? static_cast<Stages*>(&compiled) : &eager_) {
+    if (site->settings.compile && site->settings.mixes_device_types()) {
       fail<ArgumentError>("Pipeline: compiled stages need devices of one type, but devices names ",
                           join(site->settings.devices), ". Pass compile=False.");
     }
   }
 
-  std::shared_ptr<Batch> bind(const Call& call, Goal goal) {
+  // Runs one call.
+  void together(const std::string& name, c10::function_ref<void()> work) const {
+    const auto lock = site->lock();
+    if (!site->crew) return work();
+    const bool is_apart = std::ranges::count(kCallsApart, name) > 0;
+    site->crew->call(name, is_apart ? Crew::Scope::pipeline : Crew::Scope::replicas, work);
+  }
+
+  // Messages from other processes arrive on the current device.
+  void together(const Call& call, c10::function_ref<void()> work) const {
+    together(call.name, [&] {
+      const std::vector<c10::Device> devices = accelerators_of(call, site->settings);
+      const c10::OptionalDeviceGuard current(
+          site->crew && !devices.empty() ? std::optional(devices[0]) : std::nullopt);
+      work();
+    });
+  }
+
+  std::shared_ptr<Batch> bind(const Call& call, Goal goal, Facts facts = {}) {
     if (goal == Goal::loss && !c10::GradMode::is_enabled()) {
       fail<ArgumentError>(call.name, ": grad mode is off, so there would be no gradients. To ",
                           "evaluate, call the pipeline itself.");
     }
-    std::shared_ptr<Batch> batch = is_eager_ ? bind_eager(call) : bind_compiled(call, goal);
+    const uint64_t seed = site->crew ? agree_on(call, std::move(facts), *site->crew) : next_seed();
+    const std::vector<Chunk> chunks = split(call, site->settings.microbatches, seed);
+    site->residence.take_in_buffers(call);
+    std::shared_ptr<Batch> batch;
+    try {
+      batch = stages_->bind(call, goal, chunks);
+    } catch (const NeedsEagerStages& refusal) {
+      batch = fall_back(call, goal, chunks, refusal);
+    }
+    if (plan() != traced_plan_) last_step.reset();
+    traced_plan_ = plan();
     batch->set_streams(comm::Streams(accelerators_of(call, site->settings)));
     return batch;
   }
 
-  // Compiled stages bring their own. The last one serves again while the shapes stay the same.
-  void add_probe(const Call& call, const Batch& batch, Gathered& gathered) {
-    if (!is_eager_ || !needs_probe(gathered)) return;
-    const Outputs& first = gathered.microbatches[0];
-    std::string shapes = concat(first.rows, call.arguments, call.attributes);
-    for (const Output& output : first.tensors) shapes += concat(output.tensor.sizes());
-    if (shapes != probed_shapes_) {
-      probe_ = dynamic_cast<const EagerBatch&>(batch).probe(call, 2 * first.rows);
-      probed_shapes_ = std::move(shapes);
+  void commit(const Call& call, Batch& batch) const {
+    batch.consume_seed();
+    std::vector<graph::NamedTensor> written = batch.commit();
+    if (site->crew) {
+      share_buffers(*site->crew, std::move(written), stages_ == &compiled, call.subject.state);
     }
-    gathered.probe = probe_;
   }
 
-  [[nodiscard]] const Plan* plan() const {
-    if (!is_eager_) return compiled.plan();
-    return eager_layout_ ? &eager_layout_->plan : nullptr;
+  Forwarded forward(const Call& call) {
+    const std::shared_ptr<Batch> batch = bind(call, Goal::outputs);
+    Gathered gathered = batch->forward();
+    stages_->add_probe(call, gathered);
+    for (Outputs& outputs : gathered.microbatches) {
+      for (Output& output : outputs.tensors)
+        output.tensor = handed_back(output.tensor, call, site->settings);
+    }
+    const Joining joining(call, gathered, site->settings.reduction);
+    site->warn_once(joining.warning());
+    commit(call, *batch);
+    make_differentiable(batch, gathered);
+    return {.outputs = joining.join(gathered), .structure = gathered.microbatches[0].structure};
+  }
+
+  [[nodiscard]] const Plan* plan() const { return stages_->plan(); }
+
+  void check_settled(std::string_view caller) const {
+    if (!site->crew || site->residence.is_settled()) return;
+    fail(caller, ": which parameters a process holds is not known before there is a plan. Call ",
+         "prepare first, with a batch.");
   }
 
   const std::shared_ptr<Site> site;  // a pending backward pass shares it
@@ -71,113 +161,114 @@ class Engine::State {
   std::optional<StepTrace> last_step;  // under the present plan
 
  private:
-  std::shared_ptr<Batch> bind_compiled(const Call& call, Goal goal) {
-    try {
-      return compiled.bind(call, goal);
-    } catch (const NeedsEagerStages& refusal) {
-      return fall_back(call, refusal);
-    }
-  }
-
-  std::shared_ptr<Batch> bind_eager(const Call& call) {
-    if (!call.chain) {
-      fail<ArgumentError>(call.name, ": eager stages run a model's layers in turn, but ",
-                          call.unchained,
-                          ". Pass its layers as a Sequential or a list, or use compile=True.");
-    }
-    std::vector<Chunk> chunks = split(call, site->settings.microbatches);
-    detail::Chain chain = call.chain();
-    if (!eager_layout_ || !eager_layout_->fits(chain)) {
-      EagerLayout layout = make_layout(chain, site->settings);
-      assign_devices(layout.plan, call, site->settings);
-      if (dumping(Dump::plan)) dump("plan", concat(layout.plan));
-      eager_layout_ = std::make_shared<const EagerLayout>(std::move(layout));
-      last_step.reset();
-    }
-    if (!site->settings.devices.empty()) {
-      place(call.subject.state, homes_of(call.subject, chain, *eager_layout_));
-    }
-    const auto batch = std::make_shared<EagerBatch>(site, eager_layout_, std::move(chain),
-                                                    weights_of(call.subject), std::move(chunks));
-    if (site->settings.spans_devices()) batch->replicate(call.subject);
-    return batch;
-  }
-
-  std::shared_ptr<Batch> fall_back(const Call& call, const CaptureError& refusal) {
+  std::shared_ptr<Batch> fall_back(const Call& call, Goal goal, const std::vector<Chunk>& chunks,
+                                   const CaptureError& refusal) {
     if (!call.chain) {
       fail<CaptureError>(refusal.what(), "\nOr write the model as a Sequential, whose layers run ",
                          "as they are with compile=False.");
     }
+    if (site->crew && site->residence.is_settled()) {
+      fail<CaptureError>(refusal.what(), "\nOr pass compile=False. The processes hold their ",
+                         "parameters already, so they cannot turn to eager stages now.");
+    }
     std::shared_ptr<Batch> batch;
     try {
-      batch = bind_eager(call);
+      batch = eager_.bind(call, goal, chunks);
     } catch (const ArgumentError& error) {
       fail<CaptureError>(refusal.what(), "\nNor can it run eagerly. ", error.what());
     }
+    stages_ = &eager_;
+    compiled.forget_captures();
     site->warn_once(concat("Pipeline: the model's layers will run eagerly, once per micro-batch. ",
                            "Pass compile=False to say so.\n", refusal.what()));
-    is_eager_ = true;
-    compiled.forget_captures();
     return batch;
   }
 
-  bool is_eager_;
-  std::string probed_shapes_;
-  OutputShapes probe_;
-  std::shared_ptr<const EagerLayout> eager_layout_;
+  EagerStages eager_;
+  Stages* stages_;
+  const Plan* traced_plan_ = nullptr;
 };
 
-Engine::Engine(const PipelineOptions& options) : state_(std::make_unique<State>(options)) {}
+Engine::Engine(const PipelineOptions& options, const std::optional<Group>& launched)
+    : state_(std::make_unique<State>(Settings(options, launched))) {}
 
 Engine::~Engine() = default;
 
 void Engine::prepare(const Call& call) {
-  const auto lock = state_->site->lock();
-  state_->bind(call, Goal::loss);
+  state_->together(call, [&] {
+    state_->bind(call, Goal::loss);
+    if (state_->site->crew) state_->site->crew->meet({.topic = "finishing"});
+  });
 }
 
 at::Tensor Engine::step(const Call& call, double loss_scale) {
   Site& site = *state_->site;
-  const auto lock = site.lock();
-  const std::shared_ptr<Batch> batch = state_->bind(call, Goal::loss);
-  Gradients gradients(site.gradient_buffers);
-  const Loss loss = batch->step(loss_scale, gradients);
-  batch->consume_seed();
-  site.warn_once(loss.warning());
-  at::Tensor value = handed_back(loss.value(), call, site.settings);
-  gradients.commit([&](const comm::ThreadGroup::Job& job) { batch->on_ranks(job); },
-                   loss.correction());
-  batch->commit();
-  state_->last_step = {.timeline = batch->timeline(),
-                       .microbatches = static_cast<int>(batch->chunks().size())};
+  at::Tensor value;
+  state_->together(call, [&] {
+    const std::shared_ptr<Batch> batch = state_->bind(
+        call, Goal::loss, {{.subject = "loss_scale", .value = std::to_string(loss_scale)}});
+    Gradients gradients(site.gradient_buffers);
+    const Loss loss = step_and_sum(call, *batch, loss_scale, gradients);
+    site.warn_once(loss.warning());
+    value = handed_back(loss.value(), call, site.settings);
+    gradients.commit([&](const comm::ThreadGroup::Job& job) { batch->on_ranks(job); },
+                     loss.correction());
+    state_->commit(call, *batch);
+    state_->last_step = {.timeline = batch->timeline(),
+                         .microbatches = static_cast<int>(batch->chunks().size())};
+  });
   return value;
 }
 
 void Engine::verify(const Call& call) {
-  const auto lock = state_->site->lock();
-  const dispatch::GeneratorRewind rewind(dispatch::default_generator());
-  Call own = call;  // the model may write to its arguments
-  for (Input& input : own.inputs) input.tensor = independent_copy(input.tensor);
-  const std::shared_ptr<Batch> batch = state_->bind(own, Goal::loss);
-  Gradients gradients(state_->site->gradient_buffers);
-  const Loss loss = batch->step(1, gradients);
-  compare_with_unsplit(call, *batch, loss, gradients);
+  Site& site = *state_->site;
+  state_->together(call, [&] {
+    const dispatch::GeneratorRewind rewind(dispatch::default_generator());
+    Call own = call;  // the model may write to its arguments
+    for (Input& input : own.inputs) input.tensor = independent_copy(input.tensor);
+    const std::shared_ptr<Batch> batch = state_->bind(own, Goal::loss);
+    Gradients gradients(site.gradient_buffers);
+    const Loss loss = step_and_sum(own, *batch, 1, gradients);
+    compare_with_unsplit(call, *batch, loss, gradients);
+  });
 }
 
 Forwarded Engine::forward(const Call& call) {
-  Site& site = *state_->site;
-  const auto lock = site.lock();
-  const std::shared_ptr<Batch> batch = state_->bind(call, Goal::outputs);
-  Gathered gathered = batch->forward();
-  state_->add_probe(call, *batch, gathered);
-  for (Outputs& outputs : gathered.microbatches) {
-    for (Output& output : outputs.tensors)
-      output.tensor = handed_back(output.tensor, call, site.settings);
+  const bool is_local = state_->site->crew == nullptr;
+  Forwarded result;
+  state_->together(call, [&] {
+    const c10::AutoGradMode mode(is_local && c10::GradMode::is_enabled());
+    result = state_->forward(call);
+  });
+  if (!is_local) forbid_backward(call, result.outputs);
+  return result;
+}
+
+void Engine::withdraw(const std::string& caller, const std::string& reason) {
+  if (!state_->site->crew) return;
+  try {
+    state_->together(caller, [&] { fail(reason); });
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the caller has its own to throw
   }
-  const Joining joining(call, gathered, site.settings.reduction);
-  site.warn_once(joining.warning());
-  finish_forward(batch, gathered);
-  return {.outputs = joining.join(gathered), .structure = gathered.microbatches[0].structure};
+}
+
+std::vector<graph::NamedTensor> Engine::held(std::string_view caller,
+                                             std::vector<graph::NamedTensor> parameters) const {
+  state_->check_settled(caller);
+  std::erase_if(parameters, [&](const graph::NamedTensor& each) {
+    return !state_->site->residence.holds(each.name);
+  });
+  return parameters;
+}
+
+at::Tensor Engine::clip_grad_norm(std::vector<graph::NamedTensor> parameters,
+                                  double max_norm) const {
+  const std::string caller = "Pipeline.clip_grad_norm";
+  parameters = held(caller, std::move(parameters));
+  at::Tensor norm;
+  state_->together(caller,
+                   [&] { norm = pipeline::clip_grad_norm(parameters, max_norm, *state_->site); });
+  return norm;
 }
 
 const Plan& Engine::plan() const {

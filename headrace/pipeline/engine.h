@@ -19,7 +19,8 @@ struct Forwarded {
 /// Calls may come from any thread, and run one at a time.
 class Engine {
  public:
-  explicit Engine(const PipelineOptions& options);
+  /// `launched` is as for `Settings`.
+  explicit Engine(const PipelineOptions& options, const std::optional<Group>& launched = {});
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine();
@@ -29,8 +30,17 @@ class Engine {
   at::Tensor step(const Call& call, double loss_scale);
   void verify(const Call& call);
 
-  /// Differentiable in grad mode.
+  /// Differentiable in grad mode, within one process.
   Forwarded forward(const Call& call);
+
+  /// In place of a call that this process cannot even describe, so that the others do not wait.
+  void withdraw(const std::string& caller, const std::string& reason);
+
+  /// Those of the parameters that this process holds. Throws if that is not known yet.
+  [[nodiscard]] std::vector<graph::NamedTensor> held(
+      std::string_view caller, std::vector<graph::NamedTensor> parameters) const;
+
+  at::Tensor clip_grad_norm(std::vector<graph::NamedTensor> parameters, double max_norm) const;
 
   /// Throws before the first call.
   [[nodiscard]] const Plan& plan() const;

@@ -67,11 +67,16 @@ void Gradients::add(const at::Tensor& tensor, int stage, int rank, const at::Ten
   }
 }
 
-at::Tensor Gradients::Entry::total(double factor) {
-  at::Tensor sum = dispatch::bring_to(by_stage.begin()->second.sum, tensor.device());
+at::Tensor Gradients::Entry::sum_on(c10::Device device) {
+  at::Tensor sum = dispatch::bring_to(by_stage.begin()->second.sum, device);
   for (auto other = std::next(by_stage.begin()); other != by_stage.end(); ++other) {
     add_to(sum, other->second.sum);
   }
+  return sum;
+}
+
+at::Tensor Gradients::Entry::total(double factor) {
+  const at::Tensor sum = sum_on(tensor.device());
   if (factor != 1) sum.mul_(factor);
   // A tensor of its own, so that `is_sole_owner` shows when the caller has let go of it.
   const at::Tensor own =
@@ -100,6 +105,40 @@ at::Tensor Gradients::take(const at::Tensor& tensor) {
   return entry ? entry.mapped().total(1) : at::Tensor();
 }
 
+graph::Tensors Gradients::tensors() const {
+  graph::Tensors all;
+  all.reserve(entries_.size());
+  for (const auto& [identity, entry] : entries_) all.push_back(entry.tensor);
+  return all;
+}
+
+at::Tensor Gradients::take_sum(const at::Tensor& tensor) {
+  const c10::NoGradGuard no_grad;
+  const dispatch::Unobserved unobserved;
+  auto entry = entries_.extract(tensor.unsafeGetTensorImpl());
+  if (!entry) return {};
+  return entry.mapped().sum_on(entry.mapped().by_stage.begin()->second.sum.device());
+}
+
+at::Tensor Gradients::take_dense_sum(const at::Tensor& tensor) {
+  at::Tensor sum = take_sum(tensor);
+  if (!sum.defined() || (dispatch::is_plain(sum) &&
+                         compile::accumulator_type(graph::TensorType::of(tensor)).describes(sum))) {
+    return sum;
+  }
+  give_sum(tensor, std::move(sum));
+  return {};
+}
+
+void Gradients::give_sum(const at::Tensor& tensor, at::Tensor sum) {
+  compile::Accumulator& into = *find(tensor, kNoStage, 0).first;
+  if (std::exchange(into.is_empty, false)) {
+    into.sum = std::move(sum);
+  } else {
+    add_to(into.sum, sum);
+  }
+}
+
 void Gradients::commit(c10::function_ref<void(const comm::ThreadGroup::Job&)> on_ranks,
                        double factor) {
   // These go first, since the caller's own graph and hooks may throw.
@@ -118,7 +157,7 @@ void Gradients::commit(c10::function_ref<void(const comm::ThreadGroup::Job&)> on
   on_ranks([&](comm::Transport& self) {
     const c10::NoGradGuard no_grad;
     for (auto& [identity, entry] : entries_) {
-      if (entry.rank != self.rank()) continue;
+      if (entry.rank % self.ranks() != self.rank()) continue;
       at::Tensor& gradient = entry.tensor.mutable_grad();
       if (gradient.defined()) {
         gradient.add_(entry.total(factor));

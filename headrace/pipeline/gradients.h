@@ -40,6 +40,15 @@ class Gradients {
   /// Undefined if no stage has a term for it.
   at::Tensor take(const at::Tensor& tensor);
 
+  /// Those that have a gradient.
+  [[nodiscard]] graph::Tensors tensors() const;
+  /// As `take`, in the precision and on the device in which it was summed.
+  at::Tensor take_sum(const at::Tensor& tensor);
+  /// The same, if the sum has the tensor's `accumulator_type`. Otherwise it stays.
+  at::Tensor take_dense_sum(const at::Tensor& tensor);
+  /// Adds such a sum, which it may keep and write to.
+  void give_sum(const at::Tensor& tensor, at::Tensor sum);
+
   /// Adds each gradient, times `factor`, to its tensor's `.grad`, as `backward()` would.
   void commit(c10::function_ref<void(const comm::ThreadGroup::Job&)> on_ranks, double factor);
 
@@ -49,6 +58,7 @@ class Gradients {
     int rank = 0;
     std::map<int, compile::Accumulator> by_stage;
 
+    at::Tensor sum_on(c10::Device device);
     at::Tensor total(double factor);
   };
 

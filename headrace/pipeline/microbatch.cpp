@@ -62,7 +62,7 @@ const Input& first_split(const Call& call) {
   return *found;
 }
 
-std::vector<Chunk> split(const Call& call, int count) {
+std::vector<Chunk> split(const Call& call, int count, uint64_t seed) {
   const int64_t rows = count_rows(call);
   std::vector<Chunk> chunks(std::min<int64_t>(count, rows));
   std::vector<int64_t> sizes;
@@ -80,12 +80,13 @@ std::vector<Chunk> split(const Call& call, int count) {
                                                         : chunks[0].arguments.back());
     }
   }
-  assign_seeds(chunks);
+  assign_seeds(chunks, seed);
   return chunks;
 }
 
-void assign_seeds(std::vector<Chunk>& chunks) {
-  const uint64_t seed = dispatch::draw(dispatch::copy_of(dispatch::default_generator()));
+uint64_t next_seed() { return dispatch::draw(dispatch::copy_of(dispatch::default_generator())); }
+
+void assign_seeds(std::vector<Chunk>& chunks, uint64_t seed) {
   for (size_t i = 0; i < chunks.size(); ++i) chunks[i].seed = dispatch::mix_seed(seed, i);
 }
 

@@ -4,23 +4,30 @@
 #include <c10/core/Device.h>
 
 #include <cstdint>
+#include <filesystem>
 #include <map>
 #include <optional>
 #include <string>
 #include <variant>
 #include <vector>
 
+#include "headrace/comm/mesh.h"
 #include "headrace/schedule/schedule.h"
 
 namespace headrace {
 
 struct PipelineOptions {
   /// Threads of this process. By default as many as `devices` or a `Schedule` has. With none of
-  /// these, one on each of the machine's GPUs, or two if it has none.
+  /// `ranks`, `devices`, `group` and `mesh`, the ranks are the launcher's if there is one, else one
+  /// on each of the machine's GPUs, else two.
   std::optional<int> ranks;
   /// One per rank, to which its stages' parameters and buffers move. They may repeat. With `ranks`
-  /// alone, the model stays where it is.
+  /// alone, the model stays where it is. With `group` or `mesh`, this process's alone will do.
   std::vector<c10::Device> devices;
+  /// Runs as one rank of this group, each of whose ranks makes the same calls.
+  std::optional<Group> group;
+  /// The same, with the stages along the axis "pp" and replicas of the pipeline along "dp".
+  std::optional<Mesh> mesh;
   /// By default four per rank, or as many as a `Schedule` has. A batch with fewer rows uses fewer.
   std::optional<int> microbatches;
   /// Submodules that each begin a stage. If empty, the model's `pipe_split()` markers if it has
@@ -42,6 +49,11 @@ struct PipelineOptions {
   std::map<std::string, std::optional<int64_t>> chunk_spec;
   /// Updates BatchNorm's running statistics once per step, from the whole batch.
   bool deferred_batch_norm = false;
+  /// A checkpoint that fills the model, which may be on the meta device, once there is a plan. Each
+  /// process reads only its own stages.
+  std::optional<std::filesystem::path> weights;
+  /// Seconds that a process waits for a silent peer before every rank throws.
+  double timeout = 600;
 };
 
 }  // namespace headrace

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "headrace/pipeline/clipping.h"
 #include "headrace/pipeline/engine.h"
+#include "headrace/pipeline/settings.h"
 
 namespace headrace {
 namespace {
@@ -42,10 +42,33 @@ detail::Chain chain_for(const detail::Model& model, const Tensors& arguments, bo
 class Pipeline::Adapter {
  public:
   Adapter(const PipelineOptions& options, detail::Model model)
-      : engine(options), model(std::move(model)), chunk_spec_(options.chunk_spec) {}
+      : engine(options, pipeline::asks_launcher(options) ? Group::world() : std::nullopt),
+        model(std::move(model)),
+        chunk_spec_(options.chunk_spec) {}
 
-  pipeline::Call make_call(std::string name, const Tensors& arguments, const at::Tensor& target,
-                           bool with_loss) const {
+  pipeline::Call make_call(const std::string& name, const Tensors& arguments,
+                           const at::Tensor& target, bool with_loss) {
+    try {
+      return describe_call(name, arguments, target, with_loss);
+    } catch (const std::exception& error) {
+      engine.withdraw(name, error.what());
+      throw;
+    }
+  }
+
+  [[nodiscard]] std::vector<graph::NamedTensor> parameters() const {
+    std::vector<graph::NamedTensor> named;
+    for (auto& [name, tensor] : detail::without_repeats(model.parameters()))
+      named.push_back({.name = std::move(name), .tensor = std::move(tensor)});
+    return named;
+  }
+
+  pipeline::Engine engine;
+  detail::Model model;
+
+ private:
+  pipeline::Call describe_call(std::string name, const Tensors& arguments, const at::Tensor& target,
+                               bool with_loss) const {
     pipeline::Call call{.name = std::move(name), .attributes = model.attributes()};
     // An undefined tensor stands for an argument that is left out.
     for (size_t i = 0; i < arguments.size(); ++i) add_input(call, concat(i), arguments[i]);
@@ -73,10 +96,6 @@ class Pipeline::Adapter {
     return call;
   }
 
-  pipeline::Engine engine;
-  detail::Model model;
-
- private:
   void add_input(pipeline::Call& call, const std::string& name, const at::Tensor& tensor) const {
     if (!tensor.defined()) return;
     const auto given = chunk_spec_.find(name);
@@ -142,7 +161,10 @@ const Plan& Pipeline::plan() const { return adapter_->engine.plan(); }
 void Pipeline::trace(const std::filesystem::path& path) const { adapter_->engine.trace(path); }
 
 detail::NamedTensors Pipeline::named_parameters() const {
-  return detail::without_repeats(adapter_->model.parameters());
+  detail::NamedTensors named;
+  for (auto& [name, tensor] : adapter_->engine.held("Pipeline.parameters", adapter_->parameters()))
+    named.emplace_back(std::move(name), std::move(tensor));
+  return named;
 }
 
 Tensors Pipeline::parameters() const {
@@ -152,7 +174,7 @@ Tensors Pipeline::parameters() const {
 }
 
 at::Tensor Pipeline::clip_grad_norm(double max_norm) const {
-  return pipeline::clip_grad_norm(parameters(), max_norm);
+  return adapter_->engine.clip_grad_norm(adapter_->parameters(), max_norm);
 }
 
 void Pipeline::recapture() { adapter_->engine.recapture(); }

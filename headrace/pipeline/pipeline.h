@@ -43,8 +43,8 @@ class Pipeline {
   /// parameter, if a gradient differs.
   void verify(const std::vector<at::Tensor>& arguments, const at::Tensor& target = {});
 
-  /// The forward pass alone, with the tensors that it returns in order. In grad mode they are
-  /// differentiable, and their backward pass is pipelined too.
+  /// The forward pass alone, with the tensors that it returns in order. In grad mode and within one
+  /// process they are differentiable, and their backward pass is pipelined too.
   std::vector<at::Tensor> forward(const std::vector<at::Tensor>& arguments);
 
   /// `forward`, for a model that returns one tensor.
@@ -57,11 +57,12 @@ class Pipeline {
   /// Writes the last step's measured timeline: `.svg` to look at, or `.json` for Perfetto.
   void trace(const std::filesystem::path& path) const;
 
-  /// A tied weight comes once, under its first name.
+  /// Those that this process holds. A tied weight comes once, under its first name. Across
+  /// processes they throw before there is a plan.
   [[nodiscard]] std::vector<std::pair<std::string, at::Tensor>> named_parameters() const;
   [[nodiscard]] std::vector<at::Tensor> parameters() const;
 
-  /// Scales the gradients down to that norm, and returns the norm that they had.
+  /// Scales the gradients down to that norm over all ranks, and returns the norm that they had.
   at::Tensor clip_grad_norm(double max_norm) const;
 
   /// Call after changing something that the model reads and a capture cannot watch, such as a

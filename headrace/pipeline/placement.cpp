@@ -37,7 +37,7 @@ void place(const std::vector<graph::NamedTensor>& state, const Homes& homes) {
     is_placed = false;
     if (!state[i].tensor.is_meta()) continue;
     fail<ArgumentError>("Pipeline: \"", state[i].name, "\" is on the meta device, so it cannot be ",
-                        "moved to ", *homes[i], ". Load its values first.");
+                        "moved to ", *homes[i], ". Load its values first, or pass weights.");
   }
   if (is_placed) return;
   for (const std::vector<size_t>& group : graph::movable_groups(state)) {
@@ -50,7 +50,8 @@ void place(const std::vector<graph::NamedTensor>& state, const Homes& homes) {
 std::vector<c10::Device> accelerators_of(const Call& call, const Settings& settings) {
   std::vector<c10::Device> devices;
   const auto add = [&](c10::Device device) {
-    if (!device.is_cpu() && std::ranges::count(devices, device) == 0) devices.push_back(device);
+    if (!device.is_cpu() && !device.is_meta() && std::ranges::count(devices, device) == 0)
+      devices.push_back(device);
   };
   std::ranges::for_each(settings.devices, add);
   for (const graph::NamedTensor& entry : call.subject.state) add(entry.tensor.device());

@@ -8,25 +8,22 @@
 namespace headrace::pipeline {
 namespace {
 
-// A pair of stages has at most one message each way per micro-batch.
-comm::Tag tag_of(const Schedule& schedule, int from, int to, int microbatch) {
-  const auto stages = static_cast<comm::Tag>(schedule.stages());
-  return (((microbatch * stages) + from) * stages) + to;
-}
-
-double seconds_now() {
-  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+std::string place_of(const Action& action, std::string_view rank = {}) {
+  return concat("in the ", action.pass == Pass::forward ? "forward" : "backward", " pass of stage ",
+                action.stage, rank, ", micro-batch ", action.microbatch);
 }
 
 class RankLoop {
  public:
-  RankLoop(comm::Transport& transport, const Schedule& schedule, const Tasks& tasks)
-      : transport_(transport), schedule_(schedule), tasks_(tasks) {}
+  RankLoop(comm::Transport& transport, const Schedule& schedule, const Tasks& tasks,
+           const Oversight& oversight)
+      : transport_(transport), schedule_(schedule), tasks_(tasks), oversight_(oversight) {}
 
   schedule::Interval perform(const Action& action) {
     Task& task = *tasks_[action.microbatch][action.stage];
     Messages messages = receive(action, task);
     const double start = seconds_now();
+    if (!error_ && oversight_.should_stop()) error_ = std::make_exception_ptr(Stopped());
     if (!error_) messages = compute(action, task, std::move(messages));
     const double end = seconds_now();
     send(action, task, std::move(messages));
@@ -53,13 +50,12 @@ class RankLoop {
     try {
       return task.run(action.pass, std::move(received));
     } catch (c10::Error& error) {
-      error.add_context(concat("in the ", action.pass == Pass::forward ? "forward" : "backward",
-                               " pass of stage ", action.stage, " on rank ", transport_.rank(),
-                               ", micro-batch ", action.microbatch));
+      error.add_context(place_of(action, concat(" on rank ", transport_.rank())));
       error_ = std::current_exception();
     } catch (...) {
       error_ = std::current_exception();
     }
+    oversight_.on_failure(place_of(action));
     return {};
   }
 
@@ -75,14 +71,25 @@ class RankLoop {
   comm::Transport& transport_;
   const Schedule& schedule_;
   const Tasks& tasks_;
+  const Oversight& oversight_;
   std::exception_ptr error_;
 };
 
 }  // namespace
 
+double seconds_now() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+comm::Tag tag_of(const Schedule& schedule, int from, int to, int microbatch) {
+  const auto stages = static_cast<comm::Tag>(schedule.stages());
+  return (((microbatch * stages) + from) * stages) + to;
+}
+
 std::vector<schedule::Interval> run_rank(comm::Transport& transport, const Schedule& schedule,
-                                         const Tasks& tasks, Passes passes) {
-  RankLoop loop(transport, schedule, tasks);
+                                         const Tasks& tasks, Passes passes,
+                                         const Oversight& oversight) {
+  RankLoop loop(transport, schedule, tasks, oversight);
   std::vector<schedule::Interval> intervals;
   for (const auto [stage, pass, microbatch] : schedule.actions(transport.rank())) {
     const Passes skipped = pass == Pass::forward ? Passes::backward : Passes::forward;

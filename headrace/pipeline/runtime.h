@@ -2,10 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
 
+#include "headrace/comm/group.h"
 #include "headrace/comm/transport.h"
 #include "headrace/schedule/schedule.h"
 #include "headrace/schedule/simulate.h"
@@ -34,12 +36,32 @@ using Tasks = std::vector<std::vector<std::unique_ptr<Task>>>;
 
 enum class Passes : std::uint8_t { forward, backward, both };
 
+/// Of a steady clock.
+double seconds_now();
+
+/// A pair of stages has at most one message each way per micro-batch.
+comm::Tag tag_of(const Schedule& schedule, int from, int to, int microbatch);
+
+/// What a row throws if it was told to stop.
+class Stopped : public RankError {
+ public:
+  Stopped() : RankError(-1, "Pipeline: the call was stopped.") {}
+};
+
+struct Oversight {
+  /// Asked before each action.
+  std::function<bool()> should_stop = [] { return false; };
+  /// Told at once of a task that has thrown, as "in the forward pass of stage 1, micro-batch 0".
+  std::function<void(const std::string&)> on_failure = [](const std::string& /*place*/) {};
+};
+
 /// Runs this rank's row of the schedule. After an error, its own or a sender's, it computes nothing
 /// more but still receives all it is sent and sends the error wherever it owes a message. Then it
 /// throws. So no rank waits for ever, and no message is left over for the next step.
 ///
-/// Returns when it computed each action that it ran, in seconds of a steady clock.
+/// Returns when it computed each action that it ran, by `seconds_now`.
 std::vector<schedule::Interval> run_rank(comm::Transport& transport, const Schedule& schedule,
-                                         const Tasks& tasks, Passes passes);
+                                         const Tasks& tasks, Passes passes,
+                                         const Oversight& oversight = {});
 
 }  // namespace headrace::pipeline

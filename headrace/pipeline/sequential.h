@@ -30,36 +30,50 @@ template <class Any>
 struct AnyValues {
   using Make = std::function<Any(const Tensors&)>;
 
+  struct Structure {
+    std::string kind;  // empty for another type
+    Make make;
+  };
+
   static Value take_apart(Any any) {
-    if (auto* tensor = any.template try_get<at::Tensor>()) {
-      return with({*tensor}, [](const Tensors& tensors) { return Any(tensors[0]); });
-    }
-    if (auto* list = any.template try_get<Tensors>()) {
-      return with(*list, [](const Tensors& tensors) { return Any(tensors); });
-    }
+    if (auto* tensor = any.template try_get<at::Tensor>()) return {{*tensor}, read("tensor")};
+    if (auto* list = any.template try_get<Tensors>()) return {*list, read("vector")};
     return take_apart_tuple<0, 1>(std::move(any));
   }
 
   static Any put_together(const Value& value) {
-    return (*static_cast<const Make*>(value.structure.get()))(value.tensors);
+    return static_cast<const Structure*>(value.structure.get())->make(value.tensors);
+  }
+
+  static std::string write(const std::shared_ptr<const void>& structure) {
+    const std::string& kind = static_cast<const Structure*>(structure.get())->kind;
+    if (!kind.empty()) return kind;
+    fail("Pipeline: a stage's last layer returns a type that cannot go to another process. Return ",
+         "a tensor, a vector of them or a tuple of up to four.");
+  }
+
+  static std::shared_ptr<const void> read(const std::string& kind) {
+    static const std::unordered_map<std::string, Make> kMakers{
+        {"tensor", [](const Tensors& all) { return Any(all[0]); }},
+        {"vector", [](const Tensors& all) { return Any(all); }},
+        {"2", [](const Tensors& all) { return Any(std::tuple(all[0], all[1])); }},
+        {"3", [](const Tensors& all) { return Any(std::tuple(all[0], all[1], all[2])); }},
+        {"4", [](const Tensors& all) { return Any(std::tuple(all[0], all[1], all[2], all[3])); }}};
+    return std::make_shared<const Structure>(Structure{kind, kMakers.at(kind)});
   }
 
  private:
-  static Value with(const Tensors& tensors, Make make) {
-    return {.tensors = tensors, .structure = std::make_shared<const Make>(std::move(make))};
-  }
-
   template <size_t... Index>
   static Value take_apart_tuple(Any any) {
     using Tuple = std::tuple<decltype(Index, at::Tensor())...>;
     if (auto* tuple = any.template try_get<Tuple>()) {
-      return with({std::get<Index>(*tuple)...},
-                  [](const Tensors& tensors) { return Any(Tuple(tensors[Index]...)); });
+      return {{std::get<Index>(*tuple)...}, read(std::to_string(sizeof...(Index)))};
     }
     if constexpr (sizeof...(Index) < 4) {
       return take_apart_tuple<Index..., sizeof...(Index)>(std::move(any));
     } else {
-      return with({}, [any](const Tensors& /*none*/) { return any; });
+      const Make make = [any](const Tensors& /*none*/) { return any; };
+      return {.structure = std::make_shared<const Structure>(Structure{.make = make})};
     }
   }
 };
@@ -100,13 +114,16 @@ template <IsSequential Module>
 Chain chain_of(Module model) {
   using Values = AnyValues<decltype(model->begin()->any_forward())>;
   return {.layers = layers_of(model),
-          .run = [model](size_t begin, size_t end, const Value& input) mutable {
-            auto layer = model->begin() + static_cast<ptrdiff_t>(begin);
-            auto any = input.structure ? layer->any_forward(Values::put_together(input))
-                                       : call_first_layer(*layer, input.tensors);
-            while (++begin < end) any = (++layer)->any_forward(std::move(any));
-            return Values::take_apart(std::move(any));
-          }};
+          .run =
+              [model](size_t begin, size_t end, const Value& input) mutable {
+                auto layer = model->begin() + static_cast<ptrdiff_t>(begin);
+                auto any = input.structure ? layer->any_forward(Values::put_together(input))
+                                           : call_first_layer(*layer, input.tensors);
+                while (++begin < end) any = (++layer)->any_forward(std::move(any));
+                return Values::take_apart(std::move(any));
+              },
+          .write_structure = Values::write,
+          .read_structure = Values::read};
 }
 
 }  // namespace headrace::detail

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <span>
 #include <string_view>
 
 #include "headrace/base/error.h"
@@ -12,10 +13,11 @@ namespace headrace::pipeline {
 namespace {
 
 constexpr int kMostThreadRanks = 1024;
+constexpr int kLongestTimeout = 1'000'000'000;
 constexpr int kMostMicrobatches = 65'536;
 
 size_t index_of(std::string_view option, const std::string& value,
-                const std::vector<std::string_view>& choices) {
+                std::span<const std::string_view> choices) {
   const auto found = std::ranges::find(choices, value);
   if (found == choices.end()) {
     fail<ArgumentError>("Pipeline: unknown ", option, " \"", value, "\". Choose from ",
@@ -64,24 +66,53 @@ std::optional<int> ranks_among(const PipelineOptions& options, std::optional<int
   return count;
 }
 
+Mesh mesh_of(const PipelineOptions& options, const std::optional<Group>& launched) {
+  if (options.group && options.mesh) {
+    fail<ArgumentError>("Pipeline: both group and mesh are given. Make the mesh over the group, ",
+                        "and pass only the mesh.");
+  }
+  if (!options.mesh) {
+    const Group& group = options.group ? *options.group : launched.value();
+    return Mesh({group.size()}, {"pp"}, group);
+  }
+  const Mesh& mesh = *options.mesh;
+  for (size_t axis = 0; axis < mesh.shape().size(); ++axis) {
+    const std::string name = mesh.names().empty() ? "" : mesh.names()[axis];
+    if (name == "pp" || name == "dp" || mesh.shape()[axis] == 1) continue;
+    fail<ArgumentError>("Pipeline: axis ", axis, " of the mesh is named \"", name, "\". Name it ",
+                        "\"pp\" for stages or \"dp\" for replicas.");
+  }
+  return mesh;
+}
+
 }  // namespace
 
-Settings::Settings(const PipelineOptions& options)
+bool asks_launcher(const PipelineOptions& options) {
+  return !options.ranks && options.devices.empty() && !options.group && !options.mesh;
+}
+
+Settings::Settings(const PipelineOptions& options, const std::optional<Group>& launched)
     : split(options.split),
       memory(options.memory),
       compile(options.compile),
-      checkpoint(static_cast<Checkpoint>(
-          index_of("checkpoint", options.checkpoint, {"never", "except_last", "always"}))),
-      reduction(static_cast<Reduction>(index_of("reduction", options.reduction, {"mean", "sum"}))),
-      deferred_batch_norm(options.deferred_batch_norm) {
+      checkpoint(
+          static_cast<Checkpoint>(index_of("checkpoint", options.checkpoint, kCheckpointNames))),
+      reduction(static_cast<Reduction>(index_of("reduction", options.reduction, kReductionNames))),
+      deferred_batch_norm(options.deferred_batch_norm),
+      weights(options.weights),
+      timeout(options.timeout) {
   if (const auto* given = std::get_if<Schedule>(&options.schedule)) schedule = *given;
-  const auto scheduled = schedule ? std::optional(schedule->ranks()) : std::nullopt;
-  const std::optional<int> wanted = ranks_among(options, scheduled);
-  if (!wanted && !scheduled) devices = comm::accelerators();
-  takes_all_gpus = !devices.empty();
-  ranks = count_of("ranks", wanted, scheduled,
-                   takes_all_gpus ? static_cast<int>(devices.size()) : 2, kMostThreadRanks);
-  for (const c10::Device device : options.devices) devices.push_back(checked(device));
+  if (options.group || options.mesh || launched) {
+    join_mesh(options, launched);
+  } else {
+    choose_threads(options);
+  }
+  if (weights && devices.empty()) devices.assign(ranks, c10::kCPU);
+  if (!(timeout > 0 && timeout <= kLongestTimeout)) {
+    fail<ArgumentError>("Pipeline: timeout is ", timeout,
+                        " but must be a number of seconds, above ", "0 and at most ",
+                        kLongestTimeout, '.');
+  }
   microbatches = count_of("microbatches", options.microbatches,
                           schedule ? std::optional(schedule->microbatches()) : std::nullopt,
                           4 * ranks, kMostMicrobatches);
@@ -95,6 +126,35 @@ Settings::Settings(const PipelineOptions& options)
     fail<ArgumentError>("Pipeline: memory is a positive limit for the schedule \"auto\". Leave it ",
                         "out, or use that schedule.");
   }
+}
+
+void Settings::choose_threads(const PipelineOptions& options) {
+  const auto scheduled = schedule ? std::optional(schedule->ranks()) : std::nullopt;
+  const std::optional<int> wanted = ranks_among(options, scheduled);
+  if (!wanted && !scheduled) devices = comm::accelerators();
+  takes_all_gpus = !devices.empty();
+  ranks = count_of("ranks", wanted, scheduled,
+                   takes_all_gpus ? static_cast<int>(devices.size()) : 2, kMostThreadRanks);
+  for (const c10::Device device : options.devices) devices.push_back(checked(device));
+}
+
+void Settings::join_mesh(const PipelineOptions& options, const std::optional<Group>& launched) {
+  mesh = mesh_of(options, launched);
+  const Group group = mesh->group();
+  const std::optional<int> axis = mesh->axis("pp");
+  ranks = axis ? mesh->shape()[*axis] : 1;
+  if (options.ranks.value_or(ranks) != ranks || (schedule && schedule->ranks() != ranks)) {
+    fail<ArgumentError>("Pipeline: the ", options.mesh ? "mesh" : "group", " gives a pipeline ",
+                        counted(ranks, "rank"), ", but ranks or the schedule asks for another ",
+                        "number. Leave ranks out, and make the schedule for ", ranks, '.');
+  }
+  const std::vector<c10::Device> choices = launched ? comm::accelerators() : options.devices;
+  if (!launched && choices.size() > 1 && std::ssize(choices) != group.size()) {
+    fail<ArgumentError>("Pipeline: devices names ", choices.size(), " but there are ",
+                        counted(group.size(), "rank"), ". Name one for each, or only this rank's.");
+  }
+  if (!choices.empty()) devices.assign(ranks, checked(choices[group.rank() % choices.size()]));
+  if (group.size() == 1) mesh.reset();
 }
 
 bool Settings::spans_devices() const {

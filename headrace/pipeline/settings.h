@@ -1,9 +1,11 @@
 // A pipeline's options, checked and with their defaults filled in.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "headrace/pipeline/options.h"
@@ -13,9 +15,16 @@ namespace headrace::pipeline {
 enum class Checkpoint : std::uint8_t { never, except_last, always };
 enum class Reduction : std::uint8_t { mean, sum };
 
+inline constexpr std::array<std::string_view, 3> kCheckpointNames{"never", "except_last", "always"};
+inline constexpr std::array<std::string_view, 2> kReductionNames{"mean", "sum"};
+
+/// Whether the options leave it to a launcher to say what the ranks are.
+bool asks_launcher(const PipelineOptions& options);
+
 struct Settings {
   /// Throws `ArgumentError` for options that are out of range or contradict each other.
-  explicit Settings(const PipelineOptions& options);
+  /// `launched` is the launcher's world, if the options ask for it and there is one.
+  explicit Settings(const PipelineOptions& options, const std::optional<Group>& launched = {});
 
   [[nodiscard]] bool recomputes(size_t microbatch, size_t count) const {
     return checkpoint == Checkpoint::always ||
@@ -26,9 +35,11 @@ struct Settings {
   [[nodiscard]] bool spans_devices() const;
   [[nodiscard]] bool mixes_device_types() const;
 
-  int ranks = 0;
-  std::vector<c10::Device> devices;  // by rank, or empty if the model stays where it is
-  bool takes_all_gpus = false;       // for want of `ranks` and `devices`
+  int ranks = 0;             // of one pipeline
+  std::optional<Mesh> mesh;  // nothing if they are threads of this pipeline's own
+  /// By rank, or empty if the model stays where it is. With a mesh, all are this process's.
+  std::vector<c10::Device> devices;
+  bool takes_all_gpus = false;  // for want of `ranks` and `devices`
   int microbatches = 0;
   std::vector<std::string> split;
   std::optional<Schedule> schedule;  // nothing for "auto"
@@ -37,6 +48,12 @@ struct Settings {
   Checkpoint checkpoint = Checkpoint::never;
   Reduction reduction = Reduction::mean;
   bool deferred_batch_norm = false;
+  std::optional<std::filesystem::path> weights;
+  double timeout = 0;
+
+ private:
+  void choose_threads(const PipelineOptions& options);
+  void join_mesh(const PipelineOptions& options, const std::optional<Group>& launched);
 };
 
 }  // namespace headrace::pipeline

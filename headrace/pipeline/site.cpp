@@ -11,9 +11,10 @@ Site::Lock Site::lock() {
   return Lock(mutex_);
 }
 
-void Site::run(const comm::Streams& streams, const comm::ThreadGroup::Job& job) {
+void Site::run(const comm::Streams& streams, const comm::ThreadGroup::Job& job,
+               const std::function<void()>& meanwhile) {
   if (streams.empty()) {
-    threads_.run(job);
+    threads_.run(job, meanwhile);
     return;
   }
   // In a round of its own, since a rank that failed here would leave the others waiting.
@@ -22,17 +23,19 @@ void Site::run(const comm::Streams& streams, const comm::ThreadGroup::Job& job) 
                                            : std::optional(settings.devices[self.rank()]));
   });
   if (settings.spans_devices()) {
-    run_with_couriers(job);
+    run_with_couriers(job, meanwhile);
   } else {
-    threads_.run(job);
+    threads_.run(job, meanwhile);
   }
 }
 
-void Site::run_with_couriers(const comm::ThreadGroup::Job& job) {
+void Site::run_with_couriers(const comm::ThreadGroup::Job& job,
+                             const std::function<void()>& meanwhile) {
   if (couriers_.empty()) couriers_.assign(settings.ranks, comm::Courier(settings.devices));
   std::exception_ptr error;
   try {
-    threads_.run([&](comm::Transport& self) { couriers_[self.rank()].serve(self, job); });
+    threads_.run([&](comm::Transport& self) { couriers_[self.rank()].serve(self, job); },
+                 meanwhile);
   } catch (...) {
     error = std::current_exception();
   }

@@ -1,10 +1,12 @@
 // The threads of a pipeline's ranks, and what they keep from one call to the next.
 #pragma once
 
+#include <memory>
 #include <mutex>
 #include <set>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "headrace/base/error.h"
@@ -12,18 +14,34 @@
 #include "headrace/comm/threads.h"
 #include "headrace/compile/buffer_pool.h"
 #include "headrace/pipeline/gradients.h"
+#include "headrace/pipeline/residence.h"
 #include "headrace/pipeline/settings.h"
 
 namespace headrace::pipeline {
 
 class Site {
  public:
-  explicit Site(const PipelineOptions& options)
-      : settings(options), pools(settings.ranks), threads_(settings.ranks) {}
+  explicit Site(Settings given)
+      : settings(std::move(given)),
+        pools(settings.ranks),
+        crew(settings.mesh ? std::make_unique<Crew>(settings) : nullptr),
+        threads_(crew ? 1 : settings.ranks) {}
 
-  /// Runs `job` on each rank, with `streams` and the rank's device as the current ones. What it
-  /// sends arrives on the receiver's device. `streams` are this thread's current ones too.
-  void run(const comm::Streams& streams, const comm::ThreadGroup::Job& job);
+  /// Whether this process runs that rank.
+  [[nodiscard]] bool runs(int rank) const { return !crew || crew->rank() == rank; }
+  /// In the running call.
+  [[nodiscard]] int replicas() const { return crew ? crew->replicas() : 1; }
+
+  /// Runs `job` on each rank of this process, with `streams` and the rank's device as the current
+  /// ones. What it sends arrives on the receiver's device. `streams` are this thread's current ones
+  /// too.
+  void run(const comm::Streams& streams, const comm::ThreadGroup::Job& job,
+           const std::function<void()>& meanwhile = {});
+
+  /// For work that the other processes should wait for, however long it takes.
+  [[nodiscard]] std::shared_ptr<void> keep_busy() const {
+    return crew ? crew->pipeline_peers().keep_busy() : nullptr;
+  }
 
   /// Does nothing for an empty message.
   void warn_once(std::string_view message) {
@@ -40,9 +58,11 @@ class Site {
   const Settings settings;
   std::vector<compile::BufferPool> pools;
   GradientBuffers gradient_buffers;
+  const std::unique_ptr<Crew> crew;  // null if this process runs all ranks
+  Residence residence{settings, crew.get()};
 
  private:
-  void run_with_couriers(const comm::ThreadGroup::Job& job);
+  void run_with_couriers(const comm::ThreadGroup::Job& job, const std::function<void()>& meanwhile);
 
   std::recursive_mutex mutex_;
   comm::ThreadGroup threads_;

@@ -87,6 +87,14 @@ double norm_of(const at::Tensor& tensor) {
   return at::linalg_vector_norm(exact).item<double>();
 }
 
+std::vector<Loan::Need> everything_everywhere(const Call& call, int ranks) {
+  std::vector<Loan::Need> needs;
+  for (size_t i = 0; i < call.subject.parameters; ++i) {
+    for (int rank = 0; rank < ranks; ++rank) needs.push_back({.entry = i, .rank = rank});
+  }
+  return needs;
+}
+
 }  // namespace
 
 at::Tensor independent_copy(const at::Tensor& argument) {
@@ -94,7 +102,13 @@ at::Tensor independent_copy(const at::Tensor& argument) {
 }
 
 void compare_with_unsplit(const Call& call, Batch& batch, const Loss& loss, Gradients& gradients) {
+  const Site& site = batch.site();
   batch.rewind();
+  std::optional<Loan> loan;
+  if (site.crew) {
+    loan.emplace(*site.crew, site.residence.holdings(), call.subject.state,
+                 everything_everywhere(call, site.crew->ranks()));
+  }
   GradientBuffers buffers;
   Gradients plain_gradients(buffers);
   PlainModel plain(call, batch, plain_gradients, /*retain_graph=*/gradients.carry_to_leaves());
@@ -108,7 +122,7 @@ void compare_with_unsplit(const Call& call, Batch& batch, const Loss& loss, Grad
     largest = std::max(largest, norm_of(unsplit.back()));
   }
   for (size_t i = 0; i < state.size(); ++i) {
-    if (!state[i].tensor.is_leaf()) continue;
+    if (!state[i].tensor.is_leaf() || !site.residence.holds(state[i].name)) continue;
     const at::Tensor& expected = unsplit[i];
     at::Tensor error = dense(gradients.take(state[i].tensor));
     if (error.defined()) error = error.mul(loss.correction());
@@ -122,6 +136,7 @@ void compare_with_unsplit(const Call& call, Batch& batch, const Loss& loss, Grad
          "batch, such as BatchNorm, a loss that needs reduction=\"sum\" or (sum, count), or state ",
          "that changed since the capture and needs recapture().");
   }
+  if (site.crew) site.crew->meet({.topic = "finishing"});
 }
 
 }  // namespace headrace::pipeline

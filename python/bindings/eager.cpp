@@ -150,6 +150,14 @@ detail::Chain to_chain(py::handle source) {
                                                            const Tensors& targets) {
     return loss(output.tensors, borrow(output.structure), targets);
   };
+  chain.write_structure = [write = method_of<std::string>(source, "write_structure")](
+                              const std::shared_ptr<const void>& structure) {
+    return write(borrow(structure));
+  };
+  chain.read_structure = [read = share(source.attr("read_structure"))](const std::string& bytes) {
+    const py::gil_scoped_acquire gil;
+    return share(borrow(read)(py::bytes(bytes)));
+  };
   return chain;
 }
 

@@ -3,7 +3,6 @@
 
 #include <pybind11/stl/filesystem.h>
 
-#include "headrace/pipeline/clipping.h"
 #include "headrace/pipeline/engine.h"
 
 namespace headrace::python {
@@ -12,6 +11,15 @@ namespace {
 using pipeline::Call;
 using pipeline::Engine;
 using Tensors = std::vector<at::Tensor>;
+
+std::vector<graph::NamedTensor> to_named(const py::iterable& pairs) {
+  std::vector<graph::NamedTensor> named;
+  for (const py::handle pair : pairs) {
+    auto [name, tensor] = pair.cast<std::pair<std::string, at::Tensor>>();
+    named.push_back({.name = std::move(name), .tensor = std::move(tensor)});
+  }
+  return named;
+}
 
 graph::Result to_result(const py::object& result) {
   return {
@@ -62,6 +70,10 @@ void bind_options(py::module_& module) {
       .def(py::init<>())
       .def_readwrite("ranks", &PipelineOptions::ranks)
       .def_readwrite("devices", &PipelineOptions::devices)
+      .def_readwrite("group", &PipelineOptions::group)
+      .def_readwrite("mesh", &PipelineOptions::mesh)
+      .def_readwrite("weights", &PipelineOptions::weights)
+      .def_readwrite("timeout", &PipelineOptions::timeout)
       .def_readwrite("microbatches", &PipelineOptions::microbatches)
       .def_readwrite("split", &PipelineOptions::split)
       .def_readwrite("schedule", &PipelineOptions::schedule)
@@ -75,11 +87,7 @@ void bind_options(py::module_& module) {
 }  // namespace
 
 graph::Subject to_subject(py::handle source) {
-  graph::Subject subject;
-  for (const py::handle entry : source.attr("state")) {
-    auto [name, tensor] = entry.cast<std::pair<std::string, at::Tensor>>();
-    subject.state.push_back({.name = std::move(name), .tensor = std::move(tensor)});
-  }
+  graph::Subject subject{.state = to_named(source.attr("state"))};
   subject.parameters = source.attr("parameter_count").cast<size_t>();
   subject.run = [source](const Tensors& inputs) {
     const py::gil_scoped_acquire gil;
@@ -96,7 +104,8 @@ void bind_pipeline(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> released;
   bind_options(module);
   py::class_<Engine>(module, "Engine")
-      .def(py::init<const PipelineOptions&>())
+      .def(py::init<const PipelineOptions&, const std::optional<Group>&>(), py::arg("options"),
+           py::arg("launched") = py::none())
       .def("prepare",
            [](Engine& engine, py::handle call) { without_gil(&Engine::prepare, engine, call); })
       .def("verify",
@@ -110,10 +119,23 @@ void bind_pipeline(py::module_& module) {
              const pipeline::Forwarded result = without_gil(&Engine::forward, engine, call);
              return py::make_tuple(result.outputs, borrow(result.structure));
            })
+      .def("withdraw", &Engine::withdraw, released)
+      .def("held",
+           [](const Engine& engine, std::string_view caller, const py::iterable& parameters) {
+             std::vector<std::string> names;
+             for (const auto& each : engine.held(caller, to_named(parameters)))
+               names.push_back(each.name);
+             return names;
+           })
+      .def("clip_grad_norm",
+           [](const Engine& engine, const py::iterable& parameters, double max_norm) {
+             const std::vector<graph::NamedTensor> named = to_named(parameters);
+             const py::gil_scoped_release without_gil;
+             return engine.clip_grad_norm(named, max_norm);
+           })
       .def("plan", &Engine::plan, released)
       .def("trace", &Engine::trace, released)
       .def("recapture", &Engine::recapture, released);
-  module.def("clip_grad_norm", &pipeline::clip_grad_norm, released);
   module.def("mark", &graph::mark);
   module.def("reveal", &graph::reveal, released);
   module.def("varies", &graph::varies);

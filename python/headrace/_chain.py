@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from headrace._skip import skips_of
-from headrace._tree import take_apart, tensors_in, with_tensors
+from headrace._tree import read_structure, take_apart, tensors_in, with_tensors, write_structure
 
 
 class Layer:
@@ -31,6 +31,9 @@ class Chain:
     """`start` calls the first layer on a micro-batch's tensors, and `advance` each later one on
     the last one's output. `finish` makes a loss of the output and the last `targets` tensors.
     """
+
+    write_structure = staticmethod(write_structure)
+    read_structure = staticmethod(read_structure)
 
     def __init__(
         self,

@@ -2,14 +2,16 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from headrace import _C
 from headrace._call import Call, Subject
+from headrace._group import as_group, world
 from headrace._layers import obstacle
 from headrace._loss import as_loss, own_loss
 from headrace._options import (
@@ -20,6 +22,9 @@ from headrace._options import (
     marked_submodules,
 )
 from headrace._tree import with_tensors
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 def pipe_split() -> None:
@@ -41,6 +46,8 @@ class Pipeline:
         *,
         ranks: int | None = None,
         devices: Sequence[str | int | torch.device] | None = None,
+        group: "ProcessGroup | _C.Group | None" = None,
+        mesh: _C.Mesh | None = None,
         microbatches: int | None = None,
         split: str | Sequence[str] = "auto",
         schedule: str | _C.Schedule = "auto",
@@ -50,6 +57,8 @@ class Pipeline:
         reduction: str = "mean",
         chunk_spec: Mapping[str | int, int | None] | None = None,
         deferred_batch_norm: bool = False,
+        weights: str | PathLike[str] | None = None,
+        timeout: float = 600,
     ) -> None:
         model = as_module(model)
         if not (loss_fn is None or callable(loss_fn)):
@@ -72,6 +81,8 @@ class Pipeline:
                 Pipeline,
                 ranks=ranks,
                 devices=checked_devices(devices),
+                group=None if group is None else as_group(group),
+                mesh=mesh,
                 microbatches=microbatches,
                 split=list(marked),
                 schedule=schedule,
@@ -80,7 +91,10 @@ class Pipeline:
                 checkpoint=checkpoint,
                 reduction=reduction,
                 deferred_batch_norm=deferred_batch_norm,
-            )
+                weights=weights,
+                timeout=timeout,
+            ),
+            world() if all(each is None for each in (ranks, devices, group, mesh)) else None,
         )
 
     def step(
@@ -90,22 +104,28 @@ class Pipeline:
 
         If it raises, it has changed no gradient and no buffer, unless a gradient hook raised.
         """
-        call = self._loss_call("Pipeline.step", args, kwargs, target)
-        return self._engine.step(call, float(loss_scale))
+        with self._describing("Pipeline.step"):
+            call, scale = self._loss_call("Pipeline.step", args, kwargs, target), float(loss_scale)
+        return self._engine.step(call, scale)
 
     def prepare(self, *args: Any, target: Any = None, **kwargs: Any) -> None:
         """Plans and compiles for such a batch, as the first `step` would."""
-        with self._loss_call("Pipeline.prepare", args, kwargs, target).undone() as call:
+        with self._describing("Pipeline.prepare"):
+            call = self._loss_call("Pipeline.prepare", args, kwargs, target)
+        with call.undone():
             self._engine.prepare(call)
 
     def verify(self, *args: Any, target: Any = None, **kwargs: Any) -> None:
         """Raises if a gradient differs from the unsplit model's. Changes nothing."""
-        with self._loss_call("Pipeline.verify", args, kwargs, target).undone() as call:
+        with self._describing("Pipeline.verify"):
+            call = self._loss_call("Pipeline.verify", args, kwargs, target)
+        with call.undone():
             self._engine.verify(call)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """The forward pass alone. In grad mode it is differentiable, and pipelined backward too."""
-        call = self._call("Pipeline", args, kwargs, None, lambda output, _: output)
+        """The forward pass alone. Within one process it is differentiable, and pipelined both ways."""
+        with self._describing("Pipeline"):
+            call = self._call("Pipeline", args, kwargs, None, lambda output, _: output)
         tensors, structure = self._engine.forward(call)
         return with_tensors(structure, tensors)
 
@@ -119,18 +139,30 @@ class Pipeline:
         self._engine.trace(path)
 
     def named_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
-        return self._subject.model.named_parameters()
+        """Those that this process holds. Across processes, that needs a plan."""
+        named = dict(self._subject.model.named_parameters())
+        held = self._engine.held("Pipeline.parameters", named.items())
+        return ((name, named[name]) for name in held)
 
     def parameters(self) -> Iterator[nn.Parameter]:
-        return self._subject.model.parameters()
+        return (parameter for _, parameter in self.named_parameters())
 
     def clip_grad_norm(self, max_norm: float) -> Tensor:
-        """Scales the gradients down to that norm, and returns the norm that they had."""
-        return _C.clip_grad_norm(list(self.parameters()), max_norm)
+        """Scales the gradients down to that norm over all ranks, and returns the norm that they had."""
+        return self._engine.clip_grad_norm(self._subject.model.named_parameters(), max_norm)
 
     def recapture(self) -> None:
         """Call after changing Python state that the model reads and a capture does not watch."""
         self._engine.recapture()
+
+    @contextmanager
+    def _describing(self, name: str) -> Iterator[None]:
+        """If a call fails before it reaches the engine, tells the other ranks."""
+        try:
+            yield
+        except Exception as error:
+            self._engine.withdraw(name, f"{type(error).__name__}: {error}")
+            raise
 
     def _name(self, argument: str | int) -> str:
         """A positional argument goes by its parameter's name, if it has one."""

@@ -3,8 +3,10 @@
 import copy
 import dataclasses
 import enum
+import io
 import itertools
 import numbers
+import pickle
 from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any
@@ -82,3 +84,30 @@ def with_tensors(value: Any, tensors: Iterable[Tensor]) -> Any:
 def take_apart(value: Any) -> tuple[list[Tensor], Any]:
     """Its tensors, and a copy that holds none of them, for `with_tensors`."""
     return tensors_in(value), with_tensors(value, itertools.repeat(_HOLE))
+
+
+class _Writer(pickle.Pickler):
+    def persistent_id(self, value: Any) -> int | None:
+        return 0 if value is _HOLE else None
+
+
+class _Reader(pickle.Unpickler):
+    def persistent_load(self, _: Any) -> Tensor:
+        return _HOLE
+
+
+def write_structure(structure: Any) -> bytes:
+    """For another rank, what `take_apart` has left."""
+    buffer = io.BytesIO()
+    try:
+        _Writer(buffer).dump(structure)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise TypeError(
+            f"Pipeline: a stage's output cannot go to another process: {error}. Return tensors and "
+            "plain data, in containers or in classes at the top level of a module."
+        ) from error
+    return buffer.getvalue()
+
+
+def read_structure(written: bytes) -> Any:
+    return _Reader(io.BytesIO(written)).load()

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <utility>
+#include "headrace/pipeline/compiled/sharing.h"
+#include "headrace/pipeline/distributed/buckets.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -35,11 +37,15 @@ CompiledBatch::CompiledBatch(std::shared_ptr<Site> site,
     : Batch(std::move(site), std::move(chunks)),
       layout_(std::move(layout)),
       probe_(std::move(probe)) {
+  if (Crew* crew = this->site().crew.get()) {
+    loan_.emplace(*crew, this->site().residence.holdings(), call.subject.state,
+                  needs_of(variants, layout_->plan.schedule));
+  }
   for (size_t i = 0; i < variants.size(); ++i) {
     microbatches_.emplace_back(this->chunks()[i], variants[i], call.subject.state);
   }
   for (const Input& input : call.inputs) is_split_.push_back(input.dim.has_value());
-  prepare_updates(call, microbatches_);
+  prepare_updates(call, microbatches_, is_divided());
 }
 
 std::vector<LossShare> CompiledBatch::shares(bool have_run) {
@@ -63,12 +69,14 @@ double CompiledBatch::set_loss_cotangents(double scale) {
   bool counts_are_known = true;
   for (size_t i = 0; i < known.size(); ++i) {
     const graph::Capture& capture = microbatches_[i].capture();
-    check_reduction(known[i], reduction, known.size() > 1 || capture.weighs_own_loss());
+    check_reduction(known[i], reduction, is_divided() || capture.weighs_own_loss());
     counts_are_known &= known[i].reduced.count || !capture.outputs[0].reduced.count;
     rows += static_cast<double>(known[i].rows);
   }
+  std::vector<double> totals{rows, total_count(known), counts_are_known ? 0.0 : 1.0};
+  if (site().crew) totals = site().crew->pool(totals);
   double divisor = 1;
-  if (reduction == Reduction::mean) divisor = counts_are_known ? total_count(known) : rows;
+  if (reduction == Reduction::mean) divisor = totals[2] == 0 ? totals[1] : totals[0];
   for (size_t i = 0; i < known.size(); ++i) {
     const graph::Capture& capture = microbatches_[i].capture();
     const double weight = capture.weighs_own_loss() ? 1 : known[i].weight(reduction);
@@ -78,10 +86,10 @@ double CompiledBatch::set_loss_cotangents(double scale) {
   return divisor;
 }
 
-Loss CompiledBatch::step(double scale, Gradients& gradients) {
+Loss CompiledBatch::step(double scale, Gradients& gradients, Buckets* buckets) {
   const double divisor = set_loss_cotangents(scale);
-  run(Passes::both, &gradients);
-  Loss loss(shares(true), site().settings.reduction, divisor);
+  run(Passes::both, &gradients, buckets);
+  Loss loss = loss_of(shares(true), divisor);
   writes_ = collect_updates(microbatches_, site().settings.deferred_batch_norm);
   return loss;
 }
@@ -137,7 +145,10 @@ void CompiledBatch::backward(const graph::Tensors& cotangents, Gradients& gradie
   run(can_resume ? Passes::backward : Passes::both, &gradients);
 }
 
-void CompiledBatch::commit() { compile::apply_updates(std::exchange(writes_, {})); }
+std::vector<graph::NamedTensor> CompiledBatch::commit() {
+  compile::apply_updates(std::exchange(writes_, {}));
+  return site().replicas() > 1 ? updated_state(microbatches_) : std::vector<graph::NamedTensor>();
+}
 
 void CompiledBatch::rewind() { compile::apply_updates(undoing_updates(microbatches_)); }
 
@@ -159,28 +170,41 @@ CompiledTask& CompiledBatch::task(size_t microbatch, size_t stage) {
   return dynamic_cast<CompiledTask&>(*tasks_[microbatch][stage]);
 }
 
-void CompiledBatch::make_tasks() {
+bool CompiledBatch::runs(size_t stage) const {
+  return site().runs(layout_->plan.schedule.rank_of(static_cast<int>(stage)));
+}
+
+void CompiledBatch::make_tasks(Buckets* buckets) {
   tasks_.clear();
   for (MicroBatch& microbatch : microbatches_) {
     const bool recompute = site().settings.recomputes(tasks_.size(), microbatches_.size());
     auto& row = tasks_.emplace_back();
     for (const Variant::Stage& stage : microbatch.variant().stages()) {
       const int rank = layout_->plan.schedule.rank_of(static_cast<int>(row.size()));
+      compile::Context context{.seed = microbatch.chunk().seed, .pool = &site().pools[rank]};
+      if (buckets != nullptr) {
+        context.on_term = [buckets, &microbatch](size_t source) {
+          buckets->note_term(microbatch.origins()[source]);
+        };
+      }
       row.push_back(std::make_unique<CompiledTask>(
           stage, streams().empty() ? microbatch.sources() : microbatch.sources_of(row.size()),
-          compile::Context{.seed = microbatch.chunk().seed, .pool = &site().pools[rank]},
-          recompute && !microbatch.capture().gradients.empty()));
+          std::move(context), recompute && !microbatch.capture().gradients.empty()));
     }
   }
 }
 
 void CompiledBatch::bring_sources(Passes passes) {
+  if (streams().empty()) return;
   Copies copies;
   for (MicroBatch& microbatch : microbatches_) {
-    if (passes != Passes::backward) microbatch.bring_sources(compile::kForward, copies);
-    if (passes == Passes::forward) continue;
-    microbatch.bring_sources(compile::kInputGradient, copies);
-    microbatch.bring_sources(compile::kWeightGradient, copies);
+    for (size_t stage = 0; stage < microbatch.variant().stages().size(); ++stage) {
+      if (!runs(stage)) continue;
+      if (passes != Passes::backward) microbatch.bring_sources(stage, compile::kForward, copies);
+      if (passes == Passes::forward) continue;
+      microbatch.bring_sources(stage, compile::kInputGradient, copies);
+      microbatch.bring_sources(stage, compile::kWeightGradient, copies);
+    }
   }
 }
 
@@ -195,6 +219,7 @@ void CompiledBatch::bind_accumulators(Gradients& gradients) {
                         !has_argument_gradient(microbatch.capture());
     for (int stage = 0; stage < schedule.stages() && !shares; ++stage) {
       auto& accumulators = accumulators_.emplace_back(microbatch.origins().size());
+      if (!runs(stage)) continue;
       const compile::Program& program = microbatch.variant().stages()[stage].program;
       for (const size_t pass : {compile::kInputGradient, compile::kWeightGradient}) {
         for (const graph::Term& term : program.section(pass).terms) {
@@ -210,20 +235,53 @@ void CompiledBatch::bind_accumulators(Gradients& gradients) {
   }
 }
 
-void CompiledBatch::run(Passes passes, Gradients* gradients) {
-  if (passes != Passes::backward) make_tasks();
+void CompiledBatch::expect_terms(Buckets& buckets) const {
+  for (const MicroBatch& microbatch : microbatches_) {
+    for (size_t stage = 0; stage < microbatch.variant().stages().size(); ++stage) {
+      if (!runs(stage)) continue;
+      const compile::Program& program = microbatch.variant().stages()[stage].program;
+      for (const size_t pass : {compile::kInputGradient, compile::kWeightGradient}) {
+        for (const graph::Term& term : program.section(pass).terms)
+          buckets.expect_terms(microbatch.origins()[term.source], 1);
+      }
+    }
+  }
+}
+
+// Every process then finishes the call alike: it weighs the losses and updates the buffers.
+void CompiledBatch::share_results(Passes passes) {
+  const Schedule& schedule = layout_->plan.schedule;
+  const int self = site().crew->rank();
+  comm::Message own;
+  for (const auto& [microbatch, value] : results_of(microbatches_, schedule, self, passes)) {
+    own.tensors.push_back(microbatch->values().get(value));
+  }
+  const Messages heard = compare_notes(std::move(own));
+  for (int rank = 0; rank < schedule.ranks(); ++rank) {
+    size_t next = 0;
+    for (const auto& [microbatch, value] : results_of(microbatches_, schedule, rank, passes)) {
+      microbatch->values().set(value, heard[rank].tensors.at(next++));
+    }
+  }
+}
+
+void CompiledBatch::run(Passes passes, Gradients* gradients, Buckets* buckets) {
+  if (passes != Passes::backward) make_tasks(buckets);
   auto drop_tasks = c10::make_scope_exit([this] { tasks_.clear(); });
   bring_sources(passes);
   if (passes != Passes::forward) bind_accumulators(*gradients);
-  on_ranks([&](comm::Transport& self) {
-    site().pools[self.rank()].age();
-    run_row(self, layout_->plan.schedule, tasks_, passes);
-  });
+  if (buckets != nullptr) expect_terms(*buckets);
+  run_rows({.schedule = layout_->plan.schedule,
+            .tasks = tasks_,
+            .passes = passes,
+            .buckets = buckets,
+            .facts = site().crew ? facts_of(microbatches_) : Facts()});
   for (size_t i = 0; i < microbatches_.size(); ++i) {
     for (size_t stage = 0; stage < tasks_[i].size(); ++stage) {
       task(i, stage).deliver(microbatches_[i].values());
     }
   }
+  if (site().crew) share_results(passes);
   if (passes == Passes::forward) drop_tasks.release();
 }
 

@@ -22,9 +22,9 @@ class CompiledBatch final : public Batch {
                 const std::vector<std::shared_ptr<const Variant>>& variants,
                 std::optional<OutputShapes> probe);
 
-  Loss step(double scale, Gradients& gradients) override;
+  Loss step(double scale, Gradients& gradients, Buckets* buckets) override;
   Gathered forward() override;
-  void commit() override;
+  std::vector<graph::NamedTensor> commit() override;
   graph::Tensors differentiable_inputs() override;
   void backward(const graph::Tensors& cotangents, Gradients& gradients) override;
   [[nodiscard]] bool is_random() const override;
@@ -36,14 +36,18 @@ class CompiledBatch final : public Batch {
  private:
   std::vector<LossShare> shares(bool have_run);
   double set_loss_cotangents(double scale);
-  void run(Passes passes, Gradients* gradients);
-  void make_tasks();
+  void run(Passes passes, Gradients* gradients, Buckets* buckets = nullptr);
+  void make_tasks(Buckets* buckets);
+  void expect_terms(Buckets& buckets) const;
+  void share_results(Passes passes);
+  [[nodiscard]] bool runs(size_t stage) const;
   void bring_sources(Passes passes);
   void bind_accumulators(Gradients& gradients);
   CompiledTask& task(size_t microbatch, size_t stage);
 
   std::shared_ptr<const CompiledLayout> layout_;
   std::optional<OutputShapes> probe_;
+  std::optional<Loan> loan_;
   std::vector<bool> is_split_;  // by argument
   MicroBatches microbatches_;
   Tasks tasks_;  // kept between a forward pass and its backward pass

@@ -17,11 +17,9 @@ const graph::Tensors& MicroBatch::sources_of(size_t stage) {
   return brought_[stage];
 }
 
-void MicroBatch::bring_sources(size_t pass, Copies& copies) {
-  for (size_t stage = 0; stage < brought_.size(); ++stage) {
-    for (const size_t source : variant().stages()[stage].program.section(pass).sources) {
-      brought_[stage][source] = copies.on(variant().device_of(source, stage), sources_[source]);
-    }
+void MicroBatch::bring_sources(size_t stage, size_t pass, Copies& copies) {
+  for (const size_t source : variant().stages()[stage].program.section(pass).sources) {
+    brought_.at(stage)[source] = copies.on(variant().device_of(source, stage), sources_[source]);
   }
 }
 

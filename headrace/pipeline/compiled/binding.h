@@ -21,7 +21,7 @@ class MicroBatch final : public compile::Binding {
   [[nodiscard]] const Chunk& chunk() const { return chunk_; }
   /// `sources()` on a stage's device, as far as `bring_sources` has brought them.
   const graph::Tensors& sources_of(size_t stage);
-  void bring_sources(size_t pass, Copies& copies);
+  void bring_sources(size_t stage, size_t pass, Copies& copies);
 
   /// With the counts that depend on a weight only if its stages `have_run`.
   graph::Counted reduced(size_t output, bool have_run);

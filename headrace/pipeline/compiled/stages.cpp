@@ -6,6 +6,7 @@
 #include "headrace/graph/passes.h"
 #include "headrace/graph/relocation.h"
 #include "headrace/pipeline/compiled/batch.h"
+#include "headrace/pipeline/distributed/records.h"
 #include "headrace/pipeline/placement.h"
 #include "headrace/pipeline/stash.h"
 
@@ -36,8 +37,8 @@ graph::Capture capture_call(const Call& call, graph::Goal goal, const graph::Ten
 
 }  // namespace
 
-std::shared_ptr<Batch> CompiledStages::bind(const Call& call, graph::Goal goal) {
-  std::vector<Chunk> chunks = split(call, site_->settings.microbatches);
+std::shared_ptr<Batch> CompiledStages::bind(const Call& call, graph::Goal goal,
+                                            std::vector<Chunk> chunks) {
   const compile::CallKey key(call.subject.state, call.arguments, call.attributes, goal,
                              !site_->settings.devices.empty());
   variants_.begin_call();
@@ -55,7 +56,7 @@ std::shared_ptr<Batch> CompiledStages::bind(const Call& call, graph::Goal goal) 
       probe->sizes.push_back(output.ref.type.sizes);
     }
   }
-  if (!homes_.empty()) place_state(call);
+  site_->residence.settle(call, layout_->plan, homes_of_state(call));
   return std::make_shared<CompiledBatch>(site_, layout_, call, std::move(chunks), variants,
                                          std::move(probe));
 }
@@ -90,6 +91,7 @@ std::shared_ptr<const Variant> CompiledStages::make_variant(const Call& call, gr
       homes_.try_emplace(name, devices[stage]);
     }
   }
+  const auto busy = site_->keep_busy();
   return std::make_shared<const Variant>(std::move(capture), layout_->cut, layout_->devices,
                                          call.is_verbatim);
 }
@@ -98,9 +100,22 @@ void CompiledStages::lay_out(const Call& call, const graph::Capture& capture) {
   const Settings& settings = site_->settings;
   std::optional<CompiledLayout> made;
   // Operators are timed with the cores that a rank has.
-  site_->run(comm::Streams(accelerators_of(call, settings)), [&](const comm::Transport& self) {
-    if (self.rank() == 0) made = make_layout(capture, settings);
-  });
+  const auto make = [&] {
+    site_->run(comm::Streams(accelerators_of(call, settings)), [&](const comm::Transport& self) {
+      if (self.rank() == 0) made = make_layout(capture, settings);
+    });
+  };
+  if (site_->crew) {
+    // No two processes would measure the same times.
+    const std::string decided = site_->crew->decide("planning compiled stages", [&] {
+      make();
+      return encode(std::pair(made.value().plan, made.value().cut));
+    });
+    auto [plan, cut] = decode<std::pair<Plan, graph::Cut>>(decided);
+    made = {.cut = std::move(cut), .plan = std::move(plan)};
+  } else {
+    make();
+  }
   CompiledLayout& layout = made.value();
   assign_devices(layout.plan, call, settings);
   if (!settings.devices.empty()) {
@@ -112,14 +127,14 @@ void CompiledStages::lay_out(const Call& call, const graph::Capture& capture) {
   layout_ = std::make_shared<const CompiledLayout>(std::move(layout));
 }
 
-// For each call, since the caller may have moved or replaced a tensor.
-void CompiledStages::place_state(const Call& call) const {
+Homes CompiledStages::homes_of_state(const Call& call) const {
   Homes homes;
+  if (layout_->devices.by_stage.empty()) return homes;
   for (const graph::NamedTensor& entry : call.subject.state) {
     const auto home = homes_.find(entry.name);
     homes.push_back(home != homes_.end() ? std::optional(home->second) : std::nullopt);
   }
-  place(call.subject.state, homes);
+  return homes;
 }
 
 }  // namespace headrace::pipeline

@@ -6,9 +6,9 @@
 #include <unordered_map>
 
 #include "headrace/compile/variant_cache.h"
-#include "headrace/pipeline/batch.h"
 #include "headrace/pipeline/compiled/planner.h"
 #include "headrace/pipeline/compiled/variant.h"
+#include "headrace/pipeline/stages.h"
 
 namespace headrace::pipeline {
 
@@ -18,14 +18,13 @@ class NeedsEagerStages : public CaptureError {
   using CaptureError::CaptureError;
 };
 
-class CompiledStages {
+class CompiledStages final : public Stages {
  public:
   explicit CompiledStages(std::shared_ptr<Site> site) : site_(std::move(site)) {}
 
-  std::shared_ptr<Batch> bind(const Call& call, graph::Goal goal);
-
-  /// Null before the first capture.
-  [[nodiscard]] const Plan* plan() const { return layout_ ? &layout_->plan : nullptr; }
+  std::shared_ptr<Batch> bind(const Call& call, graph::Goal goal,
+                              std::vector<Chunk> chunks) override;
+  [[nodiscard]] const Plan* plan() const override { return layout_ ? &layout_->plan : nullptr; }
 
   /// Keeps the plan.
   void forget_captures() { variants_.clear(); }
@@ -37,7 +36,7 @@ class CompiledStages {
   std::shared_ptr<const Variant> make_variant(const Call& call, graph::Goal goal,
                                               const graph::Tensors& tensors, uint64_t seed);
   void lay_out(const Call& call, const graph::Capture& capture);
-  void place_state(const Call& call) const;
+  [[nodiscard]] Homes homes_of_state(const Call& call) const;
 
   std::shared_ptr<Site> site_;
   std::shared_ptr<const CompiledLayout> layout_;

@@ -15,7 +15,7 @@ class CompiledTask final : public Task {
   /// With `recompute`, F keeps nothing but its inputs, and I begins by running it again.
   CompiledTask(const Variant::Stage& stage, const graph::Tensors& sources, compile::Context context,
                bool recompute)
-      : stage_(stage), sources_(sources), context_(context), recompute_(recompute) {}
+      : stage_(stage), sources_(sources), context_(std::move(context)), recompute_(recompute) {}
 
   [[nodiscard]] std::span<const int> senders(Pass pass) const override;
   [[nodiscard]] std::span<const int> receivers(Pass pass) const override;

@@ -25,16 +25,17 @@ const at::Tensor& target_of(const MicroBatch& microbatch, const graph::Update& u
 
 }  // namespace
 
-void prepare_updates(const Call& call, MicroBatches& microbatches) {
+void prepare_updates(const Call& call, MicroBatches& microbatches, bool is_divided) {
   const dispatch::Bypass bypass;
   std::unordered_map<const void*, at::Tensor> copies;
   for (MicroBatch& microbatch : microbatches) {
     const graph::Capture& capture = microbatch.capture();
-    if (!capture.feedback.empty() && microbatches.size() > 1) {
-      fail<CaptureError>(
-          call.name, ": the model updates \"", capture.feedback, "\" from the batch ",
-          "and also computes with it, so micro-batches would give other gradients ",
-          "than the whole batch. Update it outside the model, or use microbatches=1.");
+    if (!capture.feedback.empty() && is_divided) {
+      fail<CaptureError>(call.name, ": the model updates \"", capture.feedback,
+                         "\" from the batch ",
+                         "and also computes with it, so micro-batches would give other gradients ",
+                         "than the whole batch. Update it outside the model, or use microbatches=1 "
+                         "and no replicas.");
     }
     for (const graph::Update& update : capture.updates) {
       const at::Tensor& origin = microbatch.origins()[update.source];
@@ -72,6 +73,19 @@ std::vector<Write> collect_updates(MicroBatches& microbatches, bool deferred_bat
     }
   }
   return writes;
+}
+
+std::vector<graph::NamedTensor> updated_state(const MicroBatches& microbatches) {
+  std::vector<graph::NamedTensor> state;
+  std::unordered_set<size_t> seen;
+  for (const MicroBatch& microbatch : microbatches) {
+    for (const graph::Update& update : microbatch.capture().updates) {
+      const graph::Source& source = microbatch.capture().sources[update.source];
+      if (source.kind != graph::Source::Kind::state || !seen.insert(source.index).second) continue;
+      state.push_back({.name = source.name, .tensor = microbatch.origins()[update.source]});
+    }
+  }
+  return state;
 }
 
 std::vector<Write> undoing_updates(MicroBatches& microbatches) {

@@ -12,10 +12,13 @@ using compile::Write;
 
 /// Refuses writes that micro-batches cannot reproduce, and gives the stages their own copy of
 /// what is written, since a backward pass may follow the write.
-void prepare_updates(const Call& call, MicroBatches& microbatches);
+void prepare_updates(const Call& call, MicroBatches& microbatches, bool is_divided);
 
 /// Once the stages have run. Changes nothing.
 std::vector<Write> collect_updates(MicroBatches& microbatches, bool deferred_batch_norm);
+
+/// The entries of the state that the model writes to.
+std::vector<graph::NamedTensor> updated_state(const MicroBatches& microbatches);
 
 /// The writes that take back what the model itself would write to its state.
 std::vector<Write> undoing_updates(MicroBatches& microbatches);

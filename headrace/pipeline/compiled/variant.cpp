@@ -6,6 +6,7 @@
 
 #include "headrace/base/dump.h"
 #include "headrace/codegen/kernels.h"
+#include "headrace/comm/streams.h"
 #include "headrace/compile/decompose.h"
 #include "headrace/graph/passes.h"
 
@@ -61,6 +62,19 @@ std::vector<compile::Program> Variant::compile_stages(std::vector<compile::Secti
         compile::Program::compile(*captures[to], {std::move(sections)}, is_verbatim_)[0]));
   }
   return programs;
+}
+
+const std::string& Variant::checksum() const {
+  if (checksum_.empty()) {
+    graph::Capture anywhere = capture_;
+    for (const c10::Device device : comm::accelerators()) retarget(anywhere, device, c10::kCPU);
+    const graph::Printer print(anywhere);
+    std::string text;
+    for (const graph::Node& node : anywhere.graph.nodes) text += print.node(node);
+    for (const graph::Term& term : anywhere.gradients) text += print.term(term);
+    checksum_ = std::to_string(std::hash<std::string>()(text));
+  }
+  return checksum_;
 }
 
 const Variant& Variant::without(const std::vector<bool>& unused, const graph::Cut& cut) const {

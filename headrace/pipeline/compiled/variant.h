@@ -31,6 +31,9 @@ class Variant final : public compile::Variant {
     return devices_.of(stage, capture_.graph.type(capture_.sources[source].value).device);
   }
 
+  /// Of its operators, whichever device of their type they are on.
+  [[nodiscard]] const std::string& checksum() const;
+
   /// The same, for a backward pass in which the outputs that are `unused` get no gradient.
   [[nodiscard]] const Variant& without(const std::vector<bool>& unused,
                                        const graph::Cut& cut) const;
@@ -42,6 +45,7 @@ class Variant final : public compile::Variant {
   std::deque<graph::Capture> retargeted_;  // one for each of the stages' other devices
   std::vector<Stage> stages_;
   bool is_verbatim_;
+  mutable std::string checksum_;
   mutable std::map<std::vector<bool>, std::unique_ptr<const Variant>> narrowed_;
 };
 

@@ -9,6 +9,8 @@
 #include <utility>
 
 #include "headrace/dispatch/autograd.h"
+#include "headrace/pipeline/distributed/buckets.h"
+#include "headrace/pipeline/distributed/records.h"
 #include "headrace/pipeline/eager/probe.h"
 #include "headrace/pipeline/eager/updates.h"
 
@@ -36,6 +38,8 @@ EagerBatch::EagerBatch(std::shared_ptr<Site> site, std::shared_ptr<const EagerLa
       context_{.chain = std::move(chain), .layout = std::move(layout)},
       weights_(std::move(weights)) {
   connect_stages();
+  if (const Crew* crew = this->site().crew.get())
+    context_.postage.emplace(context_.chain, crew->rank());
 }
 
 EagerBatch::~EagerBatch() { buffers_.restore(); }
@@ -44,6 +48,20 @@ void EagerBatch::replicate(const graph::Subject& subject) {
   for (const StagePlan& stage : context_.layout->plan.stages) {
     context_.replicas.emplace_back(subject, stage.device);
   }
+}
+
+void EagerBatch::note_absent(const graph::Subject& subject) {
+  for (const bool is_held : {false, true}) {
+    for (const auto& [name, tensor] : subject.state) {
+      if (!tensor.has_storage() || site().residence.holds(name) != is_held) continue;
+      const void* storage = tensor.storage().unsafeGetStorageImpl();
+      is_held ? void(context_.absent.erase(storage)) : void(context_.absent.emplace(storage, name));
+    }
+  }
+}
+
+bool EagerBatch::runs(int stage) const {
+  return site().runs(context_.layout->plan.schedule.rank_of(stage));
 }
 
 void EagerBatch::connect_stages() {
@@ -121,7 +139,8 @@ at::Tensor EagerBatch::lend(const at::Tensor& origin, int stage, Copies& copies)
                                  : settings.devices[context_.layout->plan.schedule.rank_of(stage)];
   if (origin.requires_grad())
     return origin.to(origin.options().device(device), /*non_blocking=*/false, /*copy=*/true);
-  if (origin.is_inference() && settings.spans_devices()) return dispatch::copy_to(origin, device);
+  if (origin.is_inference() && (settings.spans_devices() || site().crew))
+    return dispatch::copy_to(origin, device);
   return copies.on(device, origin).variable_data();
 }
 
@@ -152,21 +171,50 @@ void EagerBatch::check_arguments() const {
         fail("Pipeline: a layer writes in place to an argument that all micro-batches share. Have ",
              "the layer write to a clone().");
       }
-      if (dispatch::is_plain(origin) && !origin.is_alias_of(lent_[i][j])) write_back(i, j);
+      if (dispatch::is_plain(origin) && (site().crew || !origin.is_alias_of(lent_[i][j])))
+        write_back(i, j);
     }
   }
 }
 
-// For an argument that a stage has written to a copy of.
+// For an argument that a stage has written to a copy of, or that other processes have copies of.
 void EagerBatch::write_back(size_t microbatch, size_t argument) const {
   const graph::Tensors& origins = chunks()[microbatch].views;
   for (size_t i = 0; i < origins.size(); ++i) {
     if (i == argument || !dispatch::overlap(origins[argument], origins[i])) continue;
     fail("Pipeline: a layer writes in place to an argument that shares memory with another, and ",
-         "each was copied to its stage's device. Pass a clone().");
+         "each was copied to its stage. Pass a clone().");
   }
+  if (origins[argument].is_alias_of(lent_[microbatch][argument])) return;
   const c10::InferenceMode any_tensor;
   origins[argument].copy_(lent_[microbatch][argument]);
+}
+
+// A guess: one term for each micro-batch in each stage that has the parameter.
+void EagerBatch::expect_terms(Buckets& buckets) const {
+  for (int stage = 0; stage < context_.layout->stages(); ++stage) {
+    std::set<const void*> seen;
+    for (const detail::Layer& layer : context_.layout->layers_of(context_.chain, stage)) {
+      for (const auto& [name, tensor] : layer.parameters) {
+        if (runs(stage) && seen.insert(tensor.unsafeGetTensorImpl()).second)
+          buckets.expect_terms(tensor, std::ssize(chunks()));
+      }
+    }
+  }
+}
+
+// Returns the report of the last stage's process, with its tensors.
+std::pair<EagerReport, graph::Tensors> EagerBatch::share(EagerReport own, graph::Tensors tensors) {
+  own.is_random = is_random();
+  own.uses_half_precision = uses_half_precision();
+  Messages heard = compare_notes({.tensors = std::move(tensors), .text = encode(own)});
+  for (const comm::Message& message : heard) {
+    const auto report = decode<EagerReport>(message.text);
+    elsewhere_.is_random |= report.is_random;
+    elsewhere_.uses_half_precision |= report.uses_half_precision;
+  }
+  comm::Message& last = heard[context_.layout->plan.stages.back().rank];
+  return {decode<EagerReport>(last.text), std::move(last.tensors)};
 }
 
 void EagerBatch::run(Passes passes, Gradients* gradients) {
@@ -181,10 +229,11 @@ void EagerBatch::run(Passes passes, Gradients* gradients) {
   context_.gradients = gradients;
   context_.backward_state = at::ThreadLocalState();
   const dispatch::GradientShelter shelter(gradients != nullptr ? weights_ : graph::Tensors());
-  on_ranks([&](comm::Transport& self) {
-    const auto attached = context_.chain.attach_thread ? context_.chain.attach_thread() : nullptr;
-    run_row(self, context_.layout->plan.schedule, tasks_, passes);
-  });
+  run_rows({.schedule = context_.layout->plan.schedule,
+            .tasks = tasks_,
+            .passes = passes,
+            .buckets = context_.buckets,
+            .attach_thread = context_.chain.attach_thread});
   // Reentrant checkpoints, for one, call backward() themselves.
   for (size_t i = 0; gradients != nullptr && i < weights_.size(); ++i) {
     if (weights_[i].grad().defined())
@@ -200,41 +249,73 @@ void EagerBatch::run(Passes passes, Gradients* gradients) {
   if (passes == Passes::backward) return;
   check_arguments();
   lent_.clear();
-  site().warn_once(check_updates(buffers_, context_.chain, *context_.layout, chunks().size()));
+  if (is_divided() || site().crew) {
+    site().warn_once(check_updates(buffers_, context_.chain, *context_.layout, is_divided()));
+  }
 }
 
 // Counts are known only as the micro-batches arrive. The first gives an estimate of their total,
-// which keeps gradients in the range of half precision.
-Loss EagerBatch::step(double scale, Gradients& gradients) {
+// which keeps gradients in the range of half precision. Replicas need one in common, and so take
+// their rows.
+Loss EagerBatch::step(double scale, Gradients& gradients, Buckets* buckets) {
   const Reduction reduction = site().settings.reduction;
   double rows = 0;
   for (const Chunk& chunk : chunks()) rows += static_cast<double>(chunk.rows);
   std::optional<double> divisor = reduction == Reduction::sum ? std::optional(1.0) : std::nullopt;
+  if (buckets != nullptr) {
+    divisor = divisor.value_or(site().crew->pool({rows})[0]);
+    expect_terms(*buckets);
+  }
+  context_.buckets = buckets;
   context_.weigh = [&](const LossShare& share) {
-    check_reduction(share, reduction, chunks().size() > 1);
+    check_reduction(share, reduction, is_divided());
     if (!divisor) divisor = rows * std::max(1.0, share.count() / static_cast<double>(share.rows));
     return filled(graph::TensorType::of(share.value), scale * share.weight(reduction) / *divisor);
   };
   run(Passes::both, &gradients);
-  std::vector<LossShare> shares;
-  shares.reserve(tasks_.size());
-  for (size_t i = 0; i < tasks_.size(); ++i) shares.push_back(last_task(i).loss());
-  return {std::move(shares), reduction, divisor.value()};
+  EagerReport report{.divisor = divisor};
+  graph::Tensors values;
+  for (size_t i = 0; i < tasks_.size() && runs(context_.layout->stages() - 1); ++i) {
+    values.push_back(report.shares.emplace_back(last_task(i).loss()).value);
+  }
+  if (site().crew) std::tie(report, values) = share(std::move(report), std::move(values));
+  for (size_t i = 0; i < values.size(); ++i) report.shares[i].value = values[i];
+  return loss_of(std::move(report.shares), report.divisor.value());
+}
+
+Messages EagerBatch::take_outputs() {
+  Messages outputs;
+  for (size_t i = 0; i < tasks_.size() && runs(context_.layout->stages() - 1); ++i) {
+    outputs.push_back(last_task(i).take_output());
+  }
+  if (!context_.postage) return outputs;
+  EagerReport report;
+  graph::Tensors tensors;
+  for (const comm::Message& output : std::exchange(outputs, {})) {
+    report.outputs.push_back(context_.postage->label_of(Parcel::of(output)));
+    std::ranges::copy(output.tensors, std::back_inserter(tensors));
+  }
+  std::tie(report, tensors) = share(std::move(report), std::move(tensors));
+  auto next = tensors.begin();
+  for (const Label& label : report.outputs) {
+    outputs.push_back(context_.postage->open(label, {next, next + std::ssize(label.items)}));
+    next += std::ssize(label.items);
+  }
+  return outputs;
 }
 
 Gathered EagerBatch::forward_apart() {
   // A write to a copy on another device shows only in its version, which inference tensors lack.
   std::optional<c10::InferenceMode> versioned;
-  if (c10::InferenceMode::is_enabled() && site().settings.spans_devices()) {
+  if (c10::InferenceMode::is_enabled() && (site().settings.spans_devices() || site().crew)) {
     versioned.emplace(false);
     c10::GradMode::set_enabled(false);
     context_.forward_state = at::ThreadLocalState();
   }
   run(Passes::forward, nullptr);
   Gathered gathered;
-  for (size_t i = 0; i < tasks_.size(); ++i) {
-    const comm::Message message = last_task(i).take_output();
-    gathered.microbatches.push_back(outputs_in(message, chunks()[i].rows));
+  for (const comm::Message& message : take_outputs()) {
+    gathered.microbatches.push_back(outputs_in(message, chunks()[output_notes_.size()].rows));
     output_notes_.push_back(message.note);
   }
   return gathered;
@@ -246,7 +327,7 @@ Gathered EagerBatch::forward() {
   return gathered;
 }
 
-void EagerBatch::commit() {
+std::vector<graph::NamedTensor> EagerBatch::commit() {
   if (site().settings.deferred_batch_norm) {
     std::vector<std::vector<DeferredStatistics>> statistics(tasks_.size());
     for (size_t i = 0; i < tasks_.size(); ++i) {
@@ -256,7 +337,12 @@ void EagerBatch::commit() {
     }
     apply_deferred(statistics, buffers_);
   }
+  std::vector<graph::NamedTensor> written;
+  const BufferSnapshot changed = site().crew ? buffers_.changed().retaken() : BufferSnapshot();
+  for (const BufferSnapshot::Entry& entry : changed.entries())
+    written.push_back({.name = entry.name, .tensor = entry.tensor});
   buffers_ = {};
+  return written;
 }
 
 graph::Tensors EagerBatch::differentiable_inputs() {
@@ -284,11 +370,12 @@ void EagerBatch::backward(const graph::Tensors& cotangents, Gradients& gradients
 }
 
 bool EagerBatch::is_random() const {
-  return std::ranges::any_of(all_tasks(), &EagerTask::is_random);
+  return elsewhere_.is_random || std::ranges::any_of(all_tasks(), &EagerTask::is_random);
 }
 
 bool EagerBatch::uses_half_precision() const {
-  return std::ranges::any_of(all_tasks(), &StageObserver::saw_half_precision, &EagerTask::observer);
+  return elsewhere_.uses_half_precision ||
+         std::ranges::any_of(all_tasks(), &StageObserver::saw_half_precision, &EagerTask::observer);
 }
 
 graph::Tensors EagerBatch::run_unsplit(const Call& /*call*/,
@@ -298,12 +385,6 @@ graph::Tensors EagerBatch::run_unsplit(const Call& /*call*/,
   const Stash stash;
   return chain.loss(chain.run(0, chain.layers.size(), {.tensors = {arguments.begin(), targets}}),
                     {targets, arguments.end()});
-}
-
-OutputShapes EagerBatch::probe(const Call& call, int64_t rows) const {
-  const BufferSnapshot buffers(context_.chain.layers);
-  const auto restore = c10::make_scope_exit([&] { buffers.restore(); });
-  return probe_outputs(call, context_.chain, rows, site().settings);
 }
 
 void EagerBatch::rewind() { buffers_.restore(); }

@@ -19,9 +19,9 @@ class EagerBatch final : public Batch {
              detail::Chain chain, graph::Tensors weights, std::vector<Chunk> chunks);
   ~EagerBatch() override;
 
-  Loss step(double scale, Gradients& gradients) override;
+  Loss step(double scale, Gradients& gradients, Buckets* buckets) override;
   Gathered forward() override;
-  void commit() override;
+  std::vector<graph::NamedTensor> commit() override;
   graph::Tensors differentiable_inputs() override;
   void backward(const graph::Tensors& cotangents, Gradients& gradients) override;
   [[nodiscard]] bool is_random() const override;
@@ -29,9 +29,6 @@ class EagerBatch final : public Batch {
   [[nodiscard]] graph::Tensors run_unsplit(const Call& call,
                                            const graph::Tensors& arguments) const override;
   void rewind() override;
-
-  /// Runs the layers once more, on this thread and that many rows, and undoes what they write.
-  [[nodiscard]] OutputShapes probe(const Call& call, int64_t rows) const;
 
   /// As `forward`, for a caller that joins the outputs itself. It leaves `follows_batch` empty,
   /// and so reads no output.
@@ -41,6 +38,8 @@ class EagerBatch final : public Batch {
   void forbid_recomputation() { may_recompute_ = false; }
   /// Before `step` or `forward`. Lets each stage use the state that lives on other devices.
   void replicate(const graph::Subject& subject);
+  /// Likewise. Refuses a stage's reads of what only other processes hold.
+  void note_absent(const graph::Subject& subject);
 
  private:
   void connect_stages();
@@ -48,6 +47,10 @@ class EagerBatch final : public Batch {
   void give_inputs(size_t microbatch, Copies& copies);
   at::Tensor lend(const at::Tensor& origin, int stage, Copies& copies) const;
   void run(Passes passes, Gradients* gradients);
+  void expect_terms(Buckets& buckets) const;
+  std::pair<EagerReport, graph::Tensors> share(EagerReport own, graph::Tensors tensors);
+  Messages take_outputs();
+  [[nodiscard]] bool runs(int stage) const;
   void check_arguments() const;
   void write_back(size_t microbatch, size_t argument) const;
   [[nodiscard]] EagerTask& task(size_t microbatch, size_t stage) const;
@@ -57,6 +60,7 @@ class EagerBatch final : public Batch {
   EagerContext context_;
   graph::Tensors weights_;
   bool may_recompute_ = true;
+  EagerReport elsewhere_;  // what the stages of other processes have done
   Tasks tasks_;
   std::vector<graph::Tensors> lent_;  // by micro-batch, the arguments as the stages got them
   std::vector<std::shared_ptr<const void>> output_notes_;

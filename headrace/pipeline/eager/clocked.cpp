@@ -84,7 +84,7 @@ Gathered forward_in_ticks(EagerBatch& batch, int microbatches, int stages) {
 }  // namespace
 
 ClockedPipeline::ClockedPipeline(const PipelineOptions& options)
-    : site_(std::make_shared<Site>(options)) {}
+    : site_(std::make_shared<Site>(Settings(options))) {}
 
 std::vector<detail::Value> ClockedPipeline::forward(
     detail::Chain chain, detail::Tensors weights, const std::vector<detail::Tensors>& microbatches,
@@ -101,13 +101,15 @@ std::vector<detail::Value> ClockedPipeline::forward(
   chunks.reserve(count);
   for (const detail::Tensors& tensors : microbatches)
     chunks.push_back({.rows = 1, .views = tensors});
-  assign_seeds(chunks);
+  assign_seeds(chunks, next_seed());
   const auto batch = std::make_shared<EagerBatch>(
       site_, std::make_shared<const EagerLayout>(clocked_layout(count, stages)), std::move(chain),
       std::move(weights), std::move(chunks));
   if (!may_recompute) batch->forbid_recomputation();
   const Gathered gathered = forward_in_ticks(*batch, count, stages);
-  finish_forward(batch, gathered);
+  batch->consume_seed();
+  batch->commit();
+  make_differentiable(batch, gathered);
   std::vector<detail::Value> values;
   for (const Outputs& outputs : gathered.microbatches) {
     detail::Value& value = values.emplace_back(detail::Value{.structure = outputs.structure});

@@ -2,6 +2,8 @@
 
 #include <c10/core/GradMode.h>
 
+#include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "headrace/dispatch/tensor_type.h"
@@ -9,8 +11,9 @@
 namespace headrace::pipeline {
 namespace {
 
-int64_t version_of(const at::Tensor& tensor) {
-  return tensor.is_inference() ? 0 : tensor._version();
+[[noreturn]] void refuse_write_to(const SkipName& skip) {
+  fail("Pipeline: a stage writes in place to \"", skip.name, "\" while that is stashed for a ",
+       "later one. Stash a clone(), or use an operator that is not in place.");
 }
 
 bool was_written(const comm::Message& message, size_t item) {
@@ -37,6 +40,10 @@ std::optional<dispatch::Extent> original_extent(const at::Tensor& tensor,
 
 }  // namespace
 
+int64_t version_of(const at::Tensor& tensor) {
+  return tensor.is_inference() ? 0 : tensor._version();
+}
+
 Parcel::Place Packer::add(const at::Tensor& tensor) {
   if (!tensor.defined()) return std::nullopt;
   const auto [place, is_new] = places_.try_emplace(tensor.unsafeGetTensorImpl(), tensors_.size());
@@ -60,6 +67,21 @@ void Packer::add_value(const detail::Value& value) {
 
 void Packer::add_skip(const SkipName& skip, const at::Tensor& tensor) {
   parcel_.skips.emplace_back(skip, add(tensor));
+}
+
+void Packer::pass_on_underway(int stage) {
+  for (const comm::Message& message : inputs_) {
+    std::ranges::copy_if(Parcel::of(message).underway, std::back_inserter(parcel_.underway),
+                         [&](const Parcel::Underway& each) { return each.destination > stage; });
+  }
+}
+
+void Packer::add_underway(const SkipRoute& route, const at::Tensor& tensor) {
+  if (!tensor.defined()) return;
+  if (const auto extent = original_extent(tensor, inputs_)) {
+    parcel_.underway.push_back(
+        {.skip = route.skip, .destination = route.destination, .extent = *extent});
+  }
 }
 
 comm::Message Packer::finish(uint64_t next_stream) && {
@@ -94,9 +116,7 @@ comm::Message duplicate(const comm::Message& message) {
 
 void check_unwritten(const comm::Message& message) {
   for (const auto& [skip, place] : Parcel::of(message).skips) {
-    if (!place || !was_written(message, *place)) continue;
-    fail("Pipeline: a stage writes in place to \"", skip.name, "\" while that is stashed for a ",
-         "later one. Stash a clone(), or use an operator that is not in place.");
+    if (place && was_written(message, *place)) refuse_write_to(skip);
   }
 }
 
@@ -111,6 +131,13 @@ void check_writes_are_private(const std::vector<comm::Message>& messages) {
     for (size_t i = 0; i < message.tensors.size(); ++i) {
       const std::optional<dispatch::Extent>& extent = Parcel::of(message).items[i].extent;
       if (extent) inputs.push_back({&message.tensors[i], &*extent, was_written(message, i)});
+    }
+  }
+  for (const comm::Message& message : messages) {
+    for (const Parcel::Underway& each : Parcel::of(message).underway) {
+      for (const Input& input : inputs) {
+        if (input.is_written && input.extent->meets(each.extent)) refuse_write_to(each.skip);
+      }
     }
   }
   for (size_t i = 0; i < inputs.size(); ++i) {

@@ -26,11 +26,18 @@ struct Parcel {
     std::optional<dispatch::Extent> extent;
   };
   using Place = std::optional<size_t>;  // among the items, or nothing for an undefined tensor
+  /// A stashed tensor on its way past the receiver, which must not write to its memory.
+  struct Underway {
+    SkipName skip;
+    int destination = 0;
+    dispatch::Extent extent;
+  };
 
   std::vector<Item> items;
   std::vector<Place> value;
   std::shared_ptr<const void> structure;
   std::vector<std::pair<SkipName, Place>> skips;
+  std::vector<Underway> underway;
   uint64_t next_stream = 0;  // of the micro-batch's random numbers
 
   static const Parcel& of(const comm::Message& message) {
@@ -49,6 +56,9 @@ class Packer {
 
   void add_value(const detail::Value& value);
   void add_skip(const SkipName& skip, const at::Tensor& tensor);
+  /// For the next stage, `stage`: notes the skips that go past it, of its inputs and this one.
+  void pass_on_underway(int stage);
+  void add_underway(const SkipRoute& route, const at::Tensor& tensor);
   comm::Message finish(uint64_t next_stream) &&;
 
  private:
@@ -66,6 +76,8 @@ class Packer {
 /// Admits the message's tensors to the tape, stashes its skips, and returns its value.
 detail::Value unpack(const comm::Message& message, dispatch::Tape& tape, Stash& stash,
                      ScalarTracker& scalars);
+
+int64_t version_of(const at::Tensor& tensor);
 
 /// With copies of its tensors.
 comm::Message duplicate(const comm::Message& message);

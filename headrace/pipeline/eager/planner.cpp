@@ -84,10 +84,15 @@ std::span<const detail::Layer> EagerLayout::layers_of(const detail::Chain& chain
   return std::span(chain.layers).subspan(bounds[stage], bounds[stage + 1] - bounds[stage]);
 }
 
+std::vector<std::string> layer_names(const detail::Chain& chain) {
+  std::vector<std::string> names;
+  names.reserve(chain.layers.size());
+  for (const detail::Layer& layer : chain.layers) names.push_back(layer.name);
+  return names;
+}
+
 EagerLayout make_layout(const detail::Chain& chain, const Settings& settings) {
-  std::vector<std::string> layers;
-  layers.reserve(chain.layers.size());
-  for (const detail::Layer& layer : chain.layers) layers.push_back(layer.name);
+  std::vector<std::string> layers = layer_names(chain);
   ChosenCut chosen = cut_layers(chain, layers, settings);
   return {.layers = std::move(layers),
           .bounds = with_ends(std::move(chosen.cuts), chain.layers.size()),

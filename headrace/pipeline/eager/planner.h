@@ -22,6 +22,8 @@ struct EagerLayout {
                                                          int stage) const;
 };
 
+std::vector<std::string> layer_names(const detail::Chain& chain);
+
 /// It runs no layer, since any may have side effects, and takes a layer's parameters for its cost.
 /// Throws `ArgumentError` if the model cannot give the stages that the ranks need.
 EagerLayout make_layout(const detail::Chain& chain, const Settings& settings);

@@ -1,14 +1,6 @@
 #include "headrace/pipeline/eager/probe.h"
 
-#include <c10/core/GradMode.h>
-
 #include <algorithm>
-
-#include "headrace/dispatch/copies.h"
-#include "headrace/dispatch/random.h"
-#include "headrace/graph/relocation.h"
-#include "headrace/pipeline/microbatch.h"
-#include "headrace/pipeline/stash.h"
 
 namespace headrace::pipeline {
 
@@ -41,25 +33,6 @@ bool needs_probe(const Gathered& gathered) {
     if (std::ranges::count(sizes, first.rows) != 1 || !gathered.follows_batch[i]) return true;
   }
   return false;
-}
-
-OutputShapes probe_outputs(const Call& call, const detail::Chain& chain, int64_t rows,
-                           const Settings& settings) {
-  const c10::NoGradGuard no_grad;
-  const dispatch::GeneratorRewind rewind(dispatch::default_generator());
-  const auto device = settings.devices.empty() ? std::nullopt : std::optional(settings.devices[0]);
-  const graph::Relocation relocation(call.subject.state, device, dispatch::Twin::copy);
-  graph::Tensors arguments = first_rows(call, rows);
-  for (at::Tensor& argument : arguments) {
-    argument = dispatch::bring_to(argument.clone(), device.value_or(argument.device()));
-  }
-  const Stash stash;
-  OutputShapes shapes{.rows = rows};
-  const detail::Value value = chain.run(0, chain.layers.size(), {.tensors = arguments});
-  for (const at::Tensor& output : value.tensors) {
-    if (output.defined()) shapes.sizes.emplace_back(output.sizes());
-  }
-  return shapes;
 }
 
 }  // namespace headrace::pipeline

@@ -15,8 +15,4 @@ std::vector<bool> find_followers(const std::vector<Outputs>& microbatches);
 /// dimension holds those.
 bool needs_probe(const Gathered& gathered);
 
-/// The shapes of the outputs for the call's first `rows`.
-OutputShapes probe_outputs(const Call& call, const detail::Chain& chain, int64_t rows,
-                           const Settings& settings);
-
 }  // namespace headrace::pipeline

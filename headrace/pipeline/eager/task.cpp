@@ -9,6 +9,8 @@
 #include <utility>
 
 #include "headrace/dispatch/modes.h"
+#include "headrace/pipeline/distributed/buckets.h"
+#include "headrace/pipeline/distributed/records.h"
 
 namespace headrace::pipeline {
 
@@ -17,6 +19,7 @@ using detail::Tensors;
 EagerTask::EagerTask(EagerContext& context, const Options& options)
     : context_(context), options_(options), observer_(options.seed, context.deferred_statistics) {
   if (!context.replicas.empty()) observer_.replicas = &context.replicas[options.stage];
+  if (!context.absent.empty()) observer_.absent = &context.absent;
 }
 
 std::span<const int> EagerTask::senders(Pass pass) const {
@@ -45,6 +48,22 @@ void EagerTask::add_inputs(const Tensors& tensors, const Tensors& origins) {
 }
 
 Messages EagerTask::run(Pass pass, Messages received) {
+  if (!context_.postage) return run_pass(pass, std::move(received));
+  Postage& postage = *context_.postage;
+  for (comm::Message& message : received) {
+    if (!message.note) message = postage.open(decode<Label>(message.text), message.tensors);
+  }
+  Messages sent = run_pass(pass, std::move(received));
+  const Schedule& schedule = context_.layout->plan.schedule;
+  for (size_t i = 0; i < sent.size(); ++i) {
+    if (schedule.rank_of(receivers(pass)[i]) == schedule.rank_of(options_.stage)) continue;
+    sent[i].text = encode(postage.label_of(Parcel::of(sent[i])));
+    sent[i].note.reset();
+  }
+  return sent;
+}
+
+Messages EagerTask::run_pass(Pass pass, Messages received) {
   if (pass == Pass::forward) {
     Messages sent;
     const auto proceed = [&] { sent = forward(std::move(received)); };
@@ -121,12 +140,18 @@ EagerTask::Ran EagerTask::run_layers(Messages& inputs, ScalarTracker& scalars, R
 EagerTask::Ran EagerTask::pack(const detail::Value& value, const Messages& inputs, Stash& stash,
                                const ScalarTracker& scalars) const {
   const EagerContext::Stage& stage = context_.stages[options_.stage];
+  Tensors stashed;
+  for (const SkipRoute& route : stage.stashes) stashed.push_back(stash.take(route.skip));
   Ran ran;
   for (const int to : is_last() ? std::vector{options_.stage + 1} : stage.later) {
     Packer packer(ran.outputs, scalars, inputs, &context_.buffer_memory);
-    if (to == options_.stage + 1) packer.add_value(value);
-    for (const SkipRoute& route : stage.stashes) {
-      if (route.destination == to) packer.add_skip(route.skip, stash.take(route.skip));
+    const bool is_next = to == options_.stage + 1;
+    if (is_next) packer.add_value(value);
+    if (is_next) packer.pass_on_underway(to);
+    for (size_t i = 0; i < stashed.size(); ++i) {
+      const SkipRoute& route = stage.stashes[i];
+      if (route.destination == to) packer.add_skip(route.skip, stashed[i]);
+      if (is_next && route.destination > to) packer.add_underway(route, stashed[i]);
     }
     ran.sent.push_back(std::move(packer).finish(observer_.seeding.next_stream()));
   }
@@ -218,6 +243,7 @@ void EagerTask::collect(const at::Tensor& tensor, const at::Tensor& term) const 
   context_.gradients->add(
       observer_.replicas != nullptr ? observer_.replicas->original_of(weight) : weight,
       options_.stage, context_.layout->plan.schedule.rank_of(options_.stage), term);
+  if (context_.buckets != nullptr) context_.buckets->note_term(weight);
 }
 
 }  // namespace headrace::pipeline

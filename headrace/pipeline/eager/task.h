@@ -11,12 +11,15 @@
 #include "headrace/pipeline/eager/observer.h"
 #include "headrace/pipeline/eager/parcel.h"
 #include "headrace/pipeline/eager/planner.h"
+#include "headrace/pipeline/eager/postage.h"
 #include "headrace/pipeline/eager/recomputation.h"
 #include "headrace/pipeline/gradients.h"
 #include "headrace/pipeline/loss.h"
 #include "headrace/pipeline/runtime.h"
 
 namespace headrace::pipeline {
+
+class Buckets;
 
 /// What all tasks of a batch share.
 struct EagerContext {
@@ -41,6 +44,9 @@ struct EagerContext {
   /// If set, it is given each forward pass to run.
   std::function<void(int microbatch, int stage, dispatch::Proceed)> pace;
   Gradients* gradients = nullptr;
+  Buckets* buckets = nullptr;
+  std::optional<Postage> postage;                       // across processes
+  std::unordered_map<const void*, std::string> absent;  // as in `StageObserver`
   bool retain_graph = false;
 };
 
@@ -84,6 +90,7 @@ class EagerTask final : public Task {
     detail::Tensors outputs;  // the same tensors, with their history
   };
 
+  Messages run_pass(Pass pass, Messages received);
   Messages forward(Messages received);
   Ran run_layers(Messages& inputs, ScalarTracker& scalars, Run run);
   Ran pack(const detail::Value& value, const Messages& inputs, Stash& stash,

@@ -22,8 +22,7 @@ std::unordered_set<const void*> identities(const BufferSnapshot& buffers) {
 }
 
 std::string check_updates(const BufferSnapshot& before, const detail::Chain& chain,
-                          const EagerLayout& layout, size_t microbatches) {
-  if (microbatches == 1) return {};
+                          const EagerLayout& layout, bool is_divided) {
   std::unordered_map<const void*, ptrdiff_t> stages;
   std::vector<std::string> names;
   const BufferSnapshot changed = before.changed();
@@ -37,7 +36,7 @@ std::string check_updates(const BufferSnapshot& before, const detail::Chain& cha
     }
     if (!is_running_statistic(entry.name)) names.push_back(entry.name);
   }
-  if (names.empty()) return {};
+  if (names.empty() || !is_divided) return {};
   return concat(
       "Pipeline: eager stages update \"", names[0], "\" once per micro-batch. If the model ",
       "also computes with it, as spectral norm does, the gradients differ from the whole ",

@@ -1,0 +1,86 @@
+#include "headrace/pipeline/compiled/sharing.h"
+
+#include <set>
+#include <unordered_set>
+
+namespace headrace::pipeline {
+namespace {
+
+// The sources behind the outputs and updates, as far as no stage computes those.
+std::vector<const graph::Source*> read_by_caller(const Variant& variant) {
+  const graph::Capture& capture = variant.capture();
+  std::unordered_set<graph::ValueId> seen;
+  for (const Variant::Stage& stage : variant.stages()) {
+    const std::vector<graph::ValueId>& results = stage.program.section(compile::kForward).results;
+    seen.insert(results.begin(), results.end());
+  }
+  std::vector<graph::ValueId> open;
+  for (const graph::Output& output : capture.outputs) open.push_back(output.ref.value);
+  for (const graph::Update& update : capture.updates) {
+    open.insert(open.end(), {update.ref.value, capture.sources[update.source].value});
+  }
+  std::vector<const graph::Source*> sources;
+  while (!open.empty()) {
+    const graph::ValueId value = open.back();
+    open.pop_back();
+    if (!seen.insert(value).second) continue;
+    if (const graph::Node* node = capture.graph.producer(value)) {
+      std::ranges::copy(node->inputs(), std::back_inserter(open));
+    } else {
+      sources.push_back(&capture.source_of(value));
+    }
+  }
+  return sources;
+}
+
+}  // namespace
+
+Facts facts_of(const MicroBatches& microbatches) {
+  Facts facts;
+  for (const MicroBatch& microbatch : microbatches) {
+    facts.push_back(
+        {.about = Fact::About::operators,
+         .subject = "the checksum of micro-batch " + std::to_string(facts.size()) + "'s operators",
+         .value = microbatch.variant().checksum()});
+  }
+  return facts;
+}
+
+std::vector<Loan::Need> needs_of(const std::vector<std::shared_ptr<const Variant>>& variants,
+                                 const Schedule& schedule) {
+  std::vector<Loan::Need> needs;
+  const auto need = [&](const graph::Source& source, int rank) {
+    if (source.kind == graph::Source::Kind::state) needs.push_back({source.index, rank});
+  };
+  for (const auto& variant : std::set(variants.begin(), variants.end())) {
+    for (int stage = 0; stage < schedule.stages(); ++stage) {
+      for (size_t pass = compile::kForward; pass <= compile::kWeightGradient; ++pass) {
+        for (const size_t source : variant->stages()[stage].program.section(pass).sources)
+          need(variant->capture().sources[source], schedule.rank_of(stage));
+      }
+    }
+    for (const graph::Source* source : read_by_caller(*variant)) {
+      for (int rank = 0; rank < schedule.ranks(); ++rank) need(*source, rank);
+    }
+  }
+  return needs;
+}
+
+std::vector<std::pair<MicroBatch*, graph::ValueId>> results_of(MicroBatches& microbatches,
+                                                               const Schedule& schedule, int rank,
+                                                               Passes passes) {
+  const size_t last = passes == Passes::forward ? compile::kForward : compile::kWeightGradient;
+  std::vector<std::pair<MicroBatch*, graph::ValueId>> results;
+  for (MicroBatch& microbatch : microbatches) {
+    for (int stage = 0; stage < schedule.stages(); ++stage) {
+      const compile::Program& program = microbatch.variant().stages()[stage].program;
+      for (size_t pass = 0; pass <= last && schedule.rank_of(stage) == rank; ++pass) {
+        for (const graph::ValueId value : program.section(pass).results)
+          results.emplace_back(&microbatch, value);
+      }
+    }
+  }
+  return results;
+}
+
+}  // namespace headrace::pipeline

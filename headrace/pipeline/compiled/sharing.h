@@ -1,0 +1,24 @@
+// What processes that each compile a model for themselves must know about a variant.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "headrace/pipeline/compiled/binding.h"
+#include "headrace/pipeline/distributed/holdings.h"
+
+namespace headrace::pipeline {
+
+/// Those under which the micro-batches' stages fit together.
+Facts facts_of(const MicroBatches& microbatches);
+
+/// The state that each rank reads, in its stages or to finish the call.
+std::vector<Loan::Need> needs_of(const std::vector<std::shared_ptr<const Variant>>& variants,
+                                 const Schedule& schedule);
+
+/// The values that a rank's stages leave for the caller, micro-batch by micro-batch.
+std::vector<std::pair<MicroBatch*, graph::ValueId>> results_of(MicroBatches& microbatches,
+                                                               const Schedule& schedule, int rank,
+                                                               Passes passes);
+
+}  // namespace headrace::pipeline

@@ -1,0 +1,103 @@
+// The processes of a pipeline and of its replicas, and how they stay in step.
+//
+// Outside a schedule, ranks talk only in meetings: each sends a message to every other of its
+// pipeline, and then to its counterparts in the other replicas. Every such message carries a status
+// and a digest of what the ranks must agree on. A rank that fails, wherever it is, attends one more
+// meeting with its error. So all ranks throw at the same meeting, and the next call starts clean.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "headrace/comm/peers.h"
+#include "headrace/pipeline/distributed/facts.h"
+#include "headrace/pipeline/runtime.h"
+
+namespace headrace::pipeline {
+
+class Crew {
+ public:
+  enum class Scope : std::uint8_t { pipeline, replicas };
+
+  struct Meeting {
+    std::string_view topic;
+    Facts facts;
+    Messages to_pipeline;  // one for each rank, one for all, or none
+    comm::Message to_replicas;
+  };
+
+  struct Heard {
+    Messages pipeline;  // by rank
+    Messages replicas;
+  };
+
+  explicit Crew(const Settings& settings);
+
+  [[nodiscard]] int rank() const { return pipeline_->rank(); }
+  [[nodiscard]] int ranks() const { return pipeline_->ranks(); }
+  [[nodiscard]] int replica() const { return replicas_->rank(); }
+  /// Those that take part in this call.
+  [[nodiscard]] int replicas() const {
+    return scope_ == Scope::replicas || !is_settled_ ? replicas_->ranks() : 1;
+  }
+  [[nodiscard]] comm::Peers& pipeline_peers() const { return *pipeline_; }
+  [[nodiscard]] comm::Peers& replica_peers() const { return *replicas_; }
+  /// Whether this rank must leave the process's own state, such as its generator, to another.
+  [[nodiscard]] bool is_guest() const { return all_->share_a_process() && all_->rank() != 0; }
+
+  /// Runs one call of the pipeline. If `work` throws, so does it on every rank in `scope`.
+  void call(std::string name, Scope scope, c10::function_ref<void()> work);
+  /// Every rank has its weights. Until then, each call's scope takes in all replicas.
+  void note_settled() { is_settled_ = true; }
+
+  Heard meet(Meeting meeting);
+  /// Without the other replicas, which need not do the same. Between this and any other traffic
+  /// with them there must be a `meet`.
+  Messages meet_pipeline(Meeting meeting);
+  /// Returns what each rank has said, replica by replica. That is cut short by `scope`.
+  std::vector<std::string> tell_all(std::string_view topic, const std::string& text);
+  /// Only the first rank of the first replica calls `decision`, and all get its result.
+  std::string decide(std::string_view topic, c10::function_ref<std::string()> decision);
+  /// Each number, summed over the replicas.
+  std::vector<double> pool(const std::vector<double>& numbers);
+
+  /// A run of the schedule begins, on all ranks. What follows is about that run.
+  void begin_run();
+  /// Where this rank has failed.
+  void note_place(const std::string& place) { place_ = ' ' + place; }
+  /// Tells the others to stop computing.
+  void raise_alarm() const { all_->raise_alarm(occasion_); }
+  [[nodiscard]] bool is_alarmed() const { return all_->is_alarmed(occasion_); }
+
+ private:
+  Messages exchange(comm::Peers& peers, Messages sent, const Facts& facts);
+  Heard hold(Meeting meeting, bool with_replicas);
+  void report(const std::exception_ptr& error);
+
+  std::shared_ptr<comm::Peers> all_;
+  std::shared_ptr<comm::Peers> pipeline_;
+  std::shared_ptr<comm::Peers> replicas_;
+  Facts options_;  // until all ranks are seen to share them
+  bool is_settled_ = false;
+  uint64_t token_ = 0;
+  uint64_t joint_runs_ = 0;
+  uint64_t own_runs_ = 0;
+  uint64_t occasion_ = 0;
+
+  // Of the running call:
+  std::string caller_;
+  Scope scope_ = Scope::replicas;
+  std::string place_;
+  std::exception_ptr error_;
+  bool is_known_to_all_ = false;  // that it has failed
+};
+
+/// Tensors under names, as one message.
+comm::Message pack_named(const std::vector<graph::NamedTensor>& tensors);
+std::vector<graph::NamedTensor> unpack_named(const comm::Message& message);
+
+}  // namespace headrace::pipeline

@@ -1,0 +1,39 @@
+// What ranks must agree on, and the error for when they do not.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "headrace/pipeline/call.h"
+#include "headrace/pipeline/settings.h"
+
+namespace headrace::pipeline {
+
+struct Fact {
+  /// Replicas may differ in the last two.
+  enum class About : std::uint8_t { call, options, model, batch, operators };
+
+  About about = About::call;
+  std::string subject;
+  std::string value;
+
+  [[nodiscard]] bool binds_replicas() const { return about < About::batch; }
+};
+
+using Facts = std::vector<Fact>;
+
+Facts facts_of(const Settings& settings);
+
+/// The parameters, the modes, and the arguments with a checksum of each.
+Facts facts_of(const Call& call);
+
+Fact fact_of(const graph::NamedTensor& state);
+
+/// Eight bytes.
+std::string digest_of(const Facts& facts);
+
+/// Words the first difference between two ranks' facts.
+std::string word_difference(int rank, const Facts& facts, int other_rank, const Facts& others);
+
+}  // namespace headrace::pipeline

@@ -1,0 +1,123 @@
+#include "headrace/pipeline/distributed/gradient_sums.h"
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "headrace/dispatch/copies.h"
+
+namespace headrace::pipeline {
+namespace {
+
+// No name of the model's begins so.
+constexpr char kArgumentSign = '.';
+
+at::Tensor entries_of(const at::Tensor& sum) { return sum.is_sparse() ? sum._values() : sum; }
+
+}  // namespace
+
+GradientSums::GradientSums(Crew& crew, const Holdings& holdings, const Call& call,
+                           const std::vector<Chunk>& chunks, Gradients& gradients)
+    : crew_(crew), holdings_(holdings), call_(call), gradients_(gradients) {
+  graph::Tensors held;
+  for (const auto& [own_name, tensor] : call.subject.state) {
+    if (!tensor.is_leaf() || !tensor.requires_grad()) continue;
+    name(own_name, tensor);
+    if (dispatch::is_plain(tensor) && holdings.holds(crew.rank(), own_name)) held.push_back(tensor);
+  }
+  for (size_t i = 0; i < chunks.size(); ++i) {
+    for (size_t j = 0; j < chunks[i].views.size(); ++j) {
+      if (!chunks[i].views[j].requires_grad()) continue;
+      name(concat(kArgumentSign, i, ' ', j), chunks[i].views[j]);
+      name(concat(kArgumentSign, i, ' ', j, " dense"), chunks[i].arguments[j]);
+    }
+  }
+  if (crew.replicas() > 1) buckets_.emplace(crew.replica_peers(), held, gradients);
+}
+
+void GradientSums::name(const std::string& name, const at::Tensor& tensor) {
+  names_.try_emplace(tensor.unsafeGetTensorImpl(), name);
+  tensors_.emplace(name, tensor);
+}
+
+// The tensors that have a gradient so far.
+std::vector<graph::NamedTensor> GradientSums::named_gradients() const {
+  std::vector<graph::NamedTensor> named;
+  for (const at::Tensor& tensor : gradients_.tensors()) {
+    const auto found = names_.find(tensor.unsafeGetTensorImpl());
+    if (found == names_.end()) {
+      fail(call_.name, ": the model computes with a tensor that requires grad, ",
+           graph::TensorType::of(tensor), ", which is neither a parameter nor an argument, so the ",
+           "processes cannot tell each other its gradient. Register it in the model or in a ",
+           "loss_fn that is a module, compute it in forward, or pass it as an argument.");
+    }
+    named.push_back({.name = found->second, .tensor = tensor});
+  }
+  return named;
+}
+
+// A rank's own sum may still be on its way to the others, so it is not added to.
+void GradientSums::add_in_order(const Messages& heard) {
+  for (const comm::Message& message : heard) {
+    for (const auto& [name, sum] : unpack_named(message)) {
+      gradients_.give_sum(tensors_.at(name), dispatch::copy_to(sum, sum.device()));
+    }
+  }
+}
+
+void GradientSums::sum_over_replicas() {
+  std::vector<graph::NamedTensor> late = named_gradients();
+  std::erase_if(late, [](const auto& each) { return each.name.starts_with(kArgumentSign); });
+  for (graph::NamedTensor& each : late) each.tensor = gradients_.take_sum(each.tensor);
+  const Messages heard =
+      crew_.meet({.topic = "summing gradients", .to_replicas = pack_named(late)}).replicas;
+  buckets_.value().hand_back();
+  add_in_order(heard);
+}
+
+void GradientSums::sum_over_ranks() {
+  std::vector<std::vector<graph::NamedTensor>> by_holder(crew_.ranks());
+  for (const auto& [name, tensor] : named_gradients()) {
+    std::vector<int> holders;
+    for (int rank = 0; rank < crew_.ranks(); ++rank) {
+      if (holdings_.holds(rank, name)) holders.push_back(rank);
+    }
+    if (holders == std::vector{crew_.rank()}) continue;
+    const at::Tensor sum = gradients_.take_sum(tensor);
+    for (const int rank : holders) by_holder[rank].push_back({.name = name, .tensor = sum});
+  }
+  Crew::Meeting meeting{.topic = "summing shared gradients"};
+  for (const auto& sums : by_holder) meeting.to_pipeline.push_back(pack_named(sums));
+  add_in_order(crew_.meet(std::move(meeting)).pipeline);
+}
+
+void GradientSums::complete() {
+  const c10::NoGradGuard no_grad;
+  if (buckets_) sum_over_replicas();
+  sum_over_ranks();
+}
+
+void GradientSums::spread_overflow() {
+  if (crew_.ranks() == 1) return;
+  const c10::NoGradGuard no_grad;
+  graph::Tensors sums;
+  graph::Tensors verdicts;
+  for (const auto& [name, tensor] : named_gradients()) {
+    if (name.starts_with(kArgumentSign)) continue;
+    sums.push_back(gradients_.take_sum(tensor));
+    gradients_.give_sum(tensor, sums.back());
+    verdicts.push_back(entries_of(sums.back()).sum().isfinite());
+  }
+  const auto is_true = [](const at::Tensor& verdict) { return verdict.item<bool>(); };
+  const bool is_finite = std::ranges::all_of(verdicts, is_true);
+  const Messages heard = crew_.meet_pipeline(
+      {.topic = "looking for overflow", .to_pipeline = {{.text = is_finite ? "" : "overflow"}}});
+  if (is_finite && !sums.empty() &&
+      !std::ranges::all_of(heard, &std::string::empty, &comm::Message::text)) {
+    entries_of(sums[0]).fill_(std::numeric_limits<double>::infinity());
+  }
+}
+
+}  // namespace headrace::pipeline

@@ -1,0 +1,95 @@
+#include "headrace/pipeline/distributed/records.h"
+
+#include <nlohmann/json.hpp>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "headrace/graph/cut.h"
+#include "headrace/pipeline/distributed/facts.h"
+#include "headrace/pipeline/eager/postage.h"
+#include "headrace/pipeline/loss.h"
+#include "headrace/pipeline/plan.h"
+#include "headrace/schedule/simulate.h"
+
+template <class Value>
+struct nlohmann::adl_serializer<std::optional<Value>> {
+  static void to_json(json& out, const std::optional<Value>& value) {
+    out = value ? json(*value) : json();
+  }
+  static void from_json(const json& in, std::optional<Value>& value) {
+    value = in.is_null() ? std::nullopt : std::optional(in.get<Value>());
+  }
+};
+
+// NOLINTBEGIN(misc-use-internal-linkage): found through their arguments' namespaces
+namespace headrace {
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Action, stage, pass, microbatch)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StagePlan, rank, parameters, share, saved_bytes)
+namespace schedule {
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Interval, start, end)
+}
+namespace graph {
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Cut, stages, marks, parameters)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LossTerm, kind, is_declared, scale, elements)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Counted, terms, has_fixed_term, count, mixed_counts)
+}  // namespace graph
+namespace pipeline {
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Fact, about, subject, value)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LossShare, rows, reduced, returns_count)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Label::Extent, storage, begin, end)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Label::Item, requires_grad, reduced, extent)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Label::Underway, skip, destination, extent)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Label, items, value, structure, skips, underway, next_stream)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(EagerReport, is_random, uses_half_precision, divisor, shares,
+                                   outputs)
+}  // namespace pipeline
+}  // namespace headrace
+// NOLINTEND(misc-use-internal-linkage)
+
+template <>
+struct nlohmann::adl_serializer<headrace::Plan> {
+  static void to_json(json& out, const headrace::Plan& plan) {
+    out = json::array({plan.stages, plan.schedule.rows(), plan.schedule.name(), plan.bubble});
+  }
+  static headrace::Plan from_json(const json& in) {
+    using Rows = std::vector<std::vector<headrace::Action>>;
+    return {.stages = in.at(0).get<std::vector<headrace::StagePlan>>(),
+            .schedule = headrace::Schedule(in.at(1).get<Rows>(), in.at(2).get<std::string>()),
+            .bubble = in.at(3).get<double>()};
+  }
+};
+
+namespace headrace::pipeline {
+
+template <class Record>
+std::string encode(const Record& record) {
+  std::string bytes;
+  nlohmann::json::to_cbor(nlohmann::json(record), bytes);
+  return bytes;
+}
+
+template <class Record>
+Record decode(std::string_view bytes) {
+  return nlohmann::json::from_cbor(bytes).get<Record>();
+}
+
+#define HEADRACE_RECORD(...)                       \
+  template std::string encode(const __VA_ARGS__&); \
+  template __VA_ARGS__ decode(std::string_view);
+
+HEADRACE_RECORD(uint64_t)
+HEADRACE_RECORD(std::vector<double>)
+HEADRACE_RECORD(std::vector<std::string>)
+HEADRACE_RECORD(std::pair<uint64_t, std::string>)
+HEADRACE_RECORD(std::pair<std::vector<schedule::Interval>, std::string>)
+HEADRACE_RECORD(std::pair<Plan, graph::Cut>)
+HEADRACE_RECORD(std::pair<Plan, std::vector<size_t>>)
+HEADRACE_RECORD(std::vector<LossShare>)
+HEADRACE_RECORD(Facts)
+HEADRACE_RECORD(Label)
+HEADRACE_RECORD(EagerReport)
+
+#undef HEADRACE_RECORD
+
+}  // namespace headrace::pipeline

@@ -1,0 +1,48 @@
+#include "headrace/pipeline/interruption.h"
+
+#include <limits>
+
+#include "headrace/base/interrupt.h"
+
+namespace headrace::pipeline {
+namespace {
+
+// Within this many seconds, peers that answer have let the row end in good order.
+constexpr double kGraceSeconds = 3;
+
+}  // namespace
+
+Oversight Interruption::oversight() {
+  return {.should_stop =
+              [this] { return is_interrupted_ || (crew_ != nullptr && crew_->is_alarmed()); },
+          .on_failure =
+              [this](const std::string& place) {
+                if (crew_ == nullptr) return;
+                crew_->note_place(place);
+                crew_->raise_alarm();
+              }};
+}
+
+void Interruption::poll() {
+  if (error_) {
+    if (crew_ != nullptr && seconds_now() > since_ + kGraceSeconds) {
+      crew_->pipeline_peers().abandon(error_);
+      since_ = std::numeric_limits<double>::infinity();
+    }
+    return;
+  }
+  try {
+    check_interrupt();
+  } catch (...) {
+    error_ = std::current_exception();
+    since_ = seconds_now();
+    is_interrupted_ = true;
+    if (crew_ != nullptr) crew_->raise_alarm();
+  }
+}
+
+void Interruption::rethrow() const {
+  if (error_) std::rethrow_exception(error_);
+}
+
+}  // namespace headrace::pipeline
