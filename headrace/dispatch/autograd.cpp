@@ -88,7 +88,7 @@ std::optional<uint64_t> running_backward_node() {
 bool is_retaining_graph() { return autograd::get_current_graph_task_keep_graph(); }
 
 void forget_accumulator(const at::Tensor& leaf) {
-  if (leaf.requires_grad()) torch::autograd::impl::set_grad_accumulator(leaf, {});
+  if (leaf.requires_grad()) torch::autograd::impl::get_autograd_meta(leaf)->grad_accumulator_.reset();
 }
 
 void mark_written(const at::Tensor& tensor) { autograd::impl::bump_version(tensor); }
