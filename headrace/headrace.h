@@ -3,6 +3,8 @@
 
 #include "headrace/base/error.h"
 #include "headrace/base/version.h"
+#include "headrace/comm/group.h"
+#include "headrace/comm/mesh.h"
 #include "headrace/compile/compile.h"
 #include "headrace/pipeline/pipeline.h"
 #include "headrace/pipeline/skip.h"

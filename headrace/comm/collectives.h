@@ -1,4 +1,5 @@
 // What all ranks of a group do together. Each calls them in the same order, one at a time.
+// When one returns, the caller may write to the tensors that it gave.
 #pragma once
 
 #include <cstdint>

@@ -12,6 +12,8 @@ namespace headrace::comm {
 
 using Seconds = std::chrono::duration<double>;
 
+inline constexpr Seconds kDefaultTimeout{600};
+
 /// A message that a rank will send or receive.
 struct Transfer {
   int peer = 0;
@@ -45,6 +47,8 @@ class Peers : public Transport {
   virtual void follow(std::vector<Transfer> order) = 0;
   /// Waits until no message that this rank has sent still reads its tensors.
   virtual void flush() = 0;
+  /// As `flush`, for the messages to these ranks only. It is free if those were small.
+  virtual void reclaim() = 0;
 
   /// Tells every rank of the world, ahead of any message, that this occasion has failed. It may not
   /// get through, so it only saves time. Asking is as cheap as an atomic load.

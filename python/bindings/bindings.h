@@ -37,6 +37,7 @@ graph::Subject to_subject(py::handle source);
 
 void bind_compile(py::module_& module);
 void bind_eager(py::module_& module);
+void bind_groups(py::module_& module);
 void bind_schedule(py::module_& module);
 void bind_pipeline(py::module_& module);
 void bind_stages(py::module_& module);

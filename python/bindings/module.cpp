@@ -35,6 +35,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("version") = headrace::kVersion;
   module.attr("torch_version") = headrace::kTorchVersion;
   headrace::python::bind_errors(module);
+  headrace::python::bind_groups(module);
   headrace::python::bind_schedule(module);
   headrace::python::bind_compile(module);
   headrace::python::bind_pipeline(module);

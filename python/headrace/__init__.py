@@ -10,16 +10,19 @@ from headrace._C import (
     CaptureError,
     CompileReport,
     Error,
+    Mesh,
     Namespace,
     Pass,
     PassReport,
     Plan,
+    RankError,
     Schedule,
     SkipError,
     StagePlan,
     make_schedule,
 )
 from headrace._compile import CompiledFunction, CompiledModule, compile
+from headrace._group import spawn
 from headrace._pipeline import Pipeline, pipe_split
 from headrace._skip import inspect_skip_layout, pop, skippable, stash, verify_skippables
 
@@ -38,11 +41,13 @@ __all__ = [
     "CompiledFunction",
     "CompiledModule",
     "Error",
+    "Mesh",
     "Namespace",
     "Pass",
     "PassReport",
     "Pipeline",
     "Plan",
+    "RankError",
     "Schedule",
     "SkipError",
     "StagePlan",
@@ -52,6 +57,7 @@ __all__ = [
     "pipe_split",
     "pop",
     "skippable",
+    "spawn",
     "stage_backward",
     "stage_backward_input",
     "stage_backward_weight",

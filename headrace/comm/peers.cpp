@@ -1,0 +1,33 @@
+// Errors as they pass between ranks.
+#include "headrace/comm/peers.h"
+
+#include <c10/util/Exception.h>
+
+#include "headrace/comm/group.h"
+
+namespace headrace::comm {
+
+std::string describe(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const c10::Error& caught) {
+    return caught.what_without_backtrace();
+  } catch (const std::exception& caught) {
+    return caught.what();
+  } catch (...) {
+    return "an exception that is not a std::exception";
+  }
+}
+
+std::exception_ptr error_from(int world_rank, const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const RankError&) {
+    return error;
+  } catch (...) {
+    return std::make_exception_ptr(
+        RankError(world_rank, concat("Rank ", world_rank, " failed: ", describe(error))));
+  }
+}
+
+}  // namespace headrace::comm

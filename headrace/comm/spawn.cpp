@@ -1,0 +1,165 @@
+#include "headrace/comm/spawn.h"
+
+#include <ATen/Parallel.h>
+
+#include <algorithm>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "headrace/base/interrupt.h"
+#include "headrace/comm/memory_wire.h"
+#include "headrace/comm/world.h"
+
+namespace headrace {
+namespace comm {
+namespace {
+
+using Roster = std::vector<std::weak_ptr<World>>;
+
+std::optional<Group>& group_of_this_thread() {
+  thread_local std::optional<Group> group;
+  return group;
+}
+
+// The sender's thread puts a copy straight into the receiver's inbox.
+class DirectLine final : public Line {
+ public:
+  DirectLine(std::shared_ptr<const Roster> roster, int rank)
+      : roster_(std::move(roster)), rank_(rank) {}
+
+  void open(Listener& /*listener*/) override {}
+  bool close(Seconds /*patience*/) override { return true; }
+
+  void post(int peer, Frame frame) override {
+    copy_bodies(frame);
+    frame.receipt.reset();
+    if (const auto world = roster_->at(peer).lock()) world->on_frame(rank_, std::move(frame));
+  }
+
+ private:
+  std::shared_ptr<const Roster> roster_;
+  int rank_;
+};
+
+std::vector<std::shared_ptr<World>> thread_worlds(int ranks, bool is_ordered) {
+  const auto roster = std::make_shared<Roster>();
+  const std::vector<std::shared_ptr<Wire>> wires = memory_wires(is_ordered ? ranks : 0);
+  std::vector<std::shared_ptr<World>> worlds;
+  for (int rank = 0; rank < ranks; ++rank) {
+    World::Setup setup{.rank = rank, .names = first_ranks(ranks), .share_a_process = true};
+    setup.line = std::make_unique<DirectLine>(roster, rank);
+    if (is_ordered) setup.side_line = std::exchange(setup.line, ordered_line(wires[rank], ranks));
+    roster->emplace_back(worlds.emplace_back(std::make_shared<World>(std::move(setup))));
+  }
+  return worlds;
+}
+
+class Spawned {
+ public:
+  Spawned(int ranks, const std::function<void(int)>& main, const SpawnOptions& options)
+      : main_(main), options_(options), worlds_(thread_worlds(ranks, options.is_ordered)) {}
+
+  void run() {
+    std::vector<std::jthread> threads;
+    try {
+      start(threads);
+      wait_for_ranks();
+    } catch (...) {
+      stop();
+      throw;
+    }
+    threads.clear();
+    if (errors_.empty()) return;
+    const auto own = std::ranges::find_if(errors_, is_own);
+    std::rethrow_exception(own != errors_.end() ? *own : errors_.front());
+  }
+
+ private:
+  static bool is_own(const std::exception_ptr& error) { return error_from(0, error) != error; }
+
+  // A thread's count of intra-op threads is its own, but setting it also sets the default.
+  void start(std::vector<std::jthread>& threads) {
+    const int total = at::get_num_threads();
+    const int ranks = static_cast<int>(worlds_.size());
+    for (int rank = 0; rank < ranks; ++rank) {
+      threads.emplace_back(&Spawned::serve, this, rank,
+                           std::max(1, (total + ranks - 1 - rank) / ranks));
+    }
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return running_ == ranks; });
+    at::set_num_threads(total);
+    may_begin_ = true;
+    changed_.notify_all();
+  }
+
+  void wait_for_ranks() {
+    std::unique_lock lock(mutex_);
+    while (!changed_.wait_for(lock, kInterruptPeriod, [&] { return running_ == 0; })) {
+      lock.unlock();
+      check_interrupt();
+      lock.lock();
+    }
+  }
+
+  void stop() {
+    for (const auto& world : worlds_) {
+      world->abandon(std::make_exception_ptr(Error("spawn was interrupted.")));
+    }
+    if (options_.on_interrupt) options_.on_interrupt();
+    const std::scoped_lock lock(mutex_);
+    may_begin_ = true;
+    changed_.notify_all();
+  }
+
+  void serve(int rank, int intra_op_threads) {
+    std::unique_lock lock(mutex_);
+    at::get_num_threads();  // applies the default, which would otherwise come later
+    at::internal::lazy_init_num_threads();
+    at::set_num_threads(intra_op_threads);
+    ++running_;
+    changed_.notify_all();
+    changed_.wait(lock, [&] { return may_begin_; });
+    lock.unlock();
+    worlds_[rank]->leave(run_main(rank));
+    lock.lock();
+    --running_;
+    changed_.notify_all();
+  }
+
+  std::exception_ptr run_main(int rank) {
+    group_of_this_thread() = whole_group(worlds_[rank]);
+    try {
+      main_(rank);
+      return nullptr;
+    } catch (...) {
+      const std::scoped_lock lock(mutex_);
+      return errors_.emplace_back(std::current_exception());
+    }
+  }
+
+  const std::function<void(int)>& main_;
+  const SpawnOptions& options_;
+  std::vector<std::shared_ptr<World>> worlds_;
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  int running_ = 0;
+  bool may_begin_ = false;
+  std::vector<std::exception_ptr> errors_;  // in the order in which they were thrown
+};
+
+}  // namespace
+
+void spawn_with(int ranks, const std::function<void(int)>& main, const SpawnOptions& options) {
+  if (ranks < 1) fail<ArgumentError>("spawn: needs at least 1 rank, not ", ranks, ".");
+  Spawned(ranks, main, options).run();
+}
+
+std::optional<Group> spawned_group() { return group_of_this_thread(); }
+
+}  // namespace comm
+
+void spawn(int ranks, const std::function<void(int)>& main) { comm::spawn_with(ranks, main, {}); }
+
+}  // namespace headrace

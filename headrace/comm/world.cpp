@@ -1,0 +1,393 @@
+#include "headrace/comm/world.h"
+
+#include <algorithm>
+#include <numeric>
+#include <thread>
+#include <tuple>
+#include <utility>
+
+#include "headrace/base/interrupt.h"
+#include "headrace/comm/signal.h"
+
+namespace headrace::comm {
+namespace {
+
+// For peers to answer a hang-up.
+constexpr Seconds kClosingPatience{5};
+constexpr Seconds kBrokenClosingPatience{0.5};
+// A longer gap between two looks at the clock means that this process was itself stopped.
+constexpr Seconds kLongestTick{1};
+// For a message to come off the other line, when one of two is lost.
+constexpr Seconds kOvertakingTime{0.2};
+
+Frame frame_of_error(Frame::Kind kind, const std::exception_ptr& error, int name) {
+  Frame frame = pack(0, {.error = error}, name);
+  frame.kind = kind;
+  return frame;
+}
+
+RankError rank_error_in(const Frame& frame) {
+  try {
+    std::rethrow_exception(unpack(frame).error);
+  } catch (const RankError& error) {
+    return error;
+  }
+}
+
+}  // namespace
+
+// Lives while the lock is held, and lets go of it only within its methods.
+class World::Wait {
+ public:
+  Wait(World& world, Lock& lock, int peer, Seconds timeout)
+      : world_(world),
+        lock_(lock),
+        peer_(peer),
+        timeout_(timeout),
+        roll_call_(world.rank_, peer, timeout) {
+    world_.awaited_.push_back(peer);
+    world_.last_active_ = began_;
+  }
+
+  Wait(const Wait&) = delete;
+  Wait& operator=(const Wait&) = delete;
+
+  ~Wait() {
+    if (!lock_.owns_lock()) lock_.lock();
+    world_.awaited_.erase(std::ranges::find(world_.awaited_, peer_));
+    world_.last_active_ = Clock::now();
+  }
+
+  // Returns when something may have changed.
+  void pause() {
+    const auto& departure = world_.standings_[peer_].departure;
+    const Traffic& traffic = world_.traffic_[peer_];
+    if (departure && traffic.received >= traffic.promised) {
+      convict(*departure);
+    } else if (Clock::now() < began_ + kPeerPatience) {
+      poll();
+    } else if (Clock::now() < last_tick_ + kInterruptPeriod) {
+      world_.changed_.wait_until(lock_, last_tick_ + kInterruptPeriod);
+    } else {
+      tick();
+    }
+  }
+
+ private:
+  // Waking from sleep takes longer than a small message does.
+  void poll() {
+    const uint64_t seen = world_.changes_;
+    lock_.unlock();
+    while (world_.changes_ == seen && Clock::now() < began_ + kPeerPatience) {
+      std::this_thread::yield();
+    }
+    lock_.lock();
+  }
+
+  void tick() {
+    const Clock::time_point now = Clock::now();
+    waited_ += std::min<Seconds>(now - std::exchange(last_tick_, now), kLongestTick);
+    if (waited_ >= timeout_ / RollCall::kRoundsPerTimeout) {
+      waited_ = {};
+      call_roll();
+    }
+    lock_.unlock();
+    heed_interrupt();
+    lock_.lock();
+  }
+
+  void call_roll() {
+    world_.standings_[world_.rank_].status = world_.status();
+    if (const auto verdict = roll_call_.judge(world_.standings_)) {
+      convict(*verdict);
+      return;
+    }
+    lock_.unlock();
+    world_.tell_all({.kind = Frame::Kind::roll_call});
+    lock_.lock();
+  }
+
+  // The interrupt itself is thrown only once, as Python demands.
+  void heed_interrupt() {
+    try {
+      check_interrupt();
+    } catch (...) {
+      const int name = world_.name_of(world_.rank_);
+      world_.abandon(std::make_exception_ptr(
+          RankError(name, concat("Rank ", name, " was interrupted while it waited for rank ",
+                                 world_.name_of(peer_), ", so its group can no longer be used."))));
+      throw;
+    }
+  }
+
+  void convict(const RankError& verdict) {
+    const std::exception_ptr error = std::make_exception_ptr(verdict);
+    lock_.unlock();
+    world_.abandon(error);
+    lock_.lock();
+  }
+
+  World& world_;
+  Lock& lock_;
+  int peer_;
+  Seconds timeout_;
+  RollCall roll_call_;
+  Clock::time_point began_ = Clock::now();
+  Clock::time_point last_tick_ = began_;
+  Seconds waited_{};  // since the last round
+};
+
+World::World(Setup setup)
+    : rank_(setup.rank),
+      names_(std::move(setup.names)),
+      share_a_process_(setup.share_a_process),
+      traffic_(names_.size()),
+      line_(std::move(setup.line)),
+      side_line_(std::move(setup.side_line)) {
+  for (const int name : names_) standings_.push_back({.name = name});
+  if (line_) line_->open(*this);
+  if (side_line_) side_line_->open(*this);
+}
+
+bool World::is_broken() {
+  const Lock lock(mutex_);
+  return is_broken_;
+}
+
+void World::send(int peer, Tag tag, const Message& message) {
+  Frame frame = pack(tag, message, name_of(rank_));
+  if (peer == rank_) {
+    copy_bodies(frame);
+    on_frame(peer, std::move(frame));
+    return;
+  }
+  frame.receipt = receipt_for(peer, !frame.bodies.empty());
+  line_->post(peer, std::move(frame));
+}
+
+std::shared_ptr<void> World::receipt_for(int peer, bool is_lent) {
+  const Lock lock(mutex_);
+  Traffic& traffic = traffic_[peer];
+  ++traffic.sent;
+  ++traffic.on_their_way;
+  traffic.lent += is_lent ? 1 : 0;
+  last_active_ = Clock::now();
+  return {this, [&traffic, is_lent](World* world) {
+            const Lock relock(world->mutex_);
+            --traffic.on_their_way;
+            traffic.lent -= is_lent ? 1 : 0;
+            world->note_change();
+          }};
+}
+
+Message World::receive(int peer, Tag tag, Seconds timeout) {
+  const std::pair key(peer, tag);
+  Frame frame;
+  wait_until(peer, timeout, [&] {
+    if (const auto first = inbox_.lower_bound(key); first != inbox_.end() && first->first == key) {
+      frame = std::move(inbox_.extract(first).mapped());
+      return true;
+    }
+    if (Traffic& traffic = traffic_[peer];
+        is_ordered() && peer != rank_ && traffic.requested == traffic.received) {
+      ++traffic.requested;
+      line_->request(peer);
+    }
+    return false;
+  });
+  return unpack(frame);
+}
+
+void World::follow(std::vector<Transfer> order) {
+  if (!is_ordered()) return;
+  std::erase_if(order, [&](const Transfer& transfer) { return transfer.peer == rank_; });
+  {
+    const Lock lock(mutex_);
+    for (const Transfer& transfer : order) {
+      if (!transfer.is_sent) ++traffic_[transfer.peer].requested;
+    }
+  }
+  line_->follow(order);
+}
+
+void World::flush(Seconds timeout) {
+  for (int peer = 0; peer < ranks(); ++peer) {
+    wait_for_receipts(peer, &Traffic::on_their_way, timeout);
+  }
+}
+
+void World::reclaim(int peer, Seconds timeout) { wait_for_receipts(peer, &Traffic::lent, timeout); }
+
+// What a rank that has left has not read no longer matters.
+void World::wait_for_receipts(int peer, uint64_t Traffic::* count, Seconds timeout) {
+  if (const Lock lock(mutex_); traffic_[peer].*count == 0 && !is_broken_) return;
+  if (peer != rank_) line_->hurry(peer);
+  wait_until(peer, timeout,
+             [&] { return traffic_[peer].*count == 0 || standings_[peer].departure; });
+}
+
+void World::wait_until(int peer, Seconds timeout, c10::function_ref<bool()> holds) {
+  Lock lock(mutex_);
+  last_timeout_ = timeout;
+  for (Wait wait(*this, lock, peer, timeout); !failure_; wait.pause()) {
+    if (holds()) return;
+  }
+  std::rethrow_exception(failure_);
+}
+
+void World::note_change() {
+  ++changes_;
+  changed_.notify_all();
+}
+
+void World::raise_alarm(uint64_t occasion) {
+  {
+    const Lock lock(mutex_);
+    if (is_alarmed(occasion)) return;
+    note_alarm(occasion);
+  }
+  tell_all({.kind = Frame::Kind::alarm, .tag = occasion});
+}
+
+void World::note_alarm(uint64_t occasion) {
+  if (is_alarmed(occasion)) return;
+  alarms_[alarm_count_ % alarms_.size()] = occasion;
+  ++alarm_count_;
+}
+
+bool World::is_alarmed(uint64_t occasion) const {
+  const size_t count = std::min(alarm_count_.load(), alarms_.size());
+  return std::count(alarms_.begin(), alarms_.begin() + count, occasion) > 0;
+}
+
+std::shared_ptr<void> World::keep_busy() {
+  const Lock lock(mutex_);
+  ++busy_;
+  return {this, [self = shared_from_this()](World* world) {
+            const Lock relock(world->mutex_);
+            --world->busy_;
+            world->last_active_ = Clock::now();
+          }};
+}
+
+Status World::status() const {
+  return {.is_busy = busy_ > 0, .awaited = awaited_, .silence = Clock::now() - last_active_};
+}
+
+// The others are told first, so that they have the verdict before this rank can exit.
+void World::abandon(const std::exception_ptr& error) {
+  if (const Lock lock(mutex_); failure_) return;
+  tell_all(frame_of_error(Frame::Kind::verdict, error, name_of(rank_)));
+  break_with(error);
+}
+
+void World::break_with(const std::exception_ptr& error) {
+  const Lock lock(mutex_);
+  if (!failure_) failure_ = error;
+  is_broken_ = true;
+  note_change();
+}
+
+Line* World::control_line() const { return is_ordered() ? side_line_.get() : line_.get(); }
+
+void World::tell_all(const Frame& frame) {
+  for (int peer = 0; control_line() != nullptr && peer < ranks(); ++peer) {
+    if (peer != rank_) control_line()->post(peer, frame);
+  }
+}
+
+void World::on_frame(int peer, Frame frame) {
+  if (frame.kind == Frame::Kind::verdict) {
+    break_with(unpack(frame).error);
+    return;
+  }
+  Lock lock(mutex_);
+  Standing& standing = standings_[peer];
+  ++standing.heard;
+  if (frame.kind == Frame::Kind::message) {
+    ++traffic_[peer].received;
+    inbox_.emplace(std::pair(peer, frame.tag), std::move(frame));
+  } else if (frame.kind == Frame::Kind::alarm) {
+    note_alarm(frame.tag);
+  } else if (frame.kind == Frame::Kind::status) {
+    standing.status = Status::from_record(frame.record);
+    ++standing.answers;
+  } else if (frame.kind == Frame::Kind::farewell) {
+    standing.departure = rank_error_in(frame);
+    standing.said_farewell = true;
+    traffic_[peer].promised = frame.tag;
+  } else if (frame.kind == Frame::Kind::roll_call) {
+    Frame answer{.kind = Frame::Kind::status, .record = status().record()};
+    lock.unlock();
+    control_line()->post(peer, std::move(answer));
+    return;
+  }
+  lock.unlock();
+  note_change();
+}
+
+void World::on_loss(int peer, const std::string& reason) {
+  Lock lock(mutex_);
+  Standing& standing = standings_[peer];
+  if (side_line_) {
+    changed_.wait_for(lock, kOvertakingTime, [&] {
+      return has_left_ ||
+             (standing.said_farewell && traffic_[peer].received >= traffic_[peer].promised);
+    });
+  }
+  traffic_[peer].promised = 0;
+  if (!standing.departure) {
+    standing.departure.emplace(
+        standing.name, concat("Rank ", standing.name, " has died or is cut off: rank ",
+                              name_of(rank_), " lost its connection to it (", reason, ")."));
+  }
+  note_change();
+}
+
+void World::say_farewell(const std::exception_ptr& error) {
+  const int name = name_of(rank_);
+  const RankError ended(name, concat("Rank ", name, " has ended while another rank waits for it. ",
+                                     "Every rank must make the same calls in the same order."));
+  Frame farewell =
+      frame_of_error(Frame::Kind::farewell, error ? error : std::make_exception_ptr(ended), name);
+  if (line_->owes_frames()) abandon(unpack(farewell).error);
+  for (int peer = 0; control_line() != nullptr && peer < ranks(); ++peer) {
+    if (peer == rank_) continue;
+    Lock lock(mutex_);
+    farewell.tag = traffic_[peer].sent;
+    lock.unlock();
+    control_line()->post(peer, farewell);
+  }
+}
+
+void World::leave(const std::exception_ptr& error) {
+  Lock lock(mutex_);
+  if (!line_ || std::exchange(has_left_, true)) return;
+  const Seconds timeout = last_timeout_;
+  lock.unlock();
+  say_farewell(error);
+  Seconds patience = kClosingPatience;
+  try {
+    flush(timeout);
+  } catch (...) {
+    patience = kBrokenClosingPatience;
+  }
+  const bool is_quiet = line_->close(patience);
+  if ((side_line_ && !side_line_->close(patience)) || !is_quiet) {
+    std::ignore = std::make_unique<std::shared_ptr<World>>(shared_from_this()).release();
+  }
+  lock.lock();
+  if (failure_) return;
+  failure_ = std::make_exception_ptr(
+      Error(concat("Rank ", name_of(rank_), " has left its group, which can no longer be used. ",
+                   "A group of `spawn` lasts only until its function returns.")));
+  note_change();
+}
+
+std::vector<int> first_ranks(int count) {
+  std::vector<int> ranks(count);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
+}
+
+}  // namespace headrace::comm

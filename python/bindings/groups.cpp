@@ -1,0 +1,206 @@
+// Groups of ranks, meshes, and the messages between ranks.
+#include "bindings.h"
+
+#include <set>
+
+#include "headrace/base/interrupt.h"
+#include "headrace/comm/collectives.h"
+#include "headrace/comm/launcher.h"
+#include "headrace/comm/mesh.h"
+#include "headrace/comm/spawn.h"
+
+namespace headrace::python {
+namespace {
+
+using comm::Message;
+using comm::Peers;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+// Only the main thread gets signals, so no other takes the GIL to ask.
+void heed_signals() {
+  const auto main =
+      py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
+  set_interrupt_check([main] {
+    if (PyThread_get_thread_ident() != main || Py_IsInitialized() == 0) return;
+    const py::gil_scoped_acquire gil;
+    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
+  });
+}
+
+// Bytes from another rank need not be UTF-8.
+py::object lenient_text(std::string_view text) {
+  return py::reinterpret_steal<py::object>(
+      PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+}
+
+void bind_rank_error(py::module_& module) {
+  static const py::handle type =
+      py::exception<RankError>(module, "RankError", module.attr("Error")).release();
+  type.attr("__module__") = "headrace";
+  type.attr("__doc__") = "Another rank has failed, died or fallen silent. `rank` is its number.";
+  py::register_local_exception_translator([](std::exception_ptr thrown) {
+    try {
+      std::rethrow_exception(std::move(thrown));
+    } catch (const RankError& error) {
+      const py::object raised = type(lenient_text(error.what()));
+      raised.attr("rank") = error.rank();
+      py::set_error(type, raised);
+    }
+  });
+}
+
+// A `RankError` becomes C++'s again, so that it is not taken for this rank's own failure.
+py::object call_rank(const py::function& main, int rank) {
+  try {
+    return main(rank);
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(py::module_::import("headrace._C").attr("RankError")) ||
+        !py::hasattr(error.value(), "rank")) {
+      throw;
+    }
+    throw RankError(error.value().attr("rank").cast<int>(), py::str(error.value()));
+  }
+}
+
+py::list spawn_in_python(int ranks, const py::function& main, bool ordered) {
+  py::list results;
+  for (int rank = 0; rank < ranks; ++rank) results.append(py::none());
+  std::set<unsigned long> threads;  // guarded by the GIL
+  const auto run = [&](int rank) {
+    const py::gil_scoped_acquire gil;
+    threads.insert(PyThread_get_thread_ident());
+    results[rank] = call_rank(main, rank);
+  };
+  const auto interrupt = [&] {
+    const py::gil_scoped_acquire gil;
+    for (const auto thread : threads) PyThreadState_SetAsyncExc(thread, PyExc_KeyboardInterrupt);
+  };
+  {
+    const py::gil_scoped_release released;
+    comm::spawn_with(ranks, run, {.is_ordered = ordered, .on_interrupt = interrupt});
+  }
+  return results;
+}
+
+void bind_message(py::module_& module) {
+  using Tensors = std::vector<std::optional<at::Tensor>>;
+  py::class_<Message>(module, "Message")
+      .def(py::init([](const Tensors& tensors, std::string text,
+                       const std::optional<std::string>& error, bool may_compact) {
+             Message message{.text = std::move(text), .may_compact = may_compact};
+             for (const auto& each : tensors)
+               message.tensors.push_back(each.value_or(at::Tensor()));
+             if (error) message.error = std::make_exception_ptr(Error(*error));
+             return message;
+           }),
+           py::arg("tensors") = Tensors(), py::arg("text") = "", py::arg("error") = py::none(),
+           py::arg("may_compact") = false)
+      .def_readonly("tensors", &Message::tensors)
+      .def_property_readonly("text", [](const Message& message) { return py::bytes(message.text); })
+      .def("check", [](const Message& message) {
+        if (message.error) std::rethrow_exception(message.error);
+      });
+}
+
+void bind_peers(py::module_& module) {
+  py::enum_<comm::Combine>(module, "Combine")
+      .value("sum", comm::Combine::sum)
+      .value("product", comm::Combine::product)
+      .value("minimum", comm::Combine::minimum)
+      .value("maximum", comm::Combine::maximum);
+  const auto follow = [](Peers& peers, const std::vector<std::tuple<int, comm::Tag, bool>>& order) {
+    std::vector<comm::Transfer> transfers;
+    transfers.reserve(order.size());
+    for (const auto& [peer, tag, is_sent] : order) transfers.push_back({peer, tag, is_sent});
+    peers.follow(std::move(transfers));
+  };
+  const auto while_busy = [](Peers& peers, const py::function& work) {
+    const std::shared_ptr<void> busy = peers.keep_busy();
+    return work();
+  };
+  const auto abandon = [](Peers& peers, const std::string& reason) {
+    peers.abandon(std::make_exception_ptr(Error(reason)));
+  };
+  py::class_<Peers, std::shared_ptr<Peers>>(module, "Peers")
+      .def_property_readonly("is_ordered", &Peers::is_ordered)
+      .def("world_rank", &Peers::world_rank)
+      .def("with_timeout",
+           [](const Peers& peers, double seconds) {
+             return peers.with_timeout(comm::Seconds(seconds));
+           })
+      .def("send", &Peers::send, WithoutGil())
+      .def("receive", &Peers::receive, WithoutGil())
+      .def("follow", follow, WithoutGil())
+      .def("flush", &Peers::flush, WithoutGil())
+      .def("raise_alarm", &Peers::raise_alarm, WithoutGil())
+      .def("is_alarmed", &Peers::is_alarmed)
+      .def("while_busy", while_busy)
+      .def("abandon", abandon, WithoutGil())
+      .def("all_to_all", &comm::all_to_all, WithoutGil())
+      .def("all_gather", &comm::all_gather, WithoutGil())
+      .def("broadcast", &comm::broadcast, WithoutGil())
+      .def("all_reduce", &comm::all_reduce, py::arg("tensor"),
+           py::arg("combine") = comm::Combine::sum, WithoutGil());
+}
+
+Mesh mesh_along(const Mesh& mesh, const std::vector<std::string>& names) {
+  std::vector<int> axes;
+  axes.reserve(names.size());
+  for (const std::string& name : names) axes.push_back(*mesh.axis(mesh[name].names().front()));
+  return mesh.along(axes);
+}
+
+void bind_mesh(py::module_& module) {
+  const auto make = [](std::vector<int> shape, std::optional<std::vector<std::string>> names,
+                       const py::object& group) {
+    const py::module_ groups = py::module_::import("headrace._group");
+    const py::object found =
+        group.is_none() ? groups.attr("world")() : groups.attr("as_group")(group);
+    return Mesh(std::move(shape), std::move(names).value_or(std::vector<std::string>()),
+                found.cast<std::optional<Group>>());
+  };
+  const auto shape = [](const Mesh& mesh) { return py::tuple(py::cast(mesh.shape())); };
+  const auto names = [](const Mesh& mesh) { return py::tuple(py::cast(mesh.names())); };
+  py::class_<Mesh>(module, "Mesh",
+                   "The ranks of a group, by default the world, laid out along named axes.")
+      .def(py::init(make), py::arg("shape"), py::arg("names") = py::none(),
+           py::arg("group") = py::none())
+      .def_property_readonly("shape", shape)
+      .def_property_readonly("names", names)
+      .def_property_readonly(
+          "coordinate", [](const Mesh& mesh) { return py::tuple(py::cast(mesh.coordinate())); })
+      .def_property_readonly("group", [](const Mesh& mesh) { return mesh.group(); })
+      .def_property_readonly("size", [](const Mesh& mesh) { return mesh.group().size(); })
+      .def_property_readonly("rank", [](const Mesh& mesh) { return mesh.group().rank(); })
+      .def("__getitem__", &Mesh::operator[])
+      .def("__getitem__", mesh_along)
+      .def("__eq__", &Mesh::operator==, py::is_operator())
+      .def("__hash__", [shape](const Mesh& mesh) { return py::hash(shape(mesh)); })
+      .def("__deepcopy__", [](const Mesh& mesh, py::handle /*memo*/) { return mesh; })
+      .def("__repr__",
+           [shape, names](const Mesh& mesh) {
+             return py::str("Mesh({}, names={})").format(shape(mesh), names(mesh));
+           })
+      .attr("__module__") = "headrace";
+}
+
+}  // namespace
+
+void bind_groups(py::module_& module) {
+  heed_signals();
+  bind_rank_error(module);
+  bind_message(module);
+  bind_peers(module);
+  py::class_<Group>(module, "Group")
+      .def_property_readonly("rank", &Group::rank)
+      .def_property_readonly("size", &Group::size)
+      .def_property_readonly("peers", &Group::peers)
+      .def("subgroup", &Group::subgroup, py::arg("ranks"));
+  bind_mesh(module);
+  module.def("spawn", spawn_in_python, py::arg("ranks"), py::arg("main"),
+             py::arg("ordered") = false);
+  module.def("spawned_group", &comm::spawned_group);
+  module.def("launched_group", &comm::launched_group, WithoutGil());
+}
+
+}  // namespace headrace::python
