@@ -1,9 +1,11 @@
-// Trains a byte-level GPT on text files, pipelined over the cores, and prints a sample.
+// Trains a byte-level GPT on text files, pipelined over the cores or over the processes of a
+// launcher, and prints a sample. With a checkpoint, it resumes where it was stopped.
 //
-//     train_gpt [--seconds N] FILE...
+//     [mpirun -n 2] train_gpt [--seconds N | --steps N] [--checkpoint FOLDER] FILE...
 //
-// The model is plain torch::nn. Only `train` knows about Headrace.
+// The model is plain torch::nn, and knows nothing of Headrace.
 
+#include <getopt.h>
 #include <torch/nn/module.h>
 #include <torch/nn/modules/embedding.h>
 #include <torch/nn/modules/linear.h>
@@ -11,6 +13,7 @@
 #include <torch/optim/adamw.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <chrono>
 #include <clocale>
@@ -24,6 +27,7 @@
 #include <iostream>
 #include <iterator>
 #include <memory>
+#include <optional>
 #include <span>
 #include <stdexcept>
 #include <string>
@@ -44,6 +48,14 @@ constexpr int64_t kHeads = 4;
 constexpr int kDepth = 4;
 constexpr int64_t kBatch = 32;
 constexpr double kLearningRate = 3e-3;
+constexpr int64_t kStepsPerSave = 20;
+
+struct Options {
+  double seconds = 45;
+  std::optional<double> steps;  // in place of the seconds
+  std::optional<std::filesystem::path> checkpoint;
+  std::vector<std::string> files;
+};
 
 struct Block : nn::Module {
   at::Tensor forward(at::Tensor x) {
@@ -97,63 +109,77 @@ std::pair<at::Tensor, at::Tensor> draw_batch(const at::Tensor& text) {
 /// Keeps the time, and prints a line for the first step and then for each tenth of the run.
 class Progress {
  public:
-  explicit Progress(double seconds) : seconds_(seconds) {}
+  Progress(const Options& options, int64_t steps) : options_(options) { advance(steps); }
 
-  double fraction() const { return elapsed() / seconds_; }
-  int steps() const { return steps_; }
+  double fraction() const { return fraction_; }
 
-  void record(double loss) {
-    ++steps_;
+  void record(int64_t steps, double loss) {
+    advance(steps);
     losses_.push_back(loss);
+    if (fraction_ < std::min(next_line_, 1.0)) return;
     const double now = elapsed();
-    if (steps_ > 1 && now < std::min(printed_at_ + seconds_ / 10, seconds_)) return;
     const auto tokens = static_cast<double>(losses_.size() * kBatch * kContext);
     std::cout << std::fixed << std::setprecision(1) << std::setw(5) << now << " s   step "
-              << std::setw(4) << steps_ << "   loss " << std::setprecision(3)
+              << std::setw(4) << steps << "   loss " << std::setprecision(3)
               << at::tensor(losses_).mean().item<double>() << std::setprecision(0) << std::setw(9)
               << tokens / (now - printed_at_) << " tokens/s\n";
     losses_.clear();
     printed_at_ = now;
+    next_line_ = fraction_ + 0.1;
   }
 
  private:
   using Clock = std::chrono::steady_clock;
   double elapsed() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
 
-  double seconds_;
+  // All processes must stop together and use one learning rate, so they go by the first's clock.
+  void advance(int64_t steps) {
+    fraction_ =
+        options_.steps ? static_cast<double>(steps) / *options_.steps : elapsed() / options_.seconds;
+    if (const auto world = headrace::Group::world()) {
+      fraction_ = world->broadcast(at::tensor(fraction_)).item<double>();
+    }
+  }
+
+  const Options& options_;
   Clock::time_point start_ = Clock::now();
+  double fraction_ = 0;
+  double next_line_ = 0;
   double printed_at_ = 0;
-  int steps_ = 0;
   std::vector<double> losses_;
 };
 
-void train(const std::shared_ptr<Gpt>& model, const at::Tensor& text, double seconds) {
-  const int ranks = std::min(at::get_num_threads(), kDepth);
-  headrace::Pipeline pipe(model, next_byte_loss, {.ranks = ranks, .microbatches = 8});
+void train(headrace::Pipeline& pipe, const at::Tensor& text, const Options& options) {
   const auto [first_x, first_y] = draw_batch(text);
   pipe.prepare({first_x}, first_y);
   std::cout << pipe.plan() << '\n';
 
-  torch::optim::AdamW optimizer(model->parameters(), torch::optim::AdamWOptions().betas({.9, .95}));
-  for (Progress progress(seconds); progress.fraction() < 1;) {
-    const double warm_up = std::min(1.0, (progress.steps() + 1) / 30.0);
+  torch::optim::AdamW optimizer(pipe.parameters(), torch::optim::AdamWOptions().betas({.9, .95}));
+  if (options.checkpoint && headrace::is_checkpoint(*options.checkpoint)) {
+    std::cout << "Resuming after " << pipe.load(*options.checkpoint, optimizer) << " steps.\n";
+  }
+  for (Progress progress(options, pipe.steps()); progress.fraction() < 1;) {
+    const double warm_up = std::min(1.0, static_cast<double>(pipe.steps() + 1) / 30);
     optimizer.param_groups()[0].options().set_lr(kLearningRate * warm_up *
                                                  (1 - 0.9 * progress.fraction()));
     const auto [x, y] = draw_batch(text);
     optimizer.zero_grad();
     const at::Tensor loss = pipe.step({x}, y);
     optimizer.step();
-    progress.record(loss.item<double>());
+    progress.record(pipe.steps(), loss.item<double>());
+    if (options.checkpoint && (pipe.steps() % kStepsPerSave == 0 || progress.fraction() >= 1)) {
+      pipe.save(*options.checkpoint, optimizer);
+    }
   }
 }
 
-/// Continues the start of the text. The pipeline trained the model's own parameters.
-std::string sample(Gpt& model, const at::Tensor& text) {
+/// Continues the start of the text.
+std::string sample(headrace::Pipeline& pipe, const at::Tensor& text) {
   const torch::NoGradGuard no_grad;
   at::Tensor context = text.slice(0, 0, kContext).to(at::kLong);
   std::string written;
   while (written.size() < 400) {
-    const auto logits = model.forward(context.unsqueeze(0))[0][-1];
+    const auto logits = pipe(context.unsqueeze(0))[0][-1];
     const auto next = at::multinomial(at::softmax(logits / 0.7, 0), 1);
     context = at::cat({context.slice(0, 1), next});
     written += static_cast<char>(next.item<int64_t>());
@@ -197,30 +223,47 @@ at::Tensor read_text(std::span<const std::string> paths) {
   return at::from_blob(bytes.data(), {std::ssize(bytes)}, at::kByte).clone();
 }
 
-double parse_seconds(const std::string& word) {
+double parse_amount(const std::string& flag, const std::string& word) {
   char* end = nullptr;
-  const double seconds = std::strtod(word.c_str(), &end);
-  if (*end == '\0' && seconds > 0) return seconds;
-  throw std::runtime_error("--seconds takes a positive number, not \"" + word + "\".");
+  const double amount = std::strtod(word.c_str(), &end);
+  if (*end == '\0' && amount > 0) return amount;
+  throw std::runtime_error(flag + " takes a positive number, not \"" + word + "\".");
 }
 
-void run(std::span<const std::string> arguments) {
-  double seconds = 45;
-  if (arguments.size() >= 2 && arguments[0] == "--seconds") {
-    seconds = parse_seconds(arguments[1]);
-    arguments = arguments.subspan(2);
+Options parse_options(int argc, char** argv) {
+  const std::array<option, 4> flags{{{"seconds", required_argument, nullptr, 's'},
+                                     {"steps", required_argument, nullptr, 'n'},
+                                     {"checkpoint", required_argument, nullptr, 'c'},
+                                     {}}};
+  Options options;
+  int flag = 0;
+  while ((flag = getopt_long(argc, argv, "", flags.data(), nullptr)) != -1 && flag != '?') {
+    if (flag == 's') options.seconds = parse_amount("--seconds", optarg);
+    if (flag == 'n') options.steps = parse_amount("--steps", optarg);
+    if (flag == 'c') options.checkpoint = optarg;
   }
-  if (arguments.empty() || arguments[0].starts_with("--")) {
-    throw std::runtime_error("usage: train_gpt [--seconds N] FILE...");
+  if (flag == '?' || optind == argc) {
+    throw std::runtime_error(
+        "usage: train_gpt [--seconds N | --steps N] [--checkpoint FOLDER] FILE...");
   }
-  const at::Tensor text = read_text(arguments);
+  options.files.assign(argv + optind, argv + argc);
+  return options;
+}
 
-  torch::manual_seed(0);
-  const auto model = std::make_shared<Gpt>();
+void run(const Options& options) {
+  const at::Tensor text = read_text(options.files);
+  const std::optional<headrace::Group> world = headrace::Group::world();
+  if (world && world->rank() > 0) std::cout.setstate(std::ios::failbit);
+
+  torch::manual_seed(0);  // so that all processes draw the same batches
+  headrace::PipelineOptions layout{.microbatches = 8};
+  if (!world) layout.ranks = std::min(at::get_num_threads(), kDepth);
+  headrace::Pipeline pipe(std::make_shared<Gpt>(), next_byte_loss, layout);
   std::cout << "Training a GPT of " << kDepth << " blocks on " << text.numel() << " bytes for "
-            << seconds << " s.\n\n";
-  train(model, text, seconds);
-  std::cout << "\nSample:\n" << printable(sample(*model, text)) << '\n';
+            << options.steps.value_or(options.seconds) << (options.steps ? " steps" : " s")
+            << ".\n\n";
+  train(pipe, text, options);
+  std::cout << "\nSample:\n" << printable(sample(pipe, text)) << '\n';
 }
 
 }  // namespace
@@ -229,7 +272,7 @@ int main(int argc, char** argv) {
   std::setlocale(LC_CTYPE, "");
   std::cout << std::unitbuf;
   try {
-    run(std::vector<std::string>(argv + 1, argv + argc));
+    run(parse_options(argc, argv));
   } catch (const std::exception& error) {
     std::cerr << "train_gpt: " << error.what() << '\n';
     return 1;

@@ -1,0 +1,197 @@
+"""When one rank of a pipeline fails, differs, dies or stops, every rank says so and none hangs."""
+
+import os
+import signal
+import threading
+import time
+
+import launch
+import pytest
+import torch
+import torch.nn.functional as F
+from ranks_support import RankTwins, error_of, normal, randomized, words
+from support import Apply, Around, around, gradients, mlp
+from torch import nn
+
+import headrace as hr
+
+X, Y = normal(0, 8, 6), normal(1, 8, 6)
+
+
+def has_no_gradient(model):
+    return all(each is None for each in gradients(model).values())
+
+
+def raise_in_a_stage(rank, place):
+    armed = [True]
+
+    def act(now):
+        if armed[0] and now == place:
+            raise ValueError("boom")
+
+    def layer(_, x):
+        act("forward")
+        x.register_hook(lambda _: act("backward"))
+        return x
+
+    twins = RankTwins(around(layer), split=["1"], compile=False)
+    error = error_of(twins.pipe.step, X, target=Y)
+    assert has_no_gradient(twins.model)
+    assert isinstance(error.__cause__, ValueError) == (rank == 1)
+    armed[0] = False
+    twins.step(X, target=Y)
+    return type(error), error.rank, str(error)
+
+
+@pytest.mark.parametrize("transport", launch.TRANSPORTS)
+@pytest.mark.parametrize("place", ["forward", "backward"])
+def test_an_exception_is_raised_on_all_ranks_and_the_next_step_works(transport, place):
+    for kind, rank, message in launch.run(transport, 2, raise_in_a_stage, place):
+        assert (kind, rank) == (hr.RankError, 1)
+        assert f"rank 1 failed in the {place} pass of stage 1, micro-batch" in message
+        assert "ValueError: boom" in message
+
+
+def index_out_of_range(_rank):
+    twins = RankTwins(nn.Sequential(nn.Embedding(31, 6), *mlp(2)), split=["1", "2"])
+    error = error_of(twins.pipe.step, words(0, 8) + 31, target=Y)
+    twins.step(words(0, 8), target=Y)
+    return str(error)
+
+
+@pytest.mark.parametrize("transport", launch.THREADS)
+def test_an_operators_error_in_a_compiled_stage(transport):
+    for message in launch.run(transport, 3, index_out_of_range):
+        assert "rank 0 failed in the forward pass of stage 0, micro-batch 0" in message
+        assert "out of range" in message
+
+
+def fail_while_the_first_rank_has_much_to_do(_rank):
+    calls = []
+
+    def slow(_, x):
+        calls.append(time.sleep(0.1))
+        return x
+
+    model = nn.Sequential(Apply(slow), Apply(lambda *_: 1 / 0))
+    pipe = hr.Pipeline(model, F.mse_loss, microbatches=200, schedule="gpipe", compile=False)
+    assert "ZeroDivisionError" in str(error_of(pipe.step, torch.ones(200), target=torch.ones(200)))
+    return len(calls)
+
+
+@pytest.mark.parametrize("transport", ["threads", "gloo", "mpi"])
+def test_a_rank_that_waits_for_no_message_stops_computing_too(transport):
+    assert launch.run(transport, 2, fail_while_the_first_rank_has_much_to_do)[0] < 100
+
+
+def disagree(rank, case):
+    odd = rank == 1
+    model = Around(lambda self, hidden, _: hidden * self.scale, scale=1)
+    if odd and case == "model":
+        model.last = nn.Linear(6, 6, bias=False)
+    pipe = hr.Pipeline(randomized(model), F.mse_loss, microbatches=2 + (odd and case == "option"))
+    if case not in ("model", "option"):
+        pipe.prepare(X, target=Y)
+    calls = {
+        "shape": lambda: pipe.step(X[:6], target=Y[:6]),
+        "values": lambda: pipe.step(X.flip(0), target=Y),
+        "call": lambda: pipe(X),
+        "scale": lambda: pipe.step(X, target=Y, loss_scale=2),
+        "bad argument": lambda: pipe.step(X, x=X, target=Y),
+    }
+    model.scale += odd and case == "flag"
+    model.first.bias.requires_grad_(not (odd and case == "frozen"))
+    error = error_of(calls[case] if odd and case in calls else lambda: pipe.step(X, target=Y))
+    assert has_no_gradient(model)
+    if case not in ("model", "option"):
+        model.scale = 1
+        model.requires_grad_()
+        pipe.step(X, target=Y)
+    return str(error)
+
+
+DISAGREEMENTS = {
+    "model": 'about the model. On rank 0, "last.bias" is Float[6] that requires grad, but on rank 1 '
+    "it is missing.",
+    "frozen": "freeze the same parameters",
+    "option": "about the options. On rank 0, microbatches is 2, but on rank 1 it is 3.",
+    "shape": 'about the batch. On rank 0, argument "x" is Float[8, 6], split along 0, but on rank 1 '
+    "it is Float[6, 6]",
+    "values": 'the checksum of the values in "x"',
+    "call": "On rank 0, the call is Pipeline.step, but on rank 1 it is Pipeline.",
+    "scale": "loss_scale is 1",
+    "flag": "about what the model computes",
+    "bad argument": 'argument "x" is given twice',
+}
+
+
+@pytest.mark.parametrize("transport", ["ordered", "gloo"])
+@pytest.mark.parametrize("case", DISAGREEMENTS)
+def test_ranks_that_disagree_are_all_told(transport, case):
+    for message in launch.run(transport, 2, disagree, case):
+        assert DISAGREEMENTS[case] in message
+
+
+def disagree_on_the_mesh(rank):
+    pipe = hr.Pipeline(mlp(), F.mse_loss, mesh=hr.Mesh((2,), names=[["pp", "dp"][rank]]))
+    return str(error_of(pipe.step, X, target=Y))
+
+
+def test_ranks_with_other_meshes_are_told():
+    for message in launch.run("threads", 2, disagree_on_the_mesh):
+        assert "the mesh is (2) named (pp), but on rank 1 it is (2) named (dp)" in message
+
+
+def signal_from_a_stage(rank, number):
+    armed = []
+
+    def layer(_, x):
+        if armed:
+            os.kill(os.getpid(), number)
+        return x
+
+    model = randomized(nn.Sequential(*mlp(2), Apply(layer)))
+    pipe = hr.Pipeline(model, F.mse_loss, split=["1", "2"], compile=False, timeout=5)
+    pipe.step(X, target=Y)
+    armed.append(rank)
+    error = error_of(pipe.step, X, target=Y)
+    return error.rank, str(error)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
+def test_the_others_name_a_rank_that_is_gone(number):
+    with launch.Workers("gloo", 3) as workers:
+        for rank, message in workers.call(signal_from_a_stage, number, without=[2])[:2]:
+            assert rank == 2
+            assert "rank 2" in message.lower()
+
+
+def interrupt(rank, options):
+    calls, armed = [], [rank == 0]
+
+    def slow(_, x):
+        if armed[0]:
+            calls.append(time.sleep(0.1))
+            if len(calls) == 2:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return x
+
+    model = nn.Sequential(Apply(slow), *mlp(2))
+    twins = RankTwins(model, microbatches=200, compile=False, split=["2"], **options)
+    x = normal(0, 200, 6)
+    error = error_of(twins.pipe.step, x, target=x)
+    assert len(calls) < 100
+    assert has_no_gradient(model)
+    armed[0] = False
+    twins.step(x, target=x)
+    return type(error), str(error)
+
+
+def test_ctrl_c_stops_a_step_on_threads():
+    assert interrupt(0, {"ranks": 2})[0] is KeyboardInterrupt
+
+
+def test_ctrl_c_on_one_rank_stops_the_step_on_all():
+    (first, _), (second, message) = launch.run("gloo", 2, interrupt, {})
+    assert (first, second) == (KeyboardInterrupt, hr.RankError)
+    assert "rank 0 failed: KeyboardInterrupt" in message

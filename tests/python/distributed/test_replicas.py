@@ -1,0 +1,162 @@
+"""Data parallelism along a "dp" axis, alone and around a pipeline."""
+
+import launch
+import pytest
+import torch
+import torch.nn.functional as F
+from ranks_support import RankTwins, assert_alike_where_shared, error_of, normal, randomized, words
+from support import Apply, Around, Gpt, around, assert_close, layered_gpt, mlp, token_loss
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import headrace as hr
+
+UNEVEN = [slice(0, 7), slice(7, 10)]
+
+
+def replicas(count=2):
+    return hr.Mesh((count,), names=("dp",))
+
+
+def train(_rank, shape, names, options):
+    mesh = hr.Mesh(shape, names=names)
+    replica = mesh["dp"].rank
+    model = (Gpt if options["compile"] else layered_gpt)(width=128)  # several buckets
+    twins = RankTwins(model, token_loss, seed=replica, mesh=mesh, **options)
+    twins.both(lambda each: [p.detach().mul_(0.2) for p in each.parameters()])
+    for step in range(3):
+        target = words(step + 9, 10, 3)
+        target[[0, 1, 8] if step else UNEVEN[1]] = -100
+        twins.step(words(step, 10, 3), target=target, rows=UNEVEN[replica])
+        if step:
+            twins.descend()
+    return twins.held()
+
+
+@pytest.mark.parametrize("transport", launch.TRANSPORTS)
+def test_alone_with_uneven_batches_and_other_first_weights(transport, kind):
+    assert_alike_where_shared(launch.run(transport, 2, train, (2,), ("dp",), kind))
+
+
+@pytest.mark.parametrize(
+    ("transport", "names", "schedule"),
+    [
+        ("threads", ("pp", "dp"), "zb-v"),
+        ("ordered", ("dp", "pp"), "zb-h1"),
+        ("gloo", ("pp", "dp"), "auto"),
+    ],
+)
+def test_around_a_pipeline(transport, names, schedule, kind):
+    options = {"schedule": schedule, **kind}
+    assert_alike_where_shared(launch.run(transport, 4, train, (2, 2), names, options))
+
+
+def reduce_otherwise(rank, kind):
+    def summed(output, target):
+        return F.mse_loss(output, target, reduction="sum")
+
+    def counted(output, target):
+        return ((output - target) ** 2 * (target > 0)).sum(), (target > 0).sum()
+
+    x, y = normal(0, 10, 6), normal(1, 10, 6)
+    RankTwins(mlp(2), summed, mesh=replicas(), reduction="sum", **kind).step(
+        x, target=y, rows=UNEVEN[rank]
+    )
+    RankTwins(mlp(2), counted, mesh=replicas(), **kind).step(x, target=y, rows=UNEVEN[rank])
+    pipe = hr.Pipeline(mlp(2), summed, mesh=replicas(), microbatches=1, **kind)
+    assert 'Pass reduction="sum"' in str(error_of(pipe.step, x, target=y))
+
+
+def test_sums_and_counts(kind):
+    launch.run("threads", 2, reduce_otherwise, kind)
+
+
+def branch_by_replica(rank):
+    def branch(self, hidden, x):
+        picked = (x[:, :1] > 5).expand_as(hidden)
+        return torch.where(picked, self.rare(hidden), hidden) if picked.any() else hidden
+
+    model = Around(branch, rare=nn.Linear(6, 6), never=nn.Linear(6, 6))
+    x = normal(0, 10, 6)
+    x[8, 0] = 6
+    RankTwins(model, mesh=replicas()).step(x, target=normal(1, 10, 6), rows=UNEVEN[rank])
+
+
+def test_a_parameter_that_only_one_replica_uses():
+    launch.run("threads", 2, branch_by_replica)
+
+
+def add_late_terms(rank):
+    model = nn.Sequential(
+        nn.Embedding(31, 6, sparse=True),
+        Apply(lambda self, x: checkpoint(self.f, self.f(x), use_reentrant=True), f=nn.Linear(6, 6)),
+        Apply(lambda self, x: self.f(self.f(x)), f=nn.Linear(6, 6)),
+    )
+    twins = RankTwins(model, mesh=replicas(), compile=False)
+    twins.step(words(0, 10), target=normal(1, 10, 6), rows=UNEVEN[rank])
+    assert model[0].weight.grad.is_sparse
+
+
+@pytest.mark.parametrize("transport", ["ordered", "gloo"])
+def test_sparse_gradients_and_terms_that_come_after_their_bucket(transport):
+    launch.run(transport, 2, add_late_terms)
+
+
+def keep_buffers_and_masks(rank, kind):
+    model = randomized(nn.Sequential(nn.BatchNorm1d(6), nn.Dropout(), nn.Linear(6, 6)))
+    pipe = hr.Pipeline(model, F.mse_loss, mesh=replicas(), microbatches=1, **kind)
+    x = normal(0, 8, 6).requires_grad_()
+    pipe.step(x + rank, target=normal(1, 8, 6))
+    assert_close(model[0].running_mean, 0.1 * x.mean(0))
+    for _ in range(rank):  # a replica may evaluate alone
+        pipe(x)
+    return x.grad
+
+
+def test_replicas_take_the_first_ones_buffers_and_draw_their_own_masks(kind):
+    first, second = launch.run("gloo", 2, keep_buffers_and_masks, kind)
+    assert not torch.allclose(first, second, atol=1e-3)
+
+
+def fail_in_one_replica(rank, fails_in):
+    def act(place):
+        if rank == 3 and place in fails_in:
+            fails_in.clear()
+            raise ValueError("boom")
+
+    def layer(_, x):
+        act("forward")
+        x.register_hook(lambda _: act("backward"))
+        return x
+
+    fails_in, mesh = [fails_in], hr.Mesh((2, 2), names=("dp", "pp"))
+    twins = RankTwins(around(layer), mesh=mesh, split=["1"], compile=False)
+    x, y, rows = normal(0, 10, 6), normal(1, 10, 6), UNEVEN[mesh["dp"].rank]
+    error = error_of(twins.pipe.step, x[rows], target=y[rows])
+    twins.step(x, target=y, rows=rows)
+    return error.rank, str(error)
+
+
+@pytest.mark.parametrize("transport", launch.THREADS)
+@pytest.mark.parametrize("place", ["forward", "backward"])
+def test_one_replicas_failure_reaches_all_and_the_next_step_works(transport, place):
+    for rank, message in launch.run(transport, 4, fail_in_one_replica, place):
+        assert rank == 3
+        assert f"rank 3 failed in the {place} pass of stage 1" in message
+
+
+def make_wrongly(_rank):
+    cases = [
+        {"mesh": hr.Mesh((2,), names=("data",))},
+        {"mesh": replicas(), "group": replicas().group},
+        {"mesh": replicas(), "ranks": 2},
+        {"mesh": replicas(), "devices": ["cpu"] * 3},
+        {"timeout": 0},
+    ]
+    return [str(error_of(hr.Pipeline, mlp(), **options)) for options in cases]
+
+
+def test_bad_options():
+    expected = ['named "data"', "both group and mesh", "Leave ranks out", "names 3", "timeout is 0"]
+    for message, part in zip(launch.run("threads", 2, make_wrongly)[0], expected, strict=True):
+        assert part in message
