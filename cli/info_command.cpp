@@ -18,7 +18,7 @@ std::string run_info() {
   return concat("Headrace           ", kVersion, '\n',                         //
                 "built for PyTorch  ", kTorchVersion, '\n',                    //
                 "devices            cpu\n",                                    //
-                "transports         threads\n",                                //
+                "transports         ", kTransports, '\n',                      //
                 "kernel compiler    ", codegen::compiler_description(), '\n',  //
                 "kernel cache       ", cache.string(), '\n');
 }

@@ -25,3 +25,14 @@ target_compile_definitions(headrace PRIVATE AT_PER_OPERATOR_HEADERS)
 # at::parallel_for is inline OpenMP. The flag is for compiling only: left unlinked, the calls bind to
 # the runtime that LibTorch loads, and the process never has a second pool of threads.
 target_compile_options(headrace PRIVATE -fopenmp)
+
+# MPI is a library of its own, which libheadrace loads from its folder under mpirun.
+get_target_property(sources headrace SOURCES)
+list(FILTER sources EXCLUDE REGEX "/comm/mpi[.]cpp$")
+set_target_properties(headrace PROPERTIES SOURCES "${sources}")
+if(MPI_CXX_FOUND)
+  add_library(headrace_mpi SHARED comm/mpi.cpp)
+  add_library(Headrace::mpi ALIAS headrace_mpi)
+  set_target_properties(headrace_mpi PROPERTIES EXPORT_NAME mpi)
+  target_link_libraries(headrace_mpi PUBLIC headrace MPI::MPI_CXX)
+endif()

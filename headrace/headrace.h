@@ -1,8 +1,10 @@
-// Headrace's public interface. Headers that this one does not include are internal.
+// Headrace's public interface. Headers that this one does not include are internal, but for
+// comm/mpi.h, which needs MPI.
 #pragma once
 
 #include "headrace/base/error.h"
 #include "headrace/base/version.h"
+#include "headrace/comm/c10d.h"
 #include "headrace/comm/group.h"
 #include "headrace/comm/mesh.h"
 #include "headrace/compile/compile.h"

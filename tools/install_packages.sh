@@ -18,6 +18,9 @@ if [ "${1:-}" != library ]; then
   need_header gtest/gtest.h libgtest-dev
   need_header gmock/gmock.h libgmock-dev
   need_header CLI/CLI.hpp libcli11-dev
+  command -v mpicxx >/dev/null || missing="$missing libopenmpi-dev"
+  command -v mpirun >/dev/null || missing="$missing openmpi-bin"
+  command -v ip >/dev/null || [ -x /sbin/ip ] || missing="$missing iproute2"
 fi
 
 if [ "$(id -u)" = 0 ] && command -v apt-get >/dev/null; then

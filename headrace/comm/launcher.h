@@ -1,7 +1,7 @@
-// Joins the processes that a launcher started, and leaves them when this one exits.
+// Joins the processes that mpirun or srun started. MPI is loaded only then, from a library of its
+// own.
 #pragma once
 
-#include <memory>
 #include <optional>
 
 #include "headrace/comm/group.h"
@@ -10,5 +10,8 @@ namespace headrace::comm {
 
 /// Nothing if no launcher started this process. Throws `Error` for one that it cannot join.
 std::optional<Group> launched_group();
+
+/// Whether Headrace was built with it.
+bool has_mpi();
 
 }  // namespace headrace::comm

@@ -1,5 +1,5 @@
-// An order for a step's messages that cannot deadlock even where, as in NCCL, tags are ignored and a
-// send blocks until it is received.
+// An order for a step's messages that cannot deadlock even where, as in NCCL, tags are ignored and
+// a send blocks until it is received.
 #pragma once
 
 #include <vector>

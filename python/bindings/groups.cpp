@@ -1,11 +1,15 @@
 // Groups of ranks, meshes, and the messages between ranks.
 #include "bindings.h"
 
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
+
 #include <set>
 
 #include "headrace/base/interrupt.h"
+#include "headrace/comm/c10d.h"
 #include "headrace/comm/collectives.h"
 #include "headrace/comm/launcher.h"
+#include "headrace/comm/memberships.h"
 #include "headrace/comm/mesh.h"
 #include "headrace/comm/spawn.h"
 
@@ -184,6 +188,20 @@ void bind_mesh(py::module_& module) {
       .attr("__module__") = "headrace";
 }
 
+void bind_processes(py::module_& module) {
+  const auto over_c10d = [](c10d::ProcessGroup& group, c10d::Backend* companion,
+                            std::vector<int> world_ranks, bool ordered) {
+    return c10d_group(group, {companion, std::move(world_ranks), ordered});
+  };
+  const auto leave = [](const std::optional<std::string>& error) {
+    comm::leave_worlds(error ? std::make_exception_ptr(Error(*error)) : nullptr);
+  };
+  module.def("c10d_group", over_c10d, WithoutGil());
+  module.def("launched_group", &comm::launched_group, WithoutGil());
+  module.def("has_mpi", &comm::has_mpi);
+  module.def("leave_worlds", leave, WithoutGil());
+}
+
 }  // namespace
 
 void bind_groups(py::module_& module) {
@@ -200,7 +218,7 @@ void bind_groups(py::module_& module) {
   module.def("spawn", spawn_in_python, py::arg("ranks"), py::arg("main"),
              py::arg("ordered") = false);
   module.def("spawned_group", &comm::spawned_group);
-  module.def("launched_group", &comm::launched_group, WithoutGil());
+  bind_processes(module);
 }
 
 }  // namespace headrace::python
