@@ -6,7 +6,7 @@ add_library(headrace_core OBJECT)
 headrace_add_folders(headrace_core base schedule codegen)
 target_include_directories(headrace_core PUBLIC "${PROJECT_SOURCE_DIR}" "${generated}")
 target_link_libraries(headrace_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
-# Headers only, and in no header of ours, so an installed Headrace does not need it.
+# Headers only, and in no public header of ours, so an installed Headrace does not need it.
 target_link_libraries(headrace_core PRIVATE nlohmann_json::nlohmann_json)
 
 add_library(headrace SHARED)
@@ -16,6 +16,7 @@ target_compile_features(headrace PUBLIC cxx_std_20)
 target_include_directories(headrace PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>" "$<BUILD_INTERFACE:${generated}>")
 target_link_libraries(headrace PUBLIC LibTorch::LibTorch PRIVATE $<BUILD_INTERFACE:headrace_core>)
+target_link_libraries(headrace PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 target_precompile_headers(headrace PRIVATE
   <ATen/core/Tensor.h> <ATen/core/ivalue.h> <ATen/core/dispatch/Dispatcher.h>)
 

@@ -3,6 +3,7 @@
 
 #include "headrace/base/error.h"
 #include "headrace/base/version.h"
+#include "headrace/checkpoint/plain.h"
 #include "headrace/compile/compile.h"
 #include "headrace/pipeline/pipeline.h"
 #include "headrace/pipeline/skip.h"

@@ -2,6 +2,7 @@
 
 #include <c10/core/GradMode.h>
 
+#include <atomic>
 #include <utility>
 
 #include "headrace/base/dump.h"
@@ -69,6 +70,7 @@ class Engine::State {
   const std::shared_ptr<Site> site;  // a pending backward pass shares it
   CompiledStages compiled;
   std::optional<StepTrace> last_step;  // under the present plan
+  std::atomic<int64_t> steps = 0;
 
  private:
   std::shared_ptr<Batch> bind_compiled(const Call& call, Goal goal) {
@@ -150,6 +152,7 @@ at::Tensor Engine::step(const Call& call, double loss_scale) {
   batch->commit();
   state_->last_step = {.timeline = batch->timeline(),
                        .microbatches = static_cast<int>(batch->chunks().size())};
+  ++state_->steps;
   return value;
 }
 
@@ -198,6 +201,16 @@ void Engine::trace(const std::filesystem::path& path) const {
 void Engine::recapture() {
   const auto lock = state_->site->lock();
   state_->compiled.forget_captures();
+}
+
+int64_t Engine::steps() const { return state_->steps; }
+
+void Engine::set_steps(int64_t steps) { state_->steps = steps; }
+
+void Engine::with_team(const std::string& /*caller*/, std::vector<checkpoint::Entry>& /*entries*/,
+                       const std::function<void(const checkpoint::Team&)>& work) {
+  const auto lock = state_->site->lock();
+  work({});
 }
 
 }  // namespace headrace::pipeline

@@ -1,10 +1,14 @@
 // A pipeline behind either front end: binds each call to stages and runs it.
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <memory>
+#include <string>
 #include <vector>
 
+#include "headrace/checkpoint/team.h"
 #include "headrace/pipeline/call.h"
 #include "headrace/pipeline/options.h"
 #include "headrace/pipeline/plan.h"
@@ -40,6 +44,14 @@ class Engine {
 
   /// Forgets the captures and keeps the plan.
   void recapture();
+
+  /// The steps that have succeeded.
+  [[nodiscard]] int64_t steps() const;
+  void set_steps(int64_t steps);
+
+  /// Marks the entries that this process holds and saves, and runs `work` with the other ranks.
+  void with_team(const std::string& caller, std::vector<checkpoint::Entry>& entries,
+                 const std::function<void(const checkpoint::Team&)>& work);
 
  private:
   class State;

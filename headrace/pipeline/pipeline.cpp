@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "headrace/checkpoint/entries.h"
 #include "headrace/pipeline/clipping.h"
 #include "headrace/pipeline/engine.h"
+#include "headrace/pipeline/saving.h"
 
 namespace headrace {
 namespace {
@@ -35,6 +37,15 @@ detail::Chain chain_for(const detail::Model& model, const Tensors& arguments, bo
     return loss(output.tensors[0], targets.empty() ? at::Tensor() : targets[0]);
   };
   return chain;
+}
+
+checkpoint::Request request_for(const detail::Model& model, const char* caller,
+                                const std::filesystem::path& path,
+                                checkpoint::Optimizer optimizer = {}) {
+  return {.caller = caller,
+          .folder = path,
+          .entries = checkpoint::entries_of(model.parameters(), model.buffers()),
+          .optimizer = std::move(optimizer)};
 }
 
 }  // namespace
@@ -156,5 +167,26 @@ at::Tensor Pipeline::clip_grad_norm(double max_norm) const {
 }
 
 void Pipeline::recapture() { adapter_->engine.recapture(); }
+
+int64_t Pipeline::steps() const { return adapter_->engine.steps(); }
+
+void Pipeline::save(const std::filesystem::path& path) const {
+  pipeline::save(adapter_->engine, request_for(adapter_->model, "Pipeline.save", path));
+}
+
+void Pipeline::save(const std::filesystem::path& path,
+                    const torch::optim::Optimizer& optimizer) const {
+  pipeline::save(adapter_->engine, request_for(adapter_->model, "Pipeline.save", path,
+                                               checkpoint::adapt(&optimizer)));
+}
+
+int64_t Pipeline::load(const std::filesystem::path& path) {
+  return pipeline::load(adapter_->engine, request_for(adapter_->model, "Pipeline.load", path));
+}
+
+int64_t Pipeline::load(const std::filesystem::path& path, torch::optim::Optimizer& optimizer) {
+  return pipeline::load(adapter_->engine, request_for(adapter_->model, "Pipeline.load", path,
+                                                      checkpoint::adapt(&optimizer)));
+}
 
 }  // namespace headrace

@@ -13,6 +13,10 @@
 #include "headrace/pipeline/options.h"
 #include "headrace/pipeline/plan.h"
 
+namespace torch::optim {
+class Optimizer;
+}  // namespace torch::optim
+
 namespace headrace {
 
 /// Called in a model's forward pass, ends one stage and begins the next. Otherwise does nothing.
@@ -67,6 +71,19 @@ class Pipeline {
   /// Call after changing something that the model reads and a capture cannot watch, such as a
   /// data member that is no registered tensor. The plan stays.
   void recapture();
+
+  /// The steps that have succeeded, counted on from a loaded checkpoint's.
+  [[nodiscard]] int64_t steps() const;
+
+  /// Writes the model, the optimizer, `steps()` and the default generator to a folder. If it fails
+  /// or is killed, the checkpoint that was there stays whole.
+  void save(const std::filesystem::path& path) const;
+  void save(const std::filesystem::path& path, const torch::optim::Optimizer& optimizer) const;
+
+  /// Restores them, whatever layout saved them, and returns `steps()`. A checkpoint that is damaged
+  /// or of another model is refused before anything changes.
+  int64_t load(const std::filesystem::path& path);
+  int64_t load(const std::filesystem::path& path, torch::optim::Optimizer& optimizer);
 
  private:
   Pipeline(const PipelineOptions& options, detail::Model model);

@@ -35,6 +35,7 @@ pipeline::Call to_call(py::handle source);
 /// `source` is a `headrace._call.Invocation`, and must outlive the result.
 graph::Subject to_subject(py::handle source);
 
+void bind_checkpoint(py::module_& module);
 void bind_compile(py::module_& module);
 void bind_eager(py::module_& module);
 void bind_schedule(py::module_& module);

@@ -111,6 +111,7 @@ void bind_pipeline(py::module_& module) {
              return py::make_tuple(result.outputs, borrow(result.structure));
            })
       .def("plan", &Engine::plan, released)
+      .def("steps", &Engine::steps)
       .def("trace", &Engine::trace, released)
       .def("recapture", &Engine::recapture, released);
   module.def("clip_grad_norm", &pipeline::clip_grad_norm, released);

@@ -17,11 +17,14 @@ from headrace._C import (
     Schedule,
     SkipError,
     StagePlan,
+    is_checkpoint,
     make_schedule,
 )
+from headrace._checkpoint import load
 from headrace._compile import CompiledFunction, CompiledModule, compile
 from headrace._pipeline import Pipeline, pipe_split
 from headrace._skip import inspect_skip_layout, pop, skippable, stash, verify_skippables
+from headrace._weights import meta_parameters
 
 if _torch.__version__.partition("+")[0] != _C.torch_version:
     raise ImportError(
@@ -48,7 +51,10 @@ __all__ = [
     "StagePlan",
     "compile",
     "inspect_skip_layout",
+    "is_checkpoint",
+    "load",
     "make_schedule",
+    "meta_parameters",
     "pipe_split",
     "pop",
     "skippable",

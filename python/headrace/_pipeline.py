@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from headrace import _C
 from headrace._call import Call, Subject
+from headrace._checkpoint import Request
 from headrace._layers import obstacle
 from headrace._loss import as_loss, own_loss
 from headrace._options import (
@@ -131,6 +133,30 @@ class Pipeline:
     def recapture(self) -> None:
         """Call after changing Python state that the model reads and a capture does not watch."""
         self._engine.recapture()
+
+    @property
+    def steps(self) -> int:
+        """The steps that have succeeded, counted on from a loaded checkpoint's."""
+        return self._engine.steps()
+
+    def save(self, path: str | PathLike[str], optimizer: Optimizer | None = None) -> None:
+        """Writes the model, the optimizer, `steps` and the default generator to a folder.
+
+        If it fails or is killed, the checkpoint that was there stays whole.
+        """
+        _C.save(self._engine, self._request("Pipeline.save", path, optimizer))
+
+    def load(self, path: str | PathLike[str], optimizer: Optimizer | None = None) -> int:
+        """Restores what `save` wrote, under whatever layout, and returns `steps`.
+
+        A checkpoint that is damaged or of another model is refused before anything changes.
+        """
+        return _C.load(self._engine, self._request("Pipeline.load", path, optimizer))
+
+    def _request(
+        self, name: str, path: str | PathLike[str], optimizer: Optimizer | None
+    ) -> Request:
+        return Request(name, path, self._subject.model, self._subject.loss_fn, optimizer)
 
     def _name(self, argument: str | int) -> str:
         """A positional argument goes by its parameter's name, if it has one."""

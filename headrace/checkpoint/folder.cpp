@@ -1,0 +1,164 @@
+#include "headrace/checkpoint/folder.h"
+
+#include <fnmatch.h>
+
+#include <iomanip>
+#include <random>
+#include <vector>
+
+#include "headrace/checkpoint/index.h"
+
+namespace headrace::checkpoint {
+
+namespace fs = std::filesystem;
+
+namespace {
+
+constexpr const char* kTrainingFolder = "training";
+constexpr int kIdDigits = 16;
+constexpr int kRankDigits = 5;
+
+std::string file_ending(const std::string& save_id, int rank) {
+  return concat(save_id, '-', std::setfill('0'), std::setw(kRankDigits), rank, ".safetensors");
+}
+
+bool is_data_file(const std::string& name) {
+  const std::string ending =
+      concat(join(std::vector<std::string>(kIdDigits, "[0-9a-f]"), ""), '-',
+             join(std::vector<std::string>(kRankDigits, "[0-9]"), ""), ".safetensors");
+  return fnmatch(("model-" + ending).c_str(), name.c_str(), 0) == 0 ||
+         fnmatch(concat(kTrainingFolder, "/state-", ending).c_str(), name.c_str(), 0) == 0;
+}
+
+// The name that a pending file of ours is waiting for, and else nothing.
+std::string awaited_name(const std::string& name) {
+  if (!name.ends_with(kPending)) return "";
+  const std::string awaited = name.substr(0, name.rfind(kPending));
+  return awaited == kIndexName || is_data_file(awaited) ? awaited : "";
+}
+
+// With the contents of the training folder in its place.
+std::vector<std::string> names_in(const fs::path& folder) {
+  std::vector<std::string> names;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    const fs::path name = entry.path().filename();
+    if (name != kTrainingFolder) {
+      names.push_back(name);
+      continue;
+    }
+    if (!fs::is_directory(entry.symlink_status())) {
+      refuse(entry.path(),
+             " is a link or a file, where a checkpoint has a folder. Save elsewhere.");
+    }
+    for (const fs::directory_entry& inner : fs::directory_iterator(entry)) {
+      names.push_back(name / inner.path().filename());
+    }
+  }
+  return names;
+}
+
+void make_durably(const fs::path& folder) {
+  if (fs::exists(folder)) return;
+  make_durably(folder.parent_path());
+  fs::create_directory(folder);
+  File::open_folder(folder.parent_path()).sync();
+}
+
+File made_folder(const fs::path& folder) {
+  if (folder.empty()) refuse("the path is empty. Name a folder.");
+  make_durably(fs::absolute(folder));
+  if (!fs::is_directory(folder)) refuse(folder, " is a file, but a checkpoint is a folder.");
+  return File::open_folder(folder);
+}
+
+std::set<std::string> files_to_keep(const fs::path& folder) {
+  if (fs::exists(fs::symlink_status(folder / kIndexName))) {
+    try {
+      return Index::read(folder).files();
+    } catch (const Refusal& refusal) {
+      refuse("will not save over a folder that it cannot read. ", refusal.what(),
+             " Or save elsewhere.");
+    }
+  }
+  for (const std::string& name : names_in(folder)) {
+    if (!awaited_name(name).empty()) continue;
+    refuse(folder, " is not a checkpoint, and holds ", fs::path(name),
+           ". Save to a new or empty folder.");
+  }
+  return {};
+}
+
+}  // namespace
+
+std::string new_save_id() {
+  std::random_device source;
+  return concat(std::hex, std::setfill('0'), std::setw(kIdDigits),
+                std::uniform_int_distribution<uint64_t>()(source));
+}
+
+std::string model_file(const std::string& save_id, int rank) {
+  return "model-" + file_ending(save_id, rank);
+}
+
+std::string training_file(const std::string& save_id, int rank) {
+  return concat(kTrainingFolder, "/state-", file_ending(save_id, rank));
+}
+
+fs::path locate(const fs::path& folder, const std::string& name) {
+  for (const std::string& each : {name, name + kPending}) {
+    if (fs::path path = path_within(folder, each); fs::exists(path)) return path;
+  }
+  refuse(folder / name, " is missing. Every rank must see the whole folder.");
+}
+
+Claim::Claim(const fs::path& folder) : folder_(made_folder(folder)) {
+  if (!folder_.try_lock()) {
+    refuse("another save is writing to ", folder, ". Give each job a folder of its own.");
+  }
+  tidy();
+  fs::create_directory(folder / kTrainingFolder);
+}
+
+Claim::~Claim() {
+  try {
+    tidy();
+  } catch (
+      ...) {  // NOLINT(bugprone-empty-catch): the checkpoint is whole, and the next save tidies
+  }
+}
+
+void Claim::commit(const std::string& index_text) const {
+  const fs::path& folder = folder_.path();
+  const File index = File::create(folder / concat(kIndexName, kPending));
+  index.append(index_text);
+  index.sync();
+  File::open_folder(folder / kTrainingFolder).sync();
+  folder_.sync();
+  fs::rename(index.path(), folder / kIndexName);
+  folder_.sync();
+}
+
+// Removing a large file is slow, so the old ones are first only renamed out of the way.
+void Claim::tidy() const {
+  const fs::path& folder = folder_.path();
+  const std::set<std::string> kept = files_to_keep(folder);
+  folder_.sync();  // no file goes before the index that disowns it is on the disk
+  for (const std::string& name : names_in(folder)) {
+    if (is_data_file(name) && !kept.contains(name)) {
+      fs::rename(folder / name, folder / (name + kPending));
+    }
+  }
+  std::vector<std::string> stale;
+  for (const std::string& name : names_in(folder)) {
+    const std::string awaited = awaited_name(name);
+    if (awaited.empty()) continue;
+    if (kept.contains(awaited)) {
+      fs::rename(folder / name, folder / awaited);
+    } else {
+      stale.push_back(name);
+    }
+  }
+  for (const std::string& name : stale) fs::remove(folder / name);
+}
+
+}  // namespace headrace::checkpoint

@@ -1,0 +1,24 @@
+#include "headrace/checkpoint/plain.h"
+
+#include "headrace/checkpoint/checkpoint.h"
+#include "headrace/checkpoint/folder.h"
+#include "headrace/checkpoint/refusal.h"
+
+namespace headrace {
+
+int64_t detail::load_plain(const std::filesystem::path& path,
+                           const checkpoint::NamedTensors& parameters,
+                           const checkpoint::NamedTensors& buffers,
+                           torch::optim::Optimizer* optimizer) {
+  return checkpoint::load({.caller = "load",
+                           .folder = path,
+                           .entries = checkpoint::entries_of(parameters, buffers),
+                           .optimizer = checkpoint::adapt(optimizer)});
+}
+
+bool is_checkpoint(const std::filesystem::path& path) {
+  return checkpoint::on_behalf_of(
+      "is_checkpoint", [&] { return std::filesystem::exists(path / checkpoint::kIndexName); });
+}
+
+}  // namespace headrace

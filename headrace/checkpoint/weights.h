@@ -1,0 +1,43 @@
+// The values for a model that was built without any.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "headrace/checkpoint/team.h"
+
+namespace headrace::checkpoint {
+
+/// An entry is found under any of its names. Failing that, the first part of a name may be absent
+/// from the files, or present only there, as Hugging Face's base-model prefix is. Tensors that no
+/// entry asks for are ignored. Any thread may call. A refusal is an `ArgumentError`.
+class Weights {
+ public:
+  /// `path` is a checkpoint, a folder of safetensors files with or without Hugging Face's index, or
+  /// one such file. Reads only headers, and keeps the files open. `caller` is for errors.
+  explicit Weights(const std::filesystem::path& path, std::string caller = "Pipeline");
+  Weights(Weights&&) noexcept;
+  Weights& operator=(Weights&&) noexcept;
+  ~Weights();
+
+  /// Refuses entries, held or not, that are missing or of another shape, or whose names fit only in
+  /// ways that contradict each other. Reads no tensor.
+  void check(const std::vector<Entry>& entries) const;
+
+  [[nodiscard]] bool has(const Entry& entry) const;
+
+  /// A new tensor on the CPU, with the entry's dtype and strides. Refuses one that lacks its
+  /// checksum, if it has one, and tied names whose values differ.
+  [[nodiscard]] at::Tensor read(const Entry& entry) const;
+
+ private:
+  class Source;
+  std::string caller_;
+  std::unique_ptr<const Source> source_;
+};
+
+}  // namespace headrace::checkpoint

@@ -1,0 +1,20 @@
+#include "headrace/pipeline/saving.h"
+
+namespace headrace::pipeline {
+
+void save(Engine& engine, checkpoint::Request request) {
+  engine.with_team(request.caller, request.entries, [&](const checkpoint::Team& team) {
+    checkpoint::save(request, engine.steps(), team);
+  });
+}
+
+int64_t load(Engine& engine, checkpoint::Request request) {
+  int64_t steps = 0;
+  engine.with_team(request.caller, request.entries, [&](const checkpoint::Team& team) {
+    steps = checkpoint::load(request, team);
+    engine.set_steps(steps);
+  });
+  return steps;
+}
+
+}  // namespace headrace::pipeline

@@ -1,0 +1,145 @@
+// Checkpoints. They are written and read without the GIL, which only the optimizer needs.
+#include "bindings.h"
+
+#include <ATen/core/jit_type.h>
+#include <pybind11/stl/filesystem.h>
+
+#include "headrace/checkpoint/plain.h"
+#include "headrace/checkpoint/weights.h"
+#include "headrace/pipeline/saving.h"
+
+namespace headrace::python {
+namespace {
+
+using checkpoint::Fields;
+using checkpoint::NamedTensors;
+using checkpoint::OptimizerState;
+
+// `value` holds only what `Fields` may.
+c10::IValue to_field(py::handle value) {
+  if (value.is_none()) return {};
+  if (py::isinstance<py::bool_>(value)) return value.cast<bool>();
+  if (py::isinstance<py::int_>(value)) return value.cast<int64_t>();
+  if (py::isinstance<py::float_>(value)) return value.cast<double>();
+  if (py::isinstance<py::str>(value)) return value.cast<std::string>();
+  if (py::isinstance(value, py::module_::import("torch").attr("Tensor"))) {
+    return value.cast<at::Tensor>();
+  }
+  if (py::isinstance<py::dict>(value)) {
+    c10::impl::GenericDict dict(c10::StringType::get(), c10::AnyType::get());
+    for (const auto& [key, item] : value.cast<py::dict>()) {
+      dict.insert(to_field(key), to_field(item));
+    }
+    return dict;
+  }
+  c10::impl::GenericList items(c10::AnyType::get());
+  for (const py::handle item : value) items.push_back(to_field(item));
+  if (py::isinstance<py::tuple>(value)) return c10::ivalue::Tuple::create(items.vec());
+  return items;
+}
+
+py::object from_field(const c10::IValue& value) {
+  if (value.isNone()) return py::none();
+  if (value.isBool()) return py::cast(value.toBool());
+  if (value.isInt()) return py::cast(value.toInt());
+  if (value.isDouble()) return py::cast(value.toDouble());
+  if (value.isString()) return py::cast(value.toStringRef());
+  if (value.isTensor()) return py::cast(value.toTensor());
+  if (value.isGenericDict()) {
+    py::dict dict;
+    for (const auto& item : value.toGenericDict()) {
+      dict[from_field(item.key())] = from_field(item.value());
+    }
+    return dict;
+  }
+  py::list items;
+  for (const c10::IValue& item :
+       value.isTuple() ? value.toTupleRef().elements().asArrayRef() : value.toListRef()) {
+    items.append(from_field(item));
+  }
+  return value.isTuple() ? py::object(py::tuple(items)) : items;
+}
+
+Fields to_fields(const py::dict& dict) {
+  Fields fields;
+  for (const auto& [key, value] : dict) fields[key.cast<std::string>()] = to_field(value);
+  return fields;
+}
+
+py::object from_fields(const std::optional<Fields>& fields) {
+  if (!fields) return py::none();
+  py::dict dict;
+  for (const auto& [key, value] : *fields) dict[py::str(key)] = from_field(value);
+  return dict;
+}
+
+OptimizerState read_optimizer(py::handle source) {
+  using Members = std::vector<std::pair<at::Tensor, py::dict>>;
+  const py::gil_scoped_acquire gil;
+  OptimizerState state{.kind = source.attr("kind").cast<std::string>()};
+  for (const py::handle group : source.attr("get")()) {
+    const auto [options, members] = group.cast<std::pair<py::dict, Members>>();
+    state.groups.push_back({.options = to_fields(options)});
+    for (const auto& [parameter, fields] : members) {
+      state.groups.back().members.push_back({.parameter = parameter, .state = to_fields(fields)});
+    }
+  }
+  return state;
+}
+
+void write_optimizer(py::handle source, const OptimizerState& state) {
+  const py::gil_scoped_acquire gil;
+  py::list groups;
+  for (const OptimizerState::Group& group : state.groups) {
+    py::list states;
+    for (const auto& member : group.members) states.append(from_fields(member.state));
+    groups.append(py::make_tuple(from_fields(group.options), states));
+  }
+  source.attr("set")(groups);
+}
+
+// `source` is a `headrace._checkpoint.Request`, and must outlive the result.
+checkpoint::Request to_request(py::handle source) {
+  checkpoint::Request request{
+      .caller = source.attr("caller").cast<std::string>(),
+      .folder = source.attr("folder").cast<std::filesystem::path>(),
+      .entries = checkpoint::entries_of(source.attr("tensors").cast<NamedTensors>())};
+  const py::handle optimizer = source.attr("optimizer");
+  if (optimizer.is_none()) return request;
+  request.optimizer = {
+      .get = [optimizer] { return read_optimizer(optimizer); },
+      .set = [optimizer](const OptimizerState& state) { write_optimizer(optimizer, state); }};
+  return request;
+}
+
+// One value for each tensor, however many names it has.
+std::vector<at::Tensor> read_weights(const std::filesystem::path& path, const NamedTensors& like) {
+  const checkpoint::Weights weights(path);
+  const std::vector<checkpoint::Entry> entries = checkpoint::entries_of(like);
+  weights.check(entries);
+  std::vector<at::Tensor> values;
+  values.reserve(entries.size());
+  for (const checkpoint::Entry& entry : entries) values.push_back(weights.read(entry));
+  return values;
+}
+
+}  // namespace
+
+void bind_checkpoint(py::module_& module) {
+  module.attr("LOSS_PREFIX") = checkpoint::kLossPrefix;
+  module.def("save", [](pipeline::Engine& engine, py::handle source) {
+    checkpoint::Request request = to_request(source);
+    const py::gil_scoped_release released;
+    pipeline::save(engine, std::move(request));
+  });
+  module.def("load", [](pipeline::Engine* engine, py::handle source) {
+    checkpoint::Request request = to_request(source);
+    const py::gil_scoped_release released;
+    return engine ? pipeline::load(*engine, std::move(request)) : checkpoint::load(request);
+  });
+  module.def("is_checkpoint", &is_checkpoint, py::arg("path"),
+             "Whether a save to `path` has ever finished.");
+  module.def("read_weights", &read_weights, py::call_guard<py::gil_scoped_release>());
+}
+
+}  // namespace headrace::python
