@@ -134,8 +134,8 @@ class Progress {
 
   // All processes must stop together and use one learning rate, so they go by the first's clock.
   void advance(int64_t steps) {
-    fraction_ =
-        options_.steps ? static_cast<double>(steps) / *options_.steps : elapsed() / options_.seconds;
+    fraction_ = options_.steps ? static_cast<double>(steps) / *options_.steps
+                               : elapsed() / options_.seconds;
     if (const auto world = headrace::Group::world()) {
       fraction_ = world->broadcast(at::tensor(fraction_)).item<double>();
     }

@@ -1,6 +1,8 @@
 // Ranks that each run the same program: processes, or the threads of `spawn`.
 #pragma once
 
+#include <ATen/core/Tensor.h>
+
 #include <functional>
 #include <memory>
 #include <optional>
@@ -41,6 +43,9 @@ class Group {
 
   /// These ranks, this one among them, numbered in that order. It needs no communication.
   [[nodiscard]] Group subgroup(const std::vector<int>& ranks) const;
+
+  /// The first rank's tensor, on each rank. All call it, at the same point of their programs.
+  [[nodiscard]] at::Tensor broadcast(const at::Tensor& tensor) const;
 
   /// Internal.
   [[nodiscard]] const std::shared_ptr<comm::Peers>& peers() const { return peers_; }

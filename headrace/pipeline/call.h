@@ -34,6 +34,8 @@ struct Call {
   /// says why.
   std::function<detail::Chain()> chain;
   std::string unchained;
+  /// The state as a checkpoint names it: a tied weight under each of its names.
+  std::function<detail::NamedTensors()> stored;
 
   // The rest is for adapters, and must be alike in all the calls of one engine.
 

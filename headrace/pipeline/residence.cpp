@@ -1,29 +1,112 @@
 #include "headrace/pipeline/residence.h"
 
+#include <algorithm>
+#include <span>
+
+#include "headrace/checkpoint/entries.h"
+#include "headrace/dispatch/copies.h"
+
 namespace headrace::pipeline {
+namespace {
+
+using State = std::vector<graph::NamedTensor>;
+
+State parameters_in(const graph::Subject& subject) {
+  const auto parameters = std::span(subject.state).first(subject.parameters);
+  return {parameters.begin(), parameters.end()};
+}
+
+State buffers_in(const graph::Subject& subject) {
+  const auto buffers = std::span(subject.state).subspan(subject.parameters);
+  return {buffers.begin(), buffers.end()};
+}
+
+}  // namespace
+
+// A tensor that has values of its own, such as a new head, need not be in the files.
+void Residence::open_weights(const std::vector<checkpoint::Entry>& entries) {
+  weights_.emplace(settings_.weights.value());
+  std::vector<checkpoint::Entry> wanted;
+  std::vector<std::string> kept;
+  for (const checkpoint::Entry& entry : entries) {
+    if (entry.tensor.is_meta() || weights_->has(entry)) {
+      wanted.push_back(entry);
+    } else if (entry.tensor.requires_grad()) {
+      kept.push_back(entry.names[0]);
+    }
+  }
+  weights_->check(wanted.empty() ? entries : wanted);
+  if (!kept.empty()) {
+    warn(concat("Pipeline: ", *settings_.weights, " has no values for ", checkpoint::some_of(kept),
+                ". Those parameters keep the values that they were built with."));
+  }
+  unread_.emplace();
+  for (const checkpoint::Entry& entry : wanted)
+    unread_->emplace(entry.tensor.unsafeGetTensorImpl(), entry);
+}
+
+// Straight to each tensor's device, so that the host needs memory for only one.
+void Residence::read_weights(const State& state, const Homes& homes) {
+  if (!unread_ || unread_->empty()) return;
+  const auto busy = crew_ != nullptr ? crew_->pipeline_peers().keep_busy() : nullptr;
+  for (size_t i = 0; i < state.size(); ++i) {
+    const auto& [name, tensor] = state[i];
+    const auto found = unread_->find(tensor.unsafeGetTensorImpl());
+    if (found == unread_->end() || !holds(name)) continue;
+    const at::Tensor values = weights_.value().read(found->second);
+    if (tensor.is_meta()) {
+      const c10::Device home = homes.empty() ? c10::kCPU : homes[i].value_or(c10::kCPU);
+      dispatch::replace_data(tensor, dispatch::bring_to(values, home));
+    } else {
+      checkpoint::overwrite(tensor, values);
+    }
+    unread_->erase(found);
+  }
+}
 
 void Residence::take_in_buffers(const Call& call) {
   if (is_settled_) return;
-  const std::vector<graph::NamedTensor>& state = call.subject.state;
-  const auto buffers = state.begin() + static_cast<ptrdiff_t>(call.subject.parameters);
-  if (crew_ != nullptr) even_out(*crew_, {}, {buffers, state.end()});
+  if (settings_.weights && !unread_) open_weights(checkpoint::entries_of(call.stored()));
+  const State buffers = buffers_in(call.subject);
+  read_weights(buffers, {});
+  if (crew_ != nullptr) even_out(*crew_, {}, buffers);
 }
 
 void Residence::settle(const Call& call, const Plan& plan, Homes homes) {
-  const std::vector<graph::NamedTensor>& state = call.subject.state;
+  const State& state = call.subject.state;
   const bool shares_out = crew_ != nullptr && !is_settled_;
   if (shares_out) holdings_ = Holdings(plan, call.subject);
+  if (crew_ != nullptr) state_ = state;
   for (size_t i = 0; crew_ != nullptr && i < homes.size(); ++i) {
     if (!holds(state[i].name)) homes[i].reset();
   }
+  if (!is_settled_) read_weights(state, homes);
   if (!homes.empty()) place(state, homes);
   if (shares_out) {
-    const auto buffers = state.begin() + static_cast<ptrdiff_t>(call.subject.parameters);
-    even_out(*crew_, holdings_, {state.begin(), buffers});
+    even_out(*crew_, holdings_, parameters_in(call.subject));
     crew_->meet({.topic = "placing the weights"});
     crew_->note_settled();
   }
   is_settled_ = true;
+  weights_.reset();
+}
+
+void Residence::share_out(std::vector<checkpoint::Entry>& entries) {
+  if (crew_ == nullptr) {
+    if (!settings_.weights || is_settled_) return;
+    if (!unread_) open_weights(entries);
+    for (const checkpoint::Entry& entry : entries) read_weights({{.tensor = entry.tensor}}, {});
+    return;
+  }
+  // A state_dict may name a tensor otherwise than its module does.
+  std::unordered_map<const void*, std::string> names;
+  for (const auto& [name, tensor] : state_) names.emplace(tensor.unsafeGetTensorImpl(), name);
+  for (checkpoint::Entry& entry : entries) {
+    const std::string& name =
+        names.try_emplace(entry.tensor.unsafeGetTensorImpl(), entry.names[0]).first->second;
+    entry.is_held = holds(name);
+    entry.is_saved = crew_->replica() == 0 && holdings_.first_holder(name) == crew_->rank();
+  }
 }
 
 }  // namespace headrace::pipeline

@@ -47,6 +47,10 @@ Call to_call(py::handle source) {
         input.cast<std::tuple<std::string, at::Tensor, std::optional<int64_t>>>();
     call.inputs.push_back({.name = std::move(name), .tensor = std::move(tensor), .dim = dim});
   }
+  call.stored = [source] {
+    const py::gil_scoped_acquire gil;
+    return source.attr("stored")().cast<detail::NamedTensors>();
+  };
   call.unchained = source.attr("unchained").cast<std::string>();
   if (!call.unchained.empty()) return call;
   call.chain = [source] {
@@ -134,6 +138,7 @@ void bind_pipeline(py::module_& module) {
              return engine.clip_grad_norm(named, max_norm);
            })
       .def("plan", &Engine::plan, released)
+      .def("steps", &Engine::steps)
       .def("trace", &Engine::trace, released)
       .def("recapture", &Engine::recapture, released);
   module.def("mark", &graph::mark);
