@@ -3,6 +3,8 @@
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
+#include <torch/csrc/Exceptions.h>
+
 #include <set>
 
 #include "headrace/base/interrupt.h"
@@ -43,6 +45,9 @@ py::object cause_of(const RankError& error) {
     std::rethrow_if_nested(error);
   } catch (const py::error_already_set& cause) {
     return cause.value();
+  } catch (python_error& cause) {  // from autograd's engine
+    cause.restore();
+    return py::error_already_set().value();
   } catch (...) {  // NOLINT(bugprone-empty-catch): its text is in the error's own
   }
   return {};

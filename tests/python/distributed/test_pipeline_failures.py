@@ -9,6 +9,7 @@ import launch
 import pytest
 import torch
 import torch.nn.functional as F
+from network import two_machines
 from ranks_support import RankTwins, error_of, normal, randomized, words
 from support import Apply, Around, around, gradients, mlp
 from torch import nn
@@ -49,7 +50,7 @@ def test_an_exception_is_raised_on_all_ranks_and_the_next_step_works(transport, 
     for kind, rank, message in launch.run(transport, 2, raise_in_a_stage, place):
         assert (kind, rank) == (hr.RankError, 1)
         assert f"rank 1 failed in the {place} pass of stage 1, micro-batch" in message
-        assert "ValueError: boom" in message
+        assert "boom" in message
 
 
 def index_out_of_range(_rank):
@@ -164,6 +165,21 @@ def test_the_others_name_a_rank_that_is_gone(number):
         for rank, message in workers.call(signal_from_a_stage, number, without=[2])[:2]:
             assert rank == 2
             assert "rank 2" in message.lower()
+
+
+def step_across_the_link(_rank, is_cut):
+    twins = RankTwins(mlp(2), timeout=5)
+    if not is_cut:
+        return twins.step(X, target=Y).pipe.steps
+    return error_of(twins.pipe.step, X, target=Y).rank
+
+
+def test_each_machine_names_the_other_when_their_link_is_cut():
+    with two_machines() as machines:
+        with launch.Workers("gloo", 2, machines.prefixes(0, 1), machines.interface) as workers:
+            assert workers.call(step_across_the_link, False) == [1, 1]
+            machines.cut()
+            assert workers.call(step_across_the_link, True) == [1, 0]
 
 
 def interrupt(rank, options):

@@ -145,7 +145,7 @@ def evaluate(_rank, kind):
         assert_close(actual["wide"], expected["wide"])
         assert_close(actual["mean"], expected["mean"])
         twins.step(x, target=normal(1, 8, 6)).descend()
-    assert "its output has no backward pass" in str(error_of(actual["mean"].backward))
+    assert "its output has no backward pass" in str(error_of(twins.pipe(x)["mean"].backward))
 
 
 @everywhere

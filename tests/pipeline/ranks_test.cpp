@@ -1,0 +1,100 @@
+// Pipelines whose ranks each have a model of their own, and the buckets of their replicas.
+#include <gtest/gtest.h>
+#include <torch/nn.h>
+
+#include <atomic>
+#include <chrono>
+#include <thread>
+
+#include "headrace/comm/mesh.h"
+#include "headrace/pipeline/distributed/buckets.h"
+#include "headrace/pipeline/pipeline.h"
+
+namespace headrace::pipeline {
+namespace {
+
+struct MergeImpl : torch::nn::Module {
+  at::Tensor forward(std::tuple<at::Tensor, at::Tensor> pair) {
+    return out(std::get<0>(pair)) + std::get<1>(pair);
+  }
+
+  torch::nn::Linear out = register_module("out", torch::nn::Linear(6, 6));
+};
+
+struct SplitImpl : torch::nn::Module {
+  // NOLINTNEXTLINE(readability-convert-member-functions-to-static): Sequential needs a member
+  std::tuple<at::Tensor, at::Tensor> forward(at::Tensor x) { return {x.tanh(), x}; }
+};
+
+torch::nn::Sequential forked_model(uint64_t seed) {
+  torch::manual_seed(seed);
+  return torch::nn::Sequential(torch::nn::Linear(6, 6), std::make_shared<SplitImpl>(),
+                               std::make_shared<MergeImpl>());
+}
+
+at::Tensor squared_error(const at::Tensor& output, const at::Tensor& target) {
+  return at::mse_loss(output, target);
+}
+
+class AcrossRanks : public testing::TestWithParam<bool> {};
+
+TEST_P(AcrossRanks, ReplicasOfAPipelineGiveTheWholeBatchsGradients) {
+  auto plain = forked_model(0);
+  const at::Tensor x = at::randn({10, 6});
+  const at::Tensor y = at::randn({10, 6});
+  const at::Tensor expected = squared_error(plain->forward(x), y);
+  expected.backward();
+  // The second replica starts from other values.
+  const std::vector models{forked_model(0), forked_model(1), forked_model(0), forked_model(1)};
+  std::atomic<size_t> held = 0;
+  spawn(4, [&](int rank) {
+    const Mesh mesh({2, 2}, {"pp", "dp"});
+    Pipeline pipe(models[rank], squared_error,
+                  {.mesh = mesh, .split = {"2"}, .compile = GetParam()});
+    EXPECT_THROW(std::ignore = pipe.parameters(), Error);
+    const auto rows = [&](const at::Tensor& all) {
+      return all.split_with_sizes({7, 3})[mesh["dp"].group().rank()];
+    };
+    EXPECT_TRUE(at::allclose(pipe.step({rows(x)}, rows(y)), expected));
+    for (const auto& [name, parameter] : pipe.named_parameters()) {
+      EXPECT_TRUE(at::allclose(parameter.grad(), plain->named_parameters()[name].grad(), 1e-4, 1e-6))
+          << name;
+      ++held;
+    }
+    EXPECT_EQ(mesh.group().broadcast(at::tensor(rank + 5)).item<int>(), 5);
+  });
+  EXPECT_EQ(held, 2 * plain->parameters().size());
+}
+
+INSTANTIATE_TEST_SUITE_P(CompiledAndEager, AcrossRanks, testing::Bool());
+
+TEST(Buckets, AreReducedWhileLaterOnesStillWaitForTerms) {
+  spawn(2, [](int rank) {
+    const at::Tensor first = at::zeros({1 << 17});
+    const at::Tensor last = at::zeros({1 << 17});
+    GradientBuffers buffers;
+    Gradients gradients(buffers);
+    Buckets buckets(*Group::world()->peers(), {first, last}, gradients);
+    const auto add = [&](const at::Tensor& parameter) {
+      gradients.add(parameter, 0, 0, at::full_like(parameter, rank + 1));
+      buckets.note_term(parameter);
+    };
+    buckets.expect_terms(first, 1);
+    buckets.expect_terms(last, 1);
+    buckets.start({});
+    const at::Tensor sum = gradients.accumulator(last, 0, 0, c10::kCPU)->sum;
+    add(last);
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(1);
+    while (!sum.eq(3).all().item<bool>() && std::chrono::steady_clock::now() < deadline) {
+      std::this_thread::yield();
+    }
+    EXPECT_TRUE(sum.eq(3).all().item<bool>());
+    add(first);
+    buckets.finish(/*has_failed=*/false);
+    buckets.hand_back();
+    EXPECT_TRUE(gradients.take(first).eq(3).all().item<bool>());
+  });
+}
+
+}  // namespace
+}  // namespace headrace::pipeline
