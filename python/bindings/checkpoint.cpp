@@ -87,7 +87,7 @@ OptimizerState read_optimizer(py::handle source) {
   return state;
 }
 
-void write_optimizer(py::handle source, const OptimizerState& state) {
+void give_optimizer(py::handle source, const char* method, const OptimizerState& state) {
   const py::gil_scoped_acquire gil;
   py::list groups;
   for (const OptimizerState::Group& group : state.groups) {
@@ -95,20 +95,34 @@ void write_optimizer(py::handle source, const OptimizerState& state) {
     for (const auto& member : group.members) states.append(from_fields(member.state));
     groups.append(py::make_tuple(from_fields(group.options), states));
   }
-  source.attr("set")(groups);
+  source.attr(method)(groups);
+}
+
+// So that ranks whose own arguments are in order do not wait for this one.
+void fail_in_team(pipeline::Engine& engine, checkpoint::Request& request,
+                  const std::exception_ptr& error) {
+  const py::gil_scoped_release released;
+  engine.with_team(request.caller, request.entries,
+                   [&](const checkpoint::Team&) { std::rethrow_exception(error); });
 }
 
 // `source` is a `headrace._checkpoint.Request`, and must outlive the result.
-checkpoint::Request to_request(py::handle source) {
+checkpoint::Request to_request(py::handle source, pipeline::Engine* engine) {
   checkpoint::Request request{
       .caller = source.attr("caller").cast<std::string>(),
-      .folder = source.attr("folder").cast<std::filesystem::path>(),
       .entries = checkpoint::entries_of(source.attr("tensors").cast<NamedTensors>())};
+  try {
+    request.folder = source.attr("folder")().cast<std::filesystem::path>();
+  } catch (...) {
+    if (engine) fail_in_team(*engine, request, std::current_exception());
+    throw;
+  }
   const py::handle optimizer = source.attr("optimizer");
   if (optimizer.is_none()) return request;
   request.optimizer = {
       .get = [optimizer] { return read_optimizer(optimizer); },
-      .set = [optimizer](const OptimizerState& state) { write_optimizer(optimizer, state); }};
+      .check = [optimizer](const auto& state) { give_optimizer(optimizer, "check", state); },
+      .set = [optimizer](const auto& state) { give_optimizer(optimizer, "set", state); }};
   return request;
 }
 
@@ -128,12 +142,12 @@ std::vector<at::Tensor> read_weights(const std::filesystem::path& path, const Na
 void bind_checkpoint(py::module_& module) {
   module.attr("LOSS_PREFIX") = checkpoint::kLossPrefix;
   module.def("save", [](pipeline::Engine& engine, py::handle source) {
-    checkpoint::Request request = to_request(source);
+    checkpoint::Request request = to_request(source, &engine);
     const py::gil_scoped_release released;
     pipeline::save(engine, std::move(request));
   });
   module.def("load", [](pipeline::Engine* engine, py::handle source) {
-    checkpoint::Request request = to_request(source);
+    checkpoint::Request request = to_request(source, engine);
     const py::gil_scoped_release released;
     return engine ? pipeline::load(*engine, std::move(request)) : checkpoint::load(request);
   });

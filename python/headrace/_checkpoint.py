@@ -45,12 +45,16 @@ class Request:
     def __init__(
         self, caller: str, path: Path, model: nn.Module, loss_fn: Any, optimizer: Optimizer | None
     ) -> None:
-        if not isinstance(path, (str, os.PathLike)):
-            raise TypeError(f"{caller}: path is a {type(path).__name__}. Pass a folder's name.")
         self.caller = caller
-        self.folder = path
+        self._path = path
         self.tensors = named_tensors(caller, model, loss_fn)
         self.optimizer = None if optimizer is None else OptimizerAdapter(caller, optimizer)
+
+    def folder(self) -> Path:
+        if isinstance(self._path, (str, os.PathLike)):
+            return self._path
+        kind = type(self._path).__name__
+        raise TypeError(f"{self.caller}: path is a {kind}. Pass a folder's name.")
 
 
 def load(path: Path, model: nn.Module, optimizer: Optimizer | None = None) -> int:

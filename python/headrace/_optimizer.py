@@ -1,6 +1,8 @@
 """Shows a torch.optim optimizer to a checkpoint as tensors and plain values, and sets it again."""
 
+import copy
 import numbers
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -9,6 +11,8 @@ from torch import Tensor
 from headrace import _C
 
 Fields = dict[str, Any]
+# For each group, its options and its parameters' states. What is None stays as it is.
+SavedGroups = list[tuple[Fields | None, list[Fields | None]]]
 
 # What a group holds, and how its update is computed, are the running program's own choice.
 _NOT_SAVED = frozenset(
@@ -40,21 +44,28 @@ class OptimizerAdapter:
             for group in optimizer.param_groups
         ]
 
-    def set(self, groups: list[tuple[Fields | None, list[Fields | None]]]) -> None:
-        """What is None stays as it is."""
-        optimizer = self._optimizer
-        for group, (options, states) in zip(optimizer.param_groups, groups, strict=True):
-            for key, value in (options or {}).items():
-                if key not in _NOT_SAVED:
-                    group[key] = _updated(group.get(key), value)
-            for parameter, state in zip(group["params"], states, strict=True):
-                if state:
-                    optimizer.state[parameter] = _placed(state, parameter, group)
-                elif state is not None:
-                    optimizer.state.pop(parameter, None)
-        if isinstance(optimizer, torch.optim.Optimizer):
-            # As after load_state_dict, it brings up to date what C++ or an older release wrote.
-            optimizer.__setstate__({"state": optimizer.state})
+    def check(self, groups: SavedGroups) -> None:
+        """Rehearses `set` on a copy, as far as it can fail."""
+        if not _upgrades_state(self._optimizer):
+            return
+        twin = object.__new__(type(self._optimizer))
+        twin.defaults = dict(self._optimizer.defaults)
+        twin.state = defaultdict(dict)
+        twin.param_groups = [
+            copy.deepcopy({key: group[key] for key in group if key != "params"})
+            | {"params": group["params"]}
+            for group in self._optimizer.param_groups
+        ]
+        try:
+            _restore(twin, groups)
+        except Exception as error:
+            raise _C.ArgumentError(
+                f"{self._caller}: {self.kind} cannot use the saved state ({error!r}). Load without "
+                "an optimizer."
+            ) from error
+
+    def set(self, groups: SavedGroups) -> None:
+        _restore(self._optimizer, groups)
 
     def _options(self, group: Fields) -> Fields:
         return {
@@ -99,6 +110,26 @@ class OptimizerAdapter:
         )
 
 
+def _restore(optimizer: torch.optim.Optimizer, groups: SavedGroups) -> None:
+    for group, (options, states) in zip(optimizer.param_groups, groups, strict=True):
+        for key, value in (options or {}).items():
+            if key not in _NOT_SAVED:
+                group[key] = _updated(group.get(key), value)
+        for parameter, state in zip(group["params"], states, strict=True):
+            if state:
+                optimizer.state[parameter] = _placed(state, parameter, group)
+            elif state is not None:
+                optimizer.state.pop(parameter, None)
+    if _upgrades_state(optimizer):
+        optimizer.__setstate__({"state": optimizer.state})
+
+
+def _upgrades_state(optimizer: torch.optim.Optimizer) -> bool:
+    """PyTorch's own `__setstate__` bring up to date what C++ or an older release has saved."""
+    method = getattr(optimizer, "__setstate__", None)
+    return method is not None and method.__module__.startswith("torch.optim.")
+
+
 def _updated(old: Any, new: Any) -> Any:
     """An option that is a tensor stays that tensor, as a scheduler would leave it."""
     if isinstance(old, Tensor) and isinstance(new, (int, float, list)):
@@ -112,5 +143,6 @@ def _updated(old: Any, new: Any) -> Any:
 def _placed(state: Fields, parameter: Tensor, group: Fields) -> Fields:
     """The step arrives on the CPU, but some updates count it on their parameter's device."""
     if isinstance(state.get("step"), Tensor) and (group.get("fused") or group.get("capturable")):
-        state["step"] = state["step"].to(parameter.device, torch.float32)
+        device = "meta" if state["step"].is_meta else parameter.device
+        state["step"] = state["step"].to(device, torch.float32)
     return state

@@ -3,13 +3,14 @@
 import copy
 import json
 import math
+import re
 import zlib
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from checkpoint_support import Tied, assert_equal, batch, index_of, snapshot, stepped
+from checkpoint_support import Tied, assert_equal, batch, index_of, snapshot, stepped, write_index
 from safetensors.torch import load_file
 from support import assert_close
 from torch import nn, optim
@@ -297,6 +298,34 @@ def test_every_dtype_and_layout(tmp_path):
     hr.load(tmp_path, other)
     assert raw(other.state_dict()) == raw(model.state_dict())
     assert raw(load_file(*tmp_path.glob("*.safetensors"))) == raw(model.state_dict())
+
+
+def test_a_step_that_cpp_saved_as_a_number_becomes_a_tensor(tmp_path):
+    model = Tied()
+    optimizer = stepped(model, optim.Adam(model.parameters()), 2)
+    hr.Pipeline(model).save(tmp_path, optimizer)
+    saved, index = snapshot(model, optimizer), index_of(tmp_path)
+    for record in index["optimizer"].values():
+        record["state"]["step"] = 2
+    write_index(tmp_path, index)
+    hr.load(tmp_path, model, stepped(model, optimizer))
+    assert_equal(snapshot(model, optimizer), saved)
+
+
+def test_memory_grows_by_a_tensor_and_not_by_the_model(tmp_path):
+    def kilobytes(field):
+        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    model = nn.ParameterList(torch.randn(1024, 1024).T for _ in range(24))
+    pipe = hr.Pipeline(model)
+    for call in (pipe.save, pipe.load):
+        try:
+            Path("/proc/self/clear_refs").write_text("5")
+        except OSError:
+            pytest.skip("the peak of resident memory cannot be reset here")
+        before = kilobytes("VmRSS")
+        call(tmp_path)
+        assert kilobytes("VmHWM") - before < 6 * 4096
 
 
 def test_version_1_still_opens():

@@ -28,6 +28,16 @@ def test_the_eager_example():
     assert_close(names["loss"], F.mse_loss(names["model"](names["x"]), names["y"]))
 
 
+def test_the_checkpoint_examples(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/checkpoints.md").read_text(), re.S)
+    first, resumed = {}, {}
+    exec(examples[0], first)
+    exec("".join(examples[:3]), resumed)
+    assert resumed["pipe"].steps == resumed["steps"] == 20
+    assert_close(resumed["model"][0].weight, first["model"][0].weight, tolerance=0)
+
+
 def test_the_compilers_example(capsys):
     run_example("docs/compiler.md", {})
     assert capsys.readouterr().out == "4096\n"
