@@ -23,8 +23,8 @@ class Lanes {
     const std::scoped_lock lock(mutex_);
     ends_.push_back(promise.get_future().share());
     std::thread([job = std::move(job), promise = std::move(promise)]() mutable {
-      promise.set_value_at_thread_exit();
       job();
+      promise.set_value();
     }).detach();
   }
 

@@ -44,6 +44,8 @@ class Line {
   virtual void follow(const std::vector<Transfer>& /*order*/) {}
   /// Asks for one more frame from that peer. It does not call the listener.
   virtual void request(int /*peer*/) {}
+  /// The peers whose transfers now hold up the rest of a `follow`.
+  [[nodiscard]] virtual std::vector<int> holdups() { return {}; }
   /// Whether a send was announced and has not been posted.
   [[nodiscard]] virtual bool owes_frames() { return false; }
 };

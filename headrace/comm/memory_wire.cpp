@@ -24,17 +24,18 @@ struct Switchboard {
 };
 
 struct Offer final : Pending {
-  Offer(Switchboard& owner, int own_rank, at::Tensor own_bytes, bool sends)
-      : board(owner), rank(own_rank), bytes(std::move(own_bytes)), is_sent(sends) {}
+  Offer(Switchboard& owner, int own_rank, int own_peer, at::Tensor own_bytes, bool sends)
+      : board(owner), rank(own_rank), peer(own_peer), bytes(std::move(own_bytes)), is_sent(sends) {}
 
   void wait() override {
     std::unique_lock lock(board.mutex);
-    changed.wait(lock, [&] { return is_met || board.is_cut[rank]; });
+    changed.wait(lock, [&] { return is_met || board.is_cut[rank] || board.is_cut[peer]; });
     if (!is_met) fail("the wire was cut");
   }
 
   Switchboard& board;
   int rank;
+  int peer;
   at::Tensor bytes;
   bool is_sent;
   bool is_met = false;
@@ -47,25 +48,27 @@ class MemoryWire final : public Wire {
       : board_(std::move(board)), rank_(rank) {}
 
   std::shared_ptr<Pending> send(int peer, const at::Tensor& bytes) override {
-    return offer(peer, std::make_shared<Offer>(*board_, rank_, bytes, true));
+    return offer(peer, std::make_shared<Offer>(*board_, rank_, peer, bytes, true));
   }
 
   std::shared_ptr<Pending> receive(int peer, const at::Tensor& bytes) override {
-    return offer(peer, std::make_shared<Offer>(*board_, rank_, bytes, false));
+    return offer(peer, std::make_shared<Offer>(*board_, rank_, peer, bytes, false));
   }
 
   void cut() override {
     const std::scoped_lock lock(board_->mutex);
     board_->is_cut[rank_] = true;
-    for (auto& queue : board_->offers[rank_]) {
-      for (; !queue.empty(); queue.pop_front()) queue.front()->changed.notify_all();
+    for (size_t peer = 0; peer < board_->offers.size(); ++peer) {
+      for (auto* queue : {&board_->offers[rank_][peer], &board_->offers[peer][rank_]}) {
+        for (; !queue->empty(); queue->pop_front()) queue->front()->changed.notify_all();
+      }
     }
   }
 
  private:
   std::shared_ptr<Pending> offer(int peer, std::shared_ptr<Offer> made) {
     const std::scoped_lock lock(board_->mutex);
-    if (board_->is_cut[rank_]) return made;
+    if (board_->is_cut[rank_] || board_->is_cut[peer]) return made;
     auto& own = board_->offers[rank_][peer];
     auto& other = board_->offers[peer][rank_];
     if (!own.empty() || other.empty() || other.front()->is_sent == made->is_sent) {

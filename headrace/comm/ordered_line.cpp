@@ -53,6 +53,17 @@ class OrderedLine final : public Line {
     changed_.notify_all();
   }
 
+  std::vector<int> holdups() override {
+    const std::scoped_lock lock(mutex_);
+    std::vector<int> peers;
+    for (int peer = 0; peer < std::ssize(pairs_); ++peer) {
+      const std::list<Operation>& queue = pairs_[peer].queue;
+      if (!queue.empty() && queue.front().finished && queue.front().is_ready())
+        peers.push_back(peer);
+    }
+    return peers;
+  }
+
   bool owes_frames() override {
     const std::scoped_lock lock(mutex_);
     return std::ranges::any_of(pairs_, [](const Pair& pair) {
@@ -94,20 +105,26 @@ class OrderedLine final : public Line {
     return pairs_[peer].queue.emplace_back(std::move(operation));
   }
 
+  // The operations with a lost peer are skipped, so that they hold up no others.
   void serve(int peer) {
     try {
-      std::optional<c10::StreamGuard> beside_compute;
-      if (!wire_->device().is_cpu()) beside_compute.emplace(new_stream(wire_->device()));
-      while (const Operation* operation = next_of(peer)) {
-        if (operation->is_sent) {
-          send(peer, *operation->frame);
-        } else {
-          listener_->on_frame(peer, receive(peer));
-        }
-        retire(peer);
-      }
+      carry_out_all(peer);
     } catch (...) {
       listener_->on_loss(peer, describe(std::current_exception()));
+      while (next_of(peer) != nullptr) retire(peer);
+    }
+  }
+
+  void carry_out_all(int peer) {
+    std::optional<c10::StreamGuard> beside_compute;
+    if (!wire_->device().is_cpu()) beside_compute.emplace(new_stream(wire_->device()));
+    while (const Operation* operation = next_of(peer)) {
+      if (operation->is_sent) {
+        send(peer, *operation->frame);
+      } else {
+        listener_->on_frame(peer, receive(peer));
+      }
+      retire(peer);
     }
   }
 

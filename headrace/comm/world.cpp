@@ -1,6 +1,7 @@
 #include "headrace/comm/world.h"
 
 #include <algorithm>
+#include <iterator>
 #include <numeric>
 #include <thread>
 #include <tuple>
@@ -24,6 +25,15 @@ Frame frame_of_error(Frame::Kind kind, const std::exception_ptr& error, int name
   Frame frame = pack(0, {.error = error}, name);
   frame.kind = kind;
   return frame;
+}
+
+// Gloo begins with its source file, and ends with advice.
+std::string_view gist_of(std::string_view reason) {
+  const size_t end_of_source = reason.find("] ");
+  if (reason.starts_with('[') && end_of_source != std::string_view::npos) {
+    reason.remove_prefix(end_of_source + 2);
+  }
+  return reason.substr(0, reason.find(". "));
 }
 
 RankError rank_error_in(const Frame& frame) {
@@ -271,7 +281,11 @@ std::shared_ptr<void> World::keep_busy() {
 }
 
 Status World::status() const {
-  return {.is_busy = busy_ > 0, .awaited = awaited_, .silence = Clock::now() - last_active_};
+  Status own{.is_busy = busy_ > 0, .awaited = awaited_, .silence = Clock::now() - last_active_};
+  if (is_ordered() && !awaited_.empty()) {
+    std::ranges::copy(line_->holdups(), std::back_inserter(own.awaited));
+  }
+  return own;
 }
 
 // The others are told first, so that they have the verdict before this rank can exit.
@@ -338,8 +352,9 @@ void World::on_loss(int peer, const std::string& reason) {
   traffic_[peer].promised = 0;
   if (!standing.departure) {
     standing.departure.emplace(
-        standing.name, concat("Rank ", standing.name, " has died or is cut off: rank ",
-                              name_of(rank_), " lost its connection to it (", reason, ")."));
+        standing.name,
+        concat("Rank ", standing.name, " has died or is cut off: rank ", name_of(rank_),
+               " lost its connection to it (", gist_of(reason), ")."));
   }
   note_change();
 }

@@ -109,11 +109,15 @@ class Workers:
             os.write(pipe, b"!")
         return self._collect([r for r in range(self.ranks) if r not in without], deadline)
 
-    def finish(self, ranks=None, deadline=DEADLINE):
-        """Lets ranks exit as a program does, and returns the exit codes of those that we started."""
-        ranks = range(self.ranks) if ranks is None else ranks
+    def dismiss(self, ranks):
+        """Lets ranks exit as a program does, and does not wait for them."""
         for rank in ranks:
             os.write(self.requests[rank], b".")
+
+    def finish(self, ranks=None, deadline=30):
+        """Dismisses ranks, and returns their exit codes, or that of mpirun."""
+        ranks = range(self.ranks) if ranks is None else ranks
+        self.dismiss(ranks)
         started = self.processes if len(self.processes) == 1 else [self.processes[r] for r in ranks]
         return [process.wait(deadline) for process in started]
 

@@ -1,0 +1,62 @@
+"""A program finds the ranks of its launcher, and never runs alone under one."""
+
+import os
+import subprocess
+import sys
+
+import launch
+import pytest
+
+import headrace as hr
+from headrace import _C
+from headrace._group import world
+
+PROGRAM = """
+import os, torch, headrace as hr
+mesh = hr.Mesh((2,))
+total = torch.tensor(mesh.rank + 1)
+mesh.group.peers.all_reduce(total)
+os.write(1, f"{mesh.rank}:{total.item()} ".encode())
+"""
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+ON_LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+
+
+@pytest.mark.parametrize(
+    ("transport", "launcher"),
+    [("gloo", [*TORCHRUN, *ON_LOOPBACK]), ("mpi", [*launch.MPIRUN, "-n", "2", sys.executable])],
+    ids=["torchrun", "mpirun"],
+)
+def test_a_program_joins_its_launchers_ranks_and_exits(tmp_path, transport, launcher):
+    launch.require(transport)
+    (tmp_path / "program.py").write_text(PROGRAM)
+    ended = subprocess.run(
+        [*launcher, tmp_path / "program.py"],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=launch.DEADLINE,
+    )
+    assert (ended.returncode, sorted(ended.stdout.split())) == (0, ["0:3", "1:3"]), ended.stderr
+
+
+@pytest.mark.parametrize(
+    ("find", "variables", "message"),
+    [
+        (world, {"RANK": "0", "WORLD_SIZE": "2"}, "(?s)cannot be joined: .*MASTER_ADDR.*torchrun"),
+        (_C.launched_group, {"RANK": "0", "WORLD_SIZE": "2"}, "Pass a group from c10d_group"),
+        (world, {"SLURM_STEP_NUM_TASKS": "4"}, "srun started 4 tasks without MPI"),
+    ],
+)
+def test_a_launcher_that_cannot_be_joined_is_an_error(monkeypatch, find, variables, message):
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(hr.Error, match=message):
+        find()
+
+
+def test_one_task_of_srun_is_no_launch(monkeypatch):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "1")
+    monkeypatch.setenv("PMIX_RANK", "0")
+    assert world() is None
