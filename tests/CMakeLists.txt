@@ -14,6 +14,9 @@ endfunction()
 
 headrace_add_tests(core_tests base schedule codegen)
 target_link_libraries(core_tests PRIVATE headrace_core nlohmann_json::nlohmann_json)
+# Where requirements/dev.txt puts NVRTC.
+set_source_files_properties(codegen/cuda_test.cpp PROPERTIES COMPILE_DEFINITIONS
+  "WHEEL_NVRTC=\"${LibTorch_PACKAGE_DIR}/../nvidia/cu13/lib/libnvrtc.so.13\"")
 
 headrace_add_tests(torch_tests support dispatch comm graph compile pipeline)
 target_link_libraries(torch_tests PRIVATE Headrace::headrace)
@@ -21,7 +24,7 @@ target_precompile_headers(torch_tests PRIVATE <torch/nn.h>)
 # Even precompiled, torch::nn costs each translation unit many seconds of template instantiation.
 set_target_properties(torch_tests PROPERTIES UNITY_BUILD ON)
 # It calls headrace::compile as a user does, which the internal namespace of that name would hide.
-set_source_files_properties(compile/compile_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(compile/api/compile_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # A process of its own, since the simulated accelerator would count as the other tests' GPUs.
 add_library(simulator OBJECT)

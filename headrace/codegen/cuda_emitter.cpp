@@ -179,7 +179,7 @@ std::vector<std::int64_t> cuda_arguments(const CudaCall& call) {
 }
 
 unsigned cuda_blocks(const Loop& loop, const CudaCall& call) {
-  constexpr std::int64_t kMostBlocks = 1 << 20;
+  constexpr std::int64_t kMostBlocks = 1U << 20U;
   const bool reduces = reduces_rows(loop.body);
   const auto outer = call.sizes.first(reduces ? loop.depth - loop.row_depth : loop.depth);
   const std::int64_t width =

@@ -38,6 +38,22 @@ std::string output_of(void* program, const char* get_size, const char* get_bytes
   return bytes;
 }
 
+std::string nvrtc_version() {
+  int major = 0;
+  int minor = 0;
+  call_nvrtc("nvrtcVersion", &major, &minor);
+  return concat(major, '.', minor);
+}
+
+// NVRTC asks the loader for this library, which does not look beside a wheel's NVRTC.
+void load_nvrtc_builtins() {
+  static const SharedLibrary builtins(
+      {nvrtc()
+           .path_of("nvrtcVersion")
+           .replace_filename("libnvrtc-builtins.so." + nvrtc_version())
+           .string()});
+}
+
 void destroy_program(void* program) { nvrtc().call("nvrtcDestroyProgram", &program); }
 
 }  // namespace
@@ -45,13 +61,11 @@ void destroy_program(void* program) { nvrtc().call("nvrtcDestroyProgram", &progr
 bool has_nvrtc() { return nvrtc().is_loaded(); }
 
 std::string nvrtc_identity(int architecture) {
-  int major = 0;
-  int minor = 0;
-  call_nvrtc("nvrtcVersion", &major, &minor);
-  return concat("NVRTC ", major, '.', minor, " sm_", architecture, ' ', join(kNvrtcOptions));
+  return concat("NVRTC ", nvrtc_version(), " sm_", architecture, ' ', join(kNvrtcOptions));
 }
 
 std::string compile_cuda(const std::string& source, int architecture) {
+  load_nvrtc_builtins();
   void* program = nullptr;
   call_nvrtc("nvrtcCreateProgram", &program, source.c_str(), "kernels.cu", 0, nullptr, nullptr);
   const std::unique_ptr<void, void (*)(void*)> owner(program, destroy_program);

@@ -3,6 +3,7 @@
 
 #include <dlfcn.h>
 
+#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -23,6 +24,12 @@ class SharedLibrary {
   }
 
   [[nodiscard]] bool is_loaded() const { return handle_ != nullptr; }
+
+  /// The file that gives `function`. Empty if none does.
+  [[nodiscard]] std::filesystem::path path_of(const char* function) const {
+    Dl_info info{};
+    return is_loaded() && dladdr(dlsym(handle_, function), &info) != 0 ? info.dli_fname : "";
+  }
 
   /// The arguments must have exactly the types of the C function's parameters.
   template <class Result = int, class... Arguments>

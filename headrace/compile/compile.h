@@ -43,8 +43,9 @@ class Compiled {
   std::shared_ptr<Adapter> adapter_;
 };
 
-// Inline, because the layer's internals have a namespace of the function's name.
-inline namespace api {
+// Apart, because the layer's internals have a namespace of the function's name. Clang could not
+// open that again if this one were inline.
+namespace api {
 
 /// `function` is a module holder, a shared pointer to a module, or anything that can be called
 /// with tensors or with a vector of them. It returns a tensor, or tuples and vectors of them. A
@@ -55,4 +56,7 @@ Compiled compile(Function function, const CompileOptions& options = {}) {
 }
 
 }  // namespace api
+
+using namespace api;
+
 }  // namespace headrace

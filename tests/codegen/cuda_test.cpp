@@ -11,61 +11,20 @@
 #include "headrace/codegen/cuda_emitter.h"
 #include "headrace/codegen/host_compiler.h"
 #include "headrace/codegen/nvrtc.h"
-#include "headrace/codegen/opcodes.h"
 #include "headrace/codegen/shared_library.h"
 #include "headrace/codegen/staging.h"
-#include "tests/codegen/loops.h"
+#include "tests/codegen/samples.h"
 
 namespace headrace::codegen {
 namespace {
 
-/// Of a matrix and one number per row: an output like each, and the first's column sums if asked.
-Loop shape_loop(bool reduces_rows, bool sums_columns) {
-  constexpr Type kType = Type::f32;
-  Loop loop{.depth = 2};
-  const int x = append_input(loop, kType);
-  int row = append(loop, Opcode::mul, kType, append_input(loop, kType, Access::broadcast),
-                   append(loop, Opcode::scalar, kType, 0));
-  if (reduces_rows)
-    row = append(loop, Opcode::row_max, kType, append(loop, Opcode::add, kType, x, row));
-  int y = append(loop, Opcode::exp, kType, append(loop, Opcode::sub, kType, x, row));
-  if (reduces_rows)
-    y = append(loop, Opcode::div, kType, y, append(loop, Opcode::row_sum, kType, y));
-  loop.outputs = {{y}, {row, Access::broadcast}};
-  if (sums_columns) loop.outputs.push_back({.value = y, .accumulates = true});
-  return loop;
-}
-
-std::vector<Loop> four_shapes() {
-  return {shape_loop(false, false), shape_loop(true, false), shape_loop(false, true),
-          shape_loop(true, true)};
-}
-
-/// Every instruction that can be made from a value of the type and a boolean.
-Loop every_opcode_loop(Type type) {
-  Loop loop;
-  const int x = append_input(loop, type);
-  const int mask = append_input(loop, Type::boolean);
-  append(loop, Opcode::scalar, type, 0);
-  for (auto opcode = static_cast<size_t>(Opcode::cast); opcode < kOpcodeCount; ++opcode) {
-    const auto code = static_cast<Opcode>(opcode);
-    for (const Type result : {type, Type::boolean}) {
-      append(loop, code, result, code == Opcode::select ? mask : x, x, x);
-      if (!is_well_typed(loop.body)) loop.body.pop_back();
-    }
-  }
-  append(loop, Opcode::cast, type, append(loop, Opcode::cast, Type::f64, x));
-  for (size_t i = 0; i < loop.body.size(); ++i) loop.outputs.push_back({static_cast<int>(i)});
-  return loop;
-}
-
 TEST(Cuda, EveryShapeOpcodeAndTypeCompilesForSm90) {
-  if (!has_nvrtc()) GTEST_SKIP() << "NVRTC is not installed. Set HEADRACE_NVRTC to its path.";
+#ifdef WHEEL_NVRTC
+  const SharedLibrary from_wheel({WHEEL_NVRTC});
+#endif
+  ASSERT_TRUE(has_nvrtc()) << "Install requirements/dev.txt, or set HEADRACE_NVRTC.";
   std::vector<CudaKernel> kernels;
-  for (const Loop& loop : four_shapes()) kernels.push_back(emit_cuda(loop));
-  for (int type = 0; type <= static_cast<int>(Type::i16); ++type) {
-    kernels.push_back(emit_cuda(every_opcode_loop(static_cast<Type>(type))));
-  }
+  for (const Loop& loop : every_kind_of_loop()) kernels.push_back(emit_cuda(loop));
   const std::string cubin = compile_cuda(cuda_source_file(kernels), 90);
   for (const CudaKernel& kernel : kernels) EXPECT_NE(cubin.find(kernel.name), std::string::npos);
   EXPECT_THAT([] { compile_cuda("no such code", 90); },
