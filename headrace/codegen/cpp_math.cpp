@@ -1,8 +1,8 @@
 // Vector mathematics for generated C++.
 //
-// Functions come from the C library, but for three in f32 that are faster inline: libmvec's tanh
-// takes nearly twice as long, and its exp, which sigmoid would also call, takes over ten times as
-// long once a lane is out of range, as masked attention scores are.
+// Functions come from the C library, but for five in f32 that are faster inline: libmvec's sin,
+// cos and tanh take nearly twice as long, and its exp, which sigmoid would also call, takes over
+// ten times as long once a lane is out of range, as masked attention scores are.
 #include "headrace/codegen/cpp_math.h"
 
 #include <string>
@@ -210,6 +210,53 @@ constexpr int libmvec_release = 0;
   }
 )";
 
+// (-1)^n sin r, for x = turns pi + r, with pi in three parts and n in the last bit of `shifted`.
+// The polynomial is (sin r - r) / r^3 on |r| <= pi / 2, fitted as exp's is. Its last coefficient
+// was then lowered until no result is above 1, and that at pi / 2 is still 1. The library takes the
+// lanes that are too large for this, and every lane where there is no fused multiply-add.
+constexpr std::string_view kReducedSin = R"(
+INLINE f32 reduced_sin(f32 x, f32 turns, f32 shifted) {
+  f32 r = multiply_add(turns, splat(-0x1.921fb6p1f), x);
+  r = multiply_add(turns, splat(0x1.ee59dap-49f), multiply_add(turns, splat(0x1.777a5cp-24f), r));
+  const f32 square = r * r;
+  f32 p = multiply_add(splat(2.6054993e-6f), square, splat(-0.00019809659f));
+  p = multiply_add(p, square, splat(0.008333068f));
+  p = multiply_add(p, square, splat(-0.1666666f));
+  return (f32)((u32)multiply_add(p * square, r, r) ^ ((u32)shifted << 31));
+}
+template <class F> INLINE f32 unless_large(f32 x, f32 y, F library) {
+  const boolean is_large = (i32)abs(x) > (i32)splat(0x1p15f);
+#if !defined(__FMA__)
+  return library(x);
+#elif VECTOR_BYTES == 32
+  if (LIKELY(__builtin_ia32_movmskps256((f32)is_large) == 0)) return y;
+#else
+  int any = 0;
+  for (int i = 0; i < lanes; ++i) any |= is_large[i];
+  if (LIKELY(any == 0)) return y;
+#endif
+  return is_large ? library(x) : y;
+}
+)";
+
+constexpr std::string_view kSin = R"(
+FROM_LIBRARY(f32, library_sin, sinf, 22)
+INLINE f32 sin(f32 x) {
+  const f32 shifted = multiply_add(abs(x), splat(0.318309886f), splat(0x1.8p23f));
+  const f32 y = reduced_sin(abs(x), shifted - 0x1.8p23f, shifted);
+  return unless_large(x, (f32)((u32)y ^ ((u32)x & 0x80000000)), [](f32 v) { return library_sin(v); });
+}
+)";
+
+constexpr std::string_view kCos = R"(
+FROM_LIBRARY(f32, library_cos, cosf, 22)
+INLINE f32 cos(f32 x) {
+  const f32 shifted = multiply_add(abs(x), splat(0.318309886f), splat(0.5f)) + 0x1.8p23f;
+  const f32 y = reduced_sin(abs(x), shifted - 0x1.8p23f - 0.5f, shifted);
+  return unless_large(x, y, [](f32 v) { return library_cos(v); });
+}
+)";
+
 std::string f64_from_library(std::string_view name, int since) {
   return concat("FROM_LIBRARY(f64_half, ", name, ", ", name, ", ", since, ")\n");
 }
@@ -245,8 +292,9 @@ std::vector<PreludePiece> cpp_math_pieces() {
       from_library("expm1", 35),
       from_library("log", 22),
       from_library("log1p", 35),
-      from_library("sin", 22),
-      from_library("cos", 22),
+      {"reduced_sin", std::string(kReducedSin)},
+      {"sin", concat(kSin, f64_from_library("sin", 22))},
+      {"cos", concat(kCos, f64_from_library("cos", 22))},
   };
 }
 

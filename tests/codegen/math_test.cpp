@@ -5,6 +5,7 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <numbers>
 #include <random>
 #include <vector>
 
@@ -58,6 +59,9 @@ std::vector<T> math_arguments() {
   for (const T range : {T{1}, T{10}, -std::log(Limits::denorm_min()) + 5}) {
     for (int i = 0; i < 4000; ++i) values.push_back(range * unit(random));
   }
+  for (int quarters = 1; quarters < 40'000; quarters += 1 + (quarters / 50)) {
+    values.push_back(static_cast<T>(quarters * std::numbers::pi / 2));
+  }
   for (const T edge : {std::log(Limits::max()), -std::log(Limits::min())}) {
     values.insert(values.end(), {std::nextafter(edge, T{0}), edge, std::nextafter(edge, 2 * edge)});
   }
@@ -107,6 +111,14 @@ TEST(Math, EachFunctionBuildsAlone) {
     EXPECT_LE(error_in_ulps(run_unary<float>(kernel, {0.5})[0], math.reference(0.5)),
               math.f32_ulps);
   }
+}
+
+TEST(Math, TheCosineReachesOneAndNeverPassesIt) {
+  std::vector<float> x(20'000);
+  for (size_t i = 0; i < x.size(); ++i) x[i] = static_cast<float>(i) * 0x1p-23F;
+  const std::vector<float> y = run_unary(build_afresh(std::array{unary_loop(Opcode::cos)})[0], x);
+  EXPECT_EQ(y[0], 1);
+  EXPECT_EQ(std::ranges::max(y), 1);
 }
 
 TEST(Math, SaturatesExactly) {
