@@ -91,14 +91,45 @@ uint64_t draw(at::Generator generator) {
   return generator.get<at::CPUGeneratorImpl>()->random64();
 }
 
+RandomStreams::RandomStreams() {
+  const std::scoped_lock lock(swapping);
+  start_ = copy_of(default_generator());
+  expected_ = copy_of(start_);
+}
+
+RandomStreams::~RandomStreams() {
+  const std::scoped_lock lock(swapping);
+  at::Generator generator = default_generator();
+  if (catch_up(draw(copy_of(generator))) && (is_shared_ || streams_.empty())) return;
+  const Bypass bypass;
+  const std::scoped_lock generator_lock(generator.mutex());
+  generator.set_state(start_.get_state());
+}
+
+// Whether the number lies ahead in the same sequence, so that nobody has seeded the generator.
+bool RandomStreams::catch_up(uint64_t drawn) {
+  constexpr int kMostSkippedWords = 1U << 26U;
+  if (default_generator().current_seed() != expected_.current_seed()) return false;
+  at::Generator ahead = copy_of(expected_);
+  auto* const engine = ahead.get<at::CPUGeneratorImpl>();
+  uint64_t window = engine->random64();
+  for (int skipped = 0; window != drawn; ++skipped) {
+    if (skipped == kMostSkippedWords) return false;
+    window = (window << 32U) | engine->random();
+  }
+  is_shared_ |= drawn != draw(std::exchange(expected_, std::move(ahead)));
+  return true;
+}
+
 uint64_t RandomStreams::next(const Operator& op, const Stack& arguments) {
   if (std::ranges::any_of(arguments, &c10::IValue::isGenerator)) {
     fail<CaptureError>("it passes its own generator to ", op.schema().name(),
                        ". Use the default one, or draw the numbers outside and pass them in.");
   }
+  const std::scoped_lock lock(swapping);
   const uint64_t drawn = draw(default_generator());
   const auto [stream, is_new] = streams_.try_emplace(drawn, streams_.size());
-  if (is_new && drawn != draw(expected_)) {
+  if (is_new && !catch_up(drawn)) {
     fail<CaptureError>("it seeds the random generator before ", op.schema().name(),
                        ". Seed it outside the model, before the step.");
   }

@@ -36,16 +36,24 @@ uint64_t draw(at::Generator generator);
 
 /// Numbers the random operators of one forward and backward pass. Each draws once from the default
 /// generator, so that a model which rewinds it, as torch.utils.checkpoint does, gets the same
-/// stream.
+/// stream. Other threads may draw meanwhile.
 class RandomStreams {
  public:
-  RandomStreams() : expected_(copy_of(default_generator())) {}
+  RandomStreams();
+  RandomStreams(const RandomStreams&) = delete;
+  RandomStreams& operator=(const RandomStreams&) = delete;
+  /// Puts the generator back, unless another thread would then draw the same numbers again.
+  ~RandomStreams();
 
   /// Throws `CaptureError` if the model brings a generator or a seed of its own.
   uint64_t next(const Operator& op, const Stack& arguments);
 
  private:
+  bool catch_up(uint64_t drawn);
+
+  at::Generator start_;
   at::Generator expected_;
+  bool is_shared_ = false;                          // another thread has drawn
   std::unordered_map<uint64_t, uint64_t> streams_;  // by the number drawn for each
 };
 

@@ -40,7 +40,6 @@ class Session {
 
   /// Returns the attributes in which the model kept tensors.
   std::vector<std::string> record(Goal goal) {
-    const dispatch::GeneratorRewind rewind(dispatch::default_generator());
     dispatch::clear_autocast_cache();
     const auto clear = c10::make_scope_exit(dispatch::clear_autocast_cache);
     try {
@@ -102,10 +101,7 @@ class Session {
     capture_.repeatable = result.repeatable;
     add_outputs(result.outputs, goal);
     record_backward(result.outputs, inputs, goal);
-    keeper.record_replacements(recorder_.memory());
-    for (const auto& [index, tensor] : result.replaced) {
-      record_replacement(subject_.state.at(index), tensor, recorder_.memory());
-    }
+    keeper.record_replacements(result, recorder_.memory());
     return std::move(result.kept);
   }
 

@@ -1,5 +1,8 @@
 #include "headrace/graph/shapes.h"
 
+#include <ATen/ExpandUtils.h>
+
+#include <algorithm>
 #include <iomanip>
 #include <mutex>
 #include <sstream>
@@ -16,10 +19,13 @@ namespace {
 
 constexpr size_t kMostRememberedShapes = 50'000;
 
+bool is_from_aten(const Operator& op) { return op.schema().name().starts_with("aten::"); }
+
+TensorType type_of(const at::Tensor& operand) { return TensorType::of(operand).at_offset(0); }
+
 // Holds `contents` if that is defined, else `filler` throughout.
-at::Tensor stand_in(const at::Tensor& operand, int filler, const at::Tensor& contents = {}) {
+at::Tensor stand_in(const TensorType& type, int filler, const at::Tensor& contents = {}) {
   if (contents.defined()) return dispatch::snapshot(contents);
-  const TensorType type = TensorType::of(operand).at_offset(0);
   at::Tensor tensor = dispatch::allocate(type);
   const int64_t count = type.extent_bytes() / type.item_bytes();
   dispatch::view_of(tensor, TensorType::contiguous({count}, type.dtype, type.device)).fill_(filler);
@@ -53,6 +59,8 @@ Shapes run_on(const Operator& op, const Stack& arguments, Contents make_stand_in
   Shapes shapes;
   if (dispatch::is_random(op, stack)) {
     dispatch::call_seeded(op, stack, 0);
+  } else if (is_from_aten(op)) {  // they declare their draws, and the generator is all threads'
+    op.callBoxed(stack);
   } else {
     const at::Generator generator = dispatch::default_generator();
     const dispatch::GeneratorRewind rewind(generator);
@@ -68,6 +76,45 @@ Shapes run_on(const Operator& op, const Stack& arguments, Contents make_stand_in
   }
   for (const at::Tensor& operand : operands) shapes.operands.push_back(TensorType::of(operand));
   return shapes;
+}
+
+TensorType contiguous_like(const TensorType& type, c10::IntArrayRef sizes) {
+  return TensorType::contiguous(sizes, type.dtype, type.device);
+}
+
+c10::DimVector shrunk(c10::DimVector sizes) {
+  for (int64_t& size : sizes) size = std::min<int64_t>(size, 2);
+  return sizes;
+}
+
+// A pointwise operator treats contiguous operands of any size alike, so small ones spare the time
+// and the memory of a real run.
+std::optional<Shapes> run_on_miniatures(const Operator& op, const Stack& arguments) {
+  if (!is_from_aten(op) || !op.hasTag(at::Tag::pointwise) || op.schema().is_mutable()) return {};
+  std::vector<TensorType> operands;
+  c10::DimVector sizes;
+  for (const at::Tensor& operand : operands_of(arguments)) {
+    const TensorType& type = operands.emplace_back(type_of(operand));
+    if (type != contiguous_like(type, type.sizes)) return {};
+    sizes = at::infer_size_dimvector(sizes, type.sizes);
+  }
+  Shapes shapes = run_on(op, arguments, [](const at::Tensor& operand) {
+    const TensorType type = type_of(operand);
+    return stand_in(contiguous_like(type, shrunk(type.sizes)), 0);
+  });
+  for (Returned& result : shapes.tensors) {
+    if (!result.type || result.alias || result.type != contiguous_like(*result.type, shrunk(sizes)))
+      return {};
+    result.type = contiguous_like(*result.type, sizes);
+  }
+  shapes.operands = std::move(operands);
+  return shapes;
+}
+
+Shapes run_on_zeros(const Operator& op, const Stack& arguments) {
+  if (std::optional<Shapes> shapes = run_on_miniatures(op, arguments)) return std::move(*shapes);
+  return run_on(op, arguments,
+                [](const at::Tensor& operand) { return stand_in(type_of(operand), 0); });
 }
 
 void write_key(std::ostream& out, const c10::IValue& value) {
@@ -114,20 +161,21 @@ Shapes shapes_from_types(const Operator& op, const Stack& arguments, Contents co
   }
   Shapes shapes;
   try {
-    shapes = run_on(op, arguments, [](const at::Tensor& operand) { return stand_in(operand, 0); });
+    shapes = run_on_zeros(op, arguments);
   } catch (const std::exception&) {
     return shapes_from_contents(op, arguments, contents);
   }
   // A library may replace its own operator under the same name.
-  if (!op.schema().name().starts_with("aten::")) return shapes;
+  if (!is_from_aten(op)) return shapes;
   const std::scoped_lock lock(mutex);
   if (remembered.size() >= kMostRememberedShapes) remembered.clear();
   return remembered[std::move(key)] = std::move(shapes);
 }
 
 Shapes shapes_from_contents(const Operator& op, const Stack& arguments, Contents contents) {
-  return run_on(op, arguments,
-                [&](const at::Tensor& operand) { return stand_in(operand, 1, contents(operand)); });
+  return run_on(op, arguments, [&](const at::Tensor& operand) {
+    return stand_in(type_of(operand), 1, contents(operand));
+  });
 }
 
 }  // namespace headrace::graph

@@ -1,6 +1,7 @@
 #include "headrace/graph/side_effects.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace headrace::graph {
 namespace {
@@ -13,7 +14,7 @@ bool same_memory(const at::Tensor& left, const at::Tensor& right) {
 
 }  // namespace
 
-StateKeeper::StateKeeper(const std::vector<NamedTensor>& state) {
+StateKeeper::StateKeeper(const std::vector<NamedTensor>& state) : state_(state) {
   for (const NamedTensor& entry : state) {
     if (!dispatch::is_plain(entry.tensor) || entry.tensor.is_inference()) continue;
     entries_.push_back({.state = &entry,
@@ -30,23 +31,29 @@ StateKeeper::~StateKeeper() {
   }
 }
 
-void StateKeeper::record_replacements(Memory& memory) const {
+void StateKeeper::record_replacements(const Result& result, Memory& memory) const {
+  std::vector<std::pair<at::Tensor, at::Tensor>> copies;
+  const auto add = [&](const std::string& name, const at::Tensor& old, const at::Tensor& next) {
+    if (next.sizes() != old.sizes() || next.dtype() != old.dtype()) {
+      fail<CaptureError>("it changes \"", name, "\" from ", TensorType::of(old), " to ",
+                         TensorType::of(next), ". Do that before the step.");
+    }
+    const at::Tensor data = next.variable_data();
+    // After `previous = current; current = ...`, one copy would overwrite what another reads.
+    copies.emplace_back(old.variable_data(), memory.region_of(data).source ? data.clone() : data);
+  };
   for (const Entry& entry : entries_) {
-    if (same_memory(entry.state->tensor, entry.data)) continue;
-    record_replacement({.name = entry.state->name, .tensor = entry.data}, entry.state->tensor,
-                       memory);
+    if (!same_memory(entry.state->tensor, entry.data)) {
+      add(entry.state->name, entry.data, entry.state->tensor);
+    }
   }
-}
-
-void record_replacement(const NamedTensor& state, const at::Tensor& replacement, Memory& memory) {
-  const at::Tensor& tensor = state.tensor;
-  if (replacement.sizes() != tensor.sizes() || replacement.dtype() != tensor.dtype()) {
-    fail<CaptureError>("it changes \"", state.name, "\" from ", TensorType::of(tensor), " to ",
-                       TensorType::of(replacement), ". Do that before the step.");
+  for (const auto& [index, next] : result.replaced) {
+    add(state_.at(index).name, state_[index].tensor, next);
   }
-  const at::Tensor target = tensor.variable_data();
-  memory.meet(target);
-  target.copy_(replacement.variable_data());
+  for (const auto& [target, contents] : copies) {
+    memory.meet(target);
+    target.copy_(contents);
+  }
 }
 
 void classify_updates(Capture& capture) {

@@ -17,8 +17,9 @@ class StateKeeper {
   StateKeeper& operator=(const StateKeeper&) = delete;
   ~StateKeeper();
 
-  /// Records each `.data = ...` so far as a copy into the tensor's own memory.
-  void record_replacements(Memory& memory) const;
+  /// Records each `.data = ...` so far, and each entry that `result` says was replaced, as a copy
+  /// into the tensor's own memory.
+  void record_replacements(const Result& result, Memory& memory) const;
 
  private:
   struct Entry {
@@ -26,11 +27,9 @@ class StateKeeper {
     at::Tensor data;
     bool was_leaf;
   };
+  const std::vector<NamedTensor>& state_;
   std::vector<Entry> entries_;
 };
-
-/// Records that `state` ends up holding `replacement`.
-void record_replacement(const NamedTensor& state, const at::Tensor& replacement, Memory& memory);
 
 /// Decides which updates are chained, and finds `feedback`.
 void classify_updates(Capture& capture);

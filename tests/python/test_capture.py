@@ -194,7 +194,8 @@ def test_a_new_attribute_at_an_old_ones_address():
 
 
 def test_a_distributions_check_still_runs():
-    model = Around(lambda _m, h, x: torch.distributions.Normal(h, x + 0 * h).mean)
+    # Any use of torch.compile turns the checks off by default.
+    model = Around(lambda _m, h, x: torch.distributions.Normal(h, x + 0 * h, True).mean)
     with pytest.raises(RuntimeError, match="A check of the model's failed"):
         hr.Pipeline(model, F.mse_loss).step(rows(), target=rows())
 
