@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Block, Gpt, Twins, assert_close, assert_same_gradients, rows, tokens
+from support import Around, Block, Gpt, Twins, assert_close, assert_same_gradients, rows, tokens
 from torch import nn
 
 import headrace as hr
@@ -66,6 +66,16 @@ def test_saved_bytes_are_what_autograd_holds():
     assert (
         held == fast.explain(x).saved_bytes < hr.compile(block, "save-all").explain(x).saved_bytes
     )
+
+
+def test_a_pipeline_plans_with_what_its_stages_save():
+    def chain(_model, hidden, _x):
+        return hidden.sin().cos().exp()
+
+    pipe, x = hr.Pipeline(Around(chain), F.mse_loss, ranks=1, microbatches=1), rows()
+    pipe.prepare(x, target=rows())
+    # The input, the target, and what enters and leaves the last layer and the chain.
+    assert pipe.plan.stages[0].saved_bytes == 5 * x.nbytes
 
 
 def test_products_run_again_only_under_a_budget():

@@ -1,10 +1,10 @@
 #include "headrace/pipeline/compiled/planner.h"
 
-#include <algorithm>
 #include <numeric>
-#include <set>
 #include <utility>
 
+#include "headrace/codegen/kernels.h"
+#include "headrace/compile/decompose.h"
 #include "headrace/compile/partition.h"
 #include "headrace/graph/cost.h"
 #include "headrace/graph/timing.h"
@@ -16,26 +16,11 @@ namespace {
 using compile::Section;
 using compile::Sections;
 
-// What a stage's passes from `first` on read that its earlier ones made or received.
-int64_t bytes_kept(const graph::Graph& graph, const Sections& sections, size_t first) {
-  std::set<graph::ValueId> earlier;
-  int64_t bytes = 0;
-  const auto read = [&](graph::ValueId value) {
-    if (earlier.erase(value) > 0) bytes += graph.type(value).extent_bytes();
-  };
-  for (size_t pass = 0; pass < first; ++pass) {
-    for (const compile::Edge& edge : sections[pass].receives)
-      earlier.insert(edge.values.begin(), edge.values.end());
-    for (const graph::NodeId id : sections[pass].nodes) {
-      for (const graph::ValueId value : graph.nodes[id].outputs()) earlier.insert(value);
-    }
-  }
-  for (size_t pass = first; pass < sections.size(); ++pass) {
-    for (const graph::NodeId id : sections[pass].nodes)
-      std::ranges::for_each(graph.nodes[id].inputs(), read);
-    for (const graph::Term& term : sections[pass].terms) read(term.ref.value);
-  }
-  return bytes;
+// The stages as `Variant` will compile them, for the bytes that they hold.
+std::vector<Sections> as_compiled(graph::Capture capture, const graph::Cut& cut) {
+  const bool fuses = codegen::can_build_kernels();
+  if (fuses) compile::decompose(capture.graph);
+  return compile::partition(capture, cut, {.fuses = fuses, .writes_again = false});
 }
 
 std::vector<std::string> parameters_of(const graph::Capture& capture, const Sections& sections) {
@@ -55,14 +40,16 @@ class Surveyor {
 
   Outline outline(const graph::Cut& cut, bool with_messages = true) {
     Outline outline{.costs = {.latency = graph::kMessageLatency}};
+    const std::vector<Sections> compiled = as_compiled(capture_, cut);
+    // The times leave out what is computed again, since that stays inside kernels.
     for (const Sections& sections : compile::partition(capture_, cut)) {
       // A capture for evaluation has no backward pass, but the plan must suit training too.
       const auto time = [&](size_t pass) {
         return time_of(sections[capture_.gradients.empty() ? 0 : pass], with_messages);
       };
-      const int64_t saved = bytes_kept(capture_.graph, sections, compile::kInputGradient);
-      const auto kept =
-          static_cast<double>(bytes_kept(capture_.graph, sections, compile::kWeightGradient));
+      const Sections& held = compiled[outline.stages.size()];
+      const int64_t saved = held[compile::kForward].held_bytes;
+      const auto kept = static_cast<double>(held[compile::kInputGradient].held_bytes);
       const auto memory = static_cast<double>(saved);
       outline.costs.stages.push_back({.forward = time(compile::kForward),
                                       .input_gradient = time(compile::kInputGradient),
