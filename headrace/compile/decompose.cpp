@@ -3,22 +3,15 @@
 #include <array>
 #include <utility>
 
+#include "headrace/compile/batch_norm.h"
 #include "headrace/compile/formulas.h"
+#include "headrace/compile/replacement.h"
 
 namespace headrace::compile {
 namespace {
 
 using graph::Argument;
 using graph::Node;
-
-Node replacing(const Node& old, const graph::Operator& op, std::vector<Argument> arguments,
-               graph::ValueId result) {
-  return {.op = op,
-          .arguments = std::move(arguments),
-          .results = {result},
-          .backward = old.backward,
-          .position = old.position};
-}
 
 // The bias joins the activation or residual that follows. Half precision would round twice.
 bool split_bias(graph::Graph& graph, const Node& node) {
@@ -29,12 +22,11 @@ bool split_bias(graph::Graph& graph, const Node& node) {
       !is_one(3) || !is_one(4)) {
     return false;
   }
-  const graph::ValueId product = graph.add_value(type);
-  graph.add_node(replacing(node, graph::find_operator("aten::mm"),
-                           {node.arguments[1], node.arguments[2]}, product));
-  graph.add_node(replacing(node, graph::find_operator("aten::add", "Tensor"),
-                           {Argument::of(graph.ref(product)), node.arguments[0], {.constant = 1}},
-                           node.results[0]));
+  Replacement nodes(graph, node);
+  const graph::Ref product =
+      nodes.call(graph.add_value(type), "aten::mm", "", {node.arguments[1], node.arguments[2]});
+  nodes.call(node.results[0], "aten::add", "Tensor",
+             {Argument::of(product), node.arguments[0], {.constant = 1}});
   return true;
 }
 
@@ -60,36 +52,49 @@ bool split_group_norm_gradients(graph::Graph& graph, const Node& node) {
 // Only the draw is left to ATen. On the CPU its own dropout makes the same one.
 bool split_dropout(graph::Graph& graph, const Node& node) {
   if (node.name() != "aten::native_dropout" || node.outputs().size() != 2) return false;
-  const graph::ValueId mask = node.results[1];
   const graph::TensorType type = graph.type(node.results[0]);
   const double kept = 1 - node.arguments[1].constant.toDouble();
   if (!type.device.is_cpu() || !c10::isFloatingType(type.dtype) || kept == 0 ||
       !node.arguments[2].constant.toOptional<bool>().value_or(true)) {
     return false;
   }
-  const Argument target{
-      .constant = graph::placeholder(), .refs = {{.type = graph.type(mask)}}, .updates = {mask}};
-  Node draw = replacing(node, graph::find_operator("aten::bernoulli_", "float"),
-                        {target, {.constant = kept}, {}}, graph::kBlank);
-  draw.random = node.random;
-  graph.add_node(std::move(draw));
-  const graph::ValueId masked = graph.add_value(type);
-  graph.add_node(replacing(node, graph::find_operator("aten::mul", "Tensor"),
-                           {node.arguments[0], Argument::of(graph.ref(mask))}, masked));
-  graph.add_node(replacing(node, graph::find_operator("aten::mul", "Scalar"),
-                           {Argument::of(graph.ref(masked)), {.constant = 1 / kept}},
-                           node.results[0]));
+  Replacement nodes(graph, node);
+  const graph::Ref mask =
+      nodes.overwrite(node.results[1], "aten::bernoulli_", "float", {{.constant = kept}, {}});
+  const graph::Ref masked = nodes.call(graph.add_value(type), "aten::mul", "Tensor",
+                                       {node.arguments[0], Argument::of(mask)});
+  nodes.call(node.results[0], "aten::mul", "Scalar",
+             {Argument::of(masked), {.constant = 1 / kept}});
+  return true;
+}
+
+// On the CPU, `dropout` draws its mask in the input's dtype. Booleans come out the same, and are
+// what the backward pass then keeps.
+bool split_mask(graph::Graph& graph, const Node& node) {
+  if (node.name() != "aten::bernoulli_" || node.op.schema().overload_name() != "float")
+    return false;
+  const graph::ValueId result = node.outputs().at(0);
+  graph::TensorType type = graph.type(result);
+  if (!type.device.is_cpu() || !c10::isFloatingType(type.dtype) || !type.is_dense() ||
+      node.operand(0)->type != type) {
+    return false;
+  }
+  type.dtype = c10::kBool;
+  Replacement nodes(graph, node);
+  nodes.copy(result, nodes.overwrite(graph.add_value(type), "aten::bernoulli_", "float",
+                                     {node.arguments[1], node.arguments[2]}));
   return true;
 }
 
 }  // namespace
 
 void decompose(graph::Graph& graph) {
+  ChannelMoments moments;
   graph.rebuild([&](Node node) {
-    for (const auto split : {split_bias, split_group_norm_gradients, split_dropout}) {
+    for (const auto split : {split_bias, split_group_norm_gradients, split_dropout, split_mask}) {
       if (split(graph, node)) return;
     }
-    graph.add_node(std::move(node));
+    if (!split_batch_norm(graph, node, moments)) graph.add_node(std::move(node));
   });
 }
 

@@ -23,7 +23,7 @@ constexpr int64_t kShortLine = 4;
 constexpr int64_t kFewPoints = 4096;
 // One thread takes a whole row, where ATen would share out a few long ones.
 constexpr int64_t kFewRows = 4;
-constexpr int64_t kLongRow = 1 << 18;
+constexpr int64_t kLongRow = 1U << 18U;
 
 bool has_costly(std::span<const codegen::Instruction> body) {
   return std::ranges::any_of(body, codegen::is_costly, &codegen::Instruction::opcode);

@@ -109,9 +109,12 @@ Operands::Operands(const graph::Node& node, std::vector<graph::Ref> results)
 }
 
 Expression Operands::operator[](size_t index) {
-  if (node_.operand(index) == nullptr) return raw(index);
-  const Expression value = raw(index);
-  return codegen::is_floating(value.type()) ? value.to(type_) : converted(value, common_);
+  return node_.operand(index) == nullptr ? raw(index) : converted(raw(index), common_);
+}
+
+Expression Operands::factor(size_t index) {
+  const graph::Ref* ref = node_.operand(index);
+  return ref != nullptr && ref->type.dim() == 0 ? raw(index).to(type_) : (*this)[index];
 }
 
 Expression Operands::raw(size_t index) {

@@ -30,6 +30,8 @@ class Operands {
   /// A tensor, broadcast, or a number. In the type that the operator computes in: that of eager's
   /// promotion, widened.
   Expression operator[](size_t index);
+  /// The same, but with no dimensions it is not rounded to half precision, as in eager's `mul`.
+  Expression factor(size_t index);
   /// In its own dtype.
   Expression raw(size_t index);
   Expression mask(size_t index) { return raw(index).to(codegen::Type::boolean); }

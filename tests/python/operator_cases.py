@@ -15,6 +15,7 @@ class Case:
     exact: bool = False  # its values have eager's bits
     rows: bool = False  # it is fused only if `a` is contiguous
     positive: bool = False  # its gradient is compared on positive inputs
+    shape: tuple = ()  # of `b`, if only one gives each of its elements a gradient
     aten: tuple = ()  # the operators of its forward pass that no kernel takes
 
 
@@ -48,6 +49,11 @@ def channels(a, b):
 
 def features(a, b):
     return full(a, b)[0, 0].contiguous()
+
+
+def frozen_batch_norm(a, b):
+    running = (channels(a, b).detach().abs() + 0.5).contiguous()
+    return F.batch_norm(a, running - 1, running, channels(a, b) * 2, full(a, b)[1, :, 1] + 1)
 
 
 def rotate(a, b):
@@ -136,14 +142,15 @@ REDUCTIONS = {
     "amax, amin": rows(lambda a, _b: a.amax(-1, keepdim=True) - a * a.amin(-1, keepdim=True)),
     "var": rows(lambda a, _b: a.var(-1)),
     "logsumexp": rows(lambda a, _b: a.logsumexp(-1)),
-    "softmax": rows(lambda a, b: (a * 0.5 + b).softmax(-1)),
+    "softmax": rows(lambda a, b: (a * 0.5).softmax(-1) * b),
+    "attention's softmax": rows(lambda a, _b: torch.ops.aten._safe_softmax(a * 2, -1)),
     "log_softmax": rows(lambda a, _b: a.log_softmax(-1)),
     **{f"cross_entropy, {each}": classes(each) for each in ("mean", "sum", "none")},
     "mse_loss": Case(lambda a, b: F.mse_loss(a * 2, full(a, b)), aten=("mse_loss",)),
 }
 
 NORMALIZATION = {
-    "layer_norm": rows(lambda a, b: F.layer_norm(a + 1, (19,), features(a, b), features(a, -b))),
+    "layer_norm": rows(lambda a, b: F.layer_norm(a + 1, (19,), b[0], b[1]), shape=(2, 19)),
     "plain layer_norm": rows(lambda a, _b: F.layer_norm(a, (6, 19))),
     "rms_norm": rows(lambda a, b: F.rms_norm(a, (19,), features(a, b), 1e-5)),
     "group_norm": rows(
@@ -151,6 +158,11 @@ NORMALIZATION = {
     ),
     "batch_norm": rows(
         lambda a, b: F.batch_norm(a, None, None, channels(a, b) * 2, channels(a, b) + 1, True)
+    ),
+    "batch_norm in evaluation": rows(frozen_batch_norm),
+    "batch_norm of columns": rows(
+        lambda a, b: F.batch_norm(a.flatten(0, 1), None, None, features(a, b), training=True),
+        aten=("mean",),
     ),
 }
 

@@ -17,7 +17,7 @@ def test_values_and_gradients_on_a_side_stream(dtype, monkeypatch):
 
     monkeypatch.setenv("HEADRACE_CUDA_KERNELS", "1")
     with torch.cuda.stream(torch.cuda.Stream()):
-        inputs = [[operand((4, 6, 19)), operand((19,))] for _ in CASES]
+        inputs = [[operand((4, 6, 19)), operand(case.shape or (19,))] for case in CASES.values()]
         function = together([case.function for case in CASES.values()], inputs)
         compiled = hr.compile(function)
         report = compiled.explain(*(each for own in inputs for each in own))

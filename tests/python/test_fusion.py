@@ -1,5 +1,6 @@
 """What fusion promises beyond single operators: kernel counts, rounding, sums and odd layouts."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from kernel_support import assert_alike, steps_of, together, values_and_gradients
+from torch import nn
 
 import headrace as hr
 
@@ -57,7 +59,10 @@ def test_one_kernel_forward_and_one_backward(function, shapes):
 def test_aten_runs_where_a_kernel_would_lose():
     (x,) = leaves((16, 24))
     assert steps(lambda x: x.softmax(0), x) == ["_softmax", "_softmax_backward_data"]
-    assert steps(lambda x: F.batch_norm(x, None, None, training=True), x)[0] == "native_batch_norm"
+    assert steps(lambda x: F.batch_norm(x.view(-1, 4), None, None, training=True), x) == [
+        "native_batch_norm",
+        "native_batch_norm_backward",
+    ]
     assert steps(lambda x: x.t().contiguous(), x.detach()) == ["clone"]
     assert steps(lambda x: x.sum(0), x.detach()) == ["sum"]
 
@@ -91,12 +96,48 @@ def test_a_float64_with_no_dimensions_does_not_promote():
     check(lambda a, b, s: [a * s + s, b * s + s, a * 0 + s == s], *inputs)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_float32_with_no_dimensions_is_rounded_where_eager_rounds_it(dtype):
+    def function(x, s):
+        return [s * x, x * s, x / s, s / x, x + s, x.maximum(s)]
+
+    check(function, torch.randn(ROWS, dtype=dtype), torch.tensor(1 / 3), tolerance=0)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_batch_norm_fuses_with_its_statistics_and_activation(layout, training):
+    norm = nn.BatchNorm2d(9)
+    norm(torch.randn(4, 9, 5, 6) * 2 + 1)
+    model = nn.Sequential(norm, nn.ReLU(), nn.Conv2d(9, 2, 1)).train(training)
+    reference, fast = copy.deepcopy(model), hr.compile(model)
+    x = (torch.randn(4, 9, 5, 6) + 3).contiguous(memory_format=layout).requires_grad_()
+    runs = []
+    for each in (fast, reference):
+        y = each(x)
+        gradients = torch.autograd.grad(y.sin().sum(), [x, *each.parameters()])
+        runs.append([y, *gradients, *each.buffers()])
+    assert_alike(*runs, "batch norm")
+    assert not any("batch_norm" in step for step in steps(model, x))
+
+
+def test_dropout_keeps_a_mask_of_booleans():
+    (x,) = leaves(ROWS)
+    fast = hr.compile(lambda x: F.dropout(x * 2, 0.25))
+    y = fast(x)
+    assert fast.explain(x).saved_bytes == x.numel()
+    assert 0.7 < y.ne(0).float().mean() < 0.8
+    torch.testing.assert_close(y, x * 2 * y.ne(0) / 0.75)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], 2 * y.ne(0) / 0.75)
+
+
 def test_autocast_feeds_batch_norm():
     def function(x, w, scale, shift):
         with torch.autocast("cpu", torch.bfloat16):
             return F.batch_norm(x @ w, None, None, scale, shift, training=True).relu()
 
     check(function, *leaves((4, 6, 16), (16, 24), (6,), (6,)), tolerance=3e-2)
+    check(function, *leaves((20, 16), (16, 24), (24,), (24,)), tolerance=3e-2)
 
 
 def test_integers_wrap_and_large_ones_arrive_exactly():
@@ -173,6 +214,7 @@ def test_column_sums_wider_than_a_tile():
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*captured again")
 def test_batch_sizes_and_identical_layers_share_kernels(monkeypatch, capfd):
     def layers(x, *weights):
         for w in weights:
@@ -181,11 +223,11 @@ def test_batch_sizes_and_identical_layers_share_kernels(monkeypatch, capfd):
 
     monkeypatch.setenv("HEADRACE_DUMP", "kernels")
     ours, built = hr.compile(layers), []
-    for batch, depth in [(2, 3), (2, 7), (8, 3), (33, 3)]:
+    for batch, depth in [(2, 3), (2, 7), *((batch, 1) for batch in range(3, 42))]:
         ours(*leaves((batch, 9), *[(9, 9)] * depth)).sum().backward()
         built.append(capfd.readouterr().err.count("EXPORT"))
     assert built[0] > 0
-    assert built[1:] == [0] * 3
+    assert built[1:] == [0] * 40
 
 
 def test_a_deep_graph_of_diamonds():

@@ -13,6 +13,8 @@ import headrace as hr
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 WHOLE = [torch.int64, torch.int32, torch.uint8, torch.bool]
 SHAPE = (4, 6, 19)
+# Those with nothing to fuse with, other powers, and the negative padding that undoes a padding.
+ATEN_IN_BACKWARD = {"sum", "slice_backward", "select_backward", "pow", "constant_pad_nd"}
 
 
 def numbers(shape, dtype):
@@ -30,7 +32,7 @@ def operands(case, dtype, turn):
     a = numbers(SHAPE, dtype)
     if turn % 3 == 2 and not case.rows:
         a = a.permute(2, 0, 1).contiguous().permute(1, 2, 0)
-    return [a, numbers([SHAPE, (19,), (6, 1), (), SHAPE][turn % 5], dtype)]
+    return [a, numbers(case.shape or [SHAPE, (19,), (6, 1), (), SHAPE][turn % 5], dtype)]
 
 
 def with_awkward_values(a, b):
@@ -77,8 +79,12 @@ def test_values_and_gradients(name, dtype):
 
 
 def test_the_cases_run_in_kernels():
-    inputs = [operands(case, torch.float32, 0) for case in CASES.values()]
+    inputs = [
+        [each.requires_grad_() for each in operands(case, torch.float32, 0)]
+        for case in CASES.values()
+    ]
     function = together([case.function for case in CASES.values()], inputs)
     report = hr.compile(function).explain(*itertools.chain(*inputs))
     expected = {name for case in CASES.values() for name in case.aten}
     assert set(steps_of(report.forward)) == {"kernel", *expected}
+    assert set(steps_of(report.backward)) <= {"kernel", *ATEN_IN_BACKWARD}

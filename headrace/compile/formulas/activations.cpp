@@ -49,8 +49,15 @@ Computed hardtanh_backward(Operands& x) {
   return (x[2] < x[1]).apply(Opcode::logical_and, x[1] < x[3]).select(x[0], x.constant(0));
 }
 
+// ATen's sixth is a float in double precision too.
 Computed hardsigmoid_backward(Operands& x) {
-  return (x[1].apply(Opcode::abs) < x.constant(3)).select(1.0 / 6 * x[0], x.constant(0));
+  return (x[1].apply(Opcode::abs) < x.constant(3)).select(1.0F / 6 * x[0], x.constant(0));
+}
+
+Computed hardswish_backward(Operands& x) {
+  const Expression v = x[1];
+  const Expression inside = (v < v.number(3)).select(x[0] * (0.5 + v / v.number(3)), x[0]);
+  return (v <= v.number(-3)).select(x.constant(0), inside);
 }
 
 // Its arguments are alpha, the scale of the output and that of the input.
@@ -105,6 +112,7 @@ Rules activation_rules() {
       {"hardsigmoid", [](X x) -> Computed { return hard_gate(x[0]) / x.constant(6); }},
       {"hardsigmoid_backward", hardsigmoid_backward},
       {"hardswish", [](X x) -> Computed { return x[0] * hard_gate(x[0]) / x.constant(6); }},
+      {"hardswish_backward", hardswish_backward},
       {"elu", elu},
       {"elu_backward", elu_backward},
       {"softplus", softplus},

@@ -17,6 +17,12 @@ Computed binary(Operands& x) {
   return left.apply(Code, x[1]);
 }
 
+template <Opcode Code>
+Computed scaling(Operands& x) {
+  const Expression left = x[0];
+  return left.apply(Code, x.factor(1));
+}
+
 // The third argument scales the second.
 template <Opcode Code, size_t Left = 0>
 Computed scaled(Operands& x) {
@@ -44,10 +50,12 @@ Computed power(Operands& x) {
   if (exponent == 1) return base;
   if (exponent == 2) return base * base;
   if (exponent == 3) return base * base * base;
-  if (exponent == 0.5) return base.apply(Opcode::sqrt);
-  if (exponent == -0.5) return 1 / base.apply(Opcode::sqrt);
   if (exponent == -1) return 1 / base;
   if (exponent == -2) return 1 / (base * base);
+  // In float16 ATen takes no square root, and so differs from one at -0 and -inf.
+  if (x.result_type().dtype == c10::kHalf) return std::nullopt;
+  if (exponent == 0.5) return base.apply(Opcode::sqrt);
+  if (exponent == -0.5) return 1 / base.apply(Opcode::sqrt);
   return std::nullopt;
 }
 
@@ -95,8 +103,8 @@ Rules arithmetic_rules() {
       {"add", scaled<Opcode::add>},
       {"sub", scaled<Opcode::sub>},
       {"rsub", scaled<Opcode::sub, 1>},
-      {"mul", binary<Opcode::mul>},
-      {"div", [](X x) { return x.has(2) ? std::nullopt : binary<Opcode::div>(x); }},
+      {"mul", scaling<Opcode::mul>},
+      {"div", [](X x) { return x.has(2) ? std::nullopt : scaling<Opcode::div>(x); }},
       {"addcmul", [](X x) -> Computed { return x[0] + x[3] * x[1] * x[2]; }},
       {"addcdiv", [](X x) -> Computed { return x[0] + x[3] * x[1] / x[2]; }},
       {"maximum", binary<Opcode::maximum>},

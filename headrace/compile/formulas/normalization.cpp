@@ -20,12 +20,22 @@ struct Affine {
   }
 };
 
+// Of each row of the first argument.
+struct Moments {
+  Expression mean;
+  Expression centred;
+  Expression variance;
+
+  explicit Moments(Operands& x)
+      : mean(x.over(0, x.all()).row_mean()),
+        centred(x.over(0, x.all()) - mean),
+        variance((centred * centred).row_mean()) {}
+};
+
 // Also gives the rows' means and reciprocal deviations, as the second and third results.
 Expression standardize(Operands& x, Expression epsilon) {
-  const Expression v = x.over(0, x.all());
-  const Expression mean = v.row_mean();
-  const Expression centred = v - mean;
-  const Expression scale = 1 / ((centred * centred).row_mean() + epsilon).apply(Opcode::sqrt);
+  const auto [mean, centred, variance] = Moments(x);
+  const Expression scale = 1 / (variance + epsilon).apply(Opcode::sqrt);
   x.give(1, mean, x.kept());
   x.give(2, scale, x.kept());
   return centred * scale;
@@ -106,6 +116,15 @@ Computed batch_norm(Operands& x) {
   return Affine{1, x.kept()}.apply(x, standardize(x, x[7]));
 }
 
+// What capture put in that update's place. It shares its sums with the norm.
+Computed batch_statistics(Operands& x) {
+  if (x.has(1) || x.has(2)) return std::nullopt;
+  x.span(x.type(0), ~only(1));
+  const Moments moments(x);
+  x.give(1, moments.variance, x.kept());
+  return moments.mean;
+}
+
 Computed batch_norm_backward(Operands& x) {
   if (!x.option(7).toBool()) return std::nullopt;
   x.span(x.type(1), ~only(1));
@@ -118,9 +137,13 @@ Computed batch_norm_backward(Operands& x) {
 
 Rules normalization_rules() {
   return {
-      {"native_layer_norm", layer_norm}, {"native_layer_norm_backward", layer_norm_backward},
-      {"native_group_norm", group_norm}, {"native_group_norm_backward", group_norm_backward},
-      {"native_batch_norm", batch_norm}, {"native_batch_norm_backward", batch_norm_backward},
+      {"native_layer_norm", layer_norm},
+      {"native_layer_norm_backward", layer_norm_backward},
+      {"native_group_norm", group_norm},
+      {"native_group_norm_backward", group_norm_backward},
+      {"native_batch_norm", batch_norm},
+      {"native_batch_norm_backward", batch_norm_backward},
+      {"batch_norm_update_stats", batch_statistics},
   };
 }
 

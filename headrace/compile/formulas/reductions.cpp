@@ -73,10 +73,18 @@ Expression along(Operands& x, size_t dim) {
   return x[0];
 }
 
-Computed softmax(Operands& x) {
+Expression softmax(Operands& x) {
   const Expression v = along(x, 1);
   const Expression e = (v - v.row_max()).apply(Opcode::exp);
   return e * (1 / e.row_sum());
+}
+
+// Attention's, which gives zeros for a row that is wholly masked.
+Computed safe_softmax(Operands& x) {
+  const Expression most = along(x, 1).row_max();
+  const Expression infinity = x.constant(std::numeric_limits<double>::infinity());
+  if (!x.keeps_precision()) x.refuse();
+  return most.apply(Opcode::equal, -infinity).select(x.constant(0), softmax(x));
 }
 
 Computed log_softmax(Operands& x) {
@@ -105,7 +113,8 @@ Rules reduction_rules() {
       {"amin", extreme<true>},
       {"var", variance},
       {"logsumexp", logsumexp},
-      {"_softmax", softmax},
+      {"_softmax", [](Operands& x) -> Computed { return softmax(x); }},
+      {"_safe_softmax", safe_softmax},
       {"_log_softmax", log_softmax},
       {"_softmax_backward_data", softmax_backward},
       {"_log_softmax_backward_data", log_softmax_backward},
