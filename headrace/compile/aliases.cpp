@@ -22,14 +22,17 @@ const void* identity_of(const at::Tensor& tensor) { return tensor.unsafeGetTenso
 class Bases {
  public:
   Bases(const Tensors& arguments, const std::vector<graph::NamedTensor>& state,
-        const Tensors& returned) {
+        const graph::Result& result) {
     for (size_t i = 0; i < arguments.size(); ++i) {
       known_[identity_of(arguments[i])] = {.base = Aliases::Base::argument, .index = i};
     }
     for (size_t i = 0; i < state.size(); ++i) {
       known_[identity_of(state[i].tensor)] = {.base = Aliases::Base::state, .index = i};
     }
-    for (const at::Tensor& tensor : returned) {
+    // Its memory will hold the replacement.
+    for (const auto& [index, next] : result.replaced)
+      known_.erase(identity_of(state[index].tensor));
+    for (const at::Tensor& tensor : result.outputs) {
       families_[identity_of(tensor.is_view() ? at::Tensor(tensor._base()) : tensor)].insert(
           identity_of(tensor));
     }
@@ -84,7 +87,7 @@ graph::Result run_without_aliases(const graph::Subject& subject, const Tensors& 
   }
   graph::Result result = run_in_same_modes(subject, given);
   auto aliases = std::make_shared<Aliases>(Aliases{.structure = std::move(result.structure)});
-  Bases bases(given, subject.state, result.outputs);
+  Bases bases(given, subject.state, result);
   for (const at::Tensor& tensor : result.outputs) aliases->returned.push_back(bases.find(tensor));
   for (size_t i = 0; i < given.size(); ++i) {
     const auto& [type, storage, history] = before[i];

@@ -37,16 +37,20 @@ CompileOptions checked(CompileOptions options) {
   return options;
 }
 
+void refuse_tangents(std::string_view kind, const std::vector<graph::NamedTensor>& tensors) {
+  for (const auto& [name, tensor] : tensors) {
+    if (!tensor._fw_grad(/*level=*/0).defined()) continue;
+    fail<ArgumentError>(kCaller, ": ", kind, " \"", name, "\" has a tangent, but a compiled ",
+                        "function has no forward-mode derivative. Call the original function.");
+  }
+}
+
 graph::Tensors tensors_of(const FunctionCall& call) {
+  refuse_tangents("argument", call.inputs);
+  refuse_tangents("weight", call.subject.state);
   graph::Tensors tensors;
   tensors.reserve(call.inputs.size());
-  for (const auto& [name, tensor] : call.inputs) {
-    if (tensor._fw_grad(/*level=*/0).defined()) {
-      fail<ArgumentError>(kCaller, ": argument \"", name, "\" has a tangent, but a compiled ",
-                          "function has no forward-mode derivative. Call the original function.");
-    }
-    tensors.push_back(tensor);
-  }
+  for (const graph::NamedTensor& input : call.inputs) tensors.push_back(input.tensor);
   return tensors;
 }
 
@@ -58,6 +62,20 @@ graph::Capture capture_function(const FunctionCall& call, uint64_t seed) {
   const dispatch::NoSavedTensorHooks no_hooks;  // they are for the tensors that a real call saves
   const std::scoped_lock lock(generator_in_use);
   return graph::capture(subject, call.inputs, graph::Goal::outputs, seed);
+}
+
+void check_writes(const graph::Capture& capture, const FunctionCall& call,
+                  const graph::Tensors& arguments) {
+  if (capture.updates.empty()) return;
+  std::vector<graph::NamedTensor> others = call.subject.state;
+  for (const graph::Source& source : capture.sources) {
+    if (source.constant.defined()) others.push_back({source.name, source.constant});
+  }
+  for (const graph::Update& update : capture.updates) {
+    const graph::Source& source = capture.sources[update.source];
+    check_unshared(kCaller, source, graph::tensor_of(source, others, arguments), call.inputs,
+                   others);
+  }
 }
 
 uint64_t draw_seed() {
@@ -130,16 +148,12 @@ graph::Result Function::call(const FunctionCall& call) {
   const graph::Tensors arguments = tensors_of(call);
   auto [variant, seed] = state_->choose(call, arguments);
   const graph::Capture& capture = variant->capture();
-  const std::vector<graph::NamedTensor>& state = call.subject.state;
-  for (const graph::Update& update : capture.updates) {
-    const graph::Source& source = capture.sources[update.source];
-    check_unshared(kCaller, source, graph::tensor_of(source, state, arguments), call.inputs, state);
-  }
+  check_writes(capture, call, arguments);
   if (variant->is_random()) {
     const uint64_t drawn = draw_seed();  // the same, unless another thread has taken that one
     if (capture.guards.empty()) seed = drawn;
   }
-  return {.outputs = variant->call(arguments, state, seed, state_->pool),
+  return {.outputs = variant->call(arguments, call.subject.state, seed, state_->pool),
           .structure = variant->aliases().structure};
 }
 

@@ -90,11 +90,18 @@ void FunctionVariant::check_updates() const {
   }
 }
 
+// A constant that only the graph holds, or the old contents of a buffer that was replaced.
+bool FunctionVariant::must_copy(const graph::Source& source) const {
+  return (source.constant.defined() && dispatch::is_sole_owner(source.constant)) ||
+         std::ranges::any_of(capture_.updates, [&](const graph::Update& update) {
+           return &capture_.sources[update.source] == &source;
+         });
+}
+
 void FunctionVariant::find_homes() {
   for (const graph::Output& output : capture_.outputs) {
     const graph::Source* source = source_behind(output.ref.value);
-    is_literal_.push_back(source != nullptr && source->constant.defined() &&
-                          dispatch::is_sole_owner(source->constant));
+    is_copied_.push_back(source != nullptr && must_copy(*source));
     std::optional<size_t>& home = homes_.emplace_back();
     if (std::ranges::count(aliases().written, std::optional(homes_.size() - 1)) > 0) continue;
     for (const graph::Update& update : capture_.updates) {
@@ -130,7 +137,7 @@ Tensors FunctionVariant::make_outputs(Binding& binding) const {
     const std::optional<size_t>& home = homes_[i];
     at::Tensor buffer =
         home ? binding.origins()[*home] : binding.evaluate(capture_.graph.ref(ref.value));
-    if (is_literal_[i]) buffer = dispatch::snapshot(buffer);
+    if (is_copied_[i]) buffer = dispatch::snapshot(buffer);
     dispatch::share_version(outputs.emplace_back(dispatch::view_of(buffer, ref.type)), buffer);
   }
   return outputs;

@@ -40,6 +40,7 @@ class FunctionVariant final : public Variant, public std::enable_shared_from_thi
   [[nodiscard]] bool is_cotangent(ValueId value) const;
   [[nodiscard]] bool is_written_by_autograd(const graph::Update& update) const;
   void check_updates() const;
+  [[nodiscard]] bool must_copy(const graph::Source& source) const;
   void find_homes();
 
   [[nodiscard]] graph::Tensors make_outputs(Binding& binding) const;
@@ -55,7 +56,7 @@ class FunctionVariant final : public Variant, public std::enable_shared_from_thi
   std::vector<ValueId> saved_;     // in ascending order
   /// By output, the source whose memory it must share because it views what is written there.
   std::vector<std::optional<size_t>> homes_;
-  std::vector<bool> is_literal_;  // by output: it views a constant that only the graph holds
+  std::vector<bool> is_copied_;  // by output: it views a source that the caller must not be given
   mutable std::mutex mutex_;
   mutable std::map<std::vector<bool>, std::unique_ptr<const Narrowed>> narrowed_;
 };

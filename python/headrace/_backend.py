@@ -25,7 +25,8 @@ class _Graph(CompiledFunction):
         if not self._is_refused:
             try:
                 return super().__call__(*args, **kwargs)
-            except (_C.CaptureError, _C.ArgumentError) as refusal:
+            # Higher-order operators, such as `torch.cond`, are not implemented under a capture.
+            except (_C.CaptureError, _C.ArgumentError, NotImplementedError) as refusal:
                 self._is_refused = True
                 message = f'torch.compile(backend="headrace"): a graph will run eagerly.\n{refusal}'
                 warnings.warn(message, stacklevel=2)

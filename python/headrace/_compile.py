@@ -10,11 +10,48 @@ from typing import Any, overload
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from headrace import _C
 from headrace._call import Invocation, describe
 from headrace._state import FunctionState
 from headrace._tree import with_tensors
+
+
+class _RefuseGradients(TorchFunctionMode):
+    """A graph would go on using the `.grad` that it met in the capture."""
+
+    _USES = frozenset(
+        {Tensor.backward, torch.autograd.backward}
+        | {getattr(vars(torch._C.TensorBase)["grad"], name) for name in ("__get__", "__set__")}
+    )
+
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if func in self._USES:
+            raise _C.CaptureError(
+                "compile: the function calls backward() or uses .grad, which a graph cannot "
+                "follow. Do that outside it, or use torch.autograd.grad."
+            )
+        return func(*args, **(kwargs or {}))
+
+
+def _is_watched() -> bool:
+    """Whether something must see each operator: a capture, a tracer or a transform."""
+    return bool(
+        torch.compiler.is_dynamo_compiling()
+        or _C.is_capturing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+        or torch.compiler.is_exporting()
+        or torch.is_anomaly_enabled()
+    )
 
 
 class FunctionCall(Invocation):
@@ -31,27 +68,44 @@ class FunctionCall(Invocation):
         self._function = function
         self._watched = list(watched)
         self._arguments = args, kwargs
-        self.inputs: list[tuple[str, Tensor]] = []
+        self.inputs: list[tuple[str, Tensor]] = []  # each tensor once
+        self._known: dict[int, int] = {}
+        self._places: list[int] = []  # in `inputs`, of each tensor in the arguments
         facts: list[Any] = [len(args), *kwargs]
         positions = itertools.chain(names, (f"args[{i}]" for i in itertools.count()))
         for name, argument in (*zip(positions, args, strict=False), *kwargs.items()):
             if isinstance(argument, Tensor):  # as most are, and `describe` takes longer
-                self.inputs.append((name, argument))
+                self._add(name, argument)
                 facts.append(None)
                 continue
             described, parts = describe("compile", name, argument)
             facts.append(described)
-            for pair in parts:
-                (self.inputs if isinstance(pair[1], Tensor) else self._watched).append(pair)
-        self.arguments = repr(facts)
+            for path, part in parts:
+                if isinstance(part, Tensor):
+                    self._add(path, part)
+                else:
+                    self._watched.append((path, part))
+        self.arguments = repr((facts, self._places))
         super().__init__("compile", {})
+
+    def _add(self, name: str, tensor: Tensor) -> None:
+        kind = type(tensor)
+        if kind is not Tensor and kind.__torch_function__ is not nn.Parameter.__torch_function__:
+            raise _C.CaptureError(
+                f'compile: argument "{name}" is a {kind.__name__}, a subclass that handles '
+                "operators itself. Pass as_subclass(torch.Tensor), or call the original function."
+            )
+        self._places.append(self._known.setdefault(id(tensor), len(self.inputs)))
+        if self._places[-1] == len(self.inputs):
+            self.inputs.append((name, tensor))
 
     def _read(self) -> FunctionState:
         return FunctionState(*self._watched)
 
     def _invoke(self, tensors: list[Tensor]) -> Any:
-        args, kwargs = with_tensors(self._arguments, tensors)
-        return self._function(*args, **kwargs)
+        args, kwargs = with_tensors(self._arguments, (tensors[i] for i in self._places))
+        with _RefuseGradients():
+            return self._function(*args, **kwargs)
 
 
 class CompiledFunction:
@@ -64,13 +118,13 @@ class CompiledFunction:
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._options = partition, memory_budget
-        self._core = make_core(partition, memory_budget)
+        self._core = _make_core(partition, memory_budget)
         self._watched = [("", function)]
         self._names = _positional_names(function)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or _C.is_capturing():
-            return self.__wrapped__(*args, **kwargs)  # it becomes part of that graph
+        if _is_watched():
+            return self.__wrapped__(*args, **kwargs)
         tensors, structure = self._core.call(self._call(args, kwargs))
         return tensors[0] if isinstance(structure, Tensor) else with_tensors(structure, tensors)
 
@@ -137,8 +191,8 @@ def _delegate(name: str) -> Callable[..., Any]:
     return method
 
 
-# The methods that a module's class may have its own version of.
-for _name in ("train", "_apply", "state_dict", "_load_from_state_dict", "extra_repr"):
+# The methods that depend on a module's class.
+for _name in ("train", "apply", "_apply", "state_dict", "_load_from_state_dict", "extra_repr"):
     setattr(CompiledModule, _name, _delegate(_name))
 
 
@@ -166,7 +220,7 @@ def compile(
     return CompiledFunction(function, partition, memory_budget)
 
 
-def make_core(partition: Any, memory_budget: Any) -> _C.Function:
+def _make_core(partition: Any, memory_budget: Any) -> _C.Function:
     if not isinstance(partition, str):
         raise TypeError(f'compile: partition is {partition!r}. Choose "min-cut" or "save-all".')
     if isinstance(memory_budget, bool) or not isinstance(memory_budget, (numbers.Real, type(None))):

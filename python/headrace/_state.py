@@ -5,9 +5,9 @@ import functools
 import inspect
 import itertools
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -170,12 +170,21 @@ class FunctionState(ModelState):
         if isinstance(value, nn.Module):
             self._read(value, f"{name}." if name else "")
         elif isinstance(value, (tuple, list, dict)):
-            items = value.items() if isinstance(value, dict) else enumerate(value)
-            for key, item in itertools.islice(items, _MOST_ITEMS):
-                if isinstance(item, nn.Module):
-                    self._read(item, f"{name}.{key}.")
+            self._reach_items(name, value)
         elif (callable(value) or name == "self") and id(value) not in self._seen:
             self._seen.add(id(value))
             self._facts.extend(_outer_values(value))
             for pair in _neighbours(value):
                 self._reach(*pair)
+        elif not callable(value) and not isinstance(value, (Tensor, ModuleType, *SCALARS)):
+            self._reach_items(name, getattr(value, "__dict__", {}))
+
+    def _reach_items(self, name: str, container: Iterable[Any]) -> None:
+        """A list's numbers are left out, since a function may log to one."""
+        is_named = isinstance(container, dict)
+        items = container.items() if isinstance(container, dict) else enumerate(container)
+        for key, item in itertools.islice(items, _MOST_ITEMS):
+            if isinstance(item, nn.Module):
+                self._read(item, f"{name}.{key}.")
+            elif isinstance(item, Tensor) or (is_named and isinstance(item, SCALARS)):
+                self._facts += _describe(key), _describe(item)

@@ -83,3 +83,12 @@ def test_a_graph_that_is_refused_runs_eagerly():
     with pytest.warns(UserWarning, match="will run eagerly.\n.*shares memory"):
         output = torch.compile(lambda a, b: a.add_(1) * b, backend="headrace")(x[:3], x[1:])
     assert output.tolist() == [4, 4, 2]
+
+
+def test_a_graph_with_cond_runs_eagerly():
+    fast = torch.compile(
+        lambda x: torch.cond(x.sum() > 0, lambda a: a + 1, lambda a: a - 1, (x,)),
+        backend="headrace",
+    )
+    with pytest.warns(UserWarning, match="will run eagerly"):
+        assert [fast(torch.tensor([x])).item() for x in (2.0, -2.0)] == [3, -3]

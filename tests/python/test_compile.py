@@ -7,12 +7,24 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Gpt, Twins, assert_close, assert_same_gradients, mlp, rows, token_loss, tokens
+from support import (
+    Apply,
+    Gpt,
+    Twins,
+    assert_close,
+    assert_same_gradients,
+    mlp,
+    rows,
+    token_loss,
+    tokens,
+)
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import headrace as hr
@@ -60,6 +72,9 @@ def test_a_compiled_module_is_a_module():
     assert not torch.equal(fast(x), fast(x))
     assert fast.eval() is fast
     assert not model.training
+    visited = []
+    assert fast.apply(visited.append) is fast
+    assert visited[-1] is model
     for each in (fast, copy.deepcopy(fast), pickle.loads(pickle.dumps(fast))):
         assert_close(each(x), model(x))
     assert copy.deepcopy(fast).get_parameter("0.weight") is not model[0].weight
@@ -151,6 +166,34 @@ def test_it_watches_the_modules_and_numbers_that_a_function_refers_to():
         model.train(training)
         for function in functions:
             assert_close(function(x), model(x) * scale)
+
+
+def test_it_watches_what_a_function_takes_from_a_dict_a_list_or_an_object():
+    table, items, settings = {"w": leaf(4), "scale": 2}, [leaf(4)], SimpleNamespace(shift=1)
+
+    def function(x):
+        return x * table["w"] * table["scale"] + items[0] + settings.shift
+
+    fast, x = hr.compile(function), leaf(4)
+    for change in (
+        lambda: None,
+        lambda: table.update(w=leaf(4)),
+        lambda: table.update(scale=3),
+        lambda: items.insert(0, leaf(4)),
+        lambda: setattr(settings, "shift", 5),
+    ):
+        change()
+        assert_close(fast(x), function(x))
+
+
+def test_one_tensor_passed_twice_is_one_tensor():
+    def function(a, b):
+        return a.add_(1) * b if a is b else a - b
+
+    fast = hr.compile(function)
+    assert fast(torch.ones(2), torch.ones(2)).tolist() == [0, 0]
+    assert fast(*[torch.ones(2)] * 2).tolist() == [4, 4]
+    assert_same(wave, *[leaf(4)] * 2)
 
 
 def test_retain_graph_and_a_second_backward_pass():
@@ -260,6 +303,41 @@ def test_calls_from_several_threads():
         list(pool.map(work, [100, 100, 101, 102] * 2))
 
 
+def test_another_thread_may_draw_numbers_during_a_capture():
+    drawn = []
+
+    def function(x):
+        y = F.dropout(x)
+        with ThreadPoolExecutor(1) as pool:
+            drawn.extend(pool.submit(lambda: torch.rand(5).tolist()).result())
+        return F.dropout(y)
+
+    hr.compile(function).explain(leaf(7))
+    assert not set(drawn) & set(torch.rand(20).tolist())
+
+
+def shift(self, x):
+    old = self.current
+    self.previous, self.current = old, x * 2
+    return old
+
+
+def shift_data(self, x):
+    old = self.current.data
+    self.previous.data, self.current.data = old, x * 2
+    return old[1:]
+
+
+@pytest.mark.parametrize("function", [shift, shift_data])
+def test_a_replaced_buffer_lives_on_where_it_is_used(function):
+    model = Apply(function, current=nn.Buffer(torch.randn(4)), previous=nn.Buffer(torch.randn(4)))
+    reference, fast = copy.deepcopy(model), hr.compile(model)
+    for x in torch.randn(3, 4):
+        assert_close(fast(x), reference(x))
+        assert_close(model.previous, reference.previous)
+        assert_close(model.current, reference.current)
+
+
 def test_buffers_are_updated_by_calls_and_not_by_explain():
     model = nn.Sequential(
         nn.utils.parametrizations.spectral_norm(nn.Linear(6, 6)), nn.BatchNorm1d(6)
@@ -307,7 +385,9 @@ def test_writes_that_cannot_be_made():
     with pytest.raises(RuntimeError, match="leaf Variable"):
         fast(leaf(4), x)
     with pytest.raises(ValueError, match='writes to "x", which shares memory with "y"'):
-        fast(x, x)
+        fast(x, x[:])
+    with pytest.raises(ValueError, match='writes to "y", which shares memory with "constant"'):
+        hr.compile(lambda y: y.add_(1) * x)(x)
     assert x.eq(1).all()
 
 
@@ -384,6 +464,16 @@ def test_inside_a_pipeline_or_another_compiled_function(compile):
     assert_same(lambda a, b: inner(a, b) * a, leaf(4), leaf(4))
 
 
+def test_tracers_transforms_and_anomaly_detection_see_the_original():
+    fast, x = hr.compile(lambda x: x.sin().sum()), leaf(3)
+    fast(x)
+    assert_close(make_fx(lambda x: fast(x))(torch.ones(3))(x), x.sin().sum())
+    assert_close(torch.func.grad(fast)(x), x.cos())
+    assert_close(torch.vmap(fast)(x), x.sin())
+    with torch.autograd.set_detect_anomaly(True):
+        assert fast(x).grad_fn.name() == "SumBackward0"
+
+
 def test_what_cannot_be_captured():
     layer, kept = nn.Linear(6, 6), []
     refused = {
@@ -392,11 +482,15 @@ def test_what_cannot_be_captured():
         r"changes an argument from f32\[8, 6\]": lambda x: x.unsqueeze_(0),
         "gives an argument other memory": lambda x: setattr(x, "data", x * 2),
         "leaves grad mode": lambda x: torch._C._set_grad_enabled(False),
+        r"calls backward\(\)": lambda x: layer(x).sum().backward(),
+        r"uses \.grad": lambda x: layer.bias.grad is None,
     }
     for cause, function in refused.items():
         with pytest.raises(hr.CaptureError, match=f"^compile: .*{cause}"):
             hr.compile(function)(rows())
     assert torch.is_grad_enabled()
+    with pytest.raises(hr.CaptureError, match='"x" is a Marked, a subclass'):
+        hr.compile(lambda x: x + 1)(rows().as_subclass(type("Marked", (torch.Tensor,), {})))
 
 
 def test_only_first_derivatives_in_reverse_mode():
@@ -405,6 +499,10 @@ def test_only_first_derivatives_in_reverse_mode():
         torch.autograd.grad(fast(x).sum(), x, create_graph=True)
     with torch.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match="has a tangent"):
         fast(torch.autograd.forward_ad.make_dual(x, x))
+    with torch.autograd.forward_ad.dual_level():
+        bias = torch.autograd.forward_ad.make_dual(torch.ones(3), torch.ones(3))
+        with pytest.raises(ValueError, match='weight "bias" has a tangent'):
+            torch.func.functional_call(hr.compile(nn.Linear(3, 3)), {"bias": bias}, x)
 
 
 @pytest.mark.parametrize(
