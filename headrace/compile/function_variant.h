@@ -15,6 +15,7 @@
 
 namespace headrace::compile {
 
+// NOLINTNEXTLINE(misc-multiple-inheritance): the second base only lends a pointer
 class FunctionVariant final : public Variant, public std::enable_shared_from_this<FunctionVariant> {
  public:
   /// `capture` is of `run_without_aliases`. Throws `CaptureError` if its backward pass writes

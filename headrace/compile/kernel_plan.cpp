@@ -29,7 +29,8 @@ bool has_costly(std::span<const codegen::Instruction> body) {
   return std::ranges::any_of(body, codegen::is_costly, &codegen::Instruction::opcode);
 }
 
-struct Product {
+// The formula that makes a value.
+struct Origin {
   const Formula* formula;
   const Formula::Result* result;
 };
@@ -44,15 +45,15 @@ struct Instance {
 // Emits one launch, pulling in what its stores need. Fails as `LoopNest::locate` does.
 class Inliner {
  public:
-  Inliner(const graph::Graph& graph, const std::unordered_map<graph::ValueId, Product>& products,
+  Inliner(const graph::Graph& graph, const std::unordered_map<graph::ValueId, Origin>& origins,
           LoopNest& nest)
-      : graph_(graph), products_(products), nest_(nest), builder_(nest.sizes()) {}
+      : graph_(graph), origins_(origins), nest_(nest), builder_(nest.sizes()) {}
 
   [[nodiscard]] const c10::DimVector& sizes() const { return builder_.sizes(); }
 
   /// For the segment that the nest is in.
-  bool store(const Product& product) {
-    const auto& [formula, result] = product;
+  bool store(const Origin& origin) {
+    const auto& [formula, result] = origin;
     std::optional<Placement> placement;
     if (result->sums_columns) {
       placement = nest_.locate(nest_.flat(true, true), formula->sizes, formula->order);
@@ -62,7 +63,7 @@ class Inliner {
       if (!is_whole && count * nest_.count(LoopNest::Role::row) != nest_.points()) return false;
       placement = nest_.locate(nest_.flat(true, is_whole), formula->sizes, result->walk.strides);
     }
-    const int value = placement ? compute(product, *placement) : kUnplanned;
+    const int value = placement ? compute(origin, *placement) : kUnplanned;
     if (value == kUnplanned) return false;
     builder_.store(placement->follow(result->walk), value, result->sums_columns);
     return true;
@@ -87,10 +88,10 @@ class Inliner {
                                    std::vector(formula.body.size(), kUnplanned));
   }
 
-  int compute(const Product& product, const Placement& placement) {
-    const std::optional<size_t> piece = nest_.piece(*product.formula, placement);
+  int compute(const Origin& origin, const Placement& placement) {
+    const std::optional<size_t> piece = nest_.piece(*origin.formula, placement);
     if (!piece || instances_.size() > kMostInstructions) return kUnplanned;
-    return emit(instance_of(*product.formula, placement), product.result->pieces[*piece]);
+    return emit(instance_of(*origin.formula, placement), origin.result->pieces[*piece]);
   }
 
   int emit(Instance& instance, int index) {
@@ -119,8 +120,8 @@ class Inliner {
   }
 
   int read(const Walk& walk, codegen::Type type) {
-    const auto found = products_.find(walk.value);
-    if (found == products_.end()) return builder_.load(walk, type);
+    const auto found = origins_.find(walk.value);
+    if (found == origins_.end()) return builder_.load(walk, type);
     const auto& [formula, result] = found->second;
     if (result->sums_columns || kernel_type(graph_.type(walk.value).dtype) != type)
       return kUnplanned;
@@ -160,7 +161,7 @@ class Inliner {
   }
 
   const graph::Graph& graph_;
-  const std::unordered_map<graph::ValueId, Product>& products_;
+  const std::unordered_map<graph::ValueId, Origin>& origins_;
   LoopNest& nest_;
   LaunchBuilder builder_;
   std::deque<Instance> instances_;
@@ -198,7 +199,7 @@ class KernelPlanner {
       : graph_(graph), formulas_(formulas) {
     for (const Formula* formula : formulas) {
       for (const Formula::Result& result : formula->results) {
-        products_.emplace(result.walk.value, Product{formula, &result});
+        origins_.emplace(result.walk.value, Origin{formula, &result});
         if (is_needed(result.walk.value)) stored_.push_back({formula, &result});
       }
     }
@@ -218,15 +219,15 @@ class KernelPlanner {
     for (const Formula* formula : formulas_) {
       if (formula->reduced.any()) return *formula;
     }
-    return *std::ranges::max(stored_, {}, [](const Product& product) {
-              return std::tuple(product.result->sums_columns, product.formula->points());
+    return *std::ranges::max(stored_, {}, [](const Origin& origin) {
+              return std::tuple(origin.result->sums_columns, origin.formula->points());
             }).formula;
   }
 
   // Before any loop is cut, since those that are summed must not be.
   bool assign_roles(LoopNest& nest) const {
-    return nest.segments() > 1 || std::ranges::all_of(stored_, [&](const Product& product) {
-             const auto& [formula, result] = product;
+    return nest.segments() > 1 || std::ranges::all_of(stored_, [&](const Origin& origin) {
+             const auto& [formula, result] = origin;
              if (!result->sums_columns) return true;
              if (formula->points() != nest.points()) return false;
              const auto placement =
@@ -242,9 +243,9 @@ class KernelPlanner {
       nest.enter(segment);
       const auto alike = std::ranges::find(inliners, nest.sizes(), &Inliner::sizes);
       Inliner& inliner =
-          alike != inliners.end() ? *alike : inliners.emplace_back(graph_, products_, nest);
-      for (const Product& product : stored_) {
-        if (!inliner.store(product)) return std::nullopt;
+          alike != inliners.end() ? *alike : inliners.emplace_back(graph_, origins_, nest);
+      for (const Origin& origin : stored_) {
+        if (!inliner.store(origin)) return std::nullopt;
       }
     }
     if (repeats_work(inliners)) return std::nullopt;
@@ -272,8 +273,8 @@ class KernelPlanner {
 
   const graph::Graph& graph_;
   std::span<const Formula* const> formulas_;
-  std::unordered_map<graph::ValueId, Product> products_;
-  std::vector<Product> stored_;
+  std::unordered_map<graph::ValueId, Origin> origins_;
+  std::vector<Origin> stored_;
 };
 
 }  // namespace

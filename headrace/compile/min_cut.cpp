@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <ranges>
+#include <set>
 #include <unordered_map>
 #include <utility>
 
@@ -195,7 +196,7 @@ class Cutter {
     const std::vector<bool> is_remade = cut(also_moving, byte_cost);
     std::vector<bool> runs_early(operations_.size());
     std::vector<bool> runs_late(operations_.size());
-    std::vector<bool> is_kept(buffers_.size());
+    std::set<graph::ValueId> kept;
     Division division;
     for (size_t i = operations_.size(); i-- > 0;) {
       const Operation& operation = operations_[i];
@@ -206,13 +207,13 @@ class Cutter {
       for (const int input : operation.inputs) {
         const Buffer& buffer = buffers_[input];
         const bool keeps = late && buffer.is_available && !is_remade[input];
-        if (keeps && !is_kept[input]) division.kept.push_back(buffer.id);
-        if (keeps) is_kept[input] = true;
+        if (keeps) kept.insert(buffer.id);
         if (buffer.producer < 0) continue;
         if (early || keeps) runs_early[buffer.producer] = true;
         if (late && !keeps) runs_late[buffer.producer] = true;
       }
     }
+    division.kept.assign(kept.begin(), kept.end());
     std::ranges::sort(division.early);
     std::ranges::sort(division.late);
     return division;

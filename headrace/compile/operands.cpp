@@ -48,6 +48,10 @@ Type computing_type(c10::ScalarType dtype) {
   return dtype == c10::kBool ? Type::i32 : codegen::widened(kernel_dtype(dtype).type);
 }
 
+Expression converted(Expression value, c10::ScalarType common) {
+  return value.to(kernel_dtype(common).type).to(computing_type(common));
+}
+
 void promote(c10::ScalarType& so_far, c10::ScalarType dtype) {
   so_far = so_far == c10::ScalarType::Undefined ? dtype : c10::promoteTypes(so_far, dtype);
 }
@@ -136,10 +140,6 @@ Expression Operands::compared(size_t index) {
   const c10::ScalarType common = at::native::result_type(state);
   const std::optional<double> value = number(index);
   return converted(value ? constant(*value, common) : raw(index), common);
-}
-
-Expression Operands::converted(Expression value, c10::ScalarType common) {
-  return value.to(kernel_dtype(common).type).to(computing_type(common));
 }
 
 Expression Operands::raw_over(size_t index, Dims dims) {

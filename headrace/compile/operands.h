@@ -82,7 +82,6 @@ class Operands {
 
  private:
   Expression load(const graph::Ref& ref, c10::DimVector strides, int64_t shift = 0);
-  Expression converted(Expression value, c10::ScalarType common);
   Expression constant(double value, c10::ScalarType common);
   c10::DimVector strides_over(const graph::TensorType& type, Dims dims);
   void add_piece(Expression value, int64_t length, int64_t dim);
