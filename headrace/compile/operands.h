@@ -30,6 +30,8 @@ class Operands {
   /// A tensor, broadcast, or a number. In the type that the operator computes in: that of eager's
   /// promotion, widened.
   Expression operator[](size_t index);
+  /// The same, but with no dimensions it is not rounded to half precision, as in eager's `mul`.
+  Expression factor(size_t index);
   /// In its own dtype.
   Expression raw(size_t index);
   Expression mask(size_t index) { return raw(index).to(codegen::Type::boolean); }
@@ -80,7 +82,6 @@ class Operands {
 
  private:
   Expression load(const graph::Ref& ref, c10::DimVector strides, int64_t shift = 0);
-  Expression converted(Expression value, c10::ScalarType common);
   Expression constant(double value, c10::ScalarType common);
   c10::DimVector strides_over(const graph::TensorType& type, Dims dims);
   void add_piece(Expression value, int64_t length, int64_t dim);
