@@ -5,7 +5,6 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
-#include <mutex>
 #include <utility>
 
 #include "headrace/dispatch/autograd.h"
@@ -204,9 +203,6 @@ class Session {
 Capture capture_or_refuse(std::optional<c10::Device> device, const Subject& subject,
                           const std::vector<NamedTensor>& arguments, Goal goal, uint64_t seed) {
   if (Recorder::current() != nullptr) fail<CaptureError>("it holds a pipeline of its own.");
-  // The threads of `spawn` share the default generator, which a capture watches and rewinds.
-  static std::recursive_mutex one_at_a_time;
-  const std::scoped_lock lock(one_at_a_time);
   const c10::OptionalDeviceGuard current(device);
   Session session(device, subject, arguments, seed);
   std::vector<std::string> kept;

@@ -189,6 +189,20 @@ def test_the_first_ranks_seed_gives_the_masks_that_threads_draw(kind):
     launch.run("gloo", 2, drop_out, kind)
 
 
+def capture_dropout_at_once(_rank, kind):
+    model = randomized(nn.Sequential(*(nn.Sequential(layer, nn.Dropout()) for layer in mlp())))
+    pipe = hr.Pipeline(model, F.mse_loss, microbatches=1, **kind)
+    losses = [pipe.step(torch.ones(n, 6), target=torch.zeros(n, 6)) for n in (1, 2, 3, 4, 4)]
+    pipe.verify(torch.ones(5, 6), target=torch.zeros(5, 6))
+    return losses
+
+
+def test_threads_that_share_the_generator_draw_alike(kind):
+    first, *others = launch.run("threads", 4, capture_dropout_at_once, kind)
+    assert others == [first] * 3
+    assert first[-1] != first[-2]
+
+
 def use_the_other_members(rank, kind, folder):
     twins = RankTwins(layered_gpt(), token_loss, **kind)
     for call in (twins.pipe.parameters, partial(twins.pipe.clip_grad_norm, 1)):
