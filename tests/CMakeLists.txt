@@ -33,3 +33,13 @@ headrace_add_tests(device_tests support devices)
 target_link_libraries(device_tests PRIVATE simulator)
 target_precompile_headers(device_tests PRIVATE <torch/nn.h>)
 set_target_properties(simulator device_tests PROPERTIES UNITY_BUILD ON)
+
+if(TARGET headrace_mpi)
+  add_executable(mpi_tests mpi/mpi_test.cpp)
+  target_link_libraries(mpi_tests PRIVATE Headrace::mpi GTest::gmock)
+  target_compile_options(mpi_tests PRIVATE -O0)
+  add_test(NAME mpi_tests COMMAND "${MPIEXEC_EXECUTABLE}" -n 3 $<TARGET_FILE:mpi_tests> --gtest_brief=1)
+  # Open MPI's settings for root, and for more ranks than cores.
+  set_tests_properties(mpi_tests PROPERTIES TIMEOUT 120 ENVIRONMENT
+    "OMPI_ALLOW_RUN_AS_ROOT=1;OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1;OMPI_MCA_rmaps_base_oversubscribe=1")
+endif()

@@ -20,7 +20,7 @@ constexpr Tag kBroadcastTag = kFirstCollectiveTag + 1;
 constexpr Tag kReductionTag = kFirstCollectiveTag + 2;
 
 // Up to here, one round in which everyone gets everything beats two rounds of slices.
-constexpr size_t kWholeReductionBytes = 64 << 10;
+constexpr size_t kWholeReductionBytes = 64 * 1024;
 
 // Every rank takes the pairs in one order, by lower rank and then higher, and the lower sends
 // first.

@@ -34,7 +34,7 @@ struct Frame {
 };
 
 /// A record grows to about this size by taking in tensors.
-inline constexpr int64_t kInlineBytes = 32 << 10;
+inline constexpr int64_t kInlineBytes = 32 * 1024;
 
 /// If a tensor cannot travel, the frame carries that error. Errors name `world_rank`.
 Frame pack(Tag tag, const Message& message, int world_rank);

@@ -1,6 +1,7 @@
 // Background threads that may be stuck in an engine for good, and so are joined with a time limit.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <future>
 #include <mutex>
@@ -32,13 +33,11 @@ class Lanes {
   bool join(Seconds patience) {
     const auto deadline = std::chrono::steady_clock::now() + patience;
     std::unique_lock lock(mutex_);
-    for (size_t next = 0; next < ends_.size(); ++next) {
-      const std::shared_future<void> end = ends_[next];
-      lock.unlock();
-      if (end.wait_until(deadline) != std::future_status::ready) return false;
-      lock.lock();
-    }
-    return true;
+    const std::vector<std::shared_future<void>> ends = ends_;
+    lock.unlock();
+    return std::ranges::all_of(ends, [&](const auto& end) {
+      return end.wait_until(deadline) == std::future_status::ready;
+    });
   }
 
  private:

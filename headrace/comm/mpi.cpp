@@ -22,7 +22,7 @@ namespace {
 using std::chrono::microseconds;
 
 // MPI counts in int.
-constexpr int64_t kLongestRequest = int64_t{1} << 30U;
+constexpr int64_t kLongestRequest = 1024 * 1024 * 1024;
 // MPI's own waits never sleep. Ours poll for a moment, then nap for a share of the time since
 // anything happened. A long transfer moves only while it is polled.
 constexpr microseconds kPollingTime{300};

@@ -2,10 +2,10 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 #include <string>
 #include <string_view>
 #include <type_traits>
+#include <utility>
 
 #include "headrace/base/error.h"
 
@@ -50,7 +50,7 @@ class RecordReader {
   template <Number Value>
   Value get() {
     Value value;
-    std::memcpy(&value, advance(sizeof value).data(), sizeof value);
+    advance(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
     return value;
   }
 

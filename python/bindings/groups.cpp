@@ -32,7 +32,7 @@ void heed_signals() {
 }
 
 // Bytes from another rank need not be UTF-8.
-py::object lenient_text(std::string_view text) {
+py::object lenient_text(const std::string& text) {
   return py::reinterpret_steal<py::object>(
       PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
 }

@@ -79,8 +79,10 @@ def _companion(group: Any) -> Any:
     """A Gloo backend over the same ranks, for alarms and roll calls."""
     if not dist.is_gloo_available():
         return None
-    store = dist.PrefixStore("headrace", group.get_group_store())
-    return dist.ProcessGroupGloo(store, group.rank(), group.size())
+    store = torch._C._distributed_c10d.PrefixStore("headrace", group.get_group_store())
+    return dist.ProcessGroupGloo(
+        store, group.rank(), group.size(), dist.constants.default_pg_timeout
+    )
 
 
 @atexit.register

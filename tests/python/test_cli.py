@@ -234,5 +234,5 @@ def test_info_names_the_versions_and_the_cache(tmp_path: Path) -> None:
     text = output("info", HEADRACE_CACHE=str(tmp_path))
     assert output("--version").strip() in text
     assert metadata.version("torch").split("+")[0] in text
-    assert "threads" in text
+    assert "threads, c10d" in text
     assert str(tmp_path) in text

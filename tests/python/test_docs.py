@@ -31,3 +31,9 @@ def test_the_eager_example():
 def test_the_compilers_example(capsys):
     run_example("docs/compiler.md", {})
     assert capsys.readouterr().out == "4096\n"
+
+
+def test_the_transports_example():
+    names = {}
+    run_example("docs/transports.md", names)
+    assert names["results"][2] == ((1, 0), 0)

@@ -1,6 +1,6 @@
 """Runs a function on every rank of a transport, under a hard deadline.
 
-    def total(rank, count): ...                      # at a module's top level; `world()` is its group
+    def total(rank, count): ...                      # at module level; `world()` is its group
     results = launch.run("gloo", 2, total, 5)        # raises if a rank did
     outcomes = launch.outcomes("gloo", 2, total, 5)  # each rank's result, exception or `Died`
 

@@ -83,7 +83,8 @@ def test_messages_of_a_tag_keep_their_order(run):
 
 
 def gather_errors(rank):
-    nested = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], layout=torch.jagged)
+    with warnings.catch_warnings(action="ignore"):
+        nested = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)])
     given = [Message(), Message(error="no data"), Message([nested])][rank]
     errors = []
     for message in world().peers.all_gather(given)[1:] if rank == 0 else []:
