@@ -18,8 +18,6 @@ target_link_libraries(core_tests PRIVATE headrace_core nlohmann_json::nlohmann_j
 headrace_add_tests(torch_tests support dispatch comm graph compile checkpoint pipeline)
 target_link_libraries(torch_tests PRIVATE Headrace::headrace)
 target_precompile_headers(torch_tests PRIVATE <torch/nn.h>)
-target_compile_definitions(torch_tests PRIVATE
-  VERSION1_FOLDER="${CMAKE_CURRENT_SOURCE_DIR}/checkpoint/version1")
 # Even precompiled, torch::nn costs each translation unit many seconds of template instantiation.
 set_target_properties(torch_tests PROPERTIES UNITY_BUILD ON)
 # It calls headrace::compile as a user does, which the internal namespace of that name would hide.

@@ -46,9 +46,9 @@ bool is_link_to_blob(const fs::path& link) {
 
 }  // namespace
 
-File::File(fs::path path, int flags)
+File::File(fs::path path, unsigned flags)
     : path_(std::move(path)), descriptor_(static_cast<int>(system_call(path_, [&] {
-        return ::open(path_.c_str(), flags | O_CLOEXEC, DEFFILEMODE);
+        return ::open(path_.c_str(), static_cast<int>(flags | unsigned{O_CLOEXEC}), DEFFILEMODE);
       }))) {}
 
 File::File(File&& other) noexcept

@@ -36,7 +36,7 @@ class File {
   [[nodiscard]] bool try_lock();
 
  private:
-  File(std::filesystem::path path, int flags);
+  File(std::filesystem::path path, unsigned flags);
 
   std::filesystem::path path_;
   int descriptor_;

@@ -122,8 +122,8 @@ Claim::Claim(const fs::path& folder) : folder_(made_folder(folder)) {
 Claim::~Claim() {
   try {
     tidy();
-  } catch (
-      ...) {  // NOLINT(bugprone-empty-catch): the checkpoint is whole, and the next save tidies
+  } catch (...) {  // NOLINT(bugprone-empty-catch)
+    // The checkpoint is whole, and the next save tidies or says why it cannot.
   }
 }
 

@@ -185,7 +185,7 @@ at::Tensor SafetensorsFile::read(const std::string& name, std::optional<uint32_t
   const Slot& slot = slots_.at(name);
   const std::optional<c10::ScalarType> dtype = slot.type.scalar_type();
   if (!dtype) refuse('"', name, "\" in ", path(), " is ", slot.type, ", which PyTorch lacks.");
-  at::Tensor tensor = at::empty(slot.type.sizes(), at::device(c10::kCPU).dtype(*dtype));
+  at::Tensor tensor = at::empty(slot.type.sizes(), at::device(c10::kCPU).dtype(dtype));
   file_.read(slot.begin, slot.end - slot.begin, tensor.mutable_data_ptr());
   if (expected) compare(name, crc32(bytes_of(tensor)), *expected);
   // A bool may be any byte in a file, but only 0 or 1 in memory.
@@ -193,7 +193,7 @@ at::Tensor SafetensorsFile::read(const std::string& name, std::optional<uint32_t
 }
 
 uint32_t SafetensorsFile::checksum(const std::string& name) const {
-  constexpr int64_t kBufferBytes = int64_t{1} << 20U;
+  constexpr int64_t kBufferBytes = 1024 * 1024;
   const Slot& slot = slots_.at(name);
   std::string buffer;
   uint32_t sum = 0;

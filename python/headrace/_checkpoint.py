@@ -34,7 +34,7 @@ def _state_dict(caller: str, module: nn.Module, prefix: str) -> Iterator[tuple[s
             )
         if nn.parameter.is_lazy(value):
             raise _C.ArgumentError(
-                f'{caller}: "{prefix}{name}" is lazy and has no shape yet. Run the model once first.'
+                f'{caller}: "{prefix}{name}" is lazy and has no shape yet. Run the model first.'
             )
         yield prefix + name, value
 

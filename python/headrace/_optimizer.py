@@ -78,7 +78,7 @@ class OptimizerAdapter:
         state = self._optimizer.state.get(parameter, {})
         if not isinstance(state, dict):
             raise self._refusal(f"state for a parameter is a {type(state).__name__}, not a dict")
-        return self._plain(state, "state", keeps_tensors=True)
+        return self._plain(dict(state), "state", keeps_tensors=True)
 
     def _plain(self, value: Any, where: str, keeps_tensors: bool, depth: int = 0) -> Any:
         def inner(key: str | int) -> Any:
@@ -97,9 +97,8 @@ class OptimizerAdapter:
             return float(value)
         elif type(value) in (list, tuple):
             return type(value)(inner(i) for i in range(len(value)))
-        elif type(value) is dict or (depth == 0 and isinstance(value, dict)):
-            if all(isinstance(key, str) for key in value):
-                return {key: inner(key) for key in value}
+        elif type(value) is dict and all(isinstance(key, str) for key in value):
+            return {key: inner(key) for key in value}
         raise self._refusal(f"{where} is a {type(value).__name__}")
 
     def _refusal(self, reason: str) -> Exception:

@@ -22,7 +22,7 @@ _twins: ContextVar[Any] = ContextVar("headrace_meta_twins", default=None)
 def meta_parameters() -> Iterator[None]:
     """Modules that this thread builds get their parameters on the meta device, and real buffers."""
     _install_hook()
-    token = _twins.set(WeakIdKeyDictionary())  # type: ignore[no-untyped-call]
+    token = _twins.set(WeakIdKeyDictionary())
     try:
         yield
     finally:

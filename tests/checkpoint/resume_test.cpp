@@ -16,7 +16,7 @@ using MakeOptimizer =
     std::function<std::unique_ptr<optim::Optimizer>(std::vector<at::Tensor>, bool is_tuned)>;
 
 template <class Class, class Options>
-MakeOptimizer maker(Options tuned) {
+MakeOptimizer maker(const Options& tuned) {
   return [tuned](const std::vector<at::Tensor>& parameters, bool is_tuned) {
     return std::make_unique<Class>(parameters, is_tuned ? tuned : Options(1.0));
   };
@@ -118,7 +118,8 @@ TEST(CheckpointVersion1, OpensInCpp) {
   head->register_parameter("weight", embed->weight);
   optim::Adam optimizer({embed->weight, head->register_parameter("bias", torch::zeros(5))});
 
-  EXPECT_EQ(headrace::load(VERSION1_FOLDER, model, optimizer), 2);
+  const auto folder = std::filesystem::path(__FILE__).replace_filename("version1");
+  EXPECT_EQ(headrace::load(folder, model, optimizer), 2);
   EXPECT_TRUE(embed->weight.flatten().equal(torch::arange(20.0)));
   const auto& options = dynamic_cast<optim::AdamOptions&>(optimizer.param_groups()[0].options());
   EXPECT_EQ(options.betas(), std::tuple(0.5, 0.75));

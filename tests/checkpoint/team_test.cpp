@@ -62,7 +62,7 @@ TEST_F(CheckpointTeam, DamageInAnyFileChangesNoRank) {
   for (const std::filesystem::path& path : files()) {
     const auto flip = [&] {
       std::fstream file(path, std::ios::in | std::ios::out | std::ios::binary);
-      const auto byte = static_cast<char>(file.seekg(-5, std::ios::end).get() ^ 1);
+      const auto byte = static_cast<char>(255 - file.seekg(-5, std::ios::end).get());
       file.seekp(-5, std::ios::end).put(byte);
     };
     flip();

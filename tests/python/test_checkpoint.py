@@ -268,7 +268,8 @@ def test_the_safetensors_package_alone_loads_the_model_and_zlib_agrees(tmp_path)
 
 
 DTYPES = """bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64
-complex64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu float4_e2m1fn_x2"""
+complex64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu
+float4_e2m1fn_x2"""
 
 
 def test_every_dtype_and_layout(tmp_path):
