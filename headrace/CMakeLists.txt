@@ -3,7 +3,7 @@ configure_file(base/version.h.in "${generated}/headrace/base/version.h" @ONLY)
 
 # The layers without LibTorch. The command line and their own tests link them directly.
 add_library(headrace_core OBJECT)
-headrace_add_folders(headrace_core base schedule codegen)
+headrace_add_folders(headrace_core base schedule layout codegen)
 target_include_directories(headrace_core PUBLIC "${PROJECT_SOURCE_DIR}" "${generated}")
 target_link_libraries(headrace_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 # Headers only, and in no header of ours, so an installed Headrace does not need it.
@@ -11,7 +11,7 @@ target_link_libraries(headrace_core PRIVATE nlohmann_json::nlohmann_json)
 
 add_library(headrace SHARED)
 add_library(Headrace::headrace ALIAS headrace)
-headrace_add_folders(headrace dispatch comm graph compile checkpoint pipeline)
+headrace_add_folders(headrace dispatch comm graph compile shard checkpoint pipeline)
 target_compile_features(headrace PUBLIC cxx_std_20)
 target_include_directories(headrace PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>" "$<BUILD_INTERFACE:${generated}>")

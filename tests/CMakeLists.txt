@@ -12,10 +12,10 @@ function(headrace_add_tests target)
     ENVIRONMENT "HEADRACE_CACHE=${PROJECT_BINARY_DIR}/kernel-cache" TIMEOUT 900)
 endfunction()
 
-headrace_add_tests(core_tests base schedule codegen)
+headrace_add_tests(core_tests base schedule layout codegen)
 target_link_libraries(core_tests PRIVATE headrace_core nlohmann_json::nlohmann_json)
 
-headrace_add_tests(torch_tests support dispatch comm graph compile pipeline)
+headrace_add_tests(torch_tests support dispatch comm graph compile shard pipeline)
 target_link_libraries(torch_tests PRIVATE Headrace::headrace)
 target_precompile_headers(torch_tests PRIVATE <torch/nn.h>)
 # Even precompiled, torch::nn costs each translation unit many seconds of template instantiation.

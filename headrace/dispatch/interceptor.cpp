@@ -6,15 +6,14 @@
 #include <mutex>
 #include <unordered_set>
 
+#include "headrace/dispatch/keys.h"
+#include "headrace/dispatch/sharded.h"
+
 namespace headrace::dispatch {
 namespace {
 
 using c10::DispatchKey;
 
-// Below autograd, autocast and Python. Operators with no tensor argument never reach it.
-constexpr DispatchKey kKernelKey = DispatchKey::CustomRNGKeyId;
-// Above all of those.
-constexpr DispatchKey kEntryKey = DispatchKey::DeferredInit;
 constexpr c10::DispatchKeySet kInterceptorKeys{kKernelKey, kEntryKey};
 
 // Autograd copies debug info to its own threads, which it does not do for a thread_local.
@@ -32,6 +31,7 @@ const HandlerInfo* current_info() {
 template <class Function>
 void with_own_stack(const Operator& op, Stack& stack, const Function& function) {
   const auto first = stack.end() - std::ssize(op.schema().arguments());
+  if (first == stack.begin()) return function(stack);
   Stack own(std::make_move_iterator(first), std::make_move_iterator(stack.end()));
   stack.erase(first, stack.end());
   function(own);
@@ -57,8 +57,12 @@ void enter(const Operator& op, c10::DispatchKeySet keys, Stack* stack) {
   });
 }
 
+// Sharded tensors go first, so a handler sees only the operators on their pieces.
 void intercept(const Operator& op, Stack* stack) {
-  with_own_stack(op, *stack, [&](Stack& own) { current_handler()->call(op, own); });
+  with_own_stack(op, *stack, [&](Stack& own) {
+    const Payload* payload = first_payload(own);
+    payload != nullptr ? payload->call(op, own) : current_handler()->call(op, own);
+  });
 }
 
 // A fallback cannot serve kKernelKey, where composite kernels outrank it, so each operator gets
@@ -111,6 +115,8 @@ Interception::Interception(Observer& observer)
       keys_(kEntryKey) {
   registry();
 }
+
+void register_kernels() { registry().rescan(); }
 
 Handler* current_handler() {
   const HandlerInfo* info = current_info();

@@ -1,0 +1,112 @@
+// Sharded tensors as PyTorch sees them: the whole tensor's shape, no storage, and a payload that is
+// handed every operator below autograd.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "headrace/dispatch/interceptor.h"
+
+namespace headrace::dispatch {
+
+/// All of a sharded tensor but its values.
+class Distribution {
+ public:
+  Distribution() = default;
+  Distribution(const Distribution&) = delete;
+  Distribution& operator=(const Distribution&) = delete;
+  virtual ~Distribution() = default;
+
+  /// The inverse of `piece_of`: a sharded tensor over the same memory. Differentiable.
+  [[nodiscard]] virtual at::Tensor assemble(const at::Tensor& piece) const = 0;
+  /// Equal for the same mesh, rank, shape, strides and layout.
+  [[nodiscard]] virtual std::string key() const = 0;
+  /// Equal for the same mesh and rank.
+  [[nodiscard]] virtual const void* mesh() const = 0;
+  /// One number from the first rank's default generator. All ranks of the mesh call it together.
+  [[nodiscard]] virtual uint64_t draw_seed() const = 0;
+};
+
+/// It is a tensor's backend metadata, which `detach`, `.data` and `set_data` carry along. So a plain
+/// parameter can become sharded and stay the same object. `tensor` is always one that holds it.
+class Payload : public c10::BackendMeta {
+ public:
+  /// In place of the kernel of an operator with this among its arguments.
+  virtual void call(const Operator& op, Stack& stack) const = 0;
+
+  [[nodiscard]] virtual std::shared_ptr<const Distribution> distribution() const = 0;
+  [[nodiscard]] virtual at::Tensor piece(const at::Tensor& tensor) const = 0;
+  [[nodiscard]] virtual at::Tensor gather(const at::Tensor& tensor) const = 0;
+  /// A plain or sharded gradient in this layout, with nothing pending.
+  [[nodiscard]] virtual at::Tensor lay_out(const at::Tensor& gradient) const = 0;
+  /// This rank's memory behind the tensor and all its views.
+  [[nodiscard]] virtual const at::Tensor& memory() const = 0;
+};
+
+struct Geometry {
+  c10::IntArrayRef sizes;
+  c10::IntArrayRef strides;
+  int64_t offset = 0;
+};
+
+/// Call before the first sharded tensor is made, and again to cover operators defined since.
+void intercept_sharded_tensors();
+
+/// A view passes its `base`, and is then an inference tensor only if that is one.
+at::Tensor make_sharded(c10::intrusive_ptr<Payload> payload, const Geometry& geometry,
+                        caffe2::TypeMeta dtype, c10::Device device, const at::Tensor& base = {});
+
+/// Gives `tensor` the payload and geometry of the sharded `source`, and keeps its history.
+void take_over(const at::Tensor& tensor, const at::Tensor& source);
+
+/// Null for a plain or undefined tensor.
+Payload* payload_of(const at::Tensor& tensor);
+
+/// That of the first sharded tensor among these values and their lists, or null.
+Payload* first_payload(c10::ArrayRef<c10::IValue> values);
+
+inline bool is_sharded(const at::Tensor& tensor) { return payload_of(tensor) != nullptr; }
+
+/// This rank's piece of a sharded tensor, over the same memory, and any other tensor itself. Its
+/// gradient is this rank's piece of the whole's.
+at::Tensor piece_of(const at::Tensor& tensor);
+
+/// The gradient as `tensor` keeps it: plain for a plain or undefined one, and else in its layout.
+at::Tensor gradient_for(const at::Tensor& tensor, const at::Tensor& gradient);
+
+/// Operators are still recorded, but autograd and autocast do not see them.
+class BelowAutograd {
+ public:
+  BelowAutograd()
+      : keys_(c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset) {}
+
+ private:
+  c10::impl::ExcludeDispatchKeyGuard keys_;
+};
+
+/// Whether the operator waits for other ranks. Its kernel for the meta device gives its shapes.
+bool is_collective(const Operator& op);
+
+/// While it lives, lists the meshes on which this thread records random operators. The graph's seed
+/// must be the same on all their ranks.
+class RandomMeshes {
+ public:
+  RandomMeshes();
+  RandomMeshes(const RandomMeshes&) = delete;
+  RandomMeshes& operator=(const RandomMeshes&) = delete;
+  ~RandomMeshes();
+
+  static void note(std::shared_ptr<const Distribution> distribution);
+
+  /// One for each mesh.
+  std::vector<std::shared_ptr<const Distribution>> found;
+
+ private:
+  RandomMeshes* outer_;
+};
+
+}  // namespace headrace::dispatch

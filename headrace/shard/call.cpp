@@ -1,0 +1,140 @@
+#include "headrace/shard/call.h"
+
+#include <c10/core/WrapDimMinimal.h>
+
+#include <algorithm>
+
+#include "headrace/base/text.h"
+#include "headrace/shard/execution.h"
+
+namespace headrace::shard {
+namespace {
+
+bool is_tensor_type(const c10::TypePtr& type) {
+  if (type->kind() == c10::TypeKind::OptionalType) return is_tensor_type(type->containedType(0));
+  return type->kind() == c10::TypeKind::TensorType;
+}
+
+// Normalizations update their running statistics, and their schemas do not say so.
+bool is_written_by(const Invocation& call, const c10::Argument& formal) {
+  if (formal.alias_info() != nullptr) return formal.alias_info()->isWrite();
+  const std::string& name = call.op.schema().name();
+  if (!formal.name().starts_with("running_") || name.find("backward") != std::string::npos) {
+    return false;
+  }
+  return call.has("training") ? call["training"].toBool() : name.find("_no_") == std::string::npos;
+}
+
+}  // namespace
+
+Call::Call(const Invocation& invocation) : Invocation(invocation) {
+  const std::vector<c10::Argument>& formals = op.schema().arguments();
+  for (size_t i = 0; i < formals.size(); ++i) {
+    const auto add = [&](const c10::IValue& value, std::optional<size_t> item) {
+      Slot& slot = slots_.emplace_back(Slot{.argument = i, .item = item});
+      if (!value.isTensor() || !value.toTensor().defined()) return;
+      slot.tensor = value.toTensor();
+      slot.spec = spec_of(slot.tensor, *grid);
+      slot.is_written = is_written_by(*this, formals[i]);
+    };
+    if (is_tensor_type(formals[i].type())) add(stack[i], std::nullopt);
+    if (!stack[i].isList() || !is_tensor_type(stack[i].toList().elementType())) continue;
+    const c10::ArrayRef<c10::IValue> items = stack[i].toListRef();
+    for (size_t item = 0; item < items.size(); ++item) add(items[item], item);
+  }
+}
+
+std::string_view Call::name() const {
+  const std::string_view full = op.schema().name();
+  return full.substr(full.find("::") + 2);
+}
+
+size_t Call::operand(std::string_view argument) const {
+  const auto index = static_cast<size_t>(op.schema().argumentIndexWithName(argument).value());
+  return std::ranges::find(slots_, index, &Slot::argument) - slots_.begin();
+}
+
+size_t Call::dim(std::string_view argument, size_t count) const {
+  return c10::maybe_wrap_dim((*this)[argument].toInt(), static_cast<int64_t>(count));
+}
+
+Sizes Call::dim_list(std::string_view argument, size_t count) const {
+  Sizes list;
+  if (has(argument)) {
+    const c10::IValue& value = (*this)[argument];
+    list = value.isInt() ? Sizes{value.toInt()} : value.toIntVector();
+  }
+  for (int64_t& each : list) each = c10::maybe_wrap_dim(each, static_cast<int64_t>(count));
+  return list.empty() || count == 0 ? layout::row_major(count) : list;
+}
+
+bool Call::is_divided(size_t operand, const Sizes& dims) const {
+  const std::vector<layout::Division>& all = spec(operand).layout.dims;
+  return std::ranges::any_of(dims, [&](int64_t dim) { return layout::is_divided(all.at(dim)); });
+}
+
+bool Call::is_replicated() const {
+  return std::ranges::all_of(
+      slots_, [](const Slot& slot) { return !slot.spec || slot.spec->layout.is_replicated(); });
+}
+
+Recipe Call::recipe(std::string_view rule) const {
+  layout::Shapes shapes;
+  for (const Slot& slot : slots_) {
+    shapes.push_back(slot.spec ? std::optional(slot.spec->sizes) : std::nullopt);
+  }
+  std::optional<layout::Rule> parsed = layout::parse_rule(rule, shapes);
+  return {parsed.value_or(layout::Rule()), parsed.has_value()};
+}
+
+Recipe Call::broadcasting(size_t results) const {
+  const auto terms = [](size_t count) { return join(std::vector(count, "..."), ","); };
+  Recipe made = recipe(concat(terms(slots_.size()), "->", terms(results)));
+  made.results.resize(results);
+  made.accepts_empty = true;
+  return made;
+}
+
+std::vector<layout::Operand> Call::operands() const {
+  std::vector<layout::Operand> operands;
+  operands.reserve(slots_.size());
+  for (const Slot& slot : slots_) {
+    operands.push_back({slot.spec ? std::optional(slot.spec->layout) : std::nullopt, slot.is_written});
+  }
+  return operands;
+}
+
+Plan Call::plan(const Recipe& recipe) const {
+  const bool is_dense = std::ranges::all_of(slots_, [](const Slot& slot) {
+    return !slot.spec || slot.tensor.layout() == c10::kStrided;
+  });
+  if (recipe.fits && is_dense) {
+    const auto solution = layout::propagate(recipe, operands(), grid->shape());
+    if (solution) return plan(recipe, *solution);
+  }
+  return plan(Recipe(), layout::propagate(Recipe(), operands(), grid->shape()).value());
+}
+
+Plan Call::plan(const Recipe& recipe, const layout::Solution& solution) const {
+  return plan_execution(*this, recipe, solution);
+}
+
+Labels broadcast_labels(const Labels& labels, const Sizes& target, const Sizes& sizes) {
+  Labels result(sizes.size(), kWhole);
+  for (size_t back = 1; back <= std::min(sizes.size(), target.size()); ++back) {
+    const int64_t size = sizes[sizes.size() - back];
+    if (size != 1 || target[target.size() - back] == 1) {
+      result[sizes.size() - back] = labels[labels.size() - back];
+    }
+  }
+  return result;
+}
+
+Labels with_whole(Labels labels, const Sizes& dims) {
+  for (const int64_t dim : dims) {
+    if (dim < std::ssize(labels)) labels[dim] = kWhole;
+  }
+  return labels;
+}
+
+}  // namespace headrace::shard

@@ -1,0 +1,144 @@
+#include "headrace/shard/conversion.h"
+
+#include <utility>
+
+#include "headrace/dispatch/copies.h"
+#include "headrace/dispatch/random.h"
+#include "headrace/dispatch/sharded_gradients.h"
+#include "headrace/dispatch/tensor_type.h"
+#include "headrace/shard/generators.h"
+
+namespace headrace::shard {
+namespace {
+
+using dispatch::attach_pullback;
+
+at::Tensor fresh_piece(const at::Tensor& tensor, Grid& grid, const Spec& spec) {
+  const dispatch::BelowAutograd below;
+  if (const Piece* piece = Piece::of(tensor)) {
+    check_same_mesh("backward", grid, *piece);
+    piece->check_loans();
+  }
+  at::Tensor local = read_as(tensor, grid, spec.layout);
+  return dispatch::is_sole_owner(local) && local.numel() * local.element_size() ==
+                                               static_cast<int64_t>(local.storage().nbytes())
+             ? densely(std::move(local), spec)
+             : dense_copy(local, spec);
+}
+
+at::Tensor alias_of(const at::Tensor& local) {
+  return dispatch::tensor_over(local.storage(), dispatch::TensorType::of(local));
+}
+
+at::Tensor exposed(const at::Tensor& local, const std::shared_ptr<Grid>& grid,
+                   const SpecPointer& spec) {
+  at::Tensor tensor = Piece::wrap(grid, spec, alias_of(local), /*is_exposed=*/true);
+  dispatch::share_version(tensor, local);
+  return tensor;
+}
+
+class GridDistribution final : public dispatch::Distribution {
+ public:
+  GridDistribution(std::shared_ptr<Grid> grid, SpecPointer spec)
+      : grid_(std::move(grid)), spec_(std::move(spec)) {}
+
+  [[nodiscard]] at::Tensor assemble(const at::Tensor& piece) const override {
+    at::Tensor tensor = exposed(piece, grid_, spec_);
+    attach_pullback("AssembleBackward", piece, tensor,
+                    [grid = grid_, spec = spec_](const at::Tensor& gradient) {
+                      return piece_as(gradient, grid, gradient_spec(*grid, *spec));
+                    });
+    return tensor;
+  }
+
+  [[nodiscard]] std::string key() const override { return concat(spec_->id, ';'); }
+  [[nodiscard]] const void* mesh() const override { return grid_.get(); }
+
+  [[nodiscard]] uint64_t draw_seed() const override {
+    uint64_t seed = 0;
+    draw_together(*grid_, "a compiled function", dispatch::default_generator(),
+                  [&](const at::Generator& generator) { seed = dispatch::draw(generator); });
+    return seed;
+  }
+
+ private:
+  std::shared_ptr<Grid> grid_;
+  SpecPointer spec_;
+};
+
+}  // namespace
+
+SpecPointer gradient_spec(Grid& grid, const Spec& spec) {
+  return grid.dense_spec(spec.layout.with_pending(0), spec.order);
+}
+
+at::Tensor copy_as(const at::Tensor& tensor, const std::shared_ptr<Grid>& grid,
+                   const SpecPointer& spec) {
+  at::Tensor copy = Piece::wrap(grid, spec, fresh_piece(tensor, *grid, *spec));
+  const Piece* piece = Piece::of(tensor);
+  const SpecPointer before = piece != nullptr ? gradient_spec(*grid, *piece->spec()) : nullptr;
+  attach_pullback("RedistributeBackward", tensor, copy, [grid, before](const at::Tensor& gradient) {
+    return before ? copy_as(gradient, grid, before) : gradient;
+  });
+  return copy;
+}
+
+at::Tensor piece_as(const at::Tensor& tensor, const std::shared_ptr<Grid>& grid,
+                    const SpecPointer& spec) {
+  at::Tensor local = fresh_piece(tensor, *grid, *spec);
+  attach_pullback("PieceBackward", tensor, local, [grid, spec](const at::Tensor& gradient) {
+    return from_piece(gradient, grid, spec);
+  });
+  return local;
+}
+
+at::Tensor over_piece(const at::Tensor& local, const std::shared_ptr<Grid>& grid,
+                      const SpecPointer& spec) {
+  const dispatch::BelowAutograd below;
+  return exposed(densely(local, *spec), grid, spec);
+}
+
+at::Tensor from_piece(const at::Tensor& local, const std::shared_ptr<Grid>& grid,
+                      const SpecPointer& spec) {
+  // Autograd may keep a gradient and add to it in place, and cannot tell who else has its memory.
+  at::Tensor tensor = Piece::wrap(grid, spec, [&] {
+    const dispatch::BelowAutograd below;
+    return dispatch::is_sole_owner(local) ? densely(alias_of(local), *spec) : dense_copy(local, *spec);
+  }());
+  attach_pullback("AssembleBackward", local, tensor, [grid, spec](const at::Tensor& gradient) {
+    return piece_as(gradient, grid, gradient_spec(*grid, *spec));
+  });
+  return tensor;
+}
+
+std::shared_ptr<const dispatch::Distribution> Piece::distribution() const {
+  return std::make_shared<GridDistribution>(grid_,
+                                            local_.defined() ? grid_->spec(layout(), spec_->strides, 0)
+                                                             : grid_->dense_spec(layout(), spec_->order));
+}
+
+at::Tensor Piece::piece(const at::Tensor& tensor) const {
+  at::Tensor local = [&] {
+    const dispatch::BelowAutograd below;
+    return lend(tensor);
+  }();
+  attach_pullback("PieceBackward", tensor, local,
+                  [grid = grid_, spec = spec_](const at::Tensor& gradient) {
+                    return from_piece(gradient, grid, gradient_spec(*grid, *spec));
+                  });
+  return local;
+}
+
+at::Tensor Piece::gather(const at::Tensor& tensor) const {
+  return piece_as(tensor, grid_, grid_->dense_spec(Layout::replicated(spec_->sizes), spec_->order));
+}
+
+at::Tensor Piece::lay_out(const at::Tensor& gradient) const {
+  const SpecPointer spec = gradient_spec(*grid_, *spec_);
+  const Piece* given = of(gradient);
+  const bool fits = given != nullptr && given->grid_ == grid_ && given->local_.defined() &&
+                    given->layout() == spec->layout;
+  return fits ? gradient : copy_as(gradient, grid_, spec);
+}
+
+}  // namespace headrace::shard

@@ -1,0 +1,103 @@
+// Every operator on a sharded tensor arrives here, and finds its plan by a key.
+#include <c10/core/GradMode.h>
+
+#include <cmath>
+
+#include "headrace/dispatch/sharded_gradients.h"
+#include "headrace/dispatch/tensor_type.h"
+#include "headrace/shard/rules/table.h"
+
+namespace headrace::shard {
+namespace {
+
+// 0, another finite number, or neither.
+int64_t class_of(double number) { return std::isfinite(number) ? int64_t{number != 0} : 2; }
+
+// All that a plan may depend on. It also checks each tensor, since it meets them all.
+class PlanKey {
+ public:
+  PlanKey(const Grid& grid, const Operator& op, const Stack& stack)
+      : grid_(grid), op_(op), follows_gradients_(c10::GradMode::is_enabled()) {
+    const c10::FunctionSchema& schema = op.schema();
+    words_.append({reinterpret_cast<int64_t>(&schema), rules_version()});
+    // A library may take its operator away, and another may get the address.
+    if (!schema.name().starts_with("aten::")) add_text(concat(schema));
+    for (size_t i = 0; i < stack.size(); ++i) {
+      const bool is_scalar = schema.arguments()[i].type()->kind() == c10::TypeKind::NumberType;
+      is_scalar && stack[i].isInt() ? words_.push_back(int64_t{stack[i].toInt() != 0}) : add(stack[i]);
+    }
+  }
+
+  [[nodiscard]] std::string_view bytes() const {
+    return {reinterpret_cast<const char*>(words_.data()), words_.size() * sizeof(int64_t)};
+  }
+
+ private:
+  enum Kind : int8_t { kNone = -8, kSharded, kPlain, kNumber, kInteger, kList, kText, kOther };
+
+  void add(const c10::IValue& value) {
+    if (value.isTensor()) {
+      add_tensor(value.toTensor());
+    } else if (value.isInt()) {
+      words_.append({kInteger, value.toInt()});
+    } else if (value.isBool()) {
+      words_.append({kInteger, int64_t{value.toBool()}});
+    } else if (value.isDouble()) {
+      words_.append({kNumber, class_of(value.toDouble())});
+    } else if (value.isList()) {
+      words_.append({kList, std::ssize(value.toListRef())});
+      for (const c10::IValue& item : value.toListRef()) add(item);
+    } else if (value.isString()) {
+      add_text(value.toStringView());
+    } else {
+      words_.push_back(value.isNone() ? kNone : kOther);
+    }
+  }
+
+  void add_text(std::string_view text) {
+    words_.append({kText, static_cast<int64_t>(std::hash<std::string_view>()(text))});
+  }
+
+  void add_tensor(const at::Tensor& tensor) {
+    if (!tensor.defined()) {
+      words_.push_back(kNone);
+      return;
+    }
+    if (follows_gradients_ && tensor.requires_grad()) dispatch::keep_gradient_layout(tensor);
+    words_.push_back(static_cast<int64_t>(tensor.scalar_type()));
+    if (const Piece* piece = Piece::of(tensor)) {
+      check_same_mesh(op_.schema().name(), grid_, *piece);
+      piece->check_loans();
+      words_.append({kSharded, static_cast<int64_t>(piece->spec()->id)});
+    } else if (dispatch::is_wrapped_number(tensor)) {
+      const bool is_real = tensor.scalar_type() == c10::kDouble;
+      const bool is_whole = tensor.scalar_type() == c10::kLong;
+      const bool is_nonzero = is_whole && *tensor.const_data_ptr<int64_t>() != 0;
+      words_.append({kNumber, is_real ? class_of(*tensor.const_data_ptr<double>()) : is_nonzero});
+    } else {
+      words_.append({kPlain, static_cast<int64_t>(tensor.layout()), tensor.dim()});
+      words_.append(tensor.sizes().begin(), tensor.sizes().end());
+      if (tensor.layout() != c10::kStrided) return;
+      words_.append(tensor.strides().begin(), tensor.strides().end());
+    }
+  }
+
+  const Grid& grid_;
+  const Operator& op_;
+  bool follows_gradients_;
+  c10::SmallVector<int64_t, 48> words_;
+};
+
+}  // namespace
+
+void Piece::call(const Operator& op, Stack& stack) const {
+  const std::shared_ptr<Grid> grid = grid_;  // the stack may hold the last reference to this
+  const dispatch::BelowAutograd below;
+  const Invocation invocation{grid, op, stack};
+  const PlanKey key(*grid, op, stack);
+  std::shared_ptr<const Plan> plan = grid->find_plan(key.bytes());
+  if (!plan) plan = grid->add_plan(key.bytes(), plan_for(Call(invocation)));
+  (*plan)(invocation);
+}
+
+}  // namespace headrace::shard

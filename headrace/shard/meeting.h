@@ -1,0 +1,30 @@
+// The one way in which the ranks of a mesh talk. Every message says what it is for, so ranks that
+// have come apart get an error and do not wait.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <string>
+#include <vector>
+
+#include "headrace/comm/peers.h"
+#include "headrace/shard/grid.h"
+
+namespace headrace::shard {
+
+using Parcel = std::vector<at::Tensor>;
+
+/// Gives each rank its parcel, and returns theirs. Throws `ArgumentError` on every rank unless all
+/// give the same `purpose`.
+std::vector<Parcel> trade(comm::Peers& peers, const std::string& purpose,
+                          std::vector<Parcel> parcels);
+
+/// A trade over the whole mesh, of one small parcel for all. Throws `CaptureError` in a capture,
+/// during which other ranks may be unable to answer.
+std::vector<Parcel> shake_hands(const Grid& grid, const std::string& purpose,
+                                const Parcel& parcel = {});
+
+/// `around` runs each trade. Python lets go of its interpreter's lock in it.
+void set_trade_wrapper(void (*around)(c10::function_ref<void()>));
+
+}  // namespace headrace::shard

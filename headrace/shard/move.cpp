@@ -1,0 +1,248 @@
+#include "headrace/shard/move.h"
+
+#include <ATen/ops/empty_strided.h>
+#include <ATen/ops/from_blob.h>
+#include <torch/library.h>
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "headrace/dispatch/copies.h"
+#include "headrace/shard/meeting.h"
+
+namespace headrace::shard {
+namespace {
+
+using layout::Collective;
+using layout::Coordinate;
+using layout::Reduction;
+
+// Up to so many elements, one round in which everyone gets everything beats two rounds of slices.
+constexpr int64_t kWholeReduction = 16'384;
+
+constexpr std::array kCollectives{Collective::none, Collective::all_gather, Collective::all_to_all,
+                                  Collective::reduce_scatter, Collective::all_reduce};
+
+at::Tensor index_of(const std::vector<layout::Run>& runs, int64_t layout::Run::* start) {
+  Sizes indices;
+  for (const layout::Run& run : runs) {
+    for (int64_t i = 0; i < run.length; ++i) indices.push_back(run.*start + i);
+  }
+  const dispatch::Bypass bypass;
+  return at::from_blob(indices.data(), {std::ssize(indices)}, c10::kLong).clone();
+}
+
+std::vector<int> axes_among(layout::Axes axes, size_t count) {
+  std::vector<int> list;
+  for (int axis = 0; axis < static_cast<int>(count); ++axis) {
+    if (layout::has_axis(axes, axis)) list.push_back(axis);
+  }
+  return list;
+}
+
+// The ranks that differ from `own` only along those axes, in order.
+std::vector<Coordinate> group_along(const std::vector<int>& axes, const Coordinate& own,
+                                    const layout::MeshShape& mesh) {
+  layout::MeshShape shape;
+  for (const int axis : axes) shape.push_back(mesh[axis]);
+  std::vector<Coordinate> group;
+  for (const Coordinate& digits : layout::coordinates_of(shape)) {
+    Coordinate& coordinate = group.emplace_back(own);
+    for (size_t i = 0; i < axes.size(); ++i) coordinate[axes[i]] = digits[i];
+  }
+  return group;
+}
+
+at::Tensor combined(const at::Tensor& total, const at::Tensor& term, Reduction reduction) {
+  if (reduction == Reduction::minimum) return total.minimum(term);
+  if (reduction == Reduction::maximum) return total.maximum(term);
+  return reduction == Reduction::product ? total.mul_(term) : total.add_(term);
+}
+
+std::string operator_name(Collective collective) {
+  return concat(collective == Collective::none ? "headrace" : "headrace_collectives",
+                "::", layout::name_of(collective));
+}
+
+template <bool OnlyShape>
+void move_kernel(const Operator& /*op*/, Stack* stack) {
+  const c10::IValue capsule = torch::jit::pop(*stack);
+  const Order order = torch::jit::pop(*stack).toIntVector();
+  const at::Tensor piece = torch::jit::pop(*stack).toTensor();
+  const Move& move = *static_cast<const Move*>(capsule.toCapsule().get());
+  const dispatch::Bypass bypass;
+  stack->emplace_back(OnlyShape ? move.allocate(piece.options(), order) : move.run(piece, order));
+}
+
+void define_move(torch::Library& library, Collective collective) {
+  const std::string name(layout::name_of(collective));
+  library.def(concat(name, "(Tensor piece, int[] order, Capsule move) -> Tensor").c_str());
+  library.impl(name.c_str(), c10::DispatchKey::CompositeExplicitAutograd,
+               torch::CppFunction::makeFromBoxedFunction<&move_kernel<false>>());
+  library.impl(name.c_str(), c10::DispatchKey::Meta,
+               torch::CppFunction::makeFromBoxedFunction<&move_kernel<true>>());
+}
+
+TORCH_LIBRARY_FRAGMENT(headrace, library) { define_move(library, Collective::none); }
+
+TORCH_LIBRARY_FRAGMENT(headrace_collectives, library) {
+  for (const Collective collective : kCollectives) {
+    if (collective != Collective::none) define_move(library, collective);
+  }
+}
+
+}  // namespace
+
+Selection::Selection(const layout::Block& block, int64_t layout::Run::* start) {
+  const auto is_broken = [](const auto& runs) { return runs.size() > 1; };
+  auto later = std::ranges::count_if(block, is_broken);
+  for (const std::vector<layout::Run>& runs : block) {
+    if (!is_broken(runs)) {
+      ranges_.emplace_back(layout::Range{runs[0].*start, runs[0].length});
+      indices_.push_back(std::nullopt);
+      continue;
+    }
+    Sizes shape(later--, 1);  // so that the indices broadcast to every combination
+    shape[0] = -1;
+    const dispatch::Bypass bypass;
+    indices_.push_back(index_of(runs, start).view(shape));
+    ranges_.emplace_back();
+    is_box_ = false;
+  }
+}
+
+at::Tensor Selection::narrowed(at::Tensor piece) const {
+  for (int64_t dim = 0; dim < std::ssize(ranges_); ++dim) {
+    const std::optional<layout::Range>& range = ranges_[dim];
+    if (range && range->length != piece.size(dim)) piece = piece.slice(dim, range->start, range->end());
+  }
+  return piece;
+}
+
+at::Tensor Selection::read(const at::Tensor& piece) const {
+  return is_box_ ? narrowed(piece) : narrowed(piece).index(indices_);
+}
+
+void Selection::write(const at::Tensor& piece, const at::Tensor& block) const {
+  at::Tensor target = narrowed(piece);
+  if (!is_box_) {
+    target.index_put_(indices_, block.to(piece.scalar_type()));
+  } else if (!target.is_set_to(block)) {
+    target.copy_(block);
+  }
+}
+
+Move::Move(const Grid& grid, const layout::Hop& hop, const std::optional<Coordinate>& coordinate)
+    : collective_(hop.collective),
+      reduction_(hop.from.reduction),
+      sizes_(hop.to.local_sizes(coordinate.value_or(grid.coordinate()))),
+      purpose_(concat(layout::name_of(collective_), " from ", describe(hop.from, grid.shape()),
+                      " to ", placements_of(hop.to, grid.shape()))),
+      rank_(grid.rank()) {
+  const Coordinate own = coordinate.value_or(grid.coordinate());
+  const std::vector<int> axes = axes_among(hop.axes, own.size());
+  const std::vector<int> reduced = axes_among(hop.reduced(), own.size());
+  for (const int axis : reduced) terms_ *= grid.shape()[axis];
+  if (hop.padded() != 0) padding_ = hop.to.reduction == Reduction::product ? 1 : 0;
+  if (collective_ == Collective::all_reduce &&
+      layout::product_of(sizes_) * (terms_ - 1) > kWholeReduction) {
+    add_phases(grid, hop);
+    return;
+  }
+  if (collective_ != Collective::none) peers_ = grid.mesh().along(axes).group().peers();
+  for (const Coordinate& other : group_along(axes, own, grid.shape())) {
+    Partner& partner = partners_.emplace_back();
+    if (const auto block = layout::block_between(hop, own, other)) {
+      partner.sent.emplace(*block, &layout::Run::source);
+    }
+    if (const auto block = layout::block_between(hop, other, own)) {
+      partner.received.emplace(*block, &layout::Run::target);
+    }
+    partner.is_first_term = std::ranges::all_of(reduced, [&](int axis) { return other[axis] == 0; });
+  }
+}
+
+void Move::add_phases(const Grid& grid, const layout::Hop& hop) {
+  const Layout flat = Layout::replicated({layout::product_of(sizes_)});
+  Layout sliced = flat;
+  for (const int axis : axes_among(hop.axes, grid.shape().size())) {
+    sliced.dims[0][0].parts.push_back({.axis = axis, .size = grid.shape()[axis]});
+  }
+  const Layout terms = flat.with_pending(hop.axes, reduction_);
+  for (const layout::Hop& phase : {layout::Hop{Collective::reduce_scatter, terms, sliced, hop.axes},
+                                   layout::Hop{Collective::all_gather, sliced, flat, hop.axes}}) {
+    phases_.push_back(c10::make_intrusive<Move>(grid, phase));
+  }
+}
+
+at::Tensor Move::allocate(const at::TensorOptions& options, const Order& order) const {
+  return at::empty_strided(sizes_, layout::dense_strides(sizes_, order), options);
+}
+
+std::optional<at::Tensor> Move::view(const at::Tensor& piece) const {
+  if (collective_ != Collective::none || padding_) return std::nullopt;
+  const std::optional<Selection>& sent = partners_[0].sent;
+  return sent && sent->is_box() ? std::optional(sent->read(piece)) : std::nullopt;
+}
+
+at::Tensor Move::run(const at::Tensor& piece, const Order& order) const {
+  if (collective_ != Collective::none) rank_->count(static_cast<Traffic>(collective_));
+  const std::string purpose = concat(purpose_, " of ", piece.scalar_type());
+  if (phases_.empty()) return exchange(piece, order, purpose);
+  at::Tensor flat = piece.reshape(-1);
+  for (const auto& phase : phases_) flat = phase->exchange(flat, {0}, purpose);
+  if (order == layout::row_major(order.size())) return flat.view(sizes_);
+  return allocate(piece.options(), order).copy_(flat.view(sizes_));
+}
+
+at::Tensor Move::exchange(const at::Tensor& piece, const Order& order,
+                          const std::string& purpose) const {
+  std::vector<Parcel> parcels(partners_.size());
+  for (size_t i = 0; i < partners_.size(); ++i) {
+    if (partners_[i].sent) parcels[i] = {partners_[i].sent->read(piece).resolve_conj().resolve_neg()};
+  }
+  if (peers_) parcels = trade(*peers_, purpose, std::move(parcels));
+  std::vector<at::Tensor> blocks(parcels.size());
+  for (size_t i = 0; i < parcels.size(); ++i) {
+    if (partners_[i].received) blocks[i] = dispatch::bring_to(parcels[i].at(0), piece.device());
+  }
+  return assemble(blocks, piece.options(), order);
+}
+
+// Terms are taken in the order of the ranks, so replicas get the same bits. A short float is
+// rounded once.
+at::Tensor Move::assemble(const std::vector<at::Tensor>& blocks, const at::TensorOptions& options,
+                          const Order& order) const {
+  const bool widens = terms_ > 1 && c10::isReducedFloatingType(options.dtype().toScalarType());
+  at::Tensor piece = allocate(widens ? options.dtype(c10::kFloat) : options, order);
+  if (padding_) piece.fill_(*padding_);
+  for (size_t i = 0; i < blocks.size(); ++i) {
+    const Partner& partner = partners_[i];
+    if (!partner.received) continue;
+    const Selection& place = *partner.received;
+    place.write(piece, partner.is_first_term ? blocks[i]
+                                             : combined(place.read(piece), blocks[i], reduction_));
+  }
+  if (reduction_ == Reduction::average && terms_ > 1) piece.div_(terms_);
+  return widens ? allocate(options, order).copy_(piece) : piece;
+}
+
+at::Tensor call_move(const c10::intrusive_ptr<Move>& move, const at::Tensor& piece,
+                     const Order& order) {
+  static const std::vector<Operator> operators = [] {
+    std::vector<Operator> found;
+    found.reserve(kCollectives.size());
+    for (const Collective collective : kCollectives) {
+      found.push_back(
+          c10::Dispatcher::singleton().findSchemaOrThrow(operator_name(collective).c_str(), ""));
+    }
+    return found;
+  }();
+  if (std::optional<at::Tensor> view = move->view(piece)) return *std::move(view);
+  Stack stack{piece, order, c10::IValue::make_capsule(move)};
+  operators[static_cast<size_t>(move->collective())].callBoxed(stack);
+  return std::move(stack[0]).toTensor();
+}
+
+}  // namespace headrace::shard

@@ -1,0 +1,82 @@
+// Carries out one hop of a redistribution, as an operator that a capture can record.
+#pragma once
+
+#include <ATen/core/ivalue.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "headrace/comm/peers.h"
+#include "headrace/layout/route.h"
+#include "headrace/shard/grid.h"
+
+namespace headrace::shard {
+
+/// Where a block lies in the sender's piece, or in the receiver's.
+class Selection {
+ public:
+  Selection(const layout::Block& block, int64_t layout::Run::* start);
+
+  /// Whether `read` gives a view.
+  [[nodiscard]] bool is_box() const { return is_box_; }
+  [[nodiscard]] at::Tensor read(const at::Tensor& piece) const;
+  void write(const at::Tensor& piece, const at::Tensor& block) const;
+
+ private:
+  [[nodiscard]] at::Tensor narrowed(at::Tensor piece) const;
+
+  std::vector<std::optional<layout::Range>> ranges_;
+  c10::List<std::optional<at::Tensor>> indices_;  // for the dimensions that have no one range
+  bool is_box_ = true;
+};
+
+/// It does not need its grid, so a graph may keep it.
+class Move : public torch::CustomClassHolder {
+ public:
+  /// As the rank at `coordinate` makes it, by default this one. Only a hop that needs no collective
+  /// can be made for another.
+  Move(const Grid& grid, const layout::Hop& hop,
+       const std::optional<layout::Coordinate>& coordinate = std::nullopt);
+
+  [[nodiscard]] layout::Collective collective() const { return collective_; }
+
+  /// Uninitialised, and dense in that order.
+  [[nodiscard]] at::Tensor allocate(const at::TensorOptions& options, const Order& order) const;
+  /// The new piece, in memory of its own.
+  [[nodiscard]] at::Tensor run(const at::Tensor& piece, const Order& order) const;
+  /// The new piece as a view of the old one, if it is that.
+  [[nodiscard]] std::optional<at::Tensor> view(const at::Tensor& piece) const;
+
+ private:
+  struct Partner {
+    std::optional<Selection> sent;
+    std::optional<Selection> received;
+    bool is_first_term = true;
+  };
+
+  void add_phases(const Grid& grid, const layout::Hop& hop);
+  [[nodiscard]] at::Tensor exchange(const at::Tensor& piece, const Order& order,
+                                    const std::string& purpose) const;
+  [[nodiscard]] at::Tensor assemble(const std::vector<at::Tensor>& blocks,
+                                    const at::TensorOptions& options, const Order& order) const;
+
+  layout::Collective collective_;
+  layout::Reduction reduction_;
+  int64_t terms_ = 1;
+  std::optional<double> padding_;
+  Sizes sizes_;
+  std::string purpose_;
+  std::shared_ptr<RankState> rank_;
+  std::shared_ptr<comm::Peers> peers_;  // null without a collective
+  std::vector<Partner> partners_;
+  /// A large all-reduce is a reduce-scatter and an all-gather of the flattened piece.
+  std::vector<c10::intrusive_ptr<Move>> phases_;
+};
+
+/// Through the dispatcher, unless a view will do.
+at::Tensor call_move(const c10::intrusive_ptr<Move>& move, const at::Tensor& piece,
+                     const Order& order);
+
+}  // namespace headrace::shard

@@ -1,0 +1,131 @@
+#include "headrace/shard/piece.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "headrace/dispatch/copies.h"
+#include "headrace/dispatch/phantom.h"
+#include "headrace/dispatch/tensor_type.h"
+
+namespace headrace::shard {
+
+at::Tensor Piece::wrap(std::shared_ptr<Grid> grid, SpecPointer spec, at::Tensor local,
+                       bool is_exposed) {
+  auto piece = c10::make_intrusive<Piece>(std::move(grid), std::move(spec));
+  piece->local_ = std::move(local);
+  piece->is_exposed_ = is_exposed;
+  const Piece& made = *piece;
+  return dispatch::make_sharded(std::move(piece), made.spec_->geometry(), made.local_.dtype(),
+                                made.local_.device());
+}
+
+at::Tensor Piece::view(const at::Tensor& base, Piece& parent, SpecPointer spec,
+                       caffe2::TypeMeta dtype, std::shared_ptr<const LocalView> view,
+                       bool is_free) {
+  auto piece = c10::make_intrusive<Piece>(parent.grid_, std::move(spec));
+  piece->root_ = c10::intrusive_ptr<Piece>::reclaim_copy(&parent.root());
+  if (is_free && parent.local_.defined()) {
+    piece->local_ = view->take(parent.local_);
+  } else {
+    piece->parent_ = c10::intrusive_ptr<Piece>::reclaim_copy(&parent);
+    piece->view_ = std::move(view);
+  }
+  const dispatch::Geometry geometry = piece->spec_->geometry();
+  return dispatch::make_sharded(std::move(piece), geometry, dtype, base.device(), base);
+}
+
+// Nothing may pass between a capture and the tensors outside it.
+bool Piece::may_remember() const {
+  return !root().is_exposed_ &&
+         (dispatch::current_handler() == nullptr || dispatch::is_phantom(memory()));
+}
+
+at::Tensor Piece::remembered(std::unique_ptr<Memo>& memo, const Layout& layout,
+                             c10::function_ref<at::Tensor()> compute) const {
+  if (!may_remember()) return compute();
+  if (!memo || memo->writes != root().writes_ || memo->layout != layout) {
+    memo = std::make_unique<Memo>(layout, compute(), root().writes_);
+  }
+  return memo->local;
+}
+
+at::Tensor Piece::fetch() const {
+  return remembered(fetched_, layout(), [&] { return view_->take(parent_->read_as(view_->input)); });
+}
+
+at::Tensor Piece::read_as(const Layout& layout) const {
+  const auto move = [&] { return grid_->move(read(), spec_->layout, layout, spec_->order); };
+  const bool reduces = (spec_->layout.pending & ~layout.pending) != 0;
+  return reduces ? remembered(reduced_, layout, move) : move();
+}
+
+void Piece::write(const at::Tensor& value, const Layout& layout) const {
+  const at::Tensor own = grid_->move(value, layout, spec_->layout, spec_->order);
+  if (local_.defined()) {
+    local_.copy_(own);
+    note_write();
+  } else {
+    const at::Tensor whole = parent_->read_as(view_->input).clone();
+    view_->take(whole).copy_(own);
+    parent_->write(whole, view_->input);
+  }
+  if ((spec_->layout.pending & ~layout.pending) != 0 && may_remember()) {
+    reduced_ = std::make_unique<Memo>(layout, value, root().writes_);
+  }
+}
+
+at::Tensor Piece::lend(const at::Tensor& tensor) const {
+  check_loans();
+  if (local_.defined()) {
+    root().is_exposed_ = true;
+    at::Tensor alias = dispatch::tensor_over(local_.storage(), dispatch::TensorType::of(local_));
+    dispatch::share_version(alias, tensor);
+    return alias;
+  }
+  const at::Tensor copy = dense_copy(fetch(), *spec_);
+  // An inference tensor would not count its writes.
+  const c10::InferenceMode counting(false);
+  at::Tensor loan = dispatch::tensor_over(copy.storage(), dispatch::TensorType::of(copy));
+  root().loans_.push_back(loan.unsafeGetTensorImpl()->version_counter());
+  return loan;
+}
+
+void Piece::review_loans() const {
+  const bool is_written =
+      std::erase_if(loans_, [](const auto& loan) { return loan.current_version() != 0; }) > 0;
+  std::erase_if(loans_, [](const auto& loan) { return loan.unique(); });
+  if (!is_written) return;
+  fail("A write to the local piece of a view did not reach its base, ",
+       describe(layout(), grid_->shape()), ", since that view moves data and its piece is a copy. ",
+       "Write to the sharded view itself, or clone the piece first.");
+}
+
+at::Tensor densely(at::Tensor local, const Spec& spec) {
+  const bool fits = layout::same_strides(spec.local_sizes, local.strides(), spec.local_strides);
+  return fits ? std::move(local) : dense_copy(local, spec);
+}
+
+at::Tensor dense_copy(const at::Tensor& local, const Spec& spec) {
+  return local.new_empty_strided(spec.local_sizes, spec.local_strides).copy_(local);
+}
+
+SpecPointer spec_of(const at::Tensor& tensor, Grid& grid) {
+  if (const Piece* piece = Piece::of(tensor)) return piece->spec();
+  const Layout whole = Layout::replicated(tensor.sizes().vec());
+  if (tensor.layout() == c10::kStrided) return grid.spec(whole, tensor.strides().vec(), 0);
+  return grid.dense_spec(whole, layout::row_major(tensor.dim()));
+}
+
+at::Tensor read_as(const at::Tensor& tensor, Grid& grid, const Layout& layout) {
+  if (const Piece* piece = Piece::of(tensor)) return piece->read_as(layout);
+  const SpecPointer spec = spec_of(tensor, grid);
+  return grid.move(tensor, spec->layout, layout, spec->order);
+}
+
+void check_same_mesh(std::string_view caller, const Grid& grid, const Piece& piece) {
+  if (piece.grid().get() == &grid) return;
+  fail<ArgumentError>(caller, ": its tensors are on different meshes, ", grid.describe(), " and ",
+                      piece.grid()->describe(), ". Put them on one, or pass to_local of one.");
+}
+
+}  // namespace headrace::shard

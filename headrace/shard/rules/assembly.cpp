@@ -1,0 +1,121 @@
+// Concatenation, repetition, padding, and the gradients of slices.
+#include <algorithm>
+#include <numeric>
+
+#include "headrace/layout/views.h"
+#include "headrace/shard/rules/table.h"
+
+namespace headrace::shard {
+namespace {
+
+Recipe of_list(const Call& call, const Labels& labels) {
+  Recipe recipe;
+  recipe.operands.assign(call.slots().size(), labels);
+  recipe.accepts_empty = true;
+  const auto is_alike = [&](const Slot& slot) {
+    return slot.tensor.dtype() == call.slots()[0].tensor.dtype();
+  };
+  if (keeps_sums(call, 0) && std::ranges::all_of(call.slots(), is_alike)) {
+    recipe.linear.resize(call.slots().size());
+    std::iota(recipe.linear.begin(), recipe.linear.end(), 0);
+  }
+  return recipe;
+}
+
+// Tensors of one size may stay cut along the dimension that joins them, as blocks of `J`.
+Plan plan_cat(const Call& call) {
+  const auto is_skipped = [](const Slot& slot) { return slot.spec->sizes == Sizes{0}; };
+  const auto first = std::ranges::find_if_not(call.slots(), is_skipped);
+  if (first == call.slots().end() || first->spec->sizes.empty()) return call.gathering();
+  const Sizes& sizes = first->spec->sizes;
+  const size_t dim = call.dim("dim", sizes.size());
+  const bool are_blocks = std::ranges::all_of(
+      call.slots(), [&](const Slot& slot) { return slot.spec->sizes == sizes; });
+  Labels labels = layout::numbered_labels(sizes.size());
+  labels[dim] = are_blocks ? 'j' : kWhole;
+  Recipe recipe = of_list(call, labels);
+  for (size_t i = 0; i < call.slots().size(); ++i) {
+    if (is_skipped(call.slots()[i])) recipe.operands[i].clear();
+  }
+  labels[dim] = are_blocks ? 'J' : kWhole;
+  recipe.multiples = {{.label = 'J', .base = 'j', .outer = std::ssize(call.slots())}};
+  recipe.results = {labels};
+  return call.plan(recipe);
+}
+
+Plan plan_stack(const Call& call) {
+  Recipe recipe = of_list(call, call.labels());
+  recipe.results = {call.labels().insert(call.dim("dim", call.dims() + 1), 1, kWhole)};
+  return call.plan(recipe);
+}
+
+Recipe rearranging(const Call& call, const Labels& operand, const Labels& result) {
+  Recipe recipe;
+  recipe.operands = {operand};
+  recipe.results = {result};
+  if (keeps_sums(call, 0)) recipe.linear = {0};
+  return recipe;
+}
+
+Plan plan_repeat(const Call& call) {
+  const Labels all = call.labels();
+  Labels operand(all.size(), kWhole);
+  Labels result;
+  for (const views::Dim& dim : views::dim_map("repeat", call.sizes(), {call["repeats"].toIntVector()})) {
+    const bool is_kept = dim.kind == views::Dim::Kind::input_dim;
+    result += is_kept ? all[dim.number] : kWhole;
+    if (is_kept) operand[dim.number] = all[dim.number];
+  }
+  return call.plan(rearranging(call, operand, result));
+}
+
+Plan plan_padding(const Call& call) {
+  const Sizes pads = call["pad"].toIntVector();
+  Labels labels = call.labels();
+  for (size_t i = 0; i < std::min(pads.size(), 2 * labels.size()); ++i) {
+    if (pads[i] != 0) labels[labels.size() - 1 - (i / 2)] = kWhole;
+  }
+  Recipe recipe = rearranging(call, labels, labels);
+  recipe.linear.clear();
+  return call.plan(recipe);
+}
+
+// The gradient of a view, put among zeros of the input's shape.
+Plan plan_view_backward(const Call& call) {
+  const Sizes sizes = call["input_sizes"].toIntVector();
+  if (call.sizes() == sizes) {
+    return composed([](const Invocation& call) {
+      return Stack{call.tensor("grad_output").clone(c10::MemoryFormat::Contiguous)};
+    });
+  }
+  const size_t dim = call.dim("dim", sizes.size());
+  const Labels input = with_whole(layout::numbered_labels(sizes.size()), {static_cast<int64_t>(dim)});
+  const Labels gradient = call.name() == "select_backward" ? Labels(input).erase(dim, 1) : input;
+  Recipe recipe = rearranging(call, gradient, input);
+  recipe.size_arguments = {{"input_sizes", input}};
+  return call.plan(recipe);
+}
+
+Plan plan_view_scatter(const Call& call) {
+  if (call.dims() == 0) return call.gathering();
+  const size_t dim = call.dim("dim", call.dims());
+  const Labels labels = with_whole(call.labels(), {static_cast<int64_t>(dim)});
+  Recipe recipe;
+  recipe.operands = {labels, call.name() == "select_scatter" ? Labels(labels).erase(dim, 1) : labels};
+  recipe.results = {labels};
+  return call.plan(recipe);
+}
+
+}  // namespace
+
+void add_assembly(Table& table) {
+  table.add({"cat"}, plan_cat);
+  table.add({"stack", "_stack"}, plan_stack);
+  table.add({"repeat"}, plan_repeat);
+  table.add({"constant_pad_nd"}, plan_padding);
+  table.add({"slice_backward", "select_backward"}, plan_view_backward);
+  table.add({"slice_scatter", "select_scatter"}, plan_view_scatter);
+  table.add({"tril", "triu"}, "...__->...__");
+}
+
+}  // namespace headrace::shard

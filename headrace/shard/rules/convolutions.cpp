@@ -1,0 +1,69 @@
+// Convolutions, pooling and resampling: by batch and by channel, with space whole.
+#include "headrace/shard/rules/table.h"
+
+namespace headrace::shard {
+namespace {
+
+// `i` and `o` are the input's and the output's channels.
+Plan plan_convolution(const Call& call) {
+  const size_t input = call.operand("input");
+  const size_t weight = call.operand("weight");
+  if (call.dims(weight) < 3) return call.gathering();
+  const Labels space(call.dims(weight) - 2, kWhole);
+  const bool is_grouped = call["groups"].toInt() != 1;
+  const Labels in = (is_grouped ? "n_" : "ni") + space;
+  const Labels out = (is_grouped ? "n_" : "no") + space;
+  const Labels channels = call["transposed"].toBool() ? "io" : "oi";
+  const Labels kernel = (is_grouped ? "__" : channels) + space;
+  const Labels bias = out.substr(1, 1);
+  Recipe recipe;
+  if (call.name() == "convolution") {
+    recipe.operands = {in, kernel, bias};
+    recipe.results = {out};
+    recipe.addends = {2};
+  } else {
+    recipe.operands = {out, in, kernel};
+    recipe.results = {in, kernel, bias};
+    recipe.size_arguments = {{"bias_sizes", bias}};
+    recipe.whole = "i";  // the bias's gradient does not sum over it
+  }
+  recipe.orders = {call.spec(input).order, call.spec(weight).order};
+  return call.plan(recipe);
+}
+
+// Every tensor has the same leading dimensions, and then `Count` of its own.
+template <size_t Count>
+Plan plan_spatial(const Call& call) {
+  if (call.dims() < Count) return call.gathering();
+  const Labels labels = layout::numbered_labels(call.dims() - Count) + Labels(Count, kWhole);
+  Recipe recipe;
+  recipe.operands.assign(call.slots().size(), labels);
+  recipe.results.assign(call.op.schema().returns().size(), labels);
+  recipe.orders.assign(recipe.results.size(), call.spec().order);
+  recipe.size_arguments = {{"input_size", labels}};
+  return call.plan(recipe);
+}
+
+}  // namespace
+
+void add_convolutions(Table& table) {
+  table.add({"convolution", "convolution_backward"}, plan_convolution);
+  table.add({"upsample_nearest1d", "upsample_nearest1d_backward", "upsample_linear1d",
+             "upsample_linear1d_backward", "reflection_pad1d", "reflection_pad1d_backward",
+             "replication_pad1d", "replication_pad1d_backward"},
+            plan_spatial<1>);
+  table.add({"max_pool2d_with_indices", "max_pool2d_with_indices_backward", "avg_pool2d",
+             "avg_pool2d_backward", "_adaptive_avg_pool2d", "_adaptive_avg_pool2d_backward",
+             "adaptive_max_pool2d", "adaptive_max_pool2d_backward", "upsample_nearest2d",
+             "upsample_nearest2d_backward", "upsample_bilinear2d", "upsample_bilinear2d_backward",
+             "upsample_bicubic2d", "upsample_bicubic2d_backward", "reflection_pad2d",
+             "reflection_pad2d_backward", "replication_pad2d", "replication_pad2d_backward"},
+            plan_spatial<2>);
+  table.add({"max_pool3d_with_indices", "max_pool3d_with_indices_backward", "avg_pool3d",
+             "avg_pool3d_backward", "_adaptive_avg_pool3d", "_adaptive_avg_pool3d_backward",
+             "upsample_nearest3d", "upsample_nearest3d_backward", "upsample_trilinear3d",
+             "upsample_trilinear3d_backward", "pixel_shuffle", "pixel_unshuffle"},
+            plan_spatial<3>);
+}
+
+}  // namespace headrace::shard

@@ -1,0 +1,85 @@
+// Operators on lists of tensors. Each position is a pointwise operator, and one call serves all.
+#include <ATen/ops/linalg_vector_norm.h>
+
+#include "headrace/shard/rules/table.h"
+
+namespace headrace::shard {
+namespace {
+
+// Solves each position of the lists on its own. Tensors outside the lists are whole.
+Plan by_position(const Call& call, Recipe recipe) {
+  const std::vector<layout::Operand> operands = call.operands();
+  layout::Solution whole = layout::propagate(Recipe(), operands, call.grid->shape()).value();
+  std::map<size_t, std::vector<size_t>> positions;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const Slot& slot = call.slots()[i];
+    if (slot.item && slot.spec) positions[*slot.item].push_back(i);
+  }
+  for (const auto& [item, members] : positions) {
+    layout::Shapes shapes;
+    std::vector<layout::Operand> group;
+    for (const size_t i : members) {
+      shapes.emplace_back(call.sizes(i));
+      group.push_back(operands[i]);
+    }
+    const std::string text = concat(join(std::vector(members.size(), "..."), ","), "->...");
+    const auto solution =
+        layout::propagate(layout::parse_rule(text, shapes).value(), group, call.grid->shape());
+    if (!solution) return call.gathering();
+    for (size_t i = 0; i < members.size(); ++i) whole.operands[members[i]] = solution->operands[i];
+    whole.results.push_back(solution->results[0]);
+    recipe.orders.push_back(call.spec(members[0]).order);
+  }
+  return call.plan(recipe, whole);
+}
+
+Planner for_each(at::Tensor (*function)(const Invocation&, const at::Tensor&)) {
+  return [function](const Call& /*call*/) {
+    return composed([function](const Invocation& call) {
+      std::vector<at::Tensor> tensors = call["self"].toTensorVector();
+      for (at::Tensor& tensor : tensors) tensor = function(call, tensor);
+      return Stack{tensors};
+    });
+  };
+}
+
+at::Tensor norm_of(const Invocation& call, const at::Tensor& tensor) {
+  return at::linalg_vector_norm(tensor, call["ord"].toScalar(), std::nullopt, false,
+                                call["dtype"].toOptional<c10::ScalarType>());
+}
+
+at::Tensor power_sum_of(const Invocation& call, const at::Tensor& tensor) {
+  const auto dtype = call["dtype"].toOptional<c10::ScalarType>().value_or(tensor.scalar_type());
+  return tensor.to(dtype).abs().pow(call["ord"].toScalar()).sum();
+}
+
+// All ranks must skip the step if any has found an infinity.
+Plan plan_unscaling(const Call& call) {
+  Recipe recipe;
+  recipe.kernel = [](const LocalCall& call) {
+    const at::Tensor found = call.tensor("found_inf");
+    call.run();
+    const Layout whole = Layout::replicated(found.sizes().vec());
+    layout::Axes all = 0;
+    for (int axis = 0; axis < std::ssize(call.grid->shape()); ++axis) all |= layout::axis_bit(axis);
+    found.copy_(call.grid->move(found, whole.with_pending(all, layout::Reduction::maximum), whole,
+                                layout::row_major(found.dim())));
+  };
+  return by_position(call, recipe);
+}
+
+}  // namespace
+
+Plan plan_foreach(const Call& call) { return by_position(call, Recipe()); }
+
+void add_optimizers(Table& table) {
+  table.add({"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"}, plan_foreach);
+  table.add({"_amp_foreach_non_finite_check_and_unscale_"}, plan_unscaling);
+  table.add({"_foreach_norm"}, for_each(norm_of));
+  table.add({"_foreach_powsum"}, for_each(power_sum_of));
+  table.add({"_foreach_max"},
+            for_each([](const Invocation& /*call*/, const at::Tensor& each) { return each.max(); }));
+  table.add({"_foreach_mm"}, &Call::gathering);
+}
+
+}  // namespace headrace::shard

@@ -1,0 +1,33 @@
+// Operators that answer with a number or a flag, or with nothing.
+#include "headrace/shard/rules/table.h"
+
+namespace headrace::shard {
+namespace {
+
+void ask_about_geometry(const Invocation& call) {
+  for (c10::IValue& argument : call.stack) {
+    const Piece* piece = argument.isTensor() ? Piece::of(argument.toTensor()) : nullptr;
+    if (piece == nullptr) continue;
+    const at::Tensor tensor = argument.toTensor();
+    argument = probe_of(*piece->spec(), tensor.scalar_type(), tensor.device());
+  }
+  const dispatch::Bypass bypass;
+  call.op.callBoxed(call.stack);
+}
+
+void ask_about_memory(const Invocation& call) {
+  call["self"] = at::Tensor(Piece::of(call.tensor("self"))->memory());
+  call.op.callBoxed(call.stack);
+}
+
+}  // namespace
+
+void add_queries(Table& table) {
+  table.add({"is_same_size", "_has_same_storage_numel", "dense_dim", "sparse_dim",
+             "_assert_tensor_metadata", "_fused_sdp_choice"},
+            [](const Call& /*call*/) { return ask_about_geometry; });
+  table.add({"is_pinned", "record_stream"}, [](const Call& /*call*/) { return ask_about_memory; });
+  table.add({"_local_scalar_dense", "equal", "allclose", "_assert_async"}, &Call::gathering);
+}
+
+}  // namespace headrace::shard
