@@ -14,3 +14,4 @@
 #include "headrace/schedule/generate.h"
 #include "headrace/schedule/schedule.h"
 #include "headrace/schedule/trace.h"
+#include "headrace/shard/shard.h"

@@ -31,8 +31,9 @@ class Distribution {
   [[nodiscard]] virtual uint64_t draw_seed() const = 0;
 };
 
-/// It is a tensor's backend metadata, which `detach`, `.data` and `set_data` carry along. So a plain
-/// parameter can become sharded and stay the same object. `tensor` is always one that holds it.
+/// It is a tensor's backend metadata, which `detach`, `.data` and `set_data` carry along. So a
+/// plain parameter can become sharded and stay the same object. `tensor` is always one that holds
+/// it.
 class Payload : public c10::BackendMeta {
  public:
   /// In place of the kernel of an operator with this among its arguments.

@@ -25,7 +25,8 @@ std::vector<Labels> terms_of(std::string_view text) {
 // The sizes that the term's ellipsis stands for. Nothing if the term does not fit.
 std::optional<Sizes> elided_sizes(const Labels& term, const Sizes& sizes) {
   const size_t at = term.find(kEllipsis);
-  if (at == Labels::npos) return term.size() == sizes.size() ? std::optional(Sizes()) : std::nullopt;
+  if (at == Labels::npos)
+    return term.size() == sizes.size() ? std::optional(Sizes()) : std::nullopt;
   const size_t named = term.size() - kEllipsis.size();
   if (named > sizes.size()) return std::nullopt;
   return Sizes(sizes.begin() + at, sizes.end() - (named - at));
@@ -81,10 +82,16 @@ std::optional<Rule> parse_rule(std::string_view text, const Shapes& shapes) {
   return rule;
 }
 
+std::string broadcasting_rule(size_t operands, size_t results) {
+  return concat(join(std::vector(operands, kEllipsis), ","), kArrow,
+                join(std::vector(results, kEllipsis), ","));
+}
+
 void check_rule(std::string_view text) {
   const size_t arrow = text.find(kArrow);
   const auto is_term = [](Labels term) {
-    if (const size_t at = term.find(kEllipsis); at != Labels::npos) term.erase(at, kEllipsis.size());
+    if (const size_t at = term.find(kEllipsis); at != Labels::npos)
+      term.erase(at, kEllipsis.size());
     return std::ranges::all_of(term, [&](char each) {
       const bool is_letter = (each >= 'a' && each <= 'z') || (each >= 'A' && each <= 'Z');
       return each == kWhole || (is_letter && std::ranges::count(term, each) == 1);

@@ -55,6 +55,9 @@ using Shapes = std::vector<std::optional<Sizes>>;
 /// right. Nothing if an operand has another number of dimensions.
 std::optional<Rule> parse_rule(std::string_view text, const Shapes& shapes);
 
+/// `...,...->...`, with so many operands and results.
+std::string broadcasting_rule(size_t operands, size_t results);
+
 /// Throws `ArgumentError`, with no caller's name, for text that is no rule.
 void check_rule(std::string_view text);
 

@@ -88,8 +88,7 @@ Recipe Call::recipe(std::string_view rule) const {
 }
 
 Recipe Call::broadcasting(size_t results) const {
-  const auto terms = [](size_t count) { return join(std::vector(count, "..."), ","); };
-  Recipe made = recipe(concat(terms(slots_.size()), "->", terms(results)));
+  Recipe made = recipe(layout::broadcasting_rule(slots_.size(), results));
   made.results.resize(results);
   made.accepts_empty = true;
   return made;
@@ -99,15 +98,15 @@ std::vector<layout::Operand> Call::operands() const {
   std::vector<layout::Operand> operands;
   operands.reserve(slots_.size());
   for (const Slot& slot : slots_) {
-    operands.push_back({slot.spec ? std::optional(slot.spec->layout) : std::nullopt, slot.is_written});
+    operands.push_back(
+        {slot.spec ? std::optional(slot.spec->layout) : std::nullopt, slot.is_written});
   }
   return operands;
 }
 
 Plan Call::plan(const Recipe& recipe) const {
-  const bool is_dense = std::ranges::all_of(slots_, [](const Slot& slot) {
-    return !slot.spec || slot.tensor.layout() == c10::kStrided;
-  });
+  const bool is_dense = std::ranges::all_of(
+      slots_, [](const Slot& slot) { return !slot.spec || slot.tensor.layout() == c10::kStrided; });
   if (recipe.fits && is_dense) {
     const auto solution = layout::propagate(recipe, operands(), grid->shape());
     if (solution) return plan(recipe, *solution);

@@ -103,7 +103,8 @@ at::Tensor from_piece(const at::Tensor& local, const std::shared_ptr<Grid>& grid
   // Autograd may keep a gradient and add to it in place, and cannot tell who else has its memory.
   at::Tensor tensor = Piece::wrap(grid, spec, [&] {
     const dispatch::BelowAutograd below;
-    return dispatch::is_sole_owner(local) ? densely(alias_of(local), *spec) : dense_copy(local, *spec);
+    return dispatch::is_sole_owner(local) ? densely(alias_of(local), *spec)
+                                          : dense_copy(local, *spec);
   }());
   attach_pullback("AssembleBackward", local, tensor, [grid, spec](const at::Tensor& gradient) {
     return piece_as(gradient, grid, gradient_spec(*grid, *spec));
@@ -112,9 +113,9 @@ at::Tensor from_piece(const at::Tensor& local, const std::shared_ptr<Grid>& grid
 }
 
 std::shared_ptr<const dispatch::Distribution> Piece::distribution() const {
-  return std::make_shared<GridDistribution>(grid_,
-                                            local_.defined() ? grid_->spec(layout(), spec_->strides, 0)
-                                                             : grid_->dense_spec(layout(), spec_->order));
+  return std::make_shared<GridDistribution>(grid_, local_.defined()
+                                                       ? grid_->spec(layout(), spec_->strides, 0)
+                                                       : grid_->dense_spec(layout(), spec_->order));
 }
 
 at::Tensor Piece::piece(const at::Tensor& tensor) const {

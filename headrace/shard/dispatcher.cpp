@@ -24,7 +24,8 @@ class PlanKey {
     if (!schema.name().starts_with("aten::")) add_text(concat(schema));
     for (size_t i = 0; i < stack.size(); ++i) {
       const bool is_scalar = schema.arguments()[i].type()->kind() == c10::TypeKind::NumberType;
-      is_scalar && stack[i].isInt() ? words_.push_back(int64_t{stack[i].toInt() != 0}) : add(stack[i]);
+      is_scalar&& stack[i].isInt() ? words_.push_back(int64_t{stack[i].toInt() != 0})
+                                   : add(stack[i]);
     }
   }
 

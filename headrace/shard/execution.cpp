@@ -147,7 +147,8 @@ class Execution {
   void find_returned_arguments(const c10::FunctionSchema& schema) {
     for (size_t index = 0; index < schema.returns().size(); ++index) {
       const c10::AliasInfo* alias = schema.returns()[index].alias_info();
-      for (size_t i = 0; alias != nullptr && alias->isWrite() && i < schema.arguments().size(); ++i) {
+      for (size_t i = 0; alias != nullptr && alias->isWrite() && i < schema.arguments().size();
+           ++i) {
         const c10::AliasInfo* other = schema.arguments()[i].alias_info();
         if (other != nullptr && *other == *alias) returned_.emplace_back(index, i);
       }
@@ -210,12 +211,13 @@ class Execution {
     const Output& output = outputs_[index];
     SpecPointer spec = output.spec ? output.spec : completed_spec(output, local, *call.grid);
     if (is_idle_ && local.dim() == std::ssize(spec->sizes)) {
-      local = local.new_full(spec->local_sizes, unit_of(spec->layout.reduction, local.scalar_type()));
+      local =
+          local.new_full(spec->local_sizes, unit_of(spec->layout.reduction, local.scalar_type()));
     }
     if (local.sizes() != c10::IntArrayRef(spec->local_sizes)) {
       fail(call.op.operator_name(), ": its rule makes result ", index, ' ',
-           describe(spec->layout, call.grid->shape()), " with a piece of [", join(spec->local_sizes),
-           "], but it returned ", local.sizes(), ". Correct the rule.");
+           describe(spec->layout, call.grid->shape()), " with a piece of [",
+           join(spec->local_sizes), "], but it returned ", local.sizes(), ". Correct the rule.");
     }
     local = densely(std::move(local), *spec);
     return Piece::wrap(call.grid, std::move(spec), std::move(local));

@@ -18,7 +18,8 @@ void draw_together(const Grid& grid, const std::string& purpose, at::Generator g
   if (is_shared) shake_hands(grid, purpose);
   at::Generator copy = dispatch::copy_of(generator);
   const at::Tensor own = copy.get_state();
-  const at::Tensor first = shake_hands(grid, purpose, is_first ? Parcel{own} : Parcel())[0].at(0).cpu();
+  const at::Tensor first =
+      shake_hands(grid, purpose, is_first ? Parcel{own} : Parcel())[0].at(0).cpu();
   copy.set_state(first);
   draw(copy);
   if (is_shared ? is_first : own.equal(first)) {

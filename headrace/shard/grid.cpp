@@ -53,7 +53,8 @@ std::shared_ptr<Grid> Grid::of(const Mesh& mesh) {
 Grid::Grid(const Mesh& mesh)
     : mesh_(mesh), coordinate_(mesh.coordinate()), rank_(RankState::current()), id_(next_id()) {
   if (shape().size() > sizeof(layout::Axes) * 8) {
-    fail<ArgumentError>("A mesh for sharded tensors has at most 64 axes, not ", shape().size(), '.');
+    fail<ArgumentError>("A mesh for sharded tensors has at most 64 axes, not ", shape().size(),
+                        '.');
   }
   dispatch::intercept_sharded_tensors();
 }
@@ -103,7 +104,8 @@ at::Tensor Grid::move(const at::Tensor& piece, const Layout& from, const Layout&
                       const Order& order) {
   at::Tensor moved = piece;
   if (from == to) return moved;
-  for (const c10::intrusive_ptr<Move>& each : moves(from, to)) moved = call_move(each, moved, order);
+  for (const c10::intrusive_ptr<Move>& each : moves(from, to))
+    moved = call_move(each, moved, order);
   return moved;
 }
 

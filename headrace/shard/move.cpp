@@ -115,7 +115,8 @@ Selection::Selection(const layout::Block& block, int64_t layout::Run::* start) {
 at::Tensor Selection::narrowed(at::Tensor piece) const {
   for (int64_t dim = 0; dim < std::ssize(ranges_); ++dim) {
     const std::optional<layout::Range>& range = ranges_[dim];
-    if (range && range->length != piece.size(dim)) piece = piece.slice(dim, range->start, range->end());
+    if (range && range->length != piece.size(dim))
+      piece = piece.slice(dim, range->start, range->end());
   }
   return piece;
 }
@@ -159,7 +160,8 @@ Move::Move(const Grid& grid, const layout::Hop& hop, const std::optional<Coordin
     if (const auto block = layout::block_between(hop, other, own)) {
       partner.received.emplace(*block, &layout::Run::target);
     }
-    partner.is_first_term = std::ranges::all_of(reduced, [&](int axis) { return other[axis] == 0; });
+    partner.is_first_term =
+        std::ranges::all_of(reduced, [&](int axis) { return other[axis] == 0; });
   }
 }
 
@@ -200,7 +202,8 @@ at::Tensor Move::exchange(const at::Tensor& piece, const Order& order,
                           const std::string& purpose) const {
   std::vector<Parcel> parcels(partners_.size());
   for (size_t i = 0; i < partners_.size(); ++i) {
-    if (partners_[i].sent) parcels[i] = {partners_[i].sent->read(piece).resolve_conj().resolve_neg()};
+    if (partners_[i].sent)
+      parcels[i] = {partners_[i].sent->read(piece).resolve_conj().resolve_neg()};
   }
   if (peers_) parcels = trade(*peers_, purpose, std::move(parcels));
   std::vector<at::Tensor> blocks(parcels.size());

@@ -50,7 +50,8 @@ at::Tensor Piece::remembered(std::unique_ptr<Memo>& memo, const Layout& layout,
 }
 
 at::Tensor Piece::fetch() const {
-  return remembered(fetched_, layout(), [&] { return view_->take(parent_->read_as(view_->input)); });
+  return remembered(fetched_, layout(),
+                    [&] { return view_->take(parent_->read_as(view_->input)); });
 }
 
 at::Tensor Piece::read_as(const Layout& layout) const {

@@ -1,6 +1,5 @@
 #include "headrace/shard/rank_state.h"
 
-
 #include "headrace/comm/spawn.h"
 #include "headrace/dispatch/sharded.h"
 #include "headrace/layout/route.h"
@@ -20,7 +19,8 @@ const std::shared_ptr<RankState>& process_state() {
 
 void check_rule_fits(const std::string& op, const std::string& rule) {
   const size_t dot = op.find('.');
-  const c10::OperatorName name(op.substr(0, dot), dot == std::string::npos ? "" : op.substr(dot + 1));
+  const c10::OperatorName name(op.substr(0, dot),
+                               dot == std::string::npos ? "" : op.substr(dot + 1));
   const std::optional<dispatch::Operator> found = c10::Dispatcher::singleton().findSchema(name);
   if (!found) {
     fail<ArgumentError>("there is no operator \"", op, R"(". Write "namespace::name" or )",

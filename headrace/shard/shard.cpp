@@ -47,7 +47,8 @@ std::string kind_of(const at::Tensor& tensor) {
 bool is_usable(const at::Tensor& tensor) { return tensor.defined() && dispatch::is_plain(tensor); }
 
 std::string kind_and_shape(const at::Tensor& tensor) {
-  return is_usable(tensor) ? concat(kind_of(tensor), " of shape ", tensor.sizes()) : kind_of(tensor);
+  return is_usable(tensor) ? concat(kind_of(tensor), " of shape ", tensor.sizes())
+                           : kind_of(tensor);
 }
 
 void check_usable(const at::Tensor& tensor) {
@@ -269,7 +270,8 @@ at::Tensor redistribute(const at::Tensor& tensor, const Placements& placements) 
     return layout::layout_of(placements, piece.spec()->sizes, piece.grid()->shape());
   });
   if (layout == piece.layout()) return tensor;
-  return shard::copy_as(tensor, piece.grid(), piece.grid()->dense_spec(layout, piece.spec()->order));
+  return shard::copy_as(tensor, piece.grid(),
+                        piece.grid()->dense_spec(layout, piece.spec()->order));
 }
 
 bool is_sharded(const at::Tensor& tensor) { return dispatch::is_sharded(tensor); }
@@ -279,7 +281,9 @@ Placements placements(const at::Tensor& tensor) {
   return layout::placements_of(piece.layout(), piece.grid()->shape());
 }
 
-Mesh mesh_of(const at::Tensor& tensor) { return shard::piece_for("mesh_of", tensor).grid()->mesh(); }
+Mesh mesh_of(const at::Tensor& tensor) {
+  return shard::piece_for("mesh_of", tensor).grid()->mesh();
+}
 
 std::vector<std::vector<std::pair<int64_t, int64_t>>> local_ranges(const at::Tensor& tensor) {
   const shard::Piece& piece = shard::piece_for("local_ranges", tensor);

@@ -40,6 +40,7 @@ void bind_eager(py::module_& module);
 void bind_groups(py::module_& module);
 void bind_schedule(py::module_& module);
 void bind_pipeline(py::module_& module);
+void bind_shard(py::module_& module);
 void bind_stages(py::module_& module);
 void bind_streams(py::module_& module);
 

@@ -38,6 +38,7 @@ PYBIND11_MODULE(_C, module) {
   headrace::python::bind_groups(module);
   headrace::python::bind_schedule(module);
   headrace::python::bind_compile(module);
+  headrace::python::bind_shard(module);
   headrace::python::bind_pipeline(module);
   headrace::python::bind_eager(module);
   headrace::python::bind_stages(module);

@@ -2,28 +2,47 @@
 
 import torch as _torch  # loads the libraries that the extension links to
 
-from headrace import _C
+from headrace import _C, views
 from headrace._backward import stage_backward, stage_backward_input, stage_backward_weight
 from headrace._C import (
     Action,
     ArgumentError,
     CaptureError,
+    CollectiveCount,
     CompileReport,
     Error,
+    FactorShard,
     Mesh,
     Namespace,
+    Partial,
     Pass,
     PassReport,
     Plan,
     RankError,
+    Replicate,
     Schedule,
+    Shard,
     SkipError,
     StagePlan,
+    is_sharded,
+    local_ranges,
     make_schedule,
+    mesh_of,
 )
 from headrace._compile import CompiledFunction, CompiledModule, compile
 from headrace._group import spawn
 from headrace._pipeline import Pipeline, pipe_split
+from headrace._shard import (
+    count_collectives,
+    distribute_tensor,
+    from_local,
+    full_tensor,
+    placements,
+    redistribute,
+    register_rule,
+    shard_module,
+    to_local,
+)
 from headrace._skip import inspect_skip_layout, pop, skippable, stash, verify_skippables
 
 if _torch.__version__.partition("+")[0] != _C.torch_version:
@@ -37,30 +56,48 @@ __all__ = [
     "Action",
     "ArgumentError",
     "CaptureError",
+    "CollectiveCount",
     "CompileReport",
     "CompiledFunction",
     "CompiledModule",
     "Error",
+    "FactorShard",
     "Mesh",
     "Namespace",
+    "Partial",
     "Pass",
     "PassReport",
     "Pipeline",
     "Plan",
     "RankError",
+    "Replicate",
     "Schedule",
+    "Shard",
     "SkipError",
     "StagePlan",
     "compile",
+    "count_collectives",
+    "distribute_tensor",
+    "from_local",
+    "full_tensor",
     "inspect_skip_layout",
+    "is_sharded",
+    "local_ranges",
     "make_schedule",
+    "mesh_of",
     "pipe_split",
+    "placements",
     "pop",
+    "redistribute",
+    "register_rule",
+    "shard_module",
     "skippable",
     "spawn",
     "stage_backward",
     "stage_backward_input",
     "stage_backward_weight",
     "stash",
+    "to_local",
     "verify_skippables",
+    "views",
 ]

@@ -61,7 +61,8 @@ Plan plan_repeat(const Call& call) {
   const Labels all = call.labels();
   Labels operand(all.size(), kWhole);
   Labels result;
-  for (const views::Dim& dim : views::dim_map("repeat", call.sizes(), {call["repeats"].toIntVector()})) {
+  for (const views::Dim& dim :
+       views::dim_map("repeat", call.sizes(), {call["repeats"].toIntVector()})) {
     const bool is_kept = dim.kind == views::Dim::Kind::input_dim;
     result += is_kept ? all[dim.number] : kWhole;
     if (is_kept) operand[dim.number] = all[dim.number];
@@ -89,7 +90,8 @@ Plan plan_view_backward(const Call& call) {
     });
   }
   const size_t dim = call.dim("dim", sizes.size());
-  const Labels input = with_whole(layout::numbered_labels(sizes.size()), {static_cast<int64_t>(dim)});
+  const Labels input =
+      with_whole(layout::numbered_labels(sizes.size()), {static_cast<int64_t>(dim)});
   const Labels gradient = call.name() == "select_backward" ? Labels(input).erase(dim, 1) : input;
   Recipe recipe = rearranging(call, gradient, input);
   recipe.size_arguments = {{"input_sizes", input}};
@@ -101,7 +103,8 @@ Plan plan_view_scatter(const Call& call) {
   const size_t dim = call.dim("dim", call.dims());
   const Labels labels = with_whole(call.labels(), {static_cast<int64_t>(dim)});
   Recipe recipe;
-  recipe.operands = {labels, call.name() == "select_scatter" ? Labels(labels).erase(dim, 1) : labels};
+  recipe.operands = {labels,
+                     call.name() == "select_scatter" ? Labels(labels).erase(dim, 1) : labels};
   recipe.results = {labels};
   return call.plan(recipe);
 }

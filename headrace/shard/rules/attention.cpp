@@ -27,7 +27,8 @@ Plan plan_attention(const Call& call) {
     Labels& labels = recipe.operands.emplace_back();
     if (!slot.spec) continue;
     if (by_name.contains(name)) labels = by_name.at(name);
-    if (name.starts_with("attn_")) mask = labels = broadcast_labels("bHqk", scores, slot.spec->sizes);
+    if (name.starts_with("attn_"))
+      mask = labels = broadcast_labels("bHqk", scores, slot.spec->sizes);
   }
   recipe.multiples = {{.label = 'H', .base = 'h', .inner = scores[1] / call.sizes(key)[1]}};
   recipe.whole = is_on_cpu && !call["is_causal"].toBool() ? "kdv" : "qkdv";

@@ -7,8 +7,8 @@ namespace headrace::shard {
 namespace {
 
 Order order_asked(const Call& call) {
-  const auto format =
-      call.has("memory_format") ? call["memory_format"].toMemoryFormat() : c10::MemoryFormat::Preserve;
+  const auto format = call.has("memory_format") ? call["memory_format"].toMemoryFormat()
+                                                : c10::MemoryFormat::Preserve;
   if (format == c10::MemoryFormat::Preserve) return call.spec().order;
   Order order = layout::row_major(call.dims());
   if (format != c10::MemoryFormat::Contiguous && order.size() > 2) {

@@ -39,7 +39,8 @@ void embedding_backward_of_own_rows(const LocalCall& call) {
   const layout::Range own = call.ranges.at('v');
   if (is_everything(own, call["num_weights"].toInt())) return call.run();
   const at::Tensor indices = call.tensor("indices");
-  const at::Tensor counts = is_within(indices, own).logical_and(indices.ne(call["padding_idx"].toInt()));
+  const at::Tensor counts =
+      is_within(indices, own).logical_and(indices.ne(call["padding_idx"].toInt()));
   call["indices"] = indices.sub(own.start).masked_fill(counts.logical_not(), own.length);
   call["num_weights"] = own.length + 1;
   call["padding_idx"] = own.length;
@@ -119,7 +120,7 @@ std::optional<Indexed> indexed_by(const Call& call) {
   }
   if (dims.empty() || count > call.dims() || call.dims() > 26) return std::nullopt;
   const layout::Rule indices =
-      layout::parse_rule(concat(join(std::vector(count, "..."), ","), "->..."), shapes).value();
+      layout::parse_rule(layout::broadcasting_rule(count, 1), shapes).value();
   Indexed indexed;
   Labels& self = indexed.recipe.operands.emplace_back();
   for (int64_t dim = 0; dim < std::ssize(call.sizes()); ++dim) {

@@ -16,10 +16,11 @@ void localize_targets(const LocalCall& call, int64_t classes) {
   const at::Tensor target = call.tensor("target").to(c10::kLong);
   const at::Tensor is_own = target.ge(own.start).logical_and(target.lt(own.end()));
   const at::Tensor is_class = target.ge(0).logical_and(target.lt(classes));
-  const at::Tensor is_ignored =
-      is_class.logical_and(is_own.logical_not()).logical_or(target.eq(call["ignore_index"].toInt()));
-  call["target"] =
-      target.sub(own.start).where(is_own.logical_and(is_class), target).masked_fill(is_ignored, kIgnored);
+  const at::Tensor is_ignored = is_class.logical_and(is_own.logical_not())
+                                    .logical_or(target.eq(call["ignore_index"].toInt()));
+  call["target"] = target.sub(own.start)
+                       .where(is_own.logical_and(is_class), target)
+                       .masked_fill(is_ignored, kIgnored);
   call["ignore_index"] = kIgnored;
 }
 
@@ -88,11 +89,11 @@ Plan plan_elementwise_loss(const Call& call) {
 void add_losses(Table& table) {
   table.add({"nll_loss_forward", "nll_loss_backward", "nll_loss2d_forward", "nll_loss2d_backward"},
             plan_likelihood);
-  table.add({"mse_loss", "mse_loss_backward", "smooth_l1_loss", "smooth_l1_loss_backward",
-             "huber_loss", "huber_loss_backward", "binary_cross_entropy",
-             "binary_cross_entropy_backward", "binary_cross_entropy_with_logits",
-             "soft_margin_loss", "soft_margin_loss_backward"},
-            plan_elementwise_loss);
+  table.add(
+      {"mse_loss", "mse_loss_backward", "smooth_l1_loss", "smooth_l1_loss_backward", "huber_loss",
+       "huber_loss_backward", "binary_cross_entropy", "binary_cross_entropy_backward",
+       "binary_cross_entropy_with_logits", "soft_margin_loss", "soft_margin_loss_backward"},
+      plan_elementwise_loss);
 }
 
 }  // namespace headrace::shard

@@ -16,7 +16,8 @@ Stack softmax_across(const Invocation& call) {
   const at::Tensor total = powers.sum(dim, /*keepdim=*/true);
   const bool is_log = call.op.schema().name() == "aten::_log_softmax";
   const at::Tensor result = is_log ? shifted.sub(total.log()) : powers.div(total);
-  return {result.to(call["half_to_float"].toBool() ? c10::kFloat : self.scalar_type()).contiguous()};
+  return {
+      result.to(call["half_to_float"].toBool() ? c10::kFloat : self.scalar_type()).contiguous()};
 }
 
 Stack softmax_backward_across(const Invocation& call) {
@@ -63,10 +64,11 @@ Plan plan_layer_norm(const Call& call) {
   if (count > all.size()) return call.gathering();
   const Labels features = all.substr(all.size() - count);
   const Labels rows = all.substr(0, all.size() - count) + Labels(count, kWhole);
-  Recipe recipe = by_names(call, {{"grad_out", all}, {"input", all}, {"mean", rows}, {"rstd", rows}});
+  Recipe recipe =
+      by_names(call, {{"grad_out", all}, {"input", all}, {"mean", rows}, {"rstd", rows}});
   recipe.whole = features;
-  recipe.results = is_backward(call) ? std::vector{all, features, features}
-                                     : std::vector{all, rows, rows};
+  recipe.results =
+      is_backward(call) ? std::vector{all, features, features} : std::vector{all, rows, rows};
   return call.plan(recipe);
 }
 
@@ -83,8 +85,8 @@ Plan plan_group_norm(const Call& call) {
                                   {"bias", "C"}});
   recipe.multiples = {{.label = 'C', .base = 'g', .inner = call.sizes()[1] / groups}};
   recipe.size_arguments = {{"N", "n"}, {"C", "C"}, {"group", "g"}};
-  recipe.results = is_backward(call) ? std::vector<Labels>{all, "C", "C"}
-                                     : std::vector<Labels>{all, "ng", "ng"};
+  recipe.results =
+      is_backward(call) ? std::vector<Labels>{all, "C", "C"} : std::vector<Labels>{all, "ng", "ng"};
   recipe.orders = {call.spec(call.operand("input")).order};
   return call.plan(recipe);
 }
@@ -140,12 +142,14 @@ Stack batch_norm_backward_across(const Invocation& call) {
   const Channels channels(input);
   const at::Tensor gradient = widened(call.tensor("grad_out"));
   const at::Tensor scale = channels.spread(call.tensor("save_invstd"));
-  const at::Tensor normal = widened(input).sub(channels.spread(call.tensor("save_mean"))).mul(scale);
+  const at::Tensor normal =
+      widened(input).sub(channels.spread(call.tensor("save_mean"))).mul(scale);
   const at::Tensor of_bias = gradient.sum(channels.others);
   const at::Tensor of_weight = gradient.mul(normal).sum(channels.others);
-  const at::Tensor of_input = gradient.sub(channels.spread(of_bias).div(channels.count))
-                                  .sub(normal.mul(channels.spread(of_weight).div(channels.count)))
-                                  .mul(weight.defined() ? scale.mul(channels.spread(weight)) : scale);
+  const at::Tensor of_input =
+      gradient.sub(channels.spread(of_bias).div(channels.count))
+          .sub(normal.mul(channels.spread(of_weight).div(channels.count)))
+          .mul(weight.defined() ? scale.mul(channels.spread(weight)) : scale);
   const c10::ScalarType dtype = (weight.defined() ? weight : input).scalar_type();
   Stack results{of_input.to(input.scalar_type()), of_weight.to(dtype), of_bias.to(dtype)};
   for (size_t i = 0; i < results.size(); ++i) {

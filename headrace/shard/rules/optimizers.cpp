@@ -22,7 +22,7 @@ Plan by_position(const Call& call, Recipe recipe) {
       shapes.emplace_back(call.sizes(i));
       group.push_back(operands[i]);
     }
-    const std::string text = concat(join(std::vector(members.size(), "..."), ","), "->...");
+    const std::string text = layout::broadcasting_rule(members.size(), 1);
     const auto solution =
         layout::propagate(layout::parse_rule(text, shapes).value(), group, call.grid->shape());
     if (!solution) return call.gathering();
@@ -77,8 +77,9 @@ void add_optimizers(Table& table) {
   table.add({"_amp_foreach_non_finite_check_and_unscale_"}, plan_unscaling);
   table.add({"_foreach_norm"}, for_each(norm_of));
   table.add({"_foreach_powsum"}, for_each(power_sum_of));
-  table.add({"_foreach_max"},
-            for_each([](const Invocation& /*call*/, const at::Tensor& each) { return each.max(); }));
+  table.add({"_foreach_max"}, for_each([](const Invocation& /*call*/, const at::Tensor& each) {
+              return each.max();
+            }));
   table.add({"_foreach_mm"}, &Call::gathering);
 }
 

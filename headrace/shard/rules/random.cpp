@@ -49,7 +49,8 @@ Stack random_like(const Invocation& call) {
   if (call.op.schema().name() == "aten::randn_like") return {blank.normal_(0, 1, generator)};
   const c10::IValue& high = call["high"];
   return {blank.random_(call.has("low") ? call["low"].toInt() : 0,
-                        high.isTensor() ? high.toTensor().item<int64_t>() : high.toInt(), generator)};
+                        high.isTensor() ? high.toTensor().item<int64_t>() : high.toInt(),
+                        generator)};
 }
 
 Stack dropout(const Invocation& call) {

@@ -60,8 +60,8 @@ using Formula = Stack (*)(const Invocation& call, const Sizes& dims);
 Planner unless_divided(Formula formula) {
   return [formula](const Call& call) {
     const Sizes dims = reduced_dims(call);
-    const bool applies = call.is_divided(0, dims) && keeps_sums(call, 0) &&
-                         layout::product_of(call.sizes()) > 0;
+    const bool applies =
+        call.is_divided(0, dims) && keeps_sums(call, 0) && layout::product_of(call.sizes()) > 0;
     if (!applies) return with_reduced_whole(call);
     return composed([formula, dims](const Invocation& call) { return formula(call, dims); });
   };
@@ -71,7 +71,8 @@ Stack norm(const Invocation& call, const Sizes& dims) {
   const std::string_view name = call.op.schema().argumentIndexWithName("ord") ? "ord" : "p";
   const double order = call.has(name) ? call[name].toScalar().toDouble() : 2;
   const at::Tensor& self = call.tensor("self");
-  const c10::ScalarType dtype = call.has("dtype") ? call["dtype"].toScalarType() : self.scalar_type();
+  const c10::ScalarType dtype =
+      call.has("dtype") ? call["dtype"].toScalarType() : self.scalar_type();
   const at::Tensor sizes = widened(self.to(dtype)).abs();
   const bool keep = keeps_dims(call);
   at::Tensor result;
@@ -98,7 +99,8 @@ Stack spread(const Invocation& call, const Sizes& dims) {
                                   .sum(dims, keeps_dims(call))
                                   .div(std::max(0., static_cast<double>(count) - correction));
   const bool is_root = call.op.schema().name().starts_with("aten::std");
-  Stack results{(is_root ? variance.sqrt() : variance).to(c10::toRealValueType(self.scalar_type()))};
+  Stack results{
+      (is_root ? variance.sqrt() : variance).to(c10::toRealValueType(self.scalar_type()))};
   if (call.op.schema().returns().size() == 1) return results;
   results.emplace_back((keeps_dims(call) ? mean : mean.squeeze(dims)).to(self.scalar_type()));
   return results;
@@ -141,8 +143,8 @@ void add_reductions(Table& table) {
   table.add({"linalg_vector_norm", "norm"}, unless_divided(norm));
   table.add({"var", "std", "var_mean", "std_mean"}, unless_divided(spread));
   table.add({"logsumexp"}, unless_divided(log_sum_exp));
-  table.add({"cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "_logcumsumexp", "topk", "glu",
-             "glu_backward", "_safe_softmax"},
+  table.add({"cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "_logcumsumexp", "topk",
+             "glu", "glu_backward", "_safe_softmax"},
             along("dim"));
   table.add({"sort"}, along("dim", /*keeps_order=*/true));
   table.add({"flip"}, along("dims", /*keeps_order=*/true));

@@ -14,9 +14,9 @@ namespace {
 const Table& operator_table() {
   static const Table table = [] {
     Table all;
-    for (const auto add : {add_assembly, add_attention, add_convolutions, add_creation, add_indexing,
-                           add_losses, add_normalization, add_optimizers, add_pointwise,
-                           add_products, add_queries, add_reductions, add_views}) {
+    for (const auto add : {add_assembly, add_attention, add_convolutions, add_creation,
+                           add_indexing, add_losses, add_normalization, add_optimizers,
+                           add_pointwise, add_products, add_queries, add_reductions, add_views}) {
       add(all);
     }
     return all;
@@ -104,9 +104,10 @@ Plan following(const Call& call, const UserRule& rule) {
     return call.plan(recipe, *solution);
   }
   std::vector<std::string> shapes;
-  for (const Slot& slot : call.slots()) shapes.push_back(slot.spec ? concat(slot.tensor.sizes()) : "None");
-  fail<ArgumentError>(call.op.operator_name(), ": its rule \"", rule.text, "\" does not fit operands ",
-                      "of shapes ", join(shapes), " and ",
+  for (const Slot& slot : call.slots())
+    shapes.push_back(slot.spec ? concat(slot.tensor.sizes()) : "None");
+  fail<ArgumentError>(call.op.operator_name(), ": its rule \"", rule.text,
+                      "\" does not fit operands ", "of shapes ", join(shapes), " and ",
                       counted(call.op.schema().returns().size(), "result"),
                       ". Give each tensor a term, with a letter for each dimension.");
 }
@@ -170,7 +171,8 @@ void weigh_by_share(Recipe& recipe, const Labels& labels, const Sizes& sizes) {
     double share = 1;
     for (size_t i = 0; i < labels.size(); ++i) {
       if (labels[i] == kWhole || sizes[i] == 0) continue;
-      share *= static_cast<double>(call.ranges.at(labels[i]).length) / static_cast<double>(sizes[i]);
+      share *=
+          static_cast<double>(call.ranges.at(labels[i]).length) / static_cast<double>(sizes[i]);
     }
     if (share != 1) call.stack[0].toTensor().mul_(share);
   };
@@ -181,11 +183,12 @@ at::Tensor widened(const at::Tensor& tensor) {
 }
 
 at::Tensor probe_of(const Spec& spec, c10::ScalarType dtype, c10::Device device) {
-  return dispatch::make_phantom({.sizes = c10::DimVector(spec.sizes.begin(), spec.sizes.end()),
-                                 .strides = c10::DimVector(spec.strides.begin(), spec.strides.end()),
-                                 .offset = spec.offset,
-                                 .dtype = dtype,
-                                 .device = device});
+  return dispatch::make_phantom(
+      {.sizes = c10::DimVector(spec.sizes.begin(), spec.sizes.end()),
+       .strides = c10::DimVector(spec.strides.begin(), spec.strides.end()),
+       .offset = spec.offset,
+       .dtype = dtype,
+       .device = device});
 }
 
 }  // namespace headrace::shard

@@ -15,8 +15,8 @@ using views::DimMap;
 
 // The operator with the same other arguments, on another tensor.
 Take same_view(const Invocation& call) {
-  return [op = call.op, rest = Stack(call.stack.begin() + 1, call.stack.end())](
-             const at::Tensor& tensor) {
+  return [op = call.op,
+          rest = Stack(call.stack.begin() + 1, call.stack.end())](const at::Tensor& tensor) {
     Stack stack;
     stack.reserve(rest.size() + 1);
     stack.emplace_back(tensor);
@@ -83,16 +83,16 @@ Planner resized(MapOf map_of, bool expands) {
     const at::Tensor probe = probed(call);
     const Sizes sizes = probe.sizes().vec();
     const auto layouts = layout::follow_view(call.spec().layout, map_of(call, sizes), sizes);
-    return plan_view(call, probe, layouts,
-                     [expands, local = layouts.output.local_sizes(call.grid->coordinate())](
-                         const at::Tensor& piece) {
-                       return expands ? piece.expand(local) : piece.view(local);
-                     });
+    return plan_view(
+        call, probe, layouts,
+        [expands, local = layouts.output.local_sizes(call.grid->coordinate())](
+            const at::Tensor& piece) { return expands ? piece.expand(local) : piece.view(local); });
   };
 }
 
 DimMap regrouped(const Call& call, const Sizes& result) {
-  return call.sizes() == result ? same_dims(result.size()) : views::view_groups(call.sizes(), result);
+  return call.sizes() == result ? same_dims(result.size())
+                                : views::view_groups(call.sizes(), result);
 }
 
 DimMap unchanged(const Call& call, const Sizes& /*result*/) { return same_dims(call.dims()); }
@@ -203,7 +203,8 @@ Plan plan_splitting(const Call& call) {
   const auto dim = static_cast<int64_t>(call.dim("dim", call.dims()));
   const bool selects = call.name() == "unbind";
   Sizes lengths;
-  for (const at::Tensor& each : probes[0].toTensorVector()) lengths.push_back(selects ? 1 : each.size(dim));
+  for (const at::Tensor& each : probes[0].toTensorVector())
+    lengths.push_back(selects ? 1 : each.size(dim));
   return composed([=](const Invocation& call) {
     const at::Tensor& self = call.tensor("self");
     std::vector<at::Tensor> results;

@@ -1,0 +1,145 @@
+"""The Python face of sharded tensors. docs/sharding.md describes them."""
+
+import copy
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from headrace import _C
+from headrace._C import FactorShard, Mesh, Partial, Replicate, Shard
+
+Placement: TypeAlias = Replicate | Shard | Partial | FactorShard
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def distribute_tensor(tensor: Tensor, mesh: Mesh, placements: Sequence[Placement]) -> Tensor:
+    """A sharded copy of the first rank's values. A leaf that requires grad gives a new one."""
+    _teach_tensors()
+    return _C.distribute_tensor(tensor, mesh, _checked("distribute_tensor", placements))
+
+
+def from_local(
+    local: Tensor, mesh: Mesh, placements: Sequence[Placement], shape: Sequence[int] | None = None
+) -> Tensor:
+    """The sharded tensor of which `local` is this rank's piece.
+
+    The ranks compare their shapes, unless the whole `shape` is given.
+    """
+    _teach_tensors()
+    return _C.from_local(local, mesh, _checked("from_local", placements), shape)
+
+
+def to_local(tensor: Tensor, grad_placements: Sequence[Placement] | None = None) -> Tensor:
+    """This rank's piece, over the same memory.
+
+    Its gradient is taken to be laid out as the tensor is, or as `grad_placements` say.
+    """
+    given = None if grad_placements is None else _checked("to_local", grad_placements)
+    return _C.to_local(tensor, given)
+
+
+def full_tensor(tensor: Tensor) -> Tensor:
+    """A plain copy of the whole, on every rank."""
+    return _C.full_tensor(tensor)
+
+
+def redistribute(tensor: Tensor, placements: Sequence[Placement]) -> Tensor:
+    """The tensor itself if it has those placements, and else a copy that has."""
+    return _C.redistribute(tensor, _checked("redistribute", placements))
+
+
+def placements(tensor: Tensor) -> tuple[Placement, ...]:
+    """One for each axis of the tensor's mesh."""
+    return tuple(_C.placements(tensor))
+
+
+def shard_module(module: Module, mesh: Mesh, plan: Mapping[str, Sequence[Placement]]) -> Module:
+    """Distributes the parameters and buffers in place, and returns the module.
+
+    `plan` maps patterns of their names, in which `*` is any text, to placements. The others are
+    replicated. A pattern that matches nothing is an error.
+    """
+    _teach_tensors()
+    named = itertools.chain(
+        module.named_parameters(remove_duplicate=False),
+        module.named_buffers(remove_duplicate=False),
+    )
+    patterns = [(pattern, _checked("shard_module", each)) for pattern, each in plan.items()]
+    _C.shard_tensors(list(named), mesh, patterns)
+    return module
+
+
+def register_rule(op: Any, rule: str, whole: str = "") -> None:
+    """Gives an operator a rule such as "ik,kj->ij", with a term for each tensor.
+
+    `op` is one of `torch.ops`, a `torch.library.custom_op` or "namespace::name". A letter that a
+    result lacks is summed over, unless it is among `whole`, which are never cut.
+    """
+    op = getattr(op, "_opoverload", op)
+    name = op.name() if isinstance(op, torch._ops.OpOverload) else op
+    name = op._qualified_op_name if isinstance(op, torch._ops.OpOverloadPacket) else name
+    if not isinstance(name, str):
+        raise TypeError(f'register_rule: op is {op!r}. Pass an operator or "namespace::name".')
+    _C.register_rule(name, rule, whole)
+
+
+@contextmanager
+def count_collectives() -> Iterator[_C.CollectiveCount]:
+    """Counts this rank's collectives within the block: `.total`, and `.counts` by name."""
+    count = _C.CollectiveCount()
+    try:
+        yield count
+    finally:
+        count.stop()
+
+
+def _checked(caller: str, given: Any) -> list[Placement]:
+    if isinstance(given, Sequence) and all(isinstance(each, Placement) for each in given):
+        return list(given)
+    raise TypeError(
+        f"{caller}: placements is {given!r}. Pass a list with a Shard, Replicate or Partial of "
+        "Headrace's for each axis of the mesh."
+    )
+
+
+def _describe(tensor: Tensor) -> str:
+    """It must not communicate, since one rank may print alone."""
+    piece = _C.stored_piece(tensor)
+    history = f", grad_fn=<{tensor.grad_fn.name()}>" if tensor.grad_fn else ""
+    history = history or ", requires_grad=True" * tensor.requires_grad
+    return (
+        f"sharded tensor(shape={tuple(tensor.shape)}, placements={list(placements(tensor))}"
+        f"{history}, local={'<fetched when read>' if piece is None else piece})"
+    )
+
+
+def _deep_copy(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
+    if id(tensor) not in memo:
+        twin = memo[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+        twin.grad = copy.deepcopy(tensor.grad, memo)
+        vars(twin).update(copy.deepcopy(vars(tensor), memo))
+    result: Tensor = memo[id(tensor)]
+    return result
+
+
+@functools.cache
+def _teach_tensors() -> None:
+    """PyTorch's `repr` and `deepcopy` read a tensor's storage, and have no hook for a C++ kind."""
+    plain_repr: Any = Tensor.__repr__
+    plain_copy: Any = Tensor.__deepcopy__
+
+    @functools.wraps(plain_repr)
+    def represent(self: Tensor, **options: Any) -> Any:
+        return _describe(self) if _C.is_sharded(self) else plain_repr(self, **options)
+
+    @functools.wraps(plain_copy)
+    def deep_copy(self: Tensor, memo: dict[int, Any]) -> Any:
+        return (_deep_copy if _C.is_sharded(self) and self.is_leaf else plain_copy)(self, memo)
+
+    for method in (represent, deep_copy):
+        setattr(Tensor, method.__name__, method)
