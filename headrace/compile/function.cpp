@@ -6,6 +6,7 @@
 
 #include "headrace/base/dump.h"
 #include "headrace/compile/function_variant.h"
+#include "headrace/compile/pieces.h"
 #include "headrace/compile/variant_cache.h"
 #include "headrace/compile/writes.h"
 #include "headrace/dispatch/random.h"
@@ -54,14 +55,30 @@ graph::Tensors tensors_of(const FunctionCall& call) {
   return tensors;
 }
 
-graph::Capture capture_function(const FunctionCall& call, uint64_t seed) {
-  graph::Subject subject = call.subject;
-  subject.run = [&](const graph::Tensors& arguments) {
-    return run_without_aliases(call.subject, arguments);
-  };
+// A call as it was made, and as its graphs see it.
+class Request {
+ public:
+  explicit Request(const FunctionCall& call)
+      : given(call), pieces_(with_pieces(call)), arguments_(tensors_of(local())) {}
+
+  [[nodiscard]] const FunctionCall& local() const { return pieces_ ? *pieces_ : given; }
+  [[nodiscard]] const graph::Tensors& arguments() const { return arguments_; }
+
+  const FunctionCall& given;
+
+ private:
+  std::optional<FunctionCall> pieces_;
+  graph::Tensors arguments_;
+};
+
+graph::Capture capture_function(const Request& request, uint64_t seed) {
+  graph::Subject inner = request.given.subject;
+  graph::Subject subject = inner;
+  inner.run = [&](const graph::Tensors& pieces) { return run_on_pieces(request.given, pieces); };
+  subject.run = [&](const graph::Tensors& pieces) { return run_without_aliases(inner, pieces); };
   const dispatch::NoSavedTensorHooks no_hooks;  // they are for the tensors that a real call saves
   const std::scoped_lock lock(generator_in_use);
-  return graph::capture(subject, call.inputs, graph::Goal::outputs, seed);
+  return graph::capture(subject, request.local().inputs, graph::Goal::outputs, seed);
 }
 
 void check_writes(const graph::Capture& capture, const FunctionCall& call,
@@ -78,6 +95,12 @@ void check_writes(const graph::Capture& capture, const FunctionCall& call,
   }
 }
 
+const Assembly& assembly_of(const FunctionVariant& variant) {
+  return *static_cast<const Assembly*>(variant.aliases().structure.get());
+}
+
+uint64_t peek_seed() { return dispatch::draw(dispatch::copy_of(dispatch::default_generator())); }
+
 uint64_t draw_seed() {
   const std::scoped_lock lock(generator_in_use);
   return dispatch::draw(dispatch::default_generator());
@@ -87,26 +110,23 @@ uint64_t draw_seed() {
 
 class Function::State {
  public:
-  struct Choice {
-    std::shared_ptr<const FunctionVariant> variant;
-    uint64_t seed = 0;  // the one for which its guards hold
-  };
-
   explicit State(CompileOptions options) : options_(checked(std::move(options))) {}
 
-  Choice choose(const FunctionCall& call, const graph::Tensors& arguments) {
+  // One whose guards hold for that seed.
+  std::shared_ptr<const FunctionVariant> choose(const Request& request, uint64_t seed) {
+    const FunctionCall& call = request.local();
+    const graph::Tensors& arguments = request.arguments();
     const CallKey key(call.subject.state, call.arguments, call.attributes, graph::Goal::outputs);
-    const uint64_t seed = dispatch::draw(dispatch::copy_of(dispatch::default_generator()));
     const std::scoped_lock lock(mutex_);
     variants_.begin_call();
     auto variant = variants_.find<FunctionVariant>(key, call.subject.state, arguments, seed);
     if (!variant) {
-      variant = make_variant(call, seed);
+      variant = make_variant(request, seed);
       variants_.add(key, arguments, variant);
     }
     // Calls of one kind ask for the same buffers, however many come before their backward pass.
     if (std::exchange(latest_, variant.get()) != variant.get()) pool->age();
-    return {.variant = std::move(variant), .seed = seed};
+    return variant;
   }
 
   void forget_captures() {
@@ -117,10 +137,10 @@ class Function::State {
   const std::shared_ptr<BufferPool> pool = std::make_shared<BufferPool>();
 
  private:
-  std::shared_ptr<const FunctionVariant> make_variant(const FunctionCall& call, uint64_t seed) {
+  std::shared_ptr<const FunctionVariant> make_variant(const Request& request, uint64_t seed) {
     std::shared_ptr<const FunctionVariant> variant;
     try {
-      variant = std::make_shared<FunctionVariant>(capture_function(call, seed), options_);
+      variant = std::make_shared<FunctionVariant>(capture_function(request, seed), options_);
     } catch (const CaptureError& error) {
       fail<CaptureError>(kCaller, ": ", error.what());
     }
@@ -145,20 +165,24 @@ Function::Function(CompileOptions options) : state_(std::make_unique<State>(std:
 Function::~Function() = default;
 
 graph::Result Function::call(const FunctionCall& call) {
-  const graph::Tensors arguments = tensors_of(call);
-  auto [variant, seed] = state_->choose(call, arguments);
-  const graph::Capture& capture = variant->capture();
-  check_writes(capture, call, arguments);
-  if (variant->is_random()) {
+  const Request request(call);
+  uint64_t seed = peek_seed();
+  std::shared_ptr<const FunctionVariant> variant = state_->choose(request, seed);
+  const bool has_guards = !variant->capture().guards.empty();
+  if (const auto& mesh = assembly_of(*variant).random) {
+    seed = mesh->draw_seed();
+    if (has_guards) variant = state_->choose(request, seed);
+  } else if (variant->is_random()) {
     const uint64_t drawn = draw_seed();  // the same, unless another thread has taken that one
-    if (capture.guards.empty()) seed = drawn;
+    if (!has_guards) seed = drawn;
   }
-  return {.outputs = variant->call(arguments, call.subject.state, seed, state_->pool),
-          .structure = variant->aliases().structure};
+  check_writes(variant->capture(), request.local(), request.arguments());
+  return assembly_of(*variant).restore(
+      variant->call(request.arguments(), request.local().subject.state, seed, state_->pool));
 }
 
 CompileReport Function::explain(const FunctionCall& call) {
-  return state_->choose(call, tensors_of(call)).variant->report();
+  return state_->choose(Request(call), peek_seed())->report();
 }
 
 void Function::recapture() { state_->forget_captures(); }

@@ -77,6 +77,10 @@ at::Tensor gradient_for(const at::Tensor& tensor, const at::Tensor& gradient) {
   return payload != nullptr ? payload->gather(gradient) : gradient;
 }
 
+bool is_move(const Operator& op) {
+  return is_collective(op) || op.schema().name() == "headrace::take";
+}
+
 bool is_collective(const Operator& op) {
   return op.schema().name().starts_with("headrace_collectives::");
 }

@@ -44,6 +44,8 @@ class Payload : public c10::BackendMeta {
   [[nodiscard]] virtual at::Tensor gather(const at::Tensor& tensor) const = 0;
   /// A plain or sharded gradient in this layout, with nothing pending.
   [[nodiscard]] virtual at::Tensor lay_out(const at::Tensor& gradient) const = 0;
+  /// False for a view whose elements are fetched from other ranks when it is read.
+  [[nodiscard]] virtual bool holds_elements() const = 0;
   /// This rank's memory behind the tensor and all its views.
   [[nodiscard]] virtual const at::Tensor& memory() const = 0;
 };
@@ -72,6 +74,12 @@ Payload* first_payload(c10::ArrayRef<c10::IValue> values);
 
 inline bool is_sharded(const at::Tensor& tensor) { return payload_of(tensor) != nullptr; }
 
+/// Whether it is a sharded leaf that holds its elements, as a parameter is.
+inline bool has_own_piece(const at::Tensor& tensor) {
+  const Payload* payload = payload_of(tensor);
+  return payload != nullptr && payload->holds_elements() && tensor.is_leaf();
+}
+
 /// This rank's piece of a sharded tensor, over the same memory, and any other tensor itself. Its
 /// gradient is this rank's piece of the whole's.
 at::Tensor piece_of(const at::Tensor& tensor);
@@ -89,7 +97,11 @@ class BelowAutograd {
   c10::impl::ExcludeDispatchKeyGuard keys_;
 };
 
-/// Whether the operator waits for other ranks. Its kernel for the meta device gives its shapes.
+/// Whether the operator takes a piece from one layout to another. Its kernel for the meta device
+/// gives its shapes.
+bool is_move(const Operator& op);
+
+/// Whether it is a move that waits for other ranks.
 bool is_collective(const Operator& op);
 
 /// While it lives, lists the meshes on which this thread records random operators. The graph's seed

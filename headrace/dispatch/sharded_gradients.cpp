@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <utility>
 
@@ -88,6 +89,27 @@ void attach_pullback(const char* name, const at::Tensor& input, const at::Tensor
   }
   keep_gradient_layout(input);
   autograd::set_history(output, make_node<PullbackNode>(name, input, std::move(pullback)));
+}
+
+std::vector<at::Tensor> leaves_behind_sharding(const std::vector<at::Tensor>& tensors) {
+  using Visit = std::pair<autograd::Node*, bool>;  // and whether a pullback led there
+  std::vector<Visit> open;
+  open.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) open.emplace_back(tensor.grad_fn().get(), false);
+  std::set<Visit> seen;
+  std::vector<at::Tensor> leaves;
+  while (!open.empty()) {
+    const auto [node, is_behind] = open.back();
+    open.pop_back();
+    if (node == nullptr || !seen.emplace(node, is_behind).second) continue;
+    const auto* leaf = dynamic_cast<autograd::AccumulateGrad*>(node);
+    if (leaf != nullptr && (is_behind || is_sharded(leaf->variable)))
+      leaves.push_back(leaf->variable);
+    const bool passes = is_behind || dynamic_cast<PullbackNode*>(node) != nullptr;
+    for (const autograd::Edge& edge : node->next_edges())
+      open.emplace_back(edge.function.get(), passes);
+  }
+  return leaves;
 }
 
 at::Tensor leaf_being_differentiated() {

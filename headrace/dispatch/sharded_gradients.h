@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <functional>
+#include <vector>
 
 namespace headrace::dispatch {
 
@@ -18,6 +19,10 @@ using Pullback = std::function<at::Tensor(const at::Tensor& gradient)>;
 /// not follow.
 void attach_pullback(const char* name, const at::Tensor& input, const at::Tensor& output,
                      Pullback pullback, bool is_alias = false);
+
+/// The leaves whose gradients come from these tensors by way of a sharded one that is a leaf, or of
+/// a pullback.
+std::vector<at::Tensor> leaves_behind_sharding(const std::vector<at::Tensor>& tensors);
 
 /// The leaf that gets the first gradient of the backward node that this thread is running, if any.
 at::Tensor leaf_being_differentiated();

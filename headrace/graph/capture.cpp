@@ -10,6 +10,8 @@
 #include "headrace/dispatch/autograd.h"
 #include "headrace/dispatch/modes.h"
 #include "headrace/dispatch/random.h"
+#include "headrace/dispatch/sharded.h"
+#include "headrace/dispatch/sharded_gradients.h"
 #include "headrace/graph/recorder.h"
 #include "headrace/graph/reductions.h"
 #include "headrace/graph/relocation.h"
@@ -25,6 +27,26 @@ void check_capturable(const NamedTensor& entry) {
   }
   if (entry.tensor.is_meta()) {
     fail<CaptureError>("\"", entry.name, "\" is on the meta device. Load its values first.");
+  }
+}
+
+// A sharded tensor of the state enters the graph as this rank's piece.
+at::Tensor piece_as_leaf(const at::Tensor& tensor) {
+  const c10::NoGradGuard no_grad;
+  return dispatch::piece_of(tensor).set_requires_grad(tensor.requires_grad());
+}
+
+// The graph would take the piece of any other for a constant, and lose its gradient.
+void check_sharded_leaves(const Tensors& roots, const Tensors& leaves) {
+  for (const at::Tensor& leaf : dispatch::leaves_behind_sharding(roots)) {
+    const dispatch::Payload* payload = dispatch::payload_of(leaf);
+    const auto is_it = [&](const at::Tensor& each) { return each.is_same(leaf); };
+    if (dispatch::is_phantom(payload != nullptr ? payload->memory() : leaf) ||
+        std::ranges::any_of(leaves, is_it)) {
+      continue;
+    }
+    fail<CaptureError>("a sharded tensor that it reaches owes a gradient to one of shape ",
+                       leaf.sizes(), " outside the model. Pass the sharded one as an argument.");
   }
 }
 
@@ -120,7 +142,9 @@ class Session {
       inputs.push_back(std::move(input));
     }
     for (size_t i = 0; i < subject_.state.size(); ++i) {
-      const NamedTensor& entry = subject_.state[i];
+      NamedTensor entry = subject_.state[i];
+      if (dispatch::has_own_piece(entry.tensor))
+        entry.tensor = real_[i] = piece_as_leaf(entry.tensor);
       if (i < subject_.parameters) check_capturable(entry);
       // Others are refused if they are read.
       if (!dispatch::is_plain(entry.tensor) || !entry.tensor.is_leaf() ||
@@ -182,19 +206,22 @@ class Session {
       leaves.push_back(tensor_of(capture_.sources[i], subject_.state, inputs));
       sources.push_back(i);
     }
+    check_sharded_leaves(roots, leaves);
     if (roots.empty() || leaves.empty()) return;
     const Tensors gradients = dispatch::differentiate(roots, cotangents, leaves);
     for (size_t i = 0; i < gradients.size(); ++i) {
       if (!gradients[i].defined()) continue;
+      const at::Tensor gradient =
+          dispatch::piece_of(dispatch::gradient_for(leaves[i], gradients[i]));
       capture_.gradients.push_back(
-          {.source = sources[i], .ref = recorder_.memory().read(gradients[i])});
+          {.source = sources[i], .ref = recorder_.memory().read(gradient)});
     }
   }
 
   std::optional<c10::Device> device_;
   const Subject& subject_;
   const std::vector<NamedTensor>& arguments_;
-  Tensors real_;  // behind the entries of the state that are shown as phantoms
+  Tensors real_;  // behind the entries of the state that are sharded or shown as phantoms
   Capture capture_;
   Recorder recorder_;
 };

@@ -69,6 +69,7 @@ void Graph::add_node(Node node) {
     Value& value = values[output];
     value.producer = static_cast<NodeId>(nodes.size());
     value.depends_on_batch |= node.random.has_value();
+    value.depends_on_weights |= node.has_effect;  // a collective, which must not run ahead of time
     for (const ValueId input : inputs) {
       value.depends_on_weights |= values[input].depends_on_weights;
       value.depends_on_buffers |= values[input].depends_on_buffers;

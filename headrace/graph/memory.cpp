@@ -193,7 +193,9 @@ std::vector<ValueId> Memory::survivors() const {
 void Memory::fill_survivors(c10::function_ref<at::Tensor(ValueId)> contents) {
   for (const auto& [storage, block] : blocks_) {
     if (!block.is_phantom || block.storage.expired()) continue;
-    const at::Tensor data = dispatch::snapshot(contents(block.regions[0].value));
+    const at::Tensor computed = contents(block.regions[0].value);
+    if (!computed.defined()) continue;
+    const at::Tensor data = dispatch::snapshot(computed);
     for (const dispatch::WeakTensor& weak : block.tensors) {
       const at::Tensor tensor = weak.lock();
       if (tensor.defined() && tensor.storage().unsafeGetStorageImpl() == storage) {

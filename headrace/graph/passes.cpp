@@ -71,7 +71,7 @@ void drop_cotangents(Capture& capture, const std::vector<bool>& unused) {
   std::erase_if(capture.gradients, [&](const Term& term) { return is_zero(term.ref.value); });
   graph.rebuild([&](Node node) {
     const std::vector<ValueId> outputs = node.outputs();
-    if (std::ranges::none_of(outputs, is_zero)) {
+    if (node.has_effect || std::ranges::none_of(outputs, is_zero)) {
       graph.add_node(std::move(node));
       return;
     }

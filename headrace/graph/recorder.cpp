@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "headrace/dispatch/autograd.h"
+#include "headrace/dispatch/sharded.h"
 #include "headrace/graph/rewrites.h"
 #include "headrace/graph/traits.h"
 
@@ -16,9 +17,17 @@ bool is_mask(const at::Tensor& tensor) {
   return tensor.scalar_type() == c10::kBool || tensor.scalar_type() == c10::kByte;
 }
 
+void check_sharded(const at::Tensor& tensor) {
+  const at::Tensor root = tensor.is_view() ? at::Tensor(tensor._base()) : tensor;
+  if (root.is_leaf() || dispatch::is_phantom(dispatch::payload_of(tensor)->memory())) return;
+  fail<CaptureError>("it reads a sharded tensor of shape ", tensor.sizes(), " that was computed ",
+                     "earlier and requires grad. Pass it as an argument, or detach it.");
+}
+
 void check_plain(const Operator& op, const Stack& arguments) {
   for (const at::Tensor& operand : operands_of(arguments)) {
-    if (dispatch::is_plain(operand)) continue;
+    if (dispatch::is_sharded(operand)) check_sharded(operand);
+    if (dispatch::is_plain(operand) || dispatch::is_sharded(operand)) continue;
     fail<CaptureError>("a sparse, nested, quantized or subclassed tensor passes through ",
                        op.schema().name(), ". Use plain dense tensors.");
   }
@@ -54,7 +63,8 @@ void Recorder::rethrow_refusal() const {
 void Recorder::observe(const Operator& op, Stack& stack, c10::function_ref<void()> proceed) {
   remembering_refusal([&] {
     check_plain(op, stack);
-    const auto loss = backward_ ? std::nullopt : as_loss_call(op, stack);
+    const bool is_local = dispatch::first_payload(stack) == nullptr;
+    const auto loss = backward_ || !is_local ? std::nullopt : as_loss_call(op, stack);
     onlooker_ != nullptr ? onlooker_->observe(stack, proceed) : proceed();
     check_plain(op, stack);
     if (loss && !stack.empty() && stack[0].isTensor()) note_loss(*loss, stack[0].toTensor());
@@ -225,7 +235,8 @@ Stack Recorder::add_results(Node& node, const Tensors& operands, const Shapes& s
 }
 
 void Recorder::record(const Operator& op, Stack& stack, bool has_effect) {
-  Node node{.op = op, .backward = backward_, .has_effect = has_effect};
+  Node node{
+      .op = op, .backward = backward_, .has_effect = has_effect || dispatch::is_collective(op)};
   if (dispatch::is_random(op, stack)) node.random = streams_.next(op, stack);
   bool guard_results = false;
   const Shapes shapes = has_effect ? Shapes() : infer(op, stack, guard_results);

@@ -13,6 +13,7 @@
 #include "headrace/base/error.h"
 #include "headrace/dispatch/modes.h"
 #include "headrace/dispatch/random.h"
+#include "headrace/dispatch/sharded.h"
 
 namespace headrace::graph {
 namespace {
@@ -59,7 +60,8 @@ Shapes run_on(const Operator& op, const Stack& arguments, Contents make_stand_in
   Shapes shapes;
   if (dispatch::is_random(op, stack)) {
     dispatch::call_seeded(op, stack, 0);
-  } else if (is_from_aten(op)) {  // they declare their draws, and the generator is all threads'
+  } else if (is_from_aten(op) || dispatch::is_move(op)) {
+    // They declare their draws, and the generator is all threads'.
     op.callBoxed(stack);
   } else {
     const at::Generator generator = dispatch::default_generator();
@@ -117,6 +119,19 @@ Shapes run_on_zeros(const Operator& op, const Stack& arguments) {
                 [](const at::Tensor& operand) { return stand_in(type_of(operand), 0); });
 }
 
+// Its shape function sends nothing.
+Shapes run_on_meta(const Operator& op, const Stack& arguments) {
+  Shapes shapes = run_on(op, arguments, [](const at::Tensor& operand) {
+    TensorType type = type_of(operand);
+    type.device = c10::kMeta;
+    return dispatch::allocate(type);
+  });
+  const at::Tensor piece = operands_of(arguments).at(0);
+  shapes.operands = {type_of(piece)};
+  shapes.tensors.at(0).type->device = piece.device();
+  return shapes;
+}
+
 void write_key(std::ostream& out, const c10::IValue& value) {
   if (value.isList()) {
     for (const c10::IValue& item : value.toListRef()) write_key(out, item);
@@ -154,6 +169,7 @@ std::string key_of(const Operator& op, const Stack& arguments) {
 Shapes shapes_from_types(const Operator& op, const Stack& arguments, Contents contents) {
   static std::mutex mutex;
   static std::unordered_map<std::string, Shapes> remembered;
+  if (dispatch::is_move(op)) return run_on_meta(op, arguments);
   std::string key = key_of(op, arguments);
   {
     const std::scoped_lock lock(mutex);

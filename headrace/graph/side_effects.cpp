@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "headrace/dispatch/sharded.h"
+
 namespace headrace::graph {
 namespace {
 
@@ -40,7 +42,8 @@ void StateKeeper::record_replacements(const Result& result, Memory& memory) cons
     }
     const at::Tensor data = next.variable_data();
     // After `previous = current; current = ...`, one copy would overwrite what another reads.
-    copies.emplace_back(old.variable_data(), memory.region_of(data).source ? data.clone() : data);
+    const bool is_source = dispatch::is_sharded(data) || memory.region_of(data).source;
+    copies.emplace_back(old.variable_data(), is_source ? data.clone() : data);
   };
   for (const Entry& entry : entries_) {
     if (!same_memory(entry.state->tensor, entry.data)) {
@@ -51,7 +54,7 @@ void StateKeeper::record_replacements(const Result& result, Memory& memory) cons
     add(state_.at(index).name, state_[index].tensor, next);
   }
   for (const auto& [target, contents] : copies) {
-    memory.meet(target);
+    if (!dispatch::is_sharded(target)) memory.meet(target);
     target.copy_(contents);
   }
 }
@@ -93,8 +96,15 @@ bool fill_survivors(const Subject& subject, Recorder& recorder) {
   if (any_varies()) subject.release(true);
   const bool varies = any_varies();
   const dispatch::Bypass bypass;
-  memory.fill_survivors(
-      [&](ValueId value) { return recorder.evaluator().evaluate(graph.ref(value)); });
+  // Other ranks are not there to take part in a collective.
+  std::vector<ValueId> received;
+  for (const Node& node : graph.nodes) {
+    if (node.has_effect) std::ranges::copy(node.outputs(), std::back_inserter(received));
+  }
+  const std::vector<bool> needs_others = graph.descendants(received);
+  memory.fill_survivors([&](ValueId value) {
+    return needs_others[value] ? at::Tensor() : recorder.evaluator().evaluate(graph.ref(value));
+  });
   return varies;
 }
 

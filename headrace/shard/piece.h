@@ -70,6 +70,7 @@ class Piece final : public dispatch::Payload {
   [[nodiscard]] at::Tensor piece(const at::Tensor& tensor) const override;
   [[nodiscard]] at::Tensor gather(const at::Tensor& tensor) const override;
   [[nodiscard]] at::Tensor lay_out(const at::Tensor& gradient) const override;
+  [[nodiscard]] bool holds_elements() const override { return local_.defined(); }
   [[nodiscard]] const at::Tensor& memory() const override { return root().local_; }
 
  private:

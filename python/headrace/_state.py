@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from headrace import _C
 from headrace._tree import SCALARS
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -169,6 +170,8 @@ class FunctionState(ModelState):
     def _reach(self, name: str, value: Any) -> None:
         if isinstance(value, nn.Module):
             self._read(value, f"{name}." if name else "")
+        elif isinstance(value, Tensor) and _C.is_sharded(value):
+            self._add(self._buffers, "", {name: value})  # a graph cannot keep it as a constant
         elif isinstance(value, (tuple, list, dict)):
             self._reach_items(name, value)
         elif (callable(value) or name == "self") and id(value) not in self._seen:

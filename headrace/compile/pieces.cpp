@@ -1,0 +1,79 @@
+#include "headrace/compile/pieces.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "headrace/base/error.h"
+
+namespace headrace::compile {
+namespace {
+
+bool holds_sharded(const std::vector<graph::NamedTensor>& tensors) {
+  return std::ranges::any_of(tensors, dispatch::is_sharded, &graph::NamedTensor::tensor);
+}
+
+std::shared_ptr<const dispatch::Distribution> distribution_of(const at::Tensor& tensor) {
+  const dispatch::Payload* payload = dispatch::payload_of(tensor);
+  return payload != nullptr ? payload->distribution() : nullptr;
+}
+
+// A graph would see the write to the piece, and not the history that the whole was given.
+void check_untouched(const std::string& name, const at::Tensor& argument,
+                     const dispatch::Payload* payload, const void* history) {
+  if (dispatch::payload_of(argument) == payload && argument.grad_fn().get() == history) return;
+  fail<CaptureError>("it changes the sharded argument \"", name, "\" in place, in its shape or ",
+                     "with a gradient. Use the operator without the underscore.");
+}
+
+}  // namespace
+
+graph::Result Assembly::restore(std::vector<at::Tensor> pieces) const {
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    if (outputs[i]) pieces[i] = outputs[i]->assemble(pieces[i]);
+  }
+  return {.outputs = std::move(pieces), .structure = structure};
+}
+
+std::optional<FunctionCall> with_pieces(const FunctionCall& call) {
+  if (!holds_sharded(call.inputs) && !holds_sharded(call.subject.state)) return std::nullopt;
+  FunctionCall local = call;
+  for (auto& [name, tensor] : local.inputs) {
+    if (const auto whole = distribution_of(tensor)) local.arguments += name + '@' + whole->key();
+    tensor = dispatch::piece_of(tensor);
+  }
+  for (auto& [name, tensor] : local.subject.state) {
+    if (const auto whole = distribution_of(tensor)) local.attributes += name + '@' + whole->key();
+    if (dispatch::has_own_piece(tensor)) tensor = dispatch::piece_of(tensor);
+  }
+  return local;
+}
+
+graph::Result run_on_pieces(const FunctionCall& call, const std::vector<at::Tensor>& pieces) {
+  std::vector<at::Tensor> arguments = pieces;
+  std::vector<std::pair<const dispatch::Payload*, const void*>> before;
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    const auto whole = distribution_of(call.inputs[i].tensor);
+    if (whole) arguments[i] = whole->assemble(pieces[i]);
+    before.emplace_back(dispatch::payload_of(arguments[i]), arguments[i].grad_fn().get());
+  }
+  dispatch::RandomMeshes random;
+  graph::Result result = call.subject.run(arguments);
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    const auto [payload, history] = before[i];
+    if (payload != nullptr) check_untouched(call.inputs[i].name, arguments[i], payload, history);
+  }
+  if (random.found.size() > 1) {
+    fail<CaptureError>("it draws random numbers on several meshes, which cannot share one seed. ",
+                       "Compile the part for each mesh on its own.");
+  }
+  auto assembly = std::make_shared<Assembly>(Assembly{
+      .random = random.found.empty() ? nullptr : random.found[0], .structure = result.structure});
+  for (at::Tensor& output : result.outputs) {
+    assembly->outputs.push_back(distribution_of(output));
+    output = dispatch::piece_of(output);
+  }
+  result.structure = std::move(assembly);
+  return result;
+}
+
+}  // namespace headrace::compile
