@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
-BENCH ?= pipeline fusion
+BENCH ?= pipeline fusion sharding
 BENCH_FOLDER = $(if $(FOLDER),--folder "$(FOLDER)")
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
@@ -36,6 +36,7 @@ format: .venv/dev.installed
 bench: build
 	$(if $(filter pipeline,$(BENCH)),$(BIN)/python bench/pipeline.py $(BENCH_FOLDER) $(ARGS))
 	$(if $(filter fusion,$(BENCH)),$(BIN)/python bench/fusion.py $(BENCH_FOLDER))
+	$(if $(filter sharding,$(BENCH)),$(BIN)/python bench/sharding.py $(BENCH_FOLDER))
 
 clean:
 	rm -rf build python/headrace/_C.so $(BIN)/headrace

@@ -28,6 +28,11 @@ def test_the_eager_example():
     assert_close(names["loss"], F.mse_loss(names["model"](names["x"]), names["y"]))
 
 
+def test_the_sharding_example(capsys):
+    run_example("docs/sharding.md", {})
+    assert capsys.readouterr().out == "(1, (Shard(0), Replicate()))\n"
+
+
 def test_the_compilers_example(capsys):
     run_example("docs/compiler.md", {})
     assert capsys.readouterr().out == "4096\n"

@@ -98,6 +98,21 @@ Plan plan_view_backward(const Call& call) {
   return call.plan(recipe);
 }
 
+// The gradient of `diagonal` or `unfold`, which has a last dimension of its own.
+Plan plan_window_backward(const Call& call) {
+  const size_t dims = call["input_sizes"].toListRef().size();
+  const bool is_diagonal = call.name() == "diagonal_backward";
+  Labels input = layout::numbered_labels(dims);
+  for (const char* name : {"dim", "dim1", "dim2"}) {
+    if (call.has(name)) input = with_whole(input, call.dim_list(name, dims));
+  }
+  Labels gradient = input;
+  if (is_diagonal) std::erase(gradient, kWhole);
+  Recipe recipe = rearranging(call, gradient + kWhole, input);
+  recipe.size_arguments = {{"input_sizes", input}};
+  return call.plan(recipe);
+}
+
 Plan plan_view_scatter(const Call& call) {
   if (call.dims() == 0) return call.gathering();
   const size_t dim = call.dim("dim", call.dims());
@@ -117,6 +132,7 @@ void add_assembly(Table& table) {
   table.add({"repeat"}, plan_repeat);
   table.add({"constant_pad_nd"}, plan_padding);
   table.add({"slice_backward", "select_backward"}, plan_view_backward);
+  table.add({"diagonal_backward", "unfold_backward"}, plan_window_backward);
   table.add({"slice_scatter", "select_scatter"}, plan_view_scatter);
   table.add({"tril", "triu"}, "...__->...__");
 }

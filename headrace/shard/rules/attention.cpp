@@ -5,12 +5,13 @@ namespace headrace::shard {
 namespace {
 
 // Several of the queries' heads, `H`, may share one of the keys', `h`. A causal mask counts from
-// the first query, so only without one can the queries, `q`, be cut.
+// the first query, so only without one can the queries, `q`, be cut. Dropout's mask is drawn
+// for the whole.
 Plan plan_attention(const Call& call) {
   const size_t query = call.operand("query");
   const size_t key = call.operand("key");
   if (call.dims(query) != 4 || call.dims(key) != 4 || call.sizes(key)[1] == 0 ||
-      call.sizes(query)[1] < call.sizes(key)[1]) {
+      call.sizes(query)[1] < call.sizes(key)[1] || call["dropout_p"].toDouble() != 0) {
     return call.gathering();
   }
   const bool is_on_cpu = call.name().find("for_cpu") != std::string_view::npos;
@@ -34,6 +35,7 @@ Plan plan_attention(const Call& call) {
   recipe.whole = is_on_cpu && !call["is_causal"].toBool() ? "kdv" : "qkdv";
   if (call.name().ends_with("backward")) {
     recipe.results = {"bHqd", "bhkd", "bhkv", mask};
+    recipe.results.resize(call.op.schema().returns().size());
     recipe.orders = {call.spec(query).order, call.spec(key).order, call.spec(key + 1).order};
   } else {
     recipe.results = {"bHqv", rows};

@@ -51,6 +51,14 @@ Plan plan_scaling(const Call& call) {
   return call.plan(recipe);
 }
 
+// Its buffer is like the input on the CPU, and elsewhere empty.
+Plan plan_log_sigmoid(const Call& call) {
+  const bool has_buffer = call.slots()[0].tensor.is_cpu();
+  Recipe recipe = call.recipe(has_buffer ? "...,...,...->...,..." : "...,...->...");
+  if (recipe.fits && call.name().ends_with("backward")) recipe.results.resize(1);
+  return call.plan(recipe);
+}
+
 }  // namespace
 
 Plan plan_pointwise(const Call& call) { return call.plan(pointwise(call)); }
@@ -58,6 +66,7 @@ Plan plan_pointwise(const Call& call) { return call.plan(pointwise(call)); }
 void add_pointwise(Table& table) {
   table.add({"add", "sub"}, plan_addition);
   table.add({"mul", "div", "neg"}, plan_scaling);
+  table.add({"log_sigmoid_forward", "log_sigmoid_backward"}, plan_log_sigmoid);
   // These lack PyTorch's tag, in some overload or release.
   table.add({"__ilshift__",
              "__irshift__",

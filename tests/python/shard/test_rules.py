@@ -66,4 +66,5 @@ def test_values_and_gradients(name, sizes):
     expected = [each.detach() for each in results_and_gradients(function, operands)]
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".* has no sharding rule")
+        warnings.filterwarnings("ignore", "aten::nonzero")  # in the gradient of a product
         on_mesh(check, function, operands, expected)
