@@ -31,7 +31,10 @@ const HandlerInfo* current_info() {
 template <class Function>
 void with_own_stack(const Operator& op, Stack& stack, const Function& function) {
   const auto first = stack.end() - std::ssize(op.schema().arguments());
-  if (first == stack.begin()) return function(stack);
+  if (first == stack.begin()) {
+    function(stack);
+    return;
+  }
   Stack own(std::make_move_iterator(first), std::make_move_iterator(stack.end()));
   stack.erase(first, stack.end());
   function(own);

@@ -45,8 +45,8 @@ TEST(Sharding, AModuleTrainsAsOnOneDevice) {
       const headrace::Compiled fast = headrace::compile(model);
       take_two_steps(model, [&] { return compiles ? fast(rows) : model->forward(rows); });
       for (size_t i = 0; i < weights.size(); ++i) {
-        EXPECT_TRUE(
-            headrace::full_tensor(model->parameters()[i]).allclose(plain->parameters()[i], 0, 1e-4));
+        EXPECT_TRUE(headrace::full_tensor(model->parameters()[i])
+                        .allclose(plain->parameters()[i], 0, 1e-4));
       }
     });
   }

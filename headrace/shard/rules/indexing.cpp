@@ -23,7 +23,10 @@ Plan plan_embedding(const Call& call) {
   recipe.unbroken = "v";
   recipe.kernel = [rows = call.sizes()[0]](const LocalCall& call) {
     const layout::Range own = call.ranges.at('v');
-    if (is_everything(own, rows)) return call.run();
+    if (is_everything(own, rows)) {
+      call.run();
+      return;
+    }
     const at::Tensor indices = call.tensor("indices");
     const at::Tensor is_row = is_within(indices, {0, rows});
     const at::Tensor is_foreign = is_row.logical_and(is_within(indices, own).logical_not());
@@ -37,7 +40,10 @@ Plan plan_embedding(const Call& call) {
 // Other ranks' rows and the padding go to one more row, which is left out.
 void embedding_backward_of_own_rows(const LocalCall& call) {
   const layout::Range own = call.ranges.at('v');
-  if (is_everything(own, call["num_weights"].toInt())) return call.run();
+  if (is_everything(own, call["num_weights"].toInt())) {
+    call.run();
+    return;
+  }
   const at::Tensor indices = call.tensor("indices");
   const at::Tensor counts =
       is_within(indices, own).logical_and(indices.ne(call["padding_idx"].toInt()));
@@ -52,7 +58,10 @@ void embedding_backward_of_own_rows(const LocalCall& call) {
 void embedding_backward(const Invocation& invocation) {
   const Call call(invocation);
   Recipe recipe = call.recipe("...d,...->vd");
-  if (!recipe.fits) return call.gathering()(invocation);
+  if (!recipe.fits) {
+    call.gathering()(invocation);
+    return;
+  }
   const Sizes sizes{call["num_weights"].toInt(), call.sizes().back()};
   const at::Tensor leaf = dispatch::leaf_being_differentiated();
   const Piece* weight = Piece::of(leaf);

@@ -20,7 +20,10 @@ std::optional<at::Generator> generator_given(const Invocation& call) {
 
 // A capture's random operators get their seed when the graph runs.
 void draw_whole(const LocalCall& call, c10::Device device) {
-  if (dispatch::current_handler() != nullptr) return call.run();
+  if (dispatch::current_handler() != nullptr) {
+    call.run();
+    return;
+  }
   const at::Generator generator =
       generator_given(call).value_or(at::globalContext().defaultGenerator(device));
   draw_together(*call.grid, call.op.schema().name(), generator, [&](const at::Generator& copy) {

@@ -77,7 +77,10 @@ CASES = {
     "mul": (torch.mul, "ab", "b"),
     "scalars": (lambda x: (x + 1, 2 - x, x * 3, x / 2, -x, x.detach() * torch.inf, x**2), "ab"),
     "floor division": (lambda x: torch.div(x * 4, 3, rounding_mode="floor"), "ab"),
-    "activations": (lambda x: (x.relu(), F.gelu(x), F.silu(x), F.hardswish(x), F.logsigmoid(x)), "ab"),
+    "activations": (
+        lambda x: (x.relu(), F.gelu(x), F.silu(x), F.hardswish(x), F.logsigmoid(x)),
+        "ab",
+    ),
     "where": (torch.where, "?:ab", "ab", ""),
     "masked_fill": (lambda x, mask: x.masked_fill(mask, 2.0), "ab", "?:b"),
     "prelu": (F.prelu, "ab", "b"),
@@ -131,7 +134,10 @@ CASES = {
     "conv2d, grouped": (lambda x, w: F.conv2d(x, w, groups=2), "a4d3", "6222"),
     "conv_transpose1d": (F.conv_transpose1d, "ac3", "cd2", "d"),
     "pooling": (lambda x: (F.max_pool2d(x, 2), F.avg_pool2d(x, 2)), "acd3"),
-    "resampling": (lambda x: (F.interpolate(x, scale_factor=2), F.adaptive_avg_pool2d(x, 2)), "ac33"),
+    "resampling": (
+        lambda x: (F.interpolate(x, scale_factor=2), F.adaptive_avg_pool2d(x, 2)),
+        "ac33",
+    ),
     "padding": (lambda x: (F.pad(x, (1, 2), value=3), F.pad(x, (1, 1), mode="reflect")), "acd"),
     # Indexing
     "embedding": (lambda w, index: F.embedding(index, w, padding_idx=1), "ad", "a:bc"),
@@ -145,7 +151,11 @@ CASES = {
     "slices": (lambda x: (x[1], x[:, 1:5:2], x[-1:], x[..., None, 0]), "ab"),
     "written slices": (written_slices, "ab", "b"),
     "other views": (lambda x: (x.diagonal(0, 0, 1), x.unfold(1, 3, 2), x.reshape(-1)), "abc"),
-    "scatters": (lambda x, y: (x.select_scatter(y, 0, 1), x.slice_scatter(y[None], 0, 0, 1)), "ab", "b"),
+    "scatters": (
+        lambda x, y: (x.select_scatter(y, 0, 1), x.slice_scatter(y[None], 0, 0, 1)),
+        "ab",
+        "b",
+    ),
     # Concatenation and splitting
     "cat": (lambda x, y: torch.cat([x, y], 1), "ab", "ac"),
     "cat, equal": (lambda x, y: torch.cat([x, y, x]).chunk(3)[1:], "ab", "ab"),

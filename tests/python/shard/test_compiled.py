@@ -6,8 +6,8 @@ import re
 import pytest
 import torch
 import torch.nn.functional as F
-from models import LENGTH, WIDTH, Block, Gpt, batch, by_columns_then_rows, gpt_plan
-from sharding import assert_same, collectives, numbers, on_mesh, spread
+from shard_models import LENGTH, WIDTH, Block, Gpt, batch, by_columns_then_rows, gpt_plan
+from shard_support import assert_same, collectives, numbers, on_mesh, spread
 from torch import nn
 
 import headrace as hr
@@ -109,7 +109,9 @@ def test_buffers_and_tensors_from_outside():
 
     def main(mesh):
         own, w = hr.shard_module(copy.deepcopy(norm), mesh, {}), spread(weight, mesh, [R])
-        hr.compile(lambda x: own(x @ w).sin().sum())(spread(numbers(6, 3), mesh, [Shard(0)])).backward()
+        hr.compile(lambda x: own(x @ w).sin().sum())(
+            spread(numbers(6, 3), mesh, [Shard(0)])
+        ).backward()
         assert_same(w.grad, weight.grad)
         for pair in zip(own.buffers(), reference.buffers(), strict=True):
             assert_same(*pair)

@@ -6,8 +6,8 @@ import functools
 import pytest
 import torch
 import transformers
-from models import LENGTH, WIDTH, Block, Gpt, batch, by_columns_then_rows, gpt_plan
-from sharding import assert_same, collectives, numbers, on_mesh
+from shard_models import LENGTH, WIDTH, Block, Gpt, batch, by_columns_then_rows, gpt_plan
+from shard_support import assert_same, collectives, numbers, on_mesh
 from torch import nn
 
 import headrace as hr

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from sharding import assert_same, every_placement, numbers, on_mesh, spread
+from shard_support import assert_same, every_placement, numbers, on_mesh, spread
 from torch.utils.checkpoint import checkpoint
 
 from headrace import Shard
@@ -26,7 +26,9 @@ def test_values_do_not_depend_on_the_layout(name):
     def main(mesh):
         for placements in every_placement(2):
             torch.manual_seed(5)
-            for pair in zip(DRAWS[name](spread(numbers(5, 7), mesh, placements)), expected, strict=True):
+            for pair in zip(
+                DRAWS[name](spread(numbers(5, 7), mesh, placements)), expected, strict=True
+            ):
                 assert_same(*pair, placements)
 
     on_mesh(main)

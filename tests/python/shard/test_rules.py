@@ -9,7 +9,7 @@ import warnings
 import pytest
 import torch
 from rule_cases import CASES, SIZES
-from sharding import assert_same, every_placement, numbers, on_mesh, spread
+from shard_support import assert_same, every_placement, numbers, on_mesh, spread
 
 # Otherwise each operand takes every placement, beside placements of the others drawn by lot.
 EVERY_COMBINATION = bool(os.environ.get("HEADRACE_EXHAUSTIVE"))

@@ -8,7 +8,7 @@ import warnings
 
 import pytest
 import torch
-from sharding import assert_same, collectives, every_placement, numbers, on_mesh, spread
+from shard_support import assert_same, collectives, every_placement, numbers, on_mesh, spread
 
 import headrace as hr
 from headrace import FactorShard, Partial, Replicate, Shard
@@ -256,7 +256,9 @@ MISTAKES = {
     r"distribute_tensor: Shard\(2\) is out of range for a tensor of 2 dimensions": lambda mesh, x: (
         hr.distribute_tensor(torch.ones(6, 4), mesh, [Shard(2), R])
     ),
-    r"redistribute: Shard\(-3\) is out of range": lambda mesh, x: hr.redistribute(x, [R, Shard(-3)]),
+    r"redistribute: Shard\(-3\) is out of range": lambda mesh, x: hr.redistribute(
+        x, [R, Shard(-3)]
+    ),
     "has 1 placement, but the mesh has shape": lambda mesh, x: hr.redistribute(x, [R]),
     "have no order": lambda mesh, x: hr.redistribute(x, [P, Partial("max")]),
     "there is no Partial": lambda mesh, x: hr.redistribute(x, [R, Partial("median")]),
@@ -273,18 +275,18 @@ MISTAKES = {
     r"from_local: the ranks disagree on the shape. Rank 3 has \[1, 2\]": lambda mesh, x: (
         hr.from_local(rows(mesh, [2, 2, 2, 1, 2, 2]), mesh, [Shard(0), R])
     ),
-    "Cut the tensor as Tensor.chunk does": lambda mesh, x: (
-        hr.from_local(rows(mesh, [1, 1, 3, 3, 3, 3]), mesh, [Shard(0), R])
+    "Cut the tensor as Tensor.chunk does": lambda mesh, x: hr.from_local(
+        rows(mesh, [1, 1, 3, 3, 3, 3]), mesh, [Shard(0), R]
     ),
-    "Rank 0 is at all_gather .* but rank 1 is at all_reduce": lambda mesh, x: (
-        hr.full_tensor(x.sum() if mesh.rank == 1 else x)
+    "Rank 0 is at all_gather .* but rank 1 is at all_reduce": lambda mesh, x: hr.full_tensor(
+        x.sum() if mesh.rank == 1 else x
     ),
     "must match the size": lambda mesh, x: x + torch.ones(3),
     "cannot be multiplied": lambda mesh, x: x @ torch.ones(2, 3),
     "is invalid for input of size 24": lambda mesh, x: x.view(5, -1),
     "index out of range": lambda mesh, x: torch.embedding(x, torch.tensor([6])),
-    "Target 4 is out of bounds": lambda mesh, x: (
-        torch.nn.functional.cross_entropy(x, torch.tensor([4] * 6))
+    "Target 4 is out of bounds": lambda mesh, x: torch.nn.functional.cross_entropy(
+        x, torch.tensor([4] * 6)
     ),
 }
 

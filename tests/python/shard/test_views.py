@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from sharding import assert_same, collectives, every_placement, numbers, on_mesh, spread
+from shard_support import assert_same, collectives, every_placement, numbers, on_mesh, spread
 
 import headrace as hr
 from headrace import FactorShard, Partial, Replicate, Shard
