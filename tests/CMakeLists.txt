@@ -12,13 +12,13 @@ function(headrace_add_tests target)
     ENVIRONMENT "HEADRACE_CACHE=${PROJECT_BINARY_DIR}/kernel-cache" TIMEOUT 900)
 endfunction()
 
-headrace_add_tests(core_tests base schedule codegen)
+headrace_add_tests(core_tests base schedule layout codegen)
 target_link_libraries(core_tests PRIVATE headrace_core nlohmann_json::nlohmann_json)
 # Where requirements/dev.txt puts NVRTC.
 set_source_files_properties(codegen/cuda_test.cpp PROPERTIES COMPILE_DEFINITIONS
   "WHEEL_NVRTC=\"${LibTorch_PACKAGE_DIR}/../nvidia/cu13/lib/libnvrtc.so.13\"")
 
-headrace_add_tests(torch_tests support dispatch comm graph compile checkpoint pipeline)
+headrace_add_tests(torch_tests support dispatch comm graph compile shard checkpoint pipeline)
 target_link_libraries(torch_tests PRIVATE Headrace::headrace)
 target_precompile_headers(torch_tests PRIVATE <torch/nn.h>)
 # Even precompiled, torch::nn costs each translation unit many seconds of template instantiation.

@@ -38,6 +38,11 @@ def test_the_checkpoint_examples(tmp_path, monkeypatch):
     assert_close(resumed["model"][0].weight, first["model"][0].weight, tolerance=0)
 
 
+def test_the_sharding_example(capsys):
+    run_example("docs/sharding.md", {})
+    assert capsys.readouterr().out == "(1, (Shard(0), Replicate()))\n"
+
+
 def test_the_compilers_example(capsys):
     run_example("docs/compiler.md", {})
     assert capsys.readouterr().out == "4096\n"
