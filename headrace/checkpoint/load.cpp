@@ -2,6 +2,7 @@
 // nothing, and yet no second copy of the model is ever in memory.
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
+#include <c10/core/GradMode.h>
 
 #include <algorithm>
 #include <mutex>
@@ -13,16 +14,19 @@
 #include "headrace/checkpoint/fields.h"
 #include "headrace/checkpoint/stored.h"
 #include "headrace/dispatch/random.h"
+#include "headrace/shard/shard.h"
 
 namespace headrace::checkpoint {
 namespace {
 
-// Optimizers count steps on the CPU, and fused ones need state in their parameter's strides.
+// Optimizers count steps on the CPU, and fused ones need state in their parameter's strides. A
+// sharded parameter's state is sharded alike.
 at::Tensor beside(const at::Tensor& parameter, const at::Tensor& state, const std::string& field) {
   if (field == "step") return state;
-  if (state.sizes() != parameter.sizes() || parameter.is_contiguous()) {
+  if (state.sizes() != parameter.sizes() || (parameter.is_contiguous() && !is_sharded(parameter))) {
     return state.to(parameter.device());
   }
+  const c10::NoGradGuard no_grad;
   return at::empty_like(parameter, state.scalar_type()).copy_(state);
 }
 

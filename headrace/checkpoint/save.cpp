@@ -1,4 +1,6 @@
 // Rank 0 claims the folder, every rank writes its files, and rank 0 commits their joint index.
+#include <c10/core/GradMode.h>
+
 #include <optional>
 
 #include "headrace/checkpoint/checkpoint.h"
@@ -7,6 +9,7 @@
 #include "headrace/checkpoint/folder.h"
 #include "headrace/checkpoint/stored.h"
 #include "headrace/dispatch/random.h"
+#include "headrace/shard/shard.h"
 
 namespace headrace::checkpoint {
 namespace {
@@ -20,6 +23,12 @@ struct Share {
   std::map<std::string, Optimized> optimizer;
 };
 
+// Gathering comes before any writing, which may fail on one rank alone.
+at::Tensor gathered(const at::Tensor& tensor) {
+  const c10::NoGradGuard no_grad;
+  return is_sharded(tensor) ? full_tensor(tensor).cpu() : tensor;
+}
+
 void add_tensor(TensorsByName& tensors, const std::string& name, const at::Tensor& tensor) {
   StoredType::of(tensor, name);  // refuses before the folder is touched
   if (tensor.is_meta()) {
@@ -32,7 +41,11 @@ void add_tensor(TensorsByName& tensors, const std::string& name, const at::Tenso
 void add_optimizer(Share& share, const OptimizerState& state, const EntryFinder& find) {
   const KeepTensor keep = [&](std::string name, const at::Tensor& tensor) {
     while (share.training.contains(name)) name += '_';
-    add_tensor(share.training, name, tensor);
+    add_tensor(share.training, name, gathered(tensor));
+    return name;
+  };
+  const KeepTensor gather_only = [](std::string name, const at::Tensor& tensor) {
+    gathered(tensor);
     return name;
   };
   for (const OptimizerState::Group& group : state.groups) {
@@ -43,6 +56,7 @@ void add_optimizer(Share& share, const OptimizerState& state, const EntryFinder&
         refuse("the optimizer has a parameter of shape ", parameter.sizes(), " that is not the ",
                "model's, so it has no name. Register it in the model, or optimize it separately.");
       }
+      if (entry->is_gathered) encode_fields(*fields, "optimizer", gather_only);
       if (!entry->is_saved) continue;
       const std::string& name = entry->names.at(0);
       share.optimizer[name] = {.kind = state.kind,
@@ -55,10 +69,12 @@ void add_optimizer(Share& share, const OptimizerState& state, const EntryFinder&
 Share share_of(const Request& request, int rank) {
   Share share;
   for (const Entry& entry : request.entries) {
+    if (entry.is_gathered) gathered(entry.tensor);
     if (!entry.is_saved) continue;
+    const at::Tensor tensor = gathered(entry.tensor);
     // A tied weight is written under each name, as load_state_dict wants it.
     for (const std::string& name : entry.names) {
-      add_tensor(name.starts_with(kLossPrefix) ? share.training : share.model, name, entry.tensor);
+      add_tensor(name.starts_with(kLossPrefix) ? share.training : share.model, name, tensor);
     }
   }
   add_tensor(share.training, generator_name(rank),

@@ -15,6 +15,8 @@ struct Entry {
   at::Tensor tensor;               // may be on the meta device unless it is held
   bool is_held = true;             // this rank loads it and its optimizer state
   bool is_saved = true;            // this rank saves them, and no other does
+  /// This rank holds pieces of them, and gathers those with the one that saves them.
+  bool is_gathered = false;
 };
 
 /// The ranks that save or load together, in a folder that they all see. A rank that throws need do

@@ -43,6 +43,7 @@ class Partitioner {
     for (NodeId id = static_cast<NodeId>(graph_.nodes.size()) - 1; id >= 0; --id) {
       const Node& node = graph_.nodes[id];
       if (!places_[id].is_staged || !node.backward) continue;
+      if (node.has_effect) in_input_gradient[id] = true;  // collectives keep their order
       places_[id].pass = in_input_gradient[id] ? kInputGradient : kWeightGradient;
       for (const ValueId input : node.inputs()) {
         const NodeId from = producer(input);

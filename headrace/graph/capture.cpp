@@ -118,6 +118,7 @@ class Session {
     real_ = relocation.originals();
     const StateKeeper keeper(subject_.state);
     const Tensors inputs = add_sources();
+    recorder_.count_sharded_targets(subject_.counts_sharded_targets);
     const dispatch::Interception interception(recorder_);
     Result result = subject_.run(inputs);
     capture_.structure = std::move(result.structure);

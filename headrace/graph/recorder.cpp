@@ -63,8 +63,8 @@ void Recorder::rethrow_refusal() const {
 void Recorder::observe(const Operator& op, Stack& stack, c10::function_ref<void()> proceed) {
   remembering_refusal([&] {
     check_plain(op, stack);
-    const bool is_local = dispatch::first_payload(stack) == nullptr;
-    const auto loss = backward_ || !is_local ? std::nullopt : as_loss_call(op, stack);
+    const bool is_followed = counts_sharded_targets_ || dispatch::first_payload(stack) == nullptr;
+    const auto loss = backward_ || !is_followed ? std::nullopt : as_loss_call(op, stack);
     onlooker_ != nullptr ? onlooker_->observe(stack, proceed) : proceed();
     check_plain(op, stack);
     if (loss && !stack.empty() && stack[0].isTensor()) note_loss(*loss, stack[0].toTensor());
@@ -73,9 +73,15 @@ void Recorder::observe(const Operator& op, Stack& stack, c10::function_ref<void(
 
 void Recorder::note_loss(const LossCall<at::Tensor>& call, const at::Tensor& result) {
   LossCall<Ref> loss{.kind = call.kind, .ignore_index = call.ignore_index};
-  if (call.target) loss.target = memory_.read(*call.target);
-  if (call.class_weights) loss.class_weights = memory_.read(*call.class_weights);
-  losses_.insert_or_assign(memory_.read(result).value, std::move(loss));
+  const auto read_whole = [&](const at::Tensor& tensor) {
+    const dispatch::Payload* payload = dispatch::payload_of(tensor);
+    return memory_.read(payload != nullptr ? payload->gather(tensor) : tensor);
+  };
+  if (call.target) loss.target = read_whole(*call.target);
+  if (call.class_weights) loss.class_weights = read_whole(*call.class_weights);
+  const dispatch::Payload* payload = dispatch::payload_of(result);
+  losses_.insert_or_assign(memory_.read(payload != nullptr ? payload->memory() : result).value,
+                           std::move(loss));
 }
 
 void Recorder::call(const Operator& op, Stack& stack) {

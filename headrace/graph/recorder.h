@@ -51,6 +51,9 @@ class Recorder : public dispatch::Handler {
 
   void add_statistics(const Statistics& statistics) { capture_.statistics.push_back(statistics); }
 
+  /// As in `Subject`.
+  void count_sharded_targets(bool counts) { counts_sharded_targets_ = counts; }
+
   /// Null for none.
   void set_onlooker(Onlooker* onlooker) { onlooker_ = onlooker; }
 
@@ -81,6 +84,7 @@ class Recorder : public dispatch::Handler {
   Evaluator evaluator_;
   Onlooker* onlooker_ = nullptr;
   bool backward_ = false;
+  bool counts_sharded_targets_ = false;
   std::exception_ptr refusal_;
   std::map<ValueId, LossCall<Ref>> losses_;
   /// For each forward node, the number that autograd would have given its next node.

@@ -2,6 +2,8 @@
 
 #include <unordered_map>
 
+#include "headrace/dispatch/sharded.h"
+
 namespace headrace::graph {
 namespace {
 
@@ -14,6 +16,10 @@ Ref record_count(const LossCall<Ref>& loss, Memory& memory) {
 using Reductions = std::unordered_map<ValueId, Reduced>;
 
 std::optional<Reduced> follow_node(const Graph& graph, const Node& node, const Reductions& found) {
+  if (dispatch::is_move(node.op)) {
+    const auto piece = found.find(node.operand(0)->value);
+    return piece != found.end() ? std::optional(piece->second) : std::nullopt;
+  }
   std::vector<ReducedOperand<Ref>> operands;
   for (const Argument& argument : node.arguments) {
     for (const Ref& ref : argument.refs) {

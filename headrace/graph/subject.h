@@ -36,6 +36,8 @@ struct Subject {
   /// Drops the references to tensors that `run` left behind. `thorough` asks for a garbage
   /// collection too.
   std::function<void(bool thorough)> release = [](bool /*thorough*/) {};
+  /// Whether a capture follows how a loss of sharded tensors reduces, which may take a collective.
+  bool counts_sharded_targets = false;
 };
 
 /// Notes that the forward pass has reached a submodule, or with no name a `pipe_split()`. Does

@@ -17,6 +17,7 @@
 #include "headrace/pipeline/distributed/records.h"
 #include "headrace/pipeline/eager/stages.h"
 #include "headrace/pipeline/placement.h"
+#include "headrace/pipeline/sharded.h"
 #include "headrace/pipeline/step_trace.h"
 #include "headrace/pipeline/verification.h"
 
@@ -43,7 +44,11 @@ uint64_t agree_on(const Call& call, Facts more, Crew& crew) {
   const Crew::Heard heard = crew.meet({.topic = "starting",
                                        .facts = std::move(facts),
                                        .to_pipeline = {{.text = encode(next_seed())}}});
-  const auto seed = decode<uint64_t>(heard.pipeline[0].text);
+  std::string first = heard.pipeline[0].text;
+  if (crew.shards() > 1) {
+    first = crew.meet({.topic = "sharing the seed", .to_shards = {.text = first}}).shards[0].text;
+  }
+  const auto seed = decode<uint64_t>(first);
   return crew.replica() == 0 ? seed : dispatch::mix_seed(~seed, crew.replica());
 }
 
@@ -57,15 +62,18 @@ void forbid_backward(const Call& call, const graph::Tensors& outputs) {
   std::erase_if(real, [](const at::Tensor& each) { return !each.is_floating_point(); });
   if (!c10::GradMode::is_enabled() || inputs.empty() || real.empty()) return;
   dispatch::attach_backward("PipelineBackward", inputs, real, [](const auto&) -> graph::Tensors {
-    fail("Pipeline: across processes, its output has no backward pass. Give it a loss_fn, and ",
-         "call step.");
+    fail(
+        "Pipeline: across processes or with sharded parameters, its output has no backward pass. "
+        "Give it a loss_fn, and ",
+        "call step.");
   });
 }
 
 Loss step_and_sum(const Call& call, Batch& batch, double loss_scale, Gradients& gradients) {
   Site& site = batch.site();
   if (!site.crew) return batch.step(loss_scale, gradients, nullptr);
-  GradientSums sums(*site.crew, site.residence.holdings(), call, batch.chunks(), gradients);
+  GradientSums sums(*site.crew, site.residence.holdings(), batch.pieces ? *batch.pieces : call,
+                    batch.chunks(), gradients);
   Loss loss = batch.step(loss_scale, gradients, sums.buckets());
   site.warn_once(loss.warning());  // which may throw, and so comes before the last meeting
   sums.complete();
@@ -113,6 +121,7 @@ class Engine::State {
     }
     const uint64_t seed = site->crew ? agree_on(call, std::move(facts), *site->crew) : next_seed();
     const std::vector<Chunk> chunks = split(call, site->settings.microbatches, seed);
+    check_sharding(call, site->crew.get());
     site->residence.take_in_buffers(call);
     std::shared_ptr<Batch> batch;
     try {
@@ -130,7 +139,8 @@ class Engine::State {
     batch.consume_seed();
     std::vector<graph::NamedTensor> written = batch.commit();
     if (site->crew) {
-      share_buffers(*site->crew, std::move(written), stages_ == &compiled, call.subject.state);
+      share_buffers(*site->crew, std::move(written), stages_ == &compiled,
+                    (batch.pieces ? *batch.pieces : call).subject.state);
     }
   }
 
@@ -215,6 +225,7 @@ at::Tensor Engine::step(const Call& call, double loss_scale) {
     value = handed_back(loss.value(), call, site.settings);
     gradients.commit([&](const comm::ThreadGroup::Job& job) { batch->on_ranks(job); },
                      loss.correction());
+    if (batch->pieces) assemble_gradients(call, *batch->pieces);
     state_->commit(call, *batch);
     state_->last_step = {.timeline = batch->timeline(),
                          .microbatches = static_cast<int>(batch->chunks().size())};
@@ -237,7 +248,7 @@ void Engine::verify(const Call& call) {
 }
 
 Forwarded Engine::forward(const Call& call) {
-  const bool is_local = state_->site->crew == nullptr;
+  const bool is_local = state_->site->crew == nullptr && first_sharded(call) == nullptr;
   Forwarded result;
   state_->together(call, [&] {
     const c10::AutoGradMode mode(is_local && c10::GradMode::is_enabled());
@@ -307,8 +318,8 @@ void Engine::with_team(const std::string& caller, std::vector<checkpoint::Entry>
     if (!site.crew) return work({});
     Crew& crew = *site.crew;
     const auto busy = site.keep_busy();
-    work({.rank = (crew.replica() * crew.ranks()) + crew.rank(),
-          .size = crew.replicas() * crew.ranks(),
+    work({.rank = (((crew.replica() * crew.shards()) + crew.shard()) * crew.ranks()) + crew.rank(),
+          .size = crew.replicas() * crew.shards() * crew.ranks(),
           .meet = [&](const std::string& said) { return crew.tell_all("the checkpoint", said); }});
   });
 }

@@ -27,6 +27,7 @@ struct PipelineOptions {
   /// Runs as one rank of this group, each of whose ranks makes the same calls.
   std::optional<Group> group;
   /// The same, with the stages along the axis "pp" and replicas of the pipeline along "dp".
+  /// Other axes are for sharded parameters.
   std::optional<Mesh> mesh;
   /// By default four per rank, or as many as a `Schedule` has. A batch with fewer rows uses fewer.
   std::optional<int> microbatches;

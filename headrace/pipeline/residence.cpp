@@ -105,7 +105,9 @@ void Residence::share_out(std::vector<checkpoint::Entry>& entries) {
     const std::string& name =
         names.try_emplace(entry.tensor.unsafeGetTensorImpl(), entry.names[0]).first->second;
     entry.is_held = holds(name);
-    entry.is_saved = crew_->replica() == 0 && holdings_.first_holder(name) == crew_->rank();
+    const bool is_first = crew_->replica() == 0 && holdings_.first_holder(name) == crew_->rank();
+    entry.is_saved = is_first && crew_->shard() == 0;
+    entry.is_gathered = is_first && !entry.is_saved;
   }
 }
 

@@ -24,7 +24,12 @@ class RankLoop {
     Messages messages = receive(action, task);
     const double start = seconds_now();
     if (!error_ && oversight_.should_stop()) error_ = std::make_exception_ptr(Stopped());
-    if (!error_) messages = compute(action, task, std::move(messages));
+    const bool computes = !error_;
+    if (computes) messages = compute(action, task, std::move(messages));
+    if (oversight_.confer && !is_error_shared_) {
+      error_ = oversight_.confer(error_, computes);
+      is_error_shared_ = error_ != nullptr;
+    }
     const double end = seconds_now();
     send(action, task, std::move(messages));
     return {.start = start, .end = end};
@@ -73,6 +78,7 @@ class RankLoop {
   const Tasks& tasks_;
   const Oversight& oversight_;
   std::exception_ptr error_;
+  bool is_error_shared_ = false;
 };
 
 }  // namespace

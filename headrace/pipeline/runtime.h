@@ -53,6 +53,9 @@ struct Oversight {
   std::function<bool()> should_stop = [] { return false; };
   /// Told at once of a task that has thrown, as "in the forward pass of stage 1, micro-batch 0".
   std::function<void(const std::string&)> on_failure = [](const std::string& /*place*/) {};
+  /// If set, it follows each action until it has returned an error. It takes this rank's error, if
+  /// any, and returns that of the ranks that run the same action together.
+  std::function<std::exception_ptr(const std::exception_ptr&, bool is_from_task)> confer;
 };
 
 /// Runs this rank's row of the schedule. After an error, its own or a sender's, it computes nothing

@@ -76,11 +76,10 @@ Mesh mesh_of(const PipelineOptions& options, const std::optional<Group>& launche
     return Mesh({group.size()}, {"pp"}, group);
   }
   const Mesh& mesh = *options.mesh;
-  for (size_t axis = 0; axis < mesh.shape().size(); ++axis) {
-    const std::string name = mesh.names().empty() ? "" : mesh.names()[axis];
-    if (name == "pp" || name == "dp" || mesh.shape()[axis] == 1) continue;
-    fail<ArgumentError>("Pipeline: axis ", axis, " of the mesh is named \"", name, "\". Name it ",
-                        "\"pp\" for stages or \"dp\" for replicas.");
+  if (!mesh.axis("pp") && !mesh.axis("dp") && mesh.group().size() > 1) {
+    fail<ArgumentError>("Pipeline: the mesh's axes are named (", join(mesh.names()), "). Name one ",
+                        "\"pp\" for stages or \"dp\" for replicas. Others are for sharded ",
+                        "parameters.");
   }
   return mesh;
 }

@@ -9,9 +9,11 @@
 
 #include "headrace/dispatch/autograd.h"
 #include "headrace/dispatch/seeding.h"
+#include "headrace/dispatch/sharded.h"
 #include "headrace/dispatch/tape.h"
 #include "headrace/graph/relocation.h"
 #include "headrace/graph/side_effects.h"
+#include "headrace/pipeline/sharded.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -65,6 +67,10 @@ void run_plain(PlainModel& plain, const Call& call, const Batch& batch, const Lo
     return;
   }
   // Only the same micro-batches can be given the same random numbers.
+  if (batch.pieces) {
+    fail<ArgumentError>(call.name, ": the model is sharded and draws random numbers, so no ",
+                        "unsplit run can repeat them. Call eval() first.");
+  }
   if (batch.site().settings.mixes_device_types()) {
     fail<ArgumentError>(call.name, ": the model draws random numbers, and each type of device ",
                         "draws others, so no unsplit run can repeat them. Call eval() first.");
@@ -85,6 +91,14 @@ double norm_of(const at::Tensor& tensor) {
   if (!tensor.defined()) return 0;
   const at::Tensor exact = tensor.to(c10::promoteTypes(tensor.scalar_type(), c10::kFloat));
   return at::linalg_vector_norm(exact).item<double>();
+}
+
+at::Tensor take_whole(const Call& call, const Batch& batch, size_t entry, Gradients& gradients) {
+  const at::Tensor& tensor = call.subject.state[entry].tensor;
+  const dispatch::Payload* payload = dispatch::payload_of(tensor);
+  if (payload == nullptr) return gradients.take(tensor);
+  const at::Tensor piece = gradients.take(batch.pieces.value().subject.state[entry].tensor);
+  return piece.defined() ? made_whole(payload->distribution()->assemble(piece)) : piece;
 }
 
 std::vector<Loan::Need> everything_everywhere(const Call& call, int ranks) {
@@ -118,13 +132,13 @@ void compare_with_unsplit(const Call& call, Batch& batch, const Loss& loss, Grad
   graph::Tensors unsplit;
   double largest = 0;
   for (const graph::NamedTensor& entry : state) {
-    unsplit.push_back(dense(plain_gradients.take(entry.tensor)));
+    unsplit.push_back(dense(made_whole(plain_gradients.take(entry.tensor))));
     largest = std::max(largest, norm_of(unsplit.back()));
   }
   for (size_t i = 0; i < state.size(); ++i) {
     if (!state[i].tensor.is_leaf() || !site.residence.holds(state[i].name)) continue;
     const at::Tensor& expected = unsplit[i];
-    at::Tensor error = dense(gradients.take(state[i].tensor));
+    at::Tensor error = dense(take_whole(call, batch, i, gradients));
     if (error.defined()) error = error.mul(loss.correction());
     if (expected.defined()) error = error.defined() ? error.sub(expected) : expected;
     // A gradient that is zero but for rounding, as an attention key's bias has, is all error.

@@ -6,6 +6,7 @@
 #include <utility>
 #include "headrace/pipeline/compiled/sharing.h"
 #include "headrace/pipeline/distributed/buckets.h"
+#include "headrace/pipeline/sharded.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -153,7 +154,7 @@ std::vector<graph::NamedTensor> CompiledBatch::commit() {
 void CompiledBatch::rewind() { compile::apply_updates(undoing_updates(microbatches_)); }
 
 graph::Tensors CompiledBatch::run_unsplit(const Call& call, const graph::Tensors& arguments) const {
-  return call.subject.run(arguments).outputs;
+  return with_whole_outputs(call.subject).run(arguments).outputs;
 }
 
 bool CompiledBatch::is_random() const {

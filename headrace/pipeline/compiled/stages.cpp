@@ -8,6 +8,7 @@
 #include "headrace/pipeline/compiled/batch.h"
 #include "headrace/pipeline/distributed/records.h"
 #include "headrace/pipeline/placement.h"
+#include "headrace/pipeline/sharded.h"
 #include "headrace/pipeline/stash.h"
 
 namespace headrace::pipeline {
@@ -23,14 +24,16 @@ graph::Capture capture_call(const Call& call, graph::Goal goal, const graph::Ten
   try {
     const Stash stash;  // a capture that is refused midway leaves nothing stashed
     if (call.capture) return call.capture(arguments, seed);
-    if (devices.empty()) return graph::capture(call.subject, arguments, goal, seed);
-    graph::Capture capture = graph::capture_on(devices[0], call.subject, arguments, goal, seed);
+    const graph::Subject subject = with_whole_outputs(call.subject);
+    if (devices.empty()) return graph::capture(subject, arguments, goal, seed);
+    graph::Capture capture = graph::capture_on(devices[0], subject, arguments, goal, seed);
     check_on_one_device(capture, devices[0]);
     retarget(capture, devices[0], devices[0]);  // for the devices that have no index
     return capture;
   } catch (const graph::CarriedState&) {
     throw;
   } catch (const CaptureError& error) {
+    if (first_sharded(call) != nullptr) throw;
     throw NeedsEagerStages(error.what());
   }
 }
@@ -39,33 +42,41 @@ graph::Capture capture_call(const Call& call, graph::Goal goal, const graph::Ten
 
 std::shared_ptr<Batch> CompiledStages::bind(const Call& call, graph::Goal goal,
                                             std::vector<Chunk> chunks) {
-  const compile::CallKey key(call.subject.state, call.arguments, call.attributes, goal,
+  const bool is_sharded = first_sharded(call) != nullptr;
+  std::optional<Call> pieces = is_sharded ? std::optional(with_pieces(call)) : std::nullopt;
+  const Call& local = pieces ? *pieces : call;
+  const compile::CallKey key(local.subject.state, local.arguments, local.attributes, goal,
                              !site_->settings.devices.empty());
   variants_.begin_call();
   std::vector<std::shared_ptr<const Variant>> variants;
   variants.reserve(chunks.size());
   for (const Chunk& chunk : chunks) {
-    variants.push_back(variant_for(key, call, goal, chunk.arguments, chunk.seed));
+    variants.push_back(variant_for(key, call, local, goal, chunk.arguments, chunk.seed));
   }
   // One size of micro-batch does not show which dimensions follow the rows, so capture another.
   std::optional<OutputShapes> probe;
   if (goal == graph::Goal::outputs && chunks.size() > 1 && chunks[0].rows == chunks.back().rows) {
     probe = {.rows = 2 * chunks[0].rows};
-    const auto larger = variant_for(key, call, goal, first_rows(call, probe->rows), chunks[0].seed);
+    const auto larger =
+        variant_for(key, call, local, goal, first_rows(call, probe->rows), chunks[0].seed);
     for (const graph::Output& output : larger->capture().outputs) {
       probe->sizes.push_back(output.ref.type.sizes);
     }
   }
   site_->residence.settle(call, layout_->plan, homes_of_state(call));
-  return std::make_shared<CompiledBatch>(site_, layout_, call, std::move(chunks), variants,
-                                         std::move(probe));
+  if (pieces) *pieces = with_pieces(call);  // which may have moved
+  const auto batch = std::make_shared<CompiledBatch>(site_, layout_, local, std::move(chunks),
+                                                     variants, std::move(probe));
+  batch->pieces = std::move(pieces);
+  return batch;
 }
 
 std::shared_ptr<const Variant> CompiledStages::variant_for(const compile::CallKey& key,
-                                                           const Call& call, graph::Goal goal,
+                                                           const Call& call, const Call& local,
+                                                           graph::Goal goal,
                                                            const graph::Tensors& arguments,
                                                            uint64_t seed) {
-  auto variant = variants_.find<Variant>(key, call.subject.state, arguments, seed);
+  auto variant = variants_.find<Variant>(key, local.subject.state, arguments, seed);
   if (!variant) {
     variant = make_variant(call, goal, arguments, seed);
     variants_.add(key, arguments, variant);

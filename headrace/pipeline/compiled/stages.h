@@ -30,9 +30,10 @@ class CompiledStages final : public Stages {
   void forget_captures() { variants_.clear(); }
 
  private:
+  /// `local` is the call with pieces in place of sharded tensors.
   std::shared_ptr<const Variant> variant_for(const compile::CallKey& key, const Call& call,
-                                             graph::Goal goal, const graph::Tensors& arguments,
-                                             uint64_t seed);
+                                             const Call& local, graph::Goal goal,
+                                             const graph::Tensors& arguments, uint64_t seed);
   std::shared_ptr<const Variant> make_variant(const Call& call, graph::Goal goal,
                                               const graph::Tensors& tensors, uint64_t seed);
   void lay_out(const Call& call, const graph::Capture& capture);

@@ -11,11 +11,41 @@
 namespace headrace::pipeline {
 namespace {
 
-std::shared_ptr<comm::Peers> peers_along(const Settings& settings, const std::string& name) {
+// An empty name stands for those of sharded parameters. Axes of one rank are left out.
+std::vector<int> axes_for(const Mesh& mesh, std::string_view name) {
+  std::vector<int> axes;
+  for (int axis = 0; axis < std::ssize(mesh.shape()); ++axis) {
+    const std::string& own = mesh.names().at(axis);
+    if (mesh.shape()[axis] > 1 && (name.empty() ? own != "pp" && own != "dp" : own == name))
+      axes.push_back(axis);
+  }
+  return axes;
+}
+
+std::shared_ptr<comm::Peers> peers_along(const Settings& settings, std::string_view name) {
   const Mesh& mesh = settings.mesh.value();
+  const std::vector<int> axes = axes_for(mesh, name);
   const Group group =
-      mesh.axis(name) ? mesh[name].group() : mesh.group().subgroup({mesh.group().rank()});
+      axes.empty() ? mesh.group().subgroup({mesh.group().rank()}) : mesh.along(axes).group();
   return group.peers()->with_timeout(comm::Seconds(settings.timeout));
+}
+
+bool is_rank_error(const std::exception_ptr& error) {
+  try {
+    std::rethrow_exception(error);
+  } catch (const RankError&) {
+    return true;
+  } catch (...) {
+    return false;
+  }
+}
+
+std::vector<std::string> joined_texts(const Messages& lists) {
+  std::vector<std::string> all;
+  for (const comm::Message& list : lists) {
+    std::ranges::move(decode<std::vector<std::string>>(list.text), std::back_inserter(all));
+  }
+  return all;
 }
 
 std::vector<std::string> texts_of(const Messages& messages) {
@@ -30,7 +60,9 @@ std::vector<std::string> texts_of(const Messages& messages) {
 Crew::Crew(const Settings& settings)
     : all_(settings.mesh.value().group().peers()->with_timeout(comm::Seconds(settings.timeout))),
       pipeline_(peers_along(settings, "pp")),
+      shards_(peers_along(settings, "")),
       replicas_(peers_along(settings, "dp")),
+      sharding_axes_(axes_for(settings.mesh.value(), "").size()),
       options_(facts_of(settings)) {}
 
 // Leaves an error, anyone's, in `error_`.
@@ -70,6 +102,8 @@ Crew::Heard Crew::hold(Meeting meeting, bool with_replicas) {
                {{.subject = "the call", .value = caller_},
                 {.subject = "its stage of work", .value = std::string(meeting.topic)}});
   Heard heard{.pipeline = exchange(*pipeline_, std::move(meeting.to_pipeline), facts)};
+  std::erase_if(facts, [](const Fact& fact) { return !fact.binds_shards(); });
+  heard.shards = exchange(*shards_, {std::move(meeting.to_shards)}, facts);
   if (replicas() > 1 && (with_replicas || error_)) {
     std::erase_if(facts, [](const Fact& fact) { return !fact.binds_replicas(); });
     heard.replicas = exchange(*replicas_, {std::move(meeting.to_replicas)}, facts);
@@ -110,36 +144,36 @@ void Crew::call(std::string name, Scope scope, c10::function_ref<void()> work) {
   }
 }
 
+RankError Crew::own_failure(const std::exception_ptr& error) const {
+  const int rank = all_->world_rank(all_->rank());
+  return {rank, concat(caller_, ": rank ", rank, " failed", place_, ": ", comm::describe(error))};
+}
+
 // A stage's error is the same on all ranks, so that all of them catch it or none does.
 void Crew::report(const std::exception_ptr& error) {
-  const int rank = all_->world_rank(all_->rank());
-  const std::string text =
-      concat(caller_, ": rank ", rank, " failed", place_, ": ", comm::describe(error));
-  error_ = std::make_exception_ptr(RankError(rank, text));
+  error_ = std::make_exception_ptr(own_failure(error));
   try {
     hold({}, true);
   } catch (const RankError&) {  // NOLINT(bugprone-empty-catch): the next call will tell of that
   }
   error_ = nullptr;
-  if (!place_.empty()) std::throw_with_nested(RankError(rank, text));
+  if (!place_.empty()) std::throw_with_nested(own_failure(error));
 }
 
 std::vector<std::string> Crew::tell_all(std::string_view topic, const std::string& text) {
   std::vector<std::string> own =
       texts_of(meet_pipeline({.topic = topic, .to_pipeline = {{.text = text}}}));
-  if (replicas() == 1) return own;
-  std::vector<std::string> all;
-  for (const comm::Message& each :
-       meet({.topic = topic, .to_replicas = {.text = encode(own)}}).replicas) {
-    std::ranges::move(decode<std::vector<std::string>>(each.text), std::back_inserter(all));
-  }
-  return all;
+  if (shards() > 1)
+    own = joined_texts(meet({.topic = topic, .to_shards = {.text = encode(own)}}).shards);
+  if (replicas() > 1)
+    own = joined_texts(meet({.topic = topic, .to_replicas = {.text = encode(own)}}).replicas);
+  return own;
 }
 
 // The token tells this pipeline's alarms from those of others.
 std::string Crew::decide(std::string_view topic, c10::function_ref<std::string()> decision) {
   std::string text;
-  if (rank() == 0 && replica() == 0) {
+  if (rank() == 0 && shard() == 0 && replica() == 0) {
     const auto busy = all_->keep_busy();
     std::random_device entropy;
     text = encode(std::pair(dispatch::mix_seed(entropy(), entropy()), decision()));
@@ -156,6 +190,27 @@ std::vector<double> Crew::pool(const std::vector<double>& numbers) {
     std::ranges::transform(sums, decode<std::vector<double>>(each.text), sums.begin(), std::plus());
   }
   return sums;
+}
+
+// Each collective of a stage is an exchange that carries a status too, and that it may meet. With
+// several axes it is among only some of the ranks, and then they cannot be brought back in step.
+std::exception_ptr Crew::confer(const std::exception_ptr& error, bool is_from_task) {
+  if (error && is_from_task && is_rank_error(error)) return error;
+  if (error && sharding_axes_ > 1) {
+    all_->abandon(is_from_task ? std::make_exception_ptr(own_failure(error)) : error);
+    return error;
+  }
+  if (sharding_axes_ > 1) return nullptr;
+  const std::string place = "the end of an action";
+  const Messages heard = comm::all_gather(*shards_, {.text = place, .error = error});
+  const auto failed =
+      std::ranges::find_if(heard, [](const auto& each) { return bool(each.error); });
+  if (failed != heard.end()) return error ? error : failed->error;
+  if (std::ranges::count(heard, place, &comm::Message::text) == shards()) return nullptr;
+  return confer(std::make_exception_ptr(Error(
+                    concat(caller_, ": the shards of a stage run different collectives. Shard ",
+                           "the model with the same plan on every rank."))),
+                false);
 }
 
 void Crew::begin_run() {

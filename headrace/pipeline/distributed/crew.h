@@ -1,9 +1,10 @@
 // The processes of a pipeline and of its replicas, and how they stay in step.
 //
 // Outside a schedule, ranks talk only in meetings: each sends a message to every other of its
-// pipeline, and then to its counterparts in the other replicas. Every such message carries a status
-// and a digest of what the ranks must agree on. A rank that fails, wherever it is, attends one more
-// meeting with its error. So all ranks throw at the same meeting, and the next call starts clean.
+// pipeline, then to those with the other shards of its stages, and then to its counterparts in the
+// other replicas. Every such message carries a status and a digest of what they must agree on. A
+// rank that fails, wherever it is, attends one more meeting with its error. So all ranks throw at
+// the same meeting, and the next call starts clean.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
@@ -27,11 +28,13 @@ class Crew {
     std::string_view topic;
     Facts facts;
     Messages to_pipeline;  // one for each rank, one for all, or none
+    comm::Message to_shards;
     comm::Message to_replicas;
   };
 
   struct Heard {
     Messages pipeline;  // by rank
+    Messages shards;
     Messages replicas;
   };
 
@@ -40,11 +43,14 @@ class Crew {
   [[nodiscard]] int rank() const { return pipeline_->rank(); }
   [[nodiscard]] int ranks() const { return pipeline_->ranks(); }
   [[nodiscard]] int replica() const { return replicas_->rank(); }
+  [[nodiscard]] int shard() const { return shards_->rank(); }
+  [[nodiscard]] int shards() const { return shards_->ranks(); }
   /// Those that take part in this call.
   [[nodiscard]] int replicas() const {
     return scope_ == Scope::replicas || !is_settled_ ? replicas_->ranks() : 1;
   }
   [[nodiscard]] comm::Peers& pipeline_peers() const { return *pipeline_; }
+  [[nodiscard]] comm::Peers& shard_peers() const { return *shards_; }
   [[nodiscard]] comm::Peers& replica_peers() const { return *replicas_; }
   /// Whether this rank must leave the process's own state, such as its generator, to another.
   [[nodiscard]] bool is_guest() const { return all_->share_a_process() && all_->rank() != 0; }
@@ -58,9 +64,9 @@ class Crew {
   /// Without the other replicas, which need not do the same. Between this and any other traffic
   /// with them there must be a `meet`.
   Messages meet_pipeline(Meeting meeting);
-  /// Returns what each rank has said, replica by replica. That is cut short by `scope`.
+  /// Returns what each rank of the scope has said, by replica, then by shard and then by rank.
   std::vector<std::string> tell_all(std::string_view topic, const std::string& text);
-  /// Only the first rank of the first replica calls `decision`, and all get its result.
+  /// Only the first rank of all calls `decision`, and all get its result.
   std::string decide(std::string_view topic, c10::function_ref<std::string()> decision);
   /// Each number, summed over the replicas.
   std::vector<double> pool(const std::vector<double>& numbers);
@@ -71,16 +77,21 @@ class Crew {
   void note_place(const std::string& place) { place_ = ' ' + place; }
   /// Tells the others to stop computing.
   void raise_alarm() const { all_->raise_alarm(occasion_); }
+  /// As `Oversight::confer`, with the ranks that hold the other shards.
+  std::exception_ptr confer(const std::exception_ptr& error, bool is_from_task);
   [[nodiscard]] bool is_alarmed() const { return all_->is_alarmed(occasion_); }
 
  private:
   Messages exchange(comm::Peers& peers, Messages sent, const Facts& facts);
   Heard hold(Meeting meeting, bool with_replicas);
+  [[nodiscard]] RankError own_failure(const std::exception_ptr& error) const;
   void report(const std::exception_ptr& error);
 
   std::shared_ptr<comm::Peers> all_;
   std::shared_ptr<comm::Peers> pipeline_;
+  std::shared_ptr<comm::Peers> shards_;
   std::shared_ptr<comm::Peers> replicas_;
+  size_t sharding_axes_;
   Facts options_;  // until all ranks are seen to share them
   bool is_settled_ = false;
   uint64_t token_ = 0;

@@ -11,7 +11,7 @@
 namespace headrace::pipeline {
 
 struct Fact {
-  /// Replicas may differ in the last two.
+  /// Replicas may differ in the last two, and ranks that share a stage in the last.
   enum class About : std::uint8_t { call, options, model, batch, operators };
 
   About about = About::call;
@@ -19,6 +19,7 @@ struct Fact {
   std::string value;
 
   [[nodiscard]] bool binds_replicas() const { return about < About::batch; }
+  [[nodiscard]] bool binds_shards() const { return about < About::operators; }
 };
 
 using Facts = std::vector<Fact>;

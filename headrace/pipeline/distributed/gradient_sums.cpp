@@ -100,7 +100,7 @@ void GradientSums::complete() {
 }
 
 void GradientSums::spread_overflow() {
-  if (crew_.ranks() == 1) return;
+  if (crew_.ranks() * crew_.shards() == 1) return;
   const c10::NoGradGuard no_grad;
   graph::Tensors sums;
   graph::Tensors verdicts;
@@ -112,11 +112,12 @@ void GradientSums::spread_overflow() {
   }
   const auto is_true = [](const at::Tensor& verdict) { return verdict.item<bool>(); };
   const bool is_finite = std::ranges::all_of(verdicts, is_true);
-  const Messages heard = crew_.meet_pipeline(
-      {.topic = "looking for overflow", .to_pipeline = {{.text = is_finite ? "" : "overflow"}}});
-  if (is_finite && !sums.empty() &&
-      !std::ranges::all_of(heard, &std::string::empty, &comm::Message::text)) {
-    entries_of(sums[0]).fill_(std::numeric_limits<double>::infinity());
+  const std::vector<std::string> said =
+      crew_.tell_all("looking for overflow", is_finite ? "" : "overflow");
+  if (!sums.empty() && !std::ranges::all_of(said, &std::string::empty)) {
+    // A piece of a sharded gradient may be empty.
+    const at::Tensor largest = entries_of(std::ranges::max(sums, {}, &at::Tensor::numel));
+    largest.fill_(std::numeric_limits<double>::infinity());
   }
 }
 

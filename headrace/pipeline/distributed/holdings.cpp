@@ -1,5 +1,6 @@
 #include "headrace/pipeline/distributed/holdings.h"
 
+#include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
@@ -10,6 +11,7 @@
 
 #include "headrace/comm/collectives.h"
 #include "headrace/dispatch/copies.h"
+#include "headrace/dispatch/sharded.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -36,6 +38,11 @@ std::vector<std::set<int>> readers_of(const Plan& plan, const graph::Subject& su
     for (const StagePlan& stage : plan.stages) readers[i].insert(stage.rank);
   }
   return readers;
+}
+
+at::Tensor piece_without_history(const at::Tensor& tensor) {
+  const c10::NoGradGuard no_grad;
+  return dispatch::piece_of(tensor);
 }
 
 void overwrite(const at::Tensor& tensor, const at::Tensor& contents) {
@@ -110,8 +117,10 @@ void even_out(Crew& crew, const Holdings& holdings, const State& state) {
     for (int rank = 0; rank < crew.ranks(); ++rank) {
       if (holdings.holds(rank, name)) holders.push_back(rank);
     }
-    take_first(*crew.pipeline_peers().among(holders), tensor);
-    take_first(crew.replica_peers(), tensor);
+    const at::Tensor piece = piece_without_history(tensor);
+    take_first(*crew.pipeline_peers().among(holders), piece);
+    if (!dispatch::is_sharded(tensor)) take_first(crew.shard_peers(), piece);
+    take_first(crew.replica_peers(), piece);
   }
 }
 
@@ -121,14 +130,17 @@ Loan::Loan(Crew& crew, const Holdings& holdings, const State& state, std::vector
   if (needs.empty()) return;
   std::vector<State> lent(crew.ranks());
   for (const auto [entry, rank] : std::set(needs.begin(), needs.end())) {
-    if (holdings.first_holder(state[entry].name) == crew.rank()) lent[rank].push_back(state[entry]);
+    if (holdings.first_holder(state[entry].name) == crew.rank()) {
+      lent[rank].push_back({state[entry].name, piece_without_history(state[entry].tensor)});
+    }
   }
   Crew::Meeting meeting{.topic = "lending parameters"};
   for (const State& each : lent) meeting.to_pipeline.push_back(pack_named(each));
   for (const comm::Message& message : crew.meet_pipeline(std::move(meeting))) {
     for (const auto& [name, contents] : unpack_named(message)) {
-      swaps_.emplace_back(std::ranges::find(state, name, &graph::NamedTensor::name)->tensor,
-                          contents);
+      const at::Tensor& tensor = std::ranges::find(state, name, &graph::NamedTensor::name)->tensor;
+      const dispatch::Payload* payload = dispatch::payload_of(tensor);
+      swaps_.emplace_back(tensor, payload ? payload->distribution()->assemble(contents) : contents);
     }
   }
 }

@@ -28,7 +28,8 @@ class Holdings {
   std::unordered_map<std::string, std::vector<int>> ranks_;  // each in order
 };
 
-/// Gives each holder the values of the first replica's first holder.
+/// Gives each holder the values of the first replica's first holder, and each shard the first one's
+/// values of what is not sharded.
 void even_out(Crew& crew, const Holdings& holdings, const std::vector<graph::NamedTensor>& state);
 
 /// While it lives, ranks have up-to-date copies of parameters that they do not hold.

@@ -5,6 +5,7 @@
 #include "headrace/base/dump.h"
 #include "headrace/pipeline/distributed/records.h"
 #include "headrace/pipeline/eager/probe.h"
+#include "headrace/pipeline/sharded.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -41,6 +42,10 @@ std::shared_ptr<EagerBatch> EagerStages::make_batch(const Call& call, std::vecto
     fail<ArgumentError>(call.name, ": eager stages run a model's layers in turn, but ",
                         call.unchained,
                         ". Pass its layers as a Sequential or a list, or use compile=True.");
+  }
+  if (const graph::NamedTensor* sharded = first_sharded(call)) {
+    fail<ArgumentError>(call.name, ": \"", sharded->name, "\" is sharded, which only compiled ",
+                        "stages can take. Leave out compile=False.");
   }
   detail::Chain chain = call.chain();
   if (!layout_ || !layout_->fits(chain)) lay_out(call, chain);

@@ -157,6 +157,6 @@ def make_wrongly(_rank):
 
 
 def test_bad_options():
-    expected = ['named "data"', "both group and mesh", "Leave ranks out", "names 3", "timeout is 0"]
+    expected = ["named (data)", "both group and mesh", "Leave ranks out", "names 3", "timeout is 0"]
     for message, part in zip(launch.run("threads", 2, make_wrongly)[0], expected, strict=True):
         assert part in message

@@ -1,0 +1,85 @@
+#include "headrace/pipeline/sharded.h"
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "headrace/dispatch/autograd.h"
+#include "headrace/dispatch/sharded.h"
+#include "headrace/shard/shard.h"
+
+namespace headrace::pipeline {
+namespace {
+
+std::set<int> world_ranks(const comm::Peers& peers) {
+  std::set<int> ranks;
+  for (int rank = 0; rank < peers.ranks(); ++rank) ranks.insert(peers.world_rank(rank));
+  return ranks;
+}
+
+}  // namespace
+
+void check_sharding(const Call& call, const Crew* crew) {
+  const void* checked = nullptr;
+  for (const auto& [name, tensor] : call.subject.state) {
+    const dispatch::Payload* payload = dispatch::payload_of(tensor);
+    if (payload == nullptr || std::exchange(checked, payload->distribution()->mesh()) == checked)
+      continue;
+    const std::set<int> ranks = world_ranks(*mesh_of(tensor).group().peers());
+    if (ranks.size() == 1 ||
+        (crew != nullptr && std::ranges::includes(world_ranks(crew->shard_peers()), ranks))) {
+      continue;
+    }
+    fail<ArgumentError>(call.name, ": \"", name, "\" is sharded over ranks ", join(ranks),
+                        ", which must all run the same stage on the same rows. Pass a mesh, and ",
+                        R"(shard over its axes other than "pp" and "dp", as in mesh["tp"].)");
+  }
+}
+
+const graph::NamedTensor* first_sharded(const Call& call) {
+  const std::vector<graph::NamedTensor>& state = call.subject.state;
+  const auto found = std::ranges::find_if(state, dispatch::is_sharded, &graph::NamedTensor::tensor);
+  return found != state.end() ? &*found : nullptr;
+}
+
+Call with_pieces(const Call& call) {
+  const c10::NoGradGuard no_grad;
+  Call local = call;
+  for (auto& [name, tensor] : local.subject.state) {
+    if (!dispatch::has_own_piece(tensor)) continue;
+    local.attributes += dispatch::payload_of(tensor)->distribution()->key();
+    tensor = dispatch::piece_of(tensor).set_requires_grad(tensor.requires_grad());
+  }
+  return local;
+}
+
+void assemble_gradients(const Call& call, const Call& pieces) {
+  std::vector<at::Tensor> tensors;
+  std::vector<at::Tensor> gradients;
+  for (size_t i = 0; i < call.subject.state.size(); ++i) {
+    const at::Tensor& tensor = call.subject.state[i].tensor;
+    const at::Tensor& piece = pieces.subject.state[i].tensor;
+    if (piece.is_same(tensor) || !piece.grad().defined()) continue;
+    tensors.push_back(tensor);
+    gradients.push_back(dispatch::payload_of(tensor)->distribution()->assemble(piece.grad()));
+  }
+  if (!tensors.empty()) dispatch::backpropagate(tensors, gradients);
+}
+
+at::Tensor made_whole(const at::Tensor& tensor) {
+  return dispatch::is_sharded(tensor) ? full_tensor(tensor) : tensor;
+}
+
+graph::Subject with_whole_outputs(graph::Subject subject) {
+  subject.run = [run = std::move(subject.run)](const std::vector<at::Tensor>& arguments) {
+    graph::Result result = run(arguments);
+    for (at::Tensor& output : result.outputs) output = made_whole(output);
+    return result;
+  };
+  subject.counts_sharded_targets = true;
+  return subject;
+}
+
+}  // namespace headrace::pipeline
