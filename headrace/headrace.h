@@ -4,6 +4,7 @@
 
 #include "headrace/base/error.h"
 #include "headrace/base/version.h"
+#include "headrace/checkpoint/plain.h"
 #include "headrace/comm/c10d.h"
 #include "headrace/comm/group.h"
 #include "headrace/comm/mesh.h"

@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "headrace/comm/collectives.h"
 #include "headrace/comm/launcher.h"
 #include "headrace/comm/spawn.h"
 #include "headrace/comm/world.h"
@@ -105,6 +106,10 @@ std::optional<Group> Group::world() {
 int Group::rank() const { return peers_->rank(); }
 
 int Group::size() const { return peers_->ranks(); }
+
+at::Tensor Group::broadcast(const at::Tensor& tensor) const {
+  return comm::broadcast(*peers_, 0, {.tensors = {tensor.detach().clone()}}).tensors.at(0);
+}
 
 Group Group::subgroup(const std::vector<int>& ranks) const { return Group(peers_->among(ranks)); }
 

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <utility>
 
 #include "headrace/dispatch/autograd.h"
@@ -159,6 +160,7 @@ class Engine::State {
   const std::shared_ptr<Site> site;  // a pending backward pass shares it
   CompiledStages compiled;
   std::optional<StepTrace> last_step;  // under the present plan
+  std::atomic<int64_t> steps = 0;
 
  private:
   std::shared_ptr<Batch> fall_back(const Call& call, Goal goal, const std::vector<Chunk>& chunks,
@@ -216,6 +218,7 @@ at::Tensor Engine::step(const Call& call, double loss_scale) {
     state_->commit(call, *batch);
     state_->last_step = {.timeline = batch->timeline(),
                          .microbatches = static_cast<int>(batch->chunks().size())};
+    ++state_->steps;
   });
   return value;
 }
@@ -289,6 +292,25 @@ void Engine::trace(const std::filesystem::path& path) const {
 void Engine::recapture() {
   const auto lock = state_->site->lock();
   state_->compiled.forget_captures();
+}
+
+int64_t Engine::steps() const { return state_->steps; }
+
+void Engine::set_steps(int64_t steps) { state_->steps = steps; }
+
+void Engine::with_team(const std::string& caller, std::vector<checkpoint::Entry>& entries,
+                       const std::function<void(const checkpoint::Team&)>& work) {
+  Site& site = *state_->site;
+  state_->check_settled(caller);
+  state_->together(caller, [&] {
+    site.residence.share_out(entries);
+    if (!site.crew) return work({});
+    Crew& crew = *site.crew;
+    const auto busy = site.keep_busy();
+    work({.rank = (crew.replica() * crew.ranks()) + crew.rank(),
+          .size = crew.replicas() * crew.ranks(),
+          .meet = [&](const std::string& said) { return crew.tell_all("the checkpoint", said); }});
+  });
 }
 
 }  // namespace headrace::pipeline

@@ -2,6 +2,11 @@
 // model that was built with no values, out of a checkpoint.
 #pragma once
 
+#include <optional>
+#include <unordered_map>
+#include <vector>
+
+#include "headrace/checkpoint/weights.h"
 #include "headrace/pipeline/distributed/holdings.h"
 #include "headrace/pipeline/placement.h"
 
@@ -18,7 +23,11 @@ class Residence {
   /// model stays on its devices.
   void settle(const Call& call, const Plan& plan, Homes homes);
 
-  /// Whether that has happened once, on every rank.
+  /// Marks what this process holds and saves. Before a plan, it reads all that `weights` has, so
+  /// that those values never replace a checkpoint's.
+  void share_out(std::vector<checkpoint::Entry>& entries);
+
+  /// Whether `settle` has happened once, on every rank.
   [[nodiscard]] bool is_settled() const { return is_settled_; }
   [[nodiscard]] const Holdings& holdings() const { return holdings_; }
   [[nodiscard]] bool holds(const std::string& name) const {
@@ -26,10 +35,17 @@ class Residence {
   }
 
  private:
+  void open_weights(const std::vector<checkpoint::Entry>& entries);
+  void read_weights(const std::vector<graph::NamedTensor>& state, const Homes& homes);
+
   const Settings& settings_;
   Crew* crew_;
   Holdings holdings_;
+  std::vector<graph::NamedTensor> state_;  // as of the last call, across processes
   bool is_settled_ = false;
+  std::optional<checkpoint::Weights> weights_;
+  /// What `weights` has and this process has not read, by tensor. Nothing until it is opened.
+  std::optional<std::unordered_map<const void*, checkpoint::Entry>> unread_;
 };
 
 }  // namespace headrace::pipeline

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from headrace import _C
 from headrace._capturing import capturing
 from headrace._chain import Chain
+from headrace._checkpoint import named_tensors
 from headrace._effects import Effects, Watcher
 from headrace._layers import LayerList, layers_of, obstacle, pass_on
 from headrace._state import ModelState, identity
@@ -179,6 +180,10 @@ class Call(Invocation):
     def _invoke(self, tensors: list[Tensor]) -> Any:
         (args, kwargs), target = with_tensors((self._arguments, self._target), tensors)
         return self._finish(self._subject.model(*args, **kwargs), target)
+
+    def stored(self) -> list[tuple[str, Tensor]]:
+        """The state as a checkpoint names it."""
+        return named_tensors(self.name, self._subject.model, self._subject.loss_fn)
 
     def chain(self) -> Chain:
         """The model's layers, for eager stages."""

@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from headrace import _C
 from headrace._call import Call, Subject
+from headrace._checkpoint import Request
 from headrace._group import as_group, world
 from headrace._layers import obstacle
 from headrace._loss import as_loss, own_loss
@@ -22,6 +24,7 @@ from headrace._options import (
     marked_submodules,
 )
 from headrace._tree import with_tensors
+from headrace._weights import initialize_buffers
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -96,6 +99,8 @@ class Pipeline:
             ),
             world() if all(each is None for each in (ranks, devices, group, mesh)) else None,
         )
+        if weights is not None:
+            initialize_buffers(model)
 
     def step(
         self, *args: Any, target: Any = None, loss_scale: float | Tensor = 1, **kwargs: Any
@@ -154,6 +159,31 @@ class Pipeline:
     def recapture(self) -> None:
         """Call after changing Python state that the model reads and a capture does not watch."""
         self._engine.recapture()
+
+    @property
+    def steps(self) -> int:
+        """The steps that have succeeded, counted on from a loaded checkpoint's."""
+        return self._engine.steps()
+
+    def save(self, path: str | PathLike[str], optimizer: Optimizer | None = None) -> None:
+        """Writes the model, the optimizer, `steps` and the default generator to a folder.
+
+        If it fails or is killed, the checkpoint that was there stays whole.
+        """
+        _C.save(self._engine, self._request("Pipeline.save", path, optimizer))
+
+    def load(self, path: str | PathLike[str], optimizer: Optimizer | None = None) -> int:
+        """Restores what `save` wrote, under whatever layout, and returns `steps`.
+
+        A checkpoint that is damaged or of another model is refused before anything changes.
+        """
+        return _C.load(self._engine, self._request("Pipeline.load", path, optimizer))
+
+    def _request(
+        self, name: str, path: str | PathLike[str], optimizer: Optimizer | None
+    ) -> Request:
+        with self._describing(name):
+            return Request(name, path, self._subject.model, self._subject.loss_fn, optimizer)
 
     @contextmanager
     def _describing(self, name: str) -> Iterator[None]:
