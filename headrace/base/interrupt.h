@@ -12,6 +12,19 @@ void set_interrupt_check(std::function<void()> check);
 /// A long wait calls this every `kInterruptPeriod`.
 void check_interrupt();
 
+/// While it lives, this thread's waits call `poll` in place of the check, and so go on. Within
+/// `poll`, `check_interrupt` asks as usual.
+class InterruptDiversion {
+ public:
+  explicit InterruptDiversion(std::function<void()> poll);
+  InterruptDiversion(const InterruptDiversion&) = delete;
+  InterruptDiversion& operator=(const InterruptDiversion&) = delete;
+  ~InterruptDiversion();
+
+ private:
+  std::function<void()> outer_;
+};
+
 inline constexpr std::chrono::milliseconds kInterruptPeriod{50};
 
 }  // namespace headrace

@@ -39,6 +39,7 @@ void bind_checkpoint(py::module_& module);
 void bind_compile(py::module_& module);
 void bind_eager(py::module_& module);
 void bind_groups(py::module_& module);
+void bind_local_stages(py::module_& module);
 void bind_schedule(py::module_& module);
 void bind_pipeline(py::module_& module);
 void bind_stages(py::module_& module);

@@ -42,5 +42,6 @@ PYBIND11_MODULE(_C, module) {
   headrace::python::bind_checkpoint(module);
   headrace::python::bind_eager(module);
   headrace::python::bind_stages(module);
+  headrace::python::bind_local_stages(module);
   headrace::python::bind_streams(module);
 }

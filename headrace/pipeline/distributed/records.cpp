@@ -8,6 +8,7 @@
 #include "headrace/graph/cut.h"
 #include "headrace/pipeline/distributed/facts.h"
 #include "headrace/pipeline/eager/postage.h"
+#include "headrace/pipeline/local/stage.h"
 #include "headrace/pipeline/loss.h"
 #include "headrace/pipeline/plan.h"
 #include "headrace/schedule/simulate.h"
@@ -36,6 +37,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Counted, terms, has_fixed_term, count, mixed_
 }  // namespace graph
 namespace pipeline {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Fact, about, subject, value)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StageSource, stage, takes_all, outputs, arguments)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Declaration, sources, microbatches, names, has_replicas)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LossShare, rows, reduced, returns_count)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Label::Extent, storage, begin, end)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Label::Item, requires_grad, reduced, extent)
@@ -87,6 +90,7 @@ HEADRACE_RECORD(std::pair<Plan, graph::Cut>)
 HEADRACE_RECORD(std::pair<Plan, std::vector<size_t>>)
 HEADRACE_RECORD(std::vector<LossShare>)
 HEADRACE_RECORD(Facts)
+HEADRACE_RECORD(Declaration)
 HEADRACE_RECORD(Label)
 HEADRACE_RECORD(EagerReport)
 

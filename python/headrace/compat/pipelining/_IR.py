@@ -15,6 +15,7 @@ from headrace.compat.pipelining._split_model import Arguments, OneRank, SplitMod
 from headrace.compat.pipelining._split_points import SplitPoint, annotate_split_points, markers_for
 from headrace.compat.pipelining._stage_module import StageInput, StageModule, inputs_of
 from headrace.compat.pipelining.microbatch import merge_chunks
+from headrace.compat.pipelining.stage import Device, _PipelineStage, build_stage
 
 __all__ = [
     "ArgsChunkSpec",
@@ -96,6 +97,11 @@ class Pipe(nn.Module):
                 f"Invalid stage index {stage_idx}! Pass one from 0 to {self.num_stages - 1}."
             )
         return self.split_gm[f"submod_pp_{stage_idx}"]
+
+    def build_stage(self, stage_index: int, device: Device, group: Any = None) -> _PipelineStage:
+        """That stage, for a schedule."""
+        module = self.get_stage_module(stage_index)
+        return build_stage(module, stage_index, self.info(), device, group)
 
     def info(self) -> PipeInfo:
         return PipeInfo(self._graph, self.num_stages, num_chunks=self.num_chunks)

@@ -1,0 +1,252 @@
+// A call is a meeting of declarations, the row, and meetings that complete the gradients. Replicas
+// meet between those, when each pipeline has either finished or failed as a whole.
+#include "headrace/pipeline/local/runner.h"
+
+#include <ATen/ops/zeros_like.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+#include "headrace/base/interrupt.h"
+#include "headrace/dispatch/autograd.h"
+#include "headrace/dispatch/modes.h"
+#include "headrace/pipeline/distributed/link.h"
+#include "headrace/pipeline/distributed/records.h"
+#include "headrace/pipeline/interruption.h"
+#include "headrace/pipeline/local/sums.h"
+#include "headrace/pipeline/local/task.h"
+
+namespace headrace::pipeline {
+namespace {
+
+// Even a rank that is alone has a mesh here.
+Settings settings_over(const Group& group, double timeout, std::optional<Schedule> schedule = {}) {
+  PipelineOptions options{.group = group, .timeout = timeout};
+  if (schedule) options.schedule = std::move(*schedule);
+  Settings settings(options);
+  settings.mesh = Mesh({group.size()}, {"pp"}, group);
+  return settings;
+}
+
+std::exception_ptr attempt_call(Crew& crew, const std::string& name,
+                                c10::function_ref<void()> work) {
+  try {
+    crew.call(name, Crew::Scope::replicas, work);
+    return nullptr;
+  } catch (...) {
+    return std::current_exception();
+  }
+}
+
+}  // namespace
+
+struct LocalRunner::Team {
+  Team(Schedule given, const Group& group, double timeout)
+      : schedule(std::move(given)), crew(settings_over(group, timeout, schedule)) {}
+
+  Schedule schedule;
+  Crew crew;
+  std::optional<Crew> replicas;
+  GradientBuffers buffers;
+  bool is_acquainted = false;
+  std::atomic<bool> is_running = false;
+};
+
+class LocalRunner::Call {
+ public:
+  Call(Team& team, std::string name, bool trains)
+      : team_(team), crew_(team.crew), name_(std::move(name)) {
+    if (trains) gradients_.emplace(team.buffers);
+  }
+
+  void run(const std::function<LocalBatch()>& describe) {
+    std::exception_ptr error = attempt_call(crew_, name_, [&] { run_pipeline(describe); });
+    if (gradients_) error = join_replicas(error);
+    if (error) std::rethrow_exception(error);
+    if (!gradients_) return;
+    const auto alone = crew_.pipeline_peers().among({crew_.rank()});
+    gradients_->commit([&](const comm::ThreadGroup::Job& job) { job(*alone); }, 1);
+  }
+
+ private:
+  void run_pipeline(const std::function<LocalBatch()>& describe) {
+    batch_ = describe();
+    std::vector<c10::Device> devices;
+    for (LocalStage& stage : batch_.stages) {
+      devices.push_back(stage.device = comm::resolved(stage.device));
+    }
+    device_.reset_device(devices.at(0));  // on which messages arrive
+    streams_ = comm::Streams(devices);
+    declare();
+    LocalContext context{.batch = batch_, .stages = wire_stages()};
+    if (gradients_) context.gradients = &*gradients_;
+    const Tasks tasks = make_tasks(context);
+    gradients_ ? run_sheltered(tasks) : run_row(tasks, Passes::forward);
+    batch_.finish();
+    const Messages heard = crew_.meet_pipeline(
+        {.topic = "finishing",
+         .to_pipeline = {{.text = encode(std::vector{context.weighing.factor()})}}});
+    if (!gradients_) return;
+    const comm::Message& last = heard[team_.schedule.placement().back()];
+    scale_gradients(*gradients_, gradients_->tensors(), decode<std::vector<double>>(last.text)[0]);
+    if (!has_replicas()) shared_.sum(crew_, *gradients_);
+  }
+
+  void declare() {
+    Declaration own{.microbatches = batch_.microbatches, .has_replicas = bool(team_.replicas)};
+    for (const LocalStage& stage : batch_.stages)
+      own.sources.emplace_back(stage.index, stage.sources);
+    for (const graph::NamedTensor& weight : batch_.named) own.names.push_back(weight.name);
+    const auto option = [](const char* subject, bool holds, const char* yes, const char* no) {
+      return Fact{.about = Fact::About::options, .subject = subject, .value = holds ? yes : no};
+    };
+    Facts facts{option("loss_fn", gradients_.has_value(), "given", "not given")};
+    if (gradients_) facts.push_back(option("scale_grads", batch_.averages, "true", "false"));
+    for (const comm::Message& message : crew_.meet_pipeline(
+             {.topic = "starting", .facts = facts, .to_pipeline = {{.text = encode(own)}}})) {
+      declarations_.push_back(decode<Declaration>(message.text));
+    }
+    shared_ = SharedWeights(batch_.named, crew_.rank(), declarations_);
+    if (team_.is_acquainted) return;
+    shared_.even_out(crew_);
+    crew_.decide("telling alarms apart", [] { return std::string(); });
+    team_.is_acquainted = true;
+  }
+
+  [[nodiscard]] bool has_replicas() const {
+    return std::ranges::any_of(declarations_, &Declaration::has_replicas);
+  }
+
+  [[nodiscard]] int count_microbatches() const {
+    const comm::Peers& peers = crew_.pipeline_peers();
+    std::optional<std::pair<int, int>> first;  // a rank and its count
+    for (int rank = 0; rank < crew_.ranks(); ++rank) {
+      const std::optional<int> count = declarations_[rank].microbatches;
+      if (!count) continue;
+      if (!first) first = {rank, *count};
+      if (*count == first->second) continue;
+      fail<ArgumentError>(name_, ": the inputs have rows for ",
+                          counted(first->second, "micro-batch"), " on rank ",
+                          peers.world_rank(first->first), " but for ", *count, " on rank ",
+                          peers.world_rank(rank), ". Pass parts of the same batch.");
+    }
+    return first ? first->second : team_.schedule.microbatches();
+  }
+
+  [[nodiscard]] std::vector<LocalContext::Stage> wire_stages() const {
+    std::vector<LocalContext::Stage> stages(team_.schedule.stages());
+    for (const Declaration& declaration : declarations_) {
+      for (const auto& [to, sources] : declaration.sources) {
+        for (const StageSource& source : sources) {
+          stages.at(to).earlier.push_back(source.stage);
+          stages.at(source.stage).later.push_back(to);
+          stages.at(source.stage).wanted.push_back(source);
+        }
+      }
+    }
+    for (const LocalStage& stage : batch_.stages) stages.at(stage.index).own = &stage;
+    return stages;
+  }
+
+  Tasks make_tasks(LocalContext& context) const {
+    Tasks tasks(count_microbatches());
+    for (int i = 0; i < std::ssize(tasks); ++i) {
+      for (int stage = 0; stage < team_.schedule.stages(); ++stage) {
+        tasks[i].push_back(std::make_unique<LocalTask>(context, stage, i));
+      }
+    }
+    for (const auto [stage, pass, i] : team_.schedule.actions(crew_.rank())) {
+      if (context.stages[stage].own == nullptr) {
+        fail<ArgumentError>(name_, ": stage ", stage, " is this rank's, but was not given.");
+      }
+      if (gradients_ && pass == Pass::input_gradient && i < std::ssize(tasks)) {
+        dynamic_cast<LocalTask&>(*tasks[i][stage]).split_backward();
+      }
+    }
+    return tasks;
+  }
+
+  // Reentrant checkpoints and deferred weight passes write to `.grad` themselves. The latter may
+  // count on one that the caller has made.
+  void run_sheltered(const Tasks& tasks) {
+    graph::Tensors expected;
+    if (std::ranges::any_of(batch_.stages,
+                            [](const auto& each) { return bool(each.defer_weights); })) {
+      std::ranges::copy_if(batch_.weights, std::back_inserter(expected),
+                           [](const at::Tensor& weight) { return weight.grad().defined(); });
+    }
+    const dispatch::GradientShelter shelter(batch_.weights);
+    for (const at::Tensor& weight : expected) weight.mutable_grad() = at::zeros_like(weight);
+    run_row(tasks, Passes::both);
+    for (const at::Tensor& weight : batch_.weights) {
+      if (weight.grad().defined()) gradients_->add(weight, Gradients::kNoStage, 0, weight.grad());
+    }
+  }
+
+  void run_row(const Tasks& tasks, Passes passes) {
+    crew_.meet({.topic = "running"});
+    crew_.begin_run();
+    Interruption interruption(&crew_);
+    try {
+      const InterruptDiversion diversion([&] { interruption.poll(); });
+      Link link(crew_.pipeline_peers(), team_.schedule, tasks, passes);
+      run_rank(link, team_.schedule, tasks, passes, interruption.oversight());
+    } catch (const RankError&) {
+      interruption.rethrow();
+      crew_.meet({.topic = "failing"});  // the rank at fault brings its own error
+      throw;
+    }
+    interruption.rethrow();
+  }
+
+  // Takes the pipeline's error, and returns that or one from another replica.
+  std::exception_ptr join_replicas(const std::exception_ptr& own) {
+    std::exception_ptr other;
+    if (std::optional<Crew>& replicas = team_.replicas) {
+      other = attempt_call(*replicas, name_, [&] {
+        average_over_replicas(*replicas, batch_.replicated, streams_, gradients_.value(), own);
+      });
+    }
+    if (own || !has_replicas()) return own;
+    return attempt_call(crew_, name_, [&] { shared_.sum(crew_, gradients_.value(), other); });
+  }
+
+  Team& team_;
+  Crew& crew_;
+  std::string name_;
+  LocalBatch batch_;
+  c10::OptionalDeviceGuard device_;
+  comm::Streams streams_;
+  std::vector<Declaration> declarations_;  // by rank
+  SharedWeights shared_;
+  std::optional<Gradients> gradients_;
+};
+
+LocalRunner::LocalRunner(Schedule schedule, const Group& group,
+                         const std::optional<Group>& replicas, double timeout)
+    : team_(std::make_unique<Team>(std::move(schedule), group, timeout)) {
+  if (replicas) team_->replicas.emplace(settings_over(*replicas, timeout));
+}
+
+LocalRunner::~LocalRunner() = default;
+
+void LocalRunner::run(const std::string& name, bool trains,
+                      const std::function<LocalBatch()>& describe) {
+  if (team_->is_running.exchange(true)) {
+    fail(name, ": the schedule is running already. Make one call at a time.");
+  }
+  const auto finish = c10::make_scope_exit([&] {
+    dispatch::clear_autocast_cache();
+    team_->is_running = false;
+  });
+  const c10::AutoGradMode mode(trains);
+  // A weight's cast is cached with or without a history, by the mode in which it was made.
+  dispatch::clear_autocast_cache();
+  Call(*team_, name, trains).run(describe);
+}
+
+}  // namespace headrace::pipeline

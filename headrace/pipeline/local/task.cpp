@@ -1,0 +1,154 @@
+#include "headrace/pipeline/local/task.h"
+
+#include <algorithm>
+#include <iterator>
+#include <utility>
+
+#include "headrace/base/error.h"
+#include "headrace/dispatch/copies.h"
+#include "headrace/dispatch/interceptor.h"
+#include "headrace/dispatch/modes.h"
+#include "headrace/pipeline/eager/scalars.h"
+#include "headrace/pipeline/local/handover.h"
+
+namespace headrace::pipeline {
+
+// It changes no operator, so random numbers come from the default generator as in plain PyTorch.
+class LocalTask::Watcher final : public dispatch::Observer {
+ public:
+  explicit Watcher(bool follows_scalars) : follows_scalars_(follows_scalars) {}
+
+  void observe(const dispatch::Operator& op, dispatch::Stack& stack,
+               dispatch::Proceed proceed) override {
+    if (dispatch::is_tracing()) return proceed();
+    saw_saved_tensor_hooks |= dispatch::has_saved_tensor_hooks();
+    follows_scalars_ ? scalars.observe(op, stack, proceed) : proceed();
+  }
+
+  ScalarTracker scalars;
+  bool saw_saved_tensor_hooks = false;
+
+ private:
+  bool follows_scalars_;
+};
+
+std::span<const int> LocalTask::senders(Pass pass) const {
+  if (pass == Pass::weight_gradient) return {};
+  return pass == Pass::forward ? stage_.earlier : stage_.later;
+}
+
+std::span<const int> LocalTask::receivers(Pass pass) const {
+  if (pass == Pass::weight_gradient) return {};
+  return pass == Pass::forward ? stage_.later : stage_.earlier;
+}
+
+Messages LocalTask::run(Pass pass, Messages received) {
+  if (pass == Pass::forward) return forward(received);
+  if (pass == Pass::input_gradient) return input_gradients(std::move(received));
+  weight_gradients();
+  return {};
+}
+
+bool LocalTask::follows_loss() const {
+  return is_last() && context_.gradients != nullptr && context_.batch.averages;
+}
+
+// The tape's inputs are what the earlier stages sent, in order, and then the origins.
+Messages LocalTask::forward(const Messages& received) {
+  Intake intake;
+  std::vector<StageValue> inputs;
+  for (const comm::Message& message : received) {
+    inputs.push_back(intake.admit(message, stage_.own->device));
+    received_counts_.push_back(message.tensors.size());
+  }
+  for (const at::Tensor& given : context_.batch.given.at(microbatch_)) {
+    if (!given.is_leaf()) origins_.push_back(dispatch::history_of(given));
+  }
+  Watcher watcher(follows_loss());
+  const StageValue value = run_stage(std::move(inputs), watcher);
+  intake.check_writes(stage_.own->index);
+  graph::Tensors outputs;
+  Messages sent;
+  for (const StageSource& wanted : stage_.wanted) sent.push_back(hand_over(value, wanted, outputs));
+  if (is_last()) outputs.push_back(run_loss(watcher));
+  if (context_.gradients == nullptr) return sent;
+  for (const at::Tensor& output : outputs) {
+    output_devices_.push_back(output.defined() ? output.device() : stage_.own->device);
+  }
+  // Saved tensors that hooks bring back, as a checkpoint's are, would be brought back twice.
+  is_whole_ |= watcher.saw_saved_tensor_hooks;
+  graph::Tensors ends = intake.ends();
+  ends.insert(ends.end(), origins_.begin(), origins_.end());
+  tape_.emplace(outputs, ends);
+  return sent;
+}
+
+// A model may compute its own loss.
+StageValue LocalTask::run_stage(std::vector<StageValue> inputs, Watcher& watcher) {
+  std::optional<dispatch::Interception> interception;
+  if (!stage_.own->is_opaque && (!is_whole_ || follows_loss())) interception.emplace(watcher);
+  return stage_.own->forward(microbatch_, std::move(inputs));
+}
+
+at::Tensor LocalTask::run_loss(Watcher& watcher) {
+  std::optional<dispatch::Interception> interception;
+  if (!is_whole_ || follows_loss()) interception.emplace(watcher);
+  at::Tensor loss = context_.batch.loss(microbatch_);
+  interception.reset();
+  if (context_.gradients == nullptr) return {};
+  if (loss.numel() != 1) {
+    fail<ArgumentError>("loss_fn returned a tensor of the shape ", loss.sizes(),
+                        ". Reduce it to one number.");
+  }
+  if (!loss.requires_grad()) {
+    fail<ArgumentError>("loss_fn returned a tensor that does not require grad. Compute it from ",
+                        "the output without detaching, or call eval.");
+  }
+  loss_cotangent_ =
+      context_.weighing.cotangent({.rows = context_.batch.rows.at(microbatch_),
+                                   .reduced = watcher.scalars.find(loss).value_or(graph::Counted()),
+                                   .value = loss});
+  return loss;
+}
+
+Messages LocalTask::input_gradients(Messages received) {
+  graph::Tensors cotangents;
+  for (comm::Message& message : received) {
+    std::ranges::move(message.tensors, std::back_inserter(cotangents));
+  }
+  if (is_last()) cotangents.push_back(std::move(loss_cotangent_));
+  for (size_t i = 0; i < cotangents.size(); ++i) {
+    cotangents[i] = dispatch::bring_to(cotangents[i], output_devices_.at(i));
+  }
+  dispatch::Tape& tape = tape_.value();
+  const graph::Tensors gradients =
+      is_whole_ ? tape.backward(cotangents, std::bind_front(&LocalTask::collect, this))
+                : tape.input_gradients(cotangents);
+  if (stage_.own->defer_weights) deferred_ = stage_.own->defer_weights();
+  return send_back(gradients);
+}
+
+Messages LocalTask::send_back(const graph::Tensors& gradients) {
+  Messages sent;
+  auto next = gradients.begin();
+  for (const size_t count : received_counts_) {
+    const auto end = next + static_cast<ptrdiff_t>(count);
+    sent.push_back({.tensors = {std::exchange(next, end), end}, .may_compact = true});
+  }
+  for (const at::Tensor& origin : origins_) {
+    if (const at::Tensor& gradient = *next++; gradient.defined()) collect(origin, gradient);
+  }
+  return sent;
+}
+
+void LocalTask::weight_gradients() {
+  if (!is_whole_) tape_.value().weight_gradients(std::bind_front(&LocalTask::collect, this));
+  tape_.reset();
+  if (deferred_) std::exchange(deferred_, nullptr)();
+}
+
+void LocalTask::collect(const at::Tensor& tensor, const at::Tensor& term) const {
+  context_.gradients->add(tensor, stage_.own->index, /*rank=*/0, term);
+}
+
+}  // namespace headrace::pipeline
