@@ -195,7 +195,7 @@ class Awkward(nn.Module):
             x, positions, extras = x * 1, torch.arange(WIDTH), {"flag": True, "side": x.cos()}
         assert nothing is None and extras["flag"] is True
         y = self.linear(self.linear(x.relu_()).tanh()) + positions + extras["side"]
-        return y if self.is_last else [y, positions, {"flag": True, "side": y.sin()}, None]
+        return y if self.is_last else [y, positions, {"flag": True, "side": 2 * y}, None]
 
 
 def awkward(_, name):
@@ -343,12 +343,13 @@ def test_a_script_for_pytorch_runs_with_its_import_changed(tmp_path):
     script.write_text(original.replace("torch.distributed.pipelining", "headrace.compat.pipelining"))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    done = subprocess.run(
-        [*torchrun, *local, script],
-        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
-        capture_output=True,
-        text=True,
-        timeout=300,
-    )
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("headrace.compat.pipelining.schedules trained") == 2
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    with subprocess.Popen(
+        [*torchrun, *local, script], env=environment, stdout=subprocess.PIPE, text=True
+    ) as launcher:
+        try:
+            output, _ = launcher.communicate(timeout=launch.DEADLINE)
+        finally:
+            launcher.terminate()  # torchrun then ends its ranks
+    assert launcher.returncode == 0
+    assert output.count("headrace.compat.pipelining.schedules trained") == 2
