@@ -14,14 +14,17 @@ endfunction()
 
 headrace_add_tests(core_tests base schedule codegen)
 target_link_libraries(core_tests PRIVATE headrace_core nlohmann_json::nlohmann_json)
+# Where requirements/dev.txt puts NVRTC.
+set_source_files_properties(codegen/cuda_test.cpp PROPERTIES COMPILE_DEFINITIONS
+  "WHEEL_NVRTC=\"${LibTorch_PACKAGE_DIR}/../nvidia/cu13/lib/libnvrtc.so.13\"")
 
-headrace_add_tests(torch_tests support dispatch comm graph compile pipeline)
+headrace_add_tests(torch_tests support dispatch comm graph compile checkpoint pipeline)
 target_link_libraries(torch_tests PRIVATE Headrace::headrace)
 target_precompile_headers(torch_tests PRIVATE <torch/nn.h>)
 # Even precompiled, torch::nn costs each translation unit many seconds of template instantiation.
 set_target_properties(torch_tests PROPERTIES UNITY_BUILD ON)
 # It calls headrace::compile as a user does, which the internal namespace of that name would hide.
-set_source_files_properties(compile/compile_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+set_source_files_properties(compile/api/compile_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 # A process of its own, since the simulated accelerator would count as the other tests' GPUs.
 add_library(simulator OBJECT)
@@ -33,3 +36,13 @@ headrace_add_tests(device_tests support devices)
 target_link_libraries(device_tests PRIVATE simulator)
 target_precompile_headers(device_tests PRIVATE <torch/nn.h>)
 set_target_properties(simulator device_tests PROPERTIES UNITY_BUILD ON)
+
+if(TARGET headrace_mpi)
+  add_executable(mpi_tests mpi/mpi_test.cpp)
+  target_link_libraries(mpi_tests PRIVATE Headrace::mpi GTest::gmock)
+  target_compile_options(mpi_tests PRIVATE -O0)
+  add_test(NAME mpi_tests COMMAND "${MPIEXEC_EXECUTABLE}" -n 3 $<TARGET_FILE:mpi_tests> --gtest_brief=1)
+  # Open MPI's settings for root, and for more ranks than cores.
+  set_tests_properties(mpi_tests PROPERTIES TIMEOUT 120 ENVIRONMENT
+    "OMPI_ALLOW_RUN_AS_ROOT=1;OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1;OMPI_MCA_rmaps_base_oversubscribe=1")
+endif()

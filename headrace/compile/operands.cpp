@@ -48,6 +48,10 @@ Type computing_type(c10::ScalarType dtype) {
   return dtype == c10::kBool ? Type::i32 : codegen::widened(kernel_dtype(dtype).type);
 }
 
+Expression converted(Expression value, c10::ScalarType common) {
+  return value.to(kernel_dtype(common).type).to(computing_type(common));
+}
+
 void promote(c10::ScalarType& so_far, c10::ScalarType dtype) {
   so_far = so_far == c10::ScalarType::Undefined ? dtype : c10::promoteTypes(so_far, dtype);
 }
@@ -109,9 +113,12 @@ Operands::Operands(const graph::Node& node, std::vector<graph::Ref> results)
 }
 
 Expression Operands::operator[](size_t index) {
-  if (node_.operand(index) == nullptr) return raw(index);
-  const Expression value = raw(index);
-  return codegen::is_floating(value.type()) ? value.to(type_) : converted(value, common_);
+  return node_.operand(index) == nullptr ? raw(index) : converted(raw(index), common_);
+}
+
+Expression Operands::factor(size_t index) {
+  const graph::Ref* ref = node_.operand(index);
+  return ref != nullptr && ref->type.dim() == 0 ? raw(index).to(type_) : (*this)[index];
 }
 
 Expression Operands::raw(size_t index) {
@@ -133,10 +140,6 @@ Expression Operands::compared(size_t index) {
   const c10::ScalarType common = at::native::result_type(state);
   const std::optional<double> value = number(index);
   return converted(value ? constant(*value, common) : raw(index), common);
-}
-
-Expression Operands::converted(Expression value, c10::ScalarType common) {
-  return value.to(kernel_dtype(common).type).to(computing_type(common));
 }
 
 Expression Operands::raw_over(size_t index, Dims dims) {

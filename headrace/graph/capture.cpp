@@ -5,7 +5,6 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
-#include <mutex>
 #include <utility>
 
 #include "headrace/dispatch/autograd.h"
@@ -42,7 +41,6 @@ class Session {
 
   /// Returns the attributes in which the model kept tensors.
   std::vector<std::string> record(Goal goal) {
-    const dispatch::GeneratorRewind rewind(dispatch::default_generator());
     dispatch::clear_autocast_cache();
     const auto clear = c10::make_scope_exit(dispatch::clear_autocast_cache);
     try {
@@ -104,10 +102,7 @@ class Session {
     capture_.repeatable = result.repeatable;
     add_outputs(result.outputs, goal);
     record_backward(result.outputs, inputs, goal);
-    keeper.record_replacements(recorder_.memory());
-    for (const auto& [index, tensor] : result.replaced) {
-      record_replacement(subject_.state.at(index), tensor, recorder_.memory());
-    }
+    keeper.record_replacements(result, recorder_.memory());
     return std::move(result.kept);
   }
 
@@ -208,9 +203,6 @@ class Session {
 Capture capture_or_refuse(std::optional<c10::Device> device, const Subject& subject,
                           const std::vector<NamedTensor>& arguments, Goal goal, uint64_t seed) {
   if (Recorder::current() != nullptr) fail<CaptureError>("it holds a pipeline of its own.");
-  // The threads of `spawn` share the default generator, which a capture watches and rewinds.
-  static std::recursive_mutex one_at_a_time;
-  const std::scoped_lock lock(one_at_a_time);
   const c10::OptionalDeviceGuard current(device);
   Session session(device, subject, arguments, seed);
   std::vector<std::string> kept;
