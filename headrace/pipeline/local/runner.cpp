@@ -76,6 +76,7 @@ class LocalRunner::Call {
   void run_pipeline(const std::function<LocalBatch()>& describe) {
     batch_ = describe();
     std::vector<c10::Device> devices;
+    devices.reserve(batch_.stages.size());
     for (LocalStage& stage : batch_.stages) {
       devices.push_back(stage.device = comm::resolved(stage.device));
     }
@@ -97,7 +98,8 @@ class LocalRunner::Call {
   }
 
   void declare() {
-    Declaration own{.microbatches = batch_.microbatches, .has_replicas = bool(team_.replicas)};
+    Declaration own{.microbatches = batch_.microbatches,
+                    .has_replicas = team_.replicas.has_value()};
     for (const LocalStage& stage : batch_.stages)
       own.sources.emplace_back(stage.index, stage.sources);
     for (const graph::NamedTensor& weight : batch_.named) own.names.push_back(weight.name);
@@ -175,7 +177,7 @@ class LocalRunner::Call {
   void run_sheltered(const Tasks& tasks) {
     graph::Tensors expected;
     if (std::ranges::any_of(batch_.stages,
-                            [](const auto& each) { return bool(each.defer_weights); })) {
+                            [](const auto& each) { return each.defer_weights != nullptr; })) {
       std::ranges::copy_if(batch_.weights, std::back_inserter(expected),
                            [](const at::Tensor& weight) { return weight.grad().defined(); });
     }

@@ -12,6 +12,24 @@
 #include "headrace/pipeline/local/handover.h"
 
 namespace headrace::pipeline {
+namespace {
+
+// torch.compile's stand-ins and tensor subclasses answer even a question about their shape with an
+// operator.
+bool computes_plainly(const dispatch::Stack& stack) {
+  const dispatch::Unobserved unobserved;
+  bool is_plain = !dispatch::is_tracing();
+  for (const c10::IValue& argument : stack) {
+    if (argument.isDevice() && argument.toDevice().is_meta()) return false;
+    graph::for_each_tensor(argument, [&](const at::Tensor& tensor) {
+      is_plain =
+          is_plain && (!tensor.defined() || (dispatch::is_plain(tensor) && !tensor.is_meta()));
+    });
+  }
+  return is_plain;
+}
+
+}  // namespace
 
 // It changes no operator, so random numbers come from the default generator as in plain PyTorch.
 class LocalTask::Watcher final : public dispatch::Observer {
@@ -20,8 +38,12 @@ class LocalTask::Watcher final : public dispatch::Observer {
 
   void observe(const dispatch::Operator& op, dispatch::Stack& stack,
                dispatch::Proceed proceed) override {
-    if (dispatch::is_tracing()) return proceed();
     saw_saved_tensor_hooks |= dispatch::has_saved_tensor_hooks();
+    if (!computes_plainly(stack)) {
+      const dispatch::Unobserved unobserved;
+      proceed();
+      return;
+    }
     follows_scalars_ ? scalars.observe(op, stack, proceed) : proceed();
   }
 

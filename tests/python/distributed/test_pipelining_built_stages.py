@@ -113,7 +113,9 @@ def replicated_pipe(rank, stages, replicas):
     reference, pipe = split_tangled(2)
     module = pipe.get_stage_module(rank % 2)
     wrapped = DistributedDataParallel(module, process_group=replicas)
-    schedule = schedule_of("ScheduleGPipe", [build_stage(wrapped, rank % 2, pipe.info(), "cpu", stages)])
+    schedule = schedule_of(
+        "ScheduleGPipe", [build_stage(wrapped, rank % 2, pipe.info(), "cpu", stages)]
+    )
     (x, y), gate = batch(16), batch(16, seed=2)[0]
     own_x, own_y, own_gate = (each.chunk(2)[rank // 2] for each in (x, y, gate))
     schedule.step(own_x, target=own_y, gate=own_gate)

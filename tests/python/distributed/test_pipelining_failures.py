@@ -94,7 +94,9 @@ def bad_calls(rank):
     refused("no target. Pass target=", lambda: chain.call(x))
     refused("losses is a tuple", lambda: chain.call(x, target=y, losses=() if rank else None))
     refused("3 micro-batches on rank 0 but for 4 on rank 1", lambda: chain.call(x[:3], target=y))
-    refused("disagree about what to do", lambda: chain.call(x, target=y, method=["step", "eval"][rank]))
+    refused(
+        "disagree about what to do", lambda: chain.call(x, target=y, method=["step", "eval"][rank])
+    )
     refused("gradients to be enabled", torch.no_grad()(lambda: chain.call(x, target=y)))
     refused("loss_fn is not given, but", with_options(loss_fn=F.mse_loss if rank else None))
     refused("microbatches is 2, but on rank 1 it is 3", with_options(microbatches=2 + rank))
@@ -135,6 +137,8 @@ def test_a_write_to_one_of_two_aliases_is_refused():
 
 
 def bad_stages(rank):
+    from torch.distributed.fsdp import fully_shard
+
     def stages(indices, count):
         return [PipelineStage(nn.Identity(), i, count, "cpu") for i in indices]
 
@@ -154,8 +158,11 @@ def bad_stages(rank):
     refused("overrides forward_one_chunk", type, "Own", (PipelineStage,), {"forward_one_chunk": 0})
     pipe = ours.pipeline(nn.Sequential(*blocks(2)), (batch()[0],), None, {"0": ours.SplitPoint.END})
     refused("not stage 1 of", ours.build_stage, pipe.get_stage_module(0), 1, pipe.info(), "cpu")
+    refused("holds a FSDPLinear", PipelineStage, fully_shard(nn.Linear(2, 2)), rank, 2, "cpu")
     wrapped = DistributedDataParallel(nn.Linear(2, 2))
-    refused("holds a DistributedDataParallel", PipelineStage, nn.Sequential(wrapped), rank, 2, "cpu")
+    refused(
+        "holds a DistributedDataParallel", PipelineStage, nn.Sequential(wrapped), rank, 2, "cpu"
+    )
     wrapped.register_comm_hook(None, lambda state, bucket: None)
     refused("has a communication hook", PipelineStage, wrapped, rank, 2, "cpu")
 

@@ -50,7 +50,11 @@ def test_it_has_the_originals_names_and_signatures():
         return
     for name in [*SCHEDULES, "PipelineStage", "build_stage"]:
         assert formals(getattr(ours, name)) == formals(getattr(theirs, name)), name
-    for owner, method in ("Pipe", "build_stage"), ("Schedule1F1B", "step"), ("Schedule1F1B", "eval"):
+    for owner, method in (
+        ("Pipe", "build_stage"),
+        ("Schedule1F1B", "step"),
+        ("Schedule1F1B", "eval"),
+    ):
         own, other = (getattr(getattr(each, owner), method) for each in (ours, theirs))
         assert formals(own) == formals(other), method
 
@@ -193,14 +197,16 @@ class Awkward(nn.Module):
     def forward(self, x, positions=None, extras=None, nothing=None):
         if extras is None:
             x, positions, extras = x * 1, torch.arange(WIDTH), {"flag": True, "side": x.cos()}
-        assert nothing is None and extras["flag"] is True
+        assert (nothing, extras["flag"]) == (None, True)
         y = self.linear(self.linear(x.relu_()).tanh()) + positions + extras["side"]
         return y if self.is_last else [y, positions, {"flag": True, "side": 2 * y}, None]
 
 
 def awkward(_, name):
     count = stage_count(name)
-    chain = Chain(name, seeded(0, lambda: nn.ModuleList(Awkward(i == count - 1) for i in range(count))))
+    chain = Chain(
+        name, seeded(0, lambda: nn.ModuleList(Awkward(i == count - 1) for i in range(count)))
+    )
     x, y = batch()
     chain.step_both(x, target=y)
     for frozen in 0, count - 1:
@@ -337,10 +343,49 @@ def test_dw_builder_runs_as_the_w_pass():
     assert max(on_two(deferred_weights, "ScheduleInterleavedZeroBubble")) > 1
 
 
+def compiled(_):
+    chain = Chain("ScheduleZBVZeroBubble")
+    for stage in chain.stages:
+        stage.submod = torch.compile(stage.submod, backend="eager")
+    for rows in 8, 10:
+        x, y = batch(rows)
+        chain.step_both(x, target=y)
+
+
+def test_stages_under_torch_compile():
+    launch.run("threads", 1, compiled)
+
+
+def tensor_parallel(_):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import parallel
+
+    def block():
+        return nn.Sequential(nn.Linear(WIDTH, 8), nn.Tanh(), nn.Linear(8, WIDTH))
+
+    mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("pp", "tp"))
+    modules = seeded(0, lambda: nn.ModuleList([block(), block()]))
+    chain, (x, y) = Chain("ScheduleZBVZeroBubble", modules, group=mesh["pp"].get_group()), batch()
+    for module in modules:
+        styles = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+        parallel.parallelize_module(module, mesh["tp"], styles)
+    for _ in range(2):
+        chain.call(x, target=y)
+        F.mse_loss(chain.unsplit(x), y).backward()
+    for own, plain in zip(modules.parameters(), chain.reference.parameters(), strict=True):
+        assert_close(own.grad.full_tensor(), plain.grad)
+
+
+def test_dtensor_weights_within_stages():
+    on_two(tensor_parallel)
+
+
 def test_a_script_for_pytorch_runs_with_its_import_changed(tmp_path):
     original = Path(__file__).with_name("pipelining_script.py").read_text()
     script = tmp_path / "script.py"
-    script.write_text(original.replace("torch.distributed.pipelining", "headrace.compat.pipelining"))
+    script.write_text(
+        original.replace("torch.distributed.pipelining", "headrace.compat.pipelining")
+    )
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}

@@ -98,7 +98,9 @@ def _split_model_in(module: nn.Module) -> SplitModel | None:
 class LocalStage:
     """A stage that takes all that the one before it returns."""
 
-    def __init__(self, stage: _PipelineStageBase, parts: list[Microbatch], outputs: list[Any]) -> None:
+    def __init__(
+        self, stage: _PipelineStageBase, parts: list[Microbatch], outputs: list[Any]
+    ) -> None:
         self.index, self.device = stage.stage_index, torch.device(stage.device)
         self.dw_builder, self.module = stage.dw_builder, unwrapped(stage.submod)
         self.split_model = _split_model_in(self.module)
@@ -140,7 +142,9 @@ class StageOfPipe(LocalStage):
 
     split_model: SplitModel
 
-    def __init__(self, stage: _PipelineStageBase, parts: list[Microbatch], outputs: list[Any]) -> None:
+    def __init__(
+        self, stage: _PipelineStageBase, parts: list[Microbatch], outputs: list[Any]
+    ) -> None:
         super().__init__(stage, parts, outputs)
         at_hand = leaves_by_path(parts[0].kwargs)
         self._awaited = [
@@ -155,10 +159,12 @@ class StageOfPipe(LocalStage):
         self.sources = list(sources.values())
 
     def _inputs(self, received: Received) -> Sequence[Any]:
-        arrived = {}
+        arrived: dict[tuple[int | None, int], Tensor | None] = {}
         for source, (tensors, _) in zip(self.sources, received, strict=True):
             keys = [(source.stage, i) for i in source.outputs]
-            arrived.update(zip([*keys, *((None, i) for i in source.arguments)], tensors, strict=True))
+            arrived.update(
+                zip([*keys, *((None, i) for i in source.arguments)], tensors, strict=True)
+            )
         return [self._present(arrived[each.stage, each.position], each) for each in self._awaited]
 
     def _present(self, tensor: Tensor | None, wanted: StageInput) -> Tensor:

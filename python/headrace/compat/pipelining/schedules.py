@@ -153,7 +153,7 @@ class _PipelineSchedule:
             if not isinstance(stage, _PipelineStageBase):
                 raise TypeError(
                     f"{name} was given a {type(stage).__module__}.{type(stage).__name__} for a "
-                    "stage. Pass one from headrace.compat.pipelining's PipelineStage or build_stage."
+                    "stage. Make it with headrace.compat.pipelining's PipelineStage."
                 )
             if (stage.num_stages, stage.group_size) != (stages[0].num_stages, stages[0].group_size):
                 raise ArgumentError(
@@ -194,7 +194,7 @@ class _PipelineSchedule:
 
 
 class PipelineScheduleSingle(_PipelineSchedule):
-    """One stage on each rank. `scale_grads` averages the micro-batches' losses, or else sums them."""
+    """One stage on each rank. `scale_grads` averages the micro-batches' losses."""
 
     def __init__(
         self,
@@ -212,7 +212,7 @@ class PipelineScheduleSingle(_PipelineSchedule):
 
 
 class PipelineScheduleMulti(_PipelineSchedule):
-    """Several stages on each rank. The transport orders its receives, whatever `defer_pp_recv` is."""
+    """Several stages on each rank. The transport orders its receives: `defer_pp_recv` is unused."""
 
     def __init__(
         self,
@@ -245,7 +245,7 @@ class Schedule1F1B(PipelineScheduleSingle):
 
 
 class ScheduleLoopedBFS(PipelineScheduleMulti):
-    """Stage i is on rank i % ranks, and takes all micro-batches before the rank's next stage does."""
+    """Stage i is on rank i % ranks, and takes all micro-batches before the rank's next stage."""
 
     _family = "looped-bfs"
 
