@@ -4,6 +4,7 @@
 #include <ATen/SavedTensorHooks.h>
 #include <c10/core/DefaultDtype.h>
 #include <c10/core/GradMode.h>
+#include <c10/core/impl/PythonDispatcherTLS.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include "headrace/base/text.h"
@@ -41,8 +42,9 @@ bool has_saved_tensor_hooks() {
 }
 
 bool is_tracing() {
-  return c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE)
-      .has_value();
+  return c10::impl::PythonDispatcherTLS::get_state() != nullptr ||
+         c10::impl::TorchDispatchModeTLS::get_mode(c10::impl::TorchDispatchModeKey::FAKE)
+             .has_value();
 }
 
 }  // namespace headrace::dispatch

@@ -35,6 +35,7 @@ void Batch::consume_seed() const {
 }
 
 void Batch::run_rows(const Rows& rows) {
+  if (site_->crew) site_->crew->meet({.topic = "running", .facts = rows.facts});
   Interruption interruption(site_->crew.get());
   const Oversight oversight = interruption.oversight();
   const auto meanwhile = [&] { interruption.poll(); };
@@ -64,7 +65,6 @@ void Batch::run_row(const Rows& rows, comm::Transport& self, const Oversight& ov
 void Batch::run_own_row(const Rows& rows, const Oversight& oversight,
                         const std::function<void()>& meanwhile) {
   Crew& crew = *site_->crew;
-  crew.meet({.topic = "running", .facts = rows.facts});
   crew.begin_run();
   const double start = seconds_now();
   const auto job = [&](const comm::Transport& /*thread*/) {

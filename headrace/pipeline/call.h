@@ -34,6 +34,8 @@ struct Call {
   /// says why.
   std::function<detail::Chain()> chain;
   std::string unchained;
+  /// The modules' types and training flags, in the same words in every process.
+  std::function<std::string()> outline;
   /// The state as a checkpoint names it: a tied weight under each of its names.
   std::function<detail::NamedTensors()> stored;
 

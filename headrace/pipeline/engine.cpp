@@ -75,9 +75,11 @@ Loss step_and_sum(const Call& call, Batch& batch, double loss_scale, Gradients& 
   GradientSums sums(*site.crew, site.residence.holdings(), batch.pieces ? *batch.pieces : call,
                     batch.chunks(), gradients);
   Loss loss = batch.step(loss_scale, gradients, sums.buckets());
-  site.warn_once(loss.warning());  // which may throw, and so comes before the last meeting
+  // A warning may throw, and so comes before the meeting after which the ranks commit.
+  site.warn_once(loss.warning());
+  site.warn_once(sums.warning());
   sums.complete();
-  if (loss_scale != 1) sums.spread_overflow();
+  if (site.has_scaler) sums.spread_overflow();
   return loss;
 }
 
@@ -219,6 +221,7 @@ at::Tensor Engine::step(const Call& call, double loss_scale) {
   state_->together(call, [&] {
     const std::shared_ptr<Batch> batch = state_->bind(
         call, Goal::loss, {{.subject = "loss_scale", .value = std::to_string(loss_scale)}});
+    site.has_scaler |= loss_scale != 1;
     Gradients gradients(site.gradient_buffers);
     const Loss loss = step_and_sum(call, *batch, loss_scale, gradients);
     site.warn_once(loss.warning());
@@ -229,6 +232,7 @@ at::Tensor Engine::step(const Call& call, double loss_scale) {
     state_->commit(call, *batch);
     state_->last_step = {.timeline = batch->timeline(),
                          .microbatches = static_cast<int>(batch->chunks().size())};
+    site.residence.take_custody();
     ++state_->steps;
   });
   return value;
@@ -269,10 +273,7 @@ void Engine::withdraw(const std::string& caller, const std::string& reason) {
 std::vector<graph::NamedTensor> Engine::held(std::string_view caller,
                                              std::vector<graph::NamedTensor> parameters) const {
   state_->check_settled(caller);
-  std::erase_if(parameters, [&](const graph::NamedTensor& each) {
-    return !state_->site->residence.holds(each.name);
-  });
-  return parameters;
+  return state_->site->residence.held(caller, std::move(parameters));
 }
 
 at::Tensor Engine::clip_grad_norm(std::vector<graph::NamedTensor> parameters,
@@ -307,14 +308,17 @@ void Engine::recapture() {
 
 int64_t Engine::steps() const { return state_->steps; }
 
-void Engine::set_steps(int64_t steps) { state_->steps = steps; }
+void Engine::note_loaded(int64_t steps) {
+  state_->steps = steps;
+  state_->site->residence.take_custody();
+}
 
 void Engine::with_team(const std::string& caller, std::vector<checkpoint::Entry>& entries,
                        const std::function<void(const checkpoint::Team&)>& work) {
   Site& site = *state_->site;
   state_->check_settled(caller);
   state_->together(caller, [&] {
-    site.residence.share_out(entries);
+    site.residence.share_out(caller, entries);
     if (!site.crew) return work({});
     Crew& crew = *site.crew;
     const auto busy = site.keep_busy();

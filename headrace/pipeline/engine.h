@@ -57,7 +57,8 @@ class Engine {
 
   /// The steps that have succeeded.
   [[nodiscard]] int64_t steps() const;
-  void set_steps(int64_t steps);
+  /// The state has come from a checkpoint of that many.
+  void note_loaded(int64_t steps);
 
   /// Marks the entries that this process holds and saves, and runs `work` with the other ranks.
   void with_team(const std::string& caller, std::vector<checkpoint::Entry>& entries,

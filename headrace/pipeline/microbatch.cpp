@@ -40,7 +40,7 @@ int64_t count_rows(const Call& call) {
   }
   if (rows == 0) {
     fail<ArgumentError>(call.name, ": argument \"", first.name,
-                        "\" has no rows. Skip empty batches.");
+                        "\" has no rows. Skip empty batches, on all ranks.");
   }
   return rows;
 }

@@ -97,6 +97,7 @@ class Pipeline::Adapter {
                                    ? model.loss(own, target.defined() ? inputs.back() : target)
                                    : model.forward(own)};
     };
+    call.outline = model.attributes;
     call.stored = [this] {
       detail::NamedTensors all = model.parameters();
       std::ranges::move(model.buffers(), std::back_inserter(all));

@@ -5,6 +5,7 @@
 
 #include "headrace/checkpoint/entries.h"
 #include "headrace/dispatch/copies.h"
+#include "headrace/pipeline/distributed/custody.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -19,6 +20,12 @@ State parameters_in(const graph::Subject& subject) {
 State buffers_in(const graph::Subject& subject) {
   const auto buffers = std::span(subject.state).subspan(subject.parameters);
   return {buffers.begin(), buffers.end()};
+}
+
+std::string state_name_of(const checkpoint::Entry& entry) {
+  const std::string& name = entry.names[0];
+  if (!name.starts_with(checkpoint::kLossPrefix)) return name;
+  return "loss_fn." + name.substr(checkpoint::kLossPrefix.size());
 }
 
 }  // namespace
@@ -67,23 +74,32 @@ void Residence::read_weights(const State& state, const Homes& homes) {
 void Residence::take_in_buffers(const Call& call) {
   if (is_settled_) return;
   if (settings_.weights && !unread_) open_weights(checkpoint::entries_of(call.stored()));
+  for (const auto& [name, tensor] : parameters_in(call.subject)) {
+    if (settings_.weights || !tensor.is_meta()) continue;
+    fail<ArgumentError>(call.name, ": \"", name, "\" is on the meta device. Load its values ",
+                        "first, or pass weights.");
+  }
   const State buffers = buffers_in(call.subject);
   read_weights(buffers, {});
   if (crew_ != nullptr) even_out(*crew_, {}, buffers);
 }
 
-void Residence::settle(const Call& call, const Plan& plan, Homes homes) {
+void Residence::settle(const Call& call, const Plan& plan, Homes homes, bool is_eager) {
   const State& state = call.subject.state;
-  const bool shares_out = crew_ != nullptr && !is_settled_;
-  if (shares_out) holdings_ = Holdings(plan, call.subject);
-  if (crew_ != nullptr) state_ = state;
+  if (crew_ != nullptr && !is_settled_) holdings_ = Holdings(plan, call.subject, is_eager);
+  if (crew_ != nullptr) holdings_.follow(call.name, parameters_in(call.subject));
   for (size_t i = 0; crew_ != nullptr && i < homes.size(); ++i) {
     if (!holds(state[i].name)) homes[i].reset();
   }
-  if (!is_settled_) read_weights(state, homes);
+  if (settings_.weights && !is_settled_) {
+    read_weights(state, homes);
+    take_custody();
+  }
+  catch_up(call.name, crew_, holdings_, state);
   if (!homes.empty()) place(state, homes);
-  if (shares_out) {
-    even_out(*crew_, holdings_, parameters_in(call.subject));
+  if (crew_ != nullptr && is_settled_) check_tied_copies(call.name, *crew_, holdings_);
+  if (crew_ != nullptr && !is_settled_) {
+    even_out(*crew_, holdings_, holdings_.parameters());
     crew_->meet({.topic = "placing the weights"});
     crew_->note_settled();
   }
@@ -91,24 +107,36 @@ void Residence::settle(const Call& call, const Plan& plan, Homes homes) {
   weights_.reset();
 }
 
-void Residence::share_out(std::vector<checkpoint::Entry>& entries) {
+void Residence::take_custody() const {
+  if (crew_ != nullptr) pipeline::take_custody(*crew_, holdings_);
+}
+
+State Residence::held(std::string_view caller, State parameters) {
+  if (crew_ != nullptr) holdings_.follow(caller, parameters);
+  std::erase_if(parameters, [&](const graph::NamedTensor& each) { return !holds(each.name); });
+  return parameters;
+}
+
+void Residence::share_out(const std::string& caller, std::vector<checkpoint::Entry>& entries) {
   if (crew_ == nullptr) {
     if (!settings_.weights || is_settled_) return;
     if (!unread_) open_weights(entries);
     for (const checkpoint::Entry& entry : entries) read_weights({{.tensor = entry.tensor}}, {});
     return;
   }
-  // A state_dict may name a tensor otherwise than its module does.
-  std::unordered_map<const void*, std::string> names;
-  for (const auto& [name, tensor] : state_) names.emplace(tensor.unsafeGetTensorImpl(), name);
+  Facts facts;
   for (checkpoint::Entry& entry : entries) {
-    const std::string& name =
-        names.try_emplace(entry.tensor.unsafeGetTensorImpl(), entry.names[0]).first->second;
+    const graph::NamedTensor* parameter = holdings_.find(entry.tensor);
+    const std::string name = parameter != nullptr ? parameter->name : state_name_of(entry);
+    if (entry.tensor.requires_grad()) holdings_.follow(caller, {{name, entry.tensor}});
     entry.is_held = holds(name);
     const bool is_first = crew_->replica() == 0 && holdings_.first_holder(name) == crew_->rank();
     entry.is_saved = is_first && crew_->shard() == 0;
     entry.is_gathered = is_first && !entry.is_saved;
+    facts.push_back(fact_of({.name = entry.names[0], .tensor = entry.tensor}));
   }
+  crew_->meet({.topic = "listing the state", .facts = std::move(facts)});
+  catch_up(caller, crew_, holdings_, holdings_.parameters());
 }
 
 }  // namespace headrace::pipeline

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "headrace/checkpoint/weights.h"
-#include "headrace/pipeline/distributed/holdings.h"
+#include "headrace/pipeline/distributed/copies.h"
 #include "headrace/pipeline/placement.h"
 
 namespace headrace::pipeline {
@@ -21,11 +21,16 @@ class Residence {
   void take_in_buffers(const Call& call);
   /// For each call, since the caller may have moved or replaced a tensor. `homes` is empty if the
   /// model stays on its devices.
-  void settle(const Call& call, const Plan& plan, Homes homes);
+  void settle(const Call& call, const Plan& plan, Homes homes, bool is_eager);
+  /// After a step or a load: the values that count are now those of this pipeline's holders.
+  void take_custody() const;
+  /// Those of them that this process holds.
+  std::vector<graph::NamedTensor> held(std::string_view caller,
+                                       std::vector<graph::NamedTensor> parameters);
 
   /// Marks what this process holds and saves. Before a plan, it reads all that `weights` has, so
   /// that those values never replace a checkpoint's.
-  void share_out(std::vector<checkpoint::Entry>& entries);
+  void share_out(const std::string& caller, std::vector<checkpoint::Entry>& entries);
 
   /// Whether `settle` has happened once, on every rank.
   [[nodiscard]] bool is_settled() const { return is_settled_; }
@@ -41,7 +46,6 @@ class Residence {
   const Settings& settings_;
   Crew* crew_;
   Holdings holdings_;
-  std::vector<graph::NamedTensor> state_;  // as of the last call, across processes
   bool is_settled_ = false;
   std::optional<checkpoint::Weights> weights_;
   /// What `weights` has and this process has not read, by tensor. Nothing until it is opened.

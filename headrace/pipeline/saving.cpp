@@ -12,7 +12,7 @@ int64_t load(Engine& engine, checkpoint::Request request) {
   int64_t steps = 0;
   engine.with_team(request.caller, request.entries, [&](const checkpoint::Team& team) {
     steps = checkpoint::load(request, team);
-    engine.set_steps(steps);
+    engine.note_loaded(steps);
   });
   return steps;
 }

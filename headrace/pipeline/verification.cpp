@@ -101,8 +101,8 @@ at::Tensor take_whole(const Call& call, const Batch& batch, size_t entry, Gradie
   return piece.defined() ? made_whole(payload->distribution()->assemble(piece)) : piece;
 }
 
-std::vector<Loan::Need> everything_everywhere(const Call& call, int ranks) {
-  std::vector<Loan::Need> needs;
+std::vector<Need> everything_everywhere(const Call& call, int ranks) {
+  std::vector<Need> needs;
   for (size_t i = 0; i < call.subject.parameters; ++i) {
     for (int rank = 0; rank < ranks; ++rank) needs.push_back({.entry = i, .rank = rank});
   }

@@ -47,6 +47,10 @@ Call to_call(py::handle source) {
         input.cast<std::tuple<std::string, at::Tensor, std::optional<int64_t>>>();
     call.inputs.push_back({.name = std::move(name), .tensor = std::move(tensor), .dim = dim});
   }
+  call.outline = [source] {
+    const py::gil_scoped_acquire gil;
+    return source.attr("outline")().cast<std::string>();
+  };
   call.stored = [source] {
     const py::gil_scoped_acquire gil;
     return source.attr("stored")().cast<detail::NamedTensors>();

@@ -181,6 +181,12 @@ class Call(Invocation):
         (args, kwargs), target = with_tensors((self._arguments, self._target), tensors)
         return self._finish(self._subject.model(*args, **kwargs), target)
 
+    def outline(self) -> str:
+        """The modules' types and training flags, in the same words in every process."""
+        modules = self._reading.modules.values()
+        loss = getattr(self._subject.loss_fn, "__qualname__", "")
+        return repr([loss, *((type(each).__name__, each.training) for each in modules)])
+
     def stored(self) -> list[tuple[str, Tensor]]:
         """The state as a checkpoint names it."""
         return named_tensors(self.name, self._subject.model, self._subject.loss_fn)

@@ -190,7 +190,7 @@ class Pipeline:
         """If a call fails before it reaches the engine, tells the other ranks."""
         try:
             yield
-        except Exception as error:
+        except BaseException as error:
             self._engine.withdraw(name, f"{type(error).__name__}: {error}")
             raise
 

@@ -173,3 +173,9 @@ def test_numbers_that_cannot_be_repeated_are_refused(function, message):
         hr.Pipeline(around(lambda _m, h: function(h)), F.mse_loss, **THREE).step(
             rows(), target=rows()
         )
+
+
+def test_a_layer_under_torch_compile():
+    twins = Twins(mlp(2), compile=False)
+    twins.model[1].compile(backend="aot_eager")
+    twins.step(rows(), target=rows())

@@ -46,9 +46,9 @@ Facts facts_of(const MicroBatches& microbatches) {
   return facts;
 }
 
-std::vector<Loan::Need> needs_of(const std::vector<std::shared_ptr<const Variant>>& variants,
-                                 const Schedule& schedule) {
-  std::vector<Loan::Need> needs;
+std::vector<Need> needs_of(const std::vector<std::shared_ptr<const Variant>>& variants,
+                           const Schedule& schedule) {
+  std::vector<Need> needs;
   const auto need = [&](const graph::Source& source, int rank) {
     if (source.kind == graph::Source::Kind::state) needs.push_back({source.index, rank});
   };

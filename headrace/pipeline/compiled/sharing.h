@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "headrace/pipeline/compiled/binding.h"
-#include "headrace/pipeline/distributed/holdings.h"
+#include "headrace/pipeline/distributed/copies.h"
 
 namespace headrace::pipeline {
 
@@ -13,8 +13,8 @@ namespace headrace::pipeline {
 Facts facts_of(const MicroBatches& microbatches);
 
 /// The state that each rank reads, in its stages or to finish the call.
-std::vector<Loan::Need> needs_of(const std::vector<std::shared_ptr<const Variant>>& variants,
-                                 const Schedule& schedule);
+std::vector<Need> needs_of(const std::vector<std::shared_ptr<const Variant>>& variants,
+                           const Schedule& schedule);
 
 /// The values that a rank's stages leave for the caller, micro-batch by micro-batch.
 std::vector<std::pair<MicroBatch*, graph::ValueId>> results_of(MicroBatches& microbatches,

@@ -63,7 +63,7 @@ std::shared_ptr<Batch> CompiledStages::bind(const Call& call, graph::Goal goal,
       probe->sizes.push_back(output.ref.type.sizes);
     }
   }
-  site_->residence.settle(call, layout_->plan, homes_of_state(call));
+  site_->residence.settle(call, layout_->plan, homes_of_state(call), /*is_eager=*/false);
   if (pieces) *pieces = with_pieces(call);  // which may have moved
   const auto batch = std::make_shared<CompiledBatch>(site_, layout_, local, std::move(chunks),
                                                      variants, std::move(probe));

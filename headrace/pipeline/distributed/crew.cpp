@@ -100,6 +100,7 @@ Crew::Heard Crew::hold(Meeting meeting, bool with_replicas) {
   Facts& facts = meeting.facts;
   facts.insert(facts.begin(),
                {{.subject = "the call", .value = caller_},
+                {.subject = "the pipeline's random number", .value = std::to_string(token_)},
                 {.subject = "its stage of work", .value = std::string(meeting.topic)}});
   Heard heard{.pipeline = exchange(*pipeline_, std::move(meeting.to_pipeline), facts)};
   std::erase_if(facts, [](const Fact& fact) { return !fact.binds_shards(); });
@@ -170,7 +171,6 @@ std::vector<std::string> Crew::tell_all(std::string_view topic, const std::strin
   return own;
 }
 
-// The token tells this pipeline's alarms from those of others.
 std::string Crew::decide(std::string_view topic, c10::function_ref<std::string()> decision) {
   std::string text;
   if (rank() == 0 && shard() == 0 && replica() == 0) {

@@ -52,6 +52,8 @@ class Crew {
   [[nodiscard]] comm::Peers& pipeline_peers() const { return *pipeline_; }
   [[nodiscard]] comm::Peers& shard_peers() const { return *shards_; }
   [[nodiscard]] comm::Peers& replica_peers() const { return *replicas_; }
+  /// Tells this pipeline from all others, once it has decided something.
+  [[nodiscard]] uint64_t token() const { return token_; }
   /// Whether this rank must leave the process's own state, such as its generator, to another.
   [[nodiscard]] bool is_guest() const { return all_->share_a_process() && all_->rank() != 0; }
 

@@ -24,7 +24,9 @@ struct Wording {
 constexpr std::array<Wording, 5> kWordings{{
     {"what to do", "Make the same calls in the same order on every rank."},
     {"the options", "Make the pipeline with the same options on every rank."},
-    {"the model", "Build the same model on every rank, and freeze the same parameters."},
+    {"the model",
+     "Build the same model on every rank, call train() and eval() on all, and freeze the same "
+     "parameters."},
     {"the batch",
      "Pass the same arguments on every rank of a pipeline. To give ranks rows of their own, use a "
      "mesh with a \"dp\" axis."},
@@ -35,16 +37,6 @@ constexpr std::array<Wording, 5> kWordings{{
 
 std::string checksum(std::string_view bytes) {
   return std::to_string(std::hash<std::string_view>()(bytes));
-}
-
-// Of a large tensor, only a sample.
-std::string checksum(const at::Tensor& tensor) {
-  if (!dispatch::is_plain(tensor) || tensor.is_meta() || tensor.numel() == 0) return "none";
-  constexpr int64_t kMostElements = 65'536;
-  const dispatch::Bypass bypass;
-  const int64_t step = (tensor.numel() / kMostElements) | 1;
-  const at::Tensor sample = tensor.reshape(-1).slice(0, 0, tensor.numel(), step).cpu().contiguous();
-  return checksum({static_cast<const char*>(sample.const_data_ptr()), sample.nbytes()});
 }
 
 // Made for each parameter in each step, and so without a stream.
@@ -75,6 +67,14 @@ std::string_view value_in(const Facts& facts, const std::string& subject) {
 }
 
 }  // namespace
+
+std::string checksum_of(const at::Tensor& tensor, int64_t elements) {
+  if (!dispatch::is_plain(tensor) || tensor.is_meta() || tensor.numel() == 0) return "none";
+  const dispatch::Bypass bypass;
+  const int64_t step = (tensor.numel() / elements) | 1;
+  const at::Tensor sample = tensor.reshape(-1).slice(0, 0, tensor.numel(), step).cpu().contiguous();
+  return checksum({static_cast<const char*>(sample.const_data_ptr()), sample.nbytes()});
+}
 
 Facts facts_of(const Settings& settings) {
   Facts facts;
@@ -112,10 +112,15 @@ Facts facts_of(const Call& call) {
                      .subject = "argument \"" + input.name + '"',
                      .value = kind_of(input.tensor) + split});
   }
+  facts.push_back({.about = About::model,
+                   .subject = "the checksum of the modules' types and training flags",
+                   .value = checksum(call.outline())});
   for (const Input& input : call.inputs) {
-    facts.push_back({.about = About::batch,
+    // The replicas add up its gradient.
+    const bool is_common = !input.dim && input.tensor.requires_grad();
+    facts.push_back({.about = is_common ? About::model : About::batch,
                      .subject = "the checksum of the values in \"" + input.name + '"',
-                     .value = checksum(input.tensor)});
+                     .value = checksum_of(input.tensor)});
   }
   return facts;
 }

@@ -26,10 +26,13 @@ using Facts = std::vector<Fact>;
 
 Facts facts_of(const Settings& settings);
 
-/// The parameters, the modes, and the arguments with a checksum of each.
+/// The parameters, the modules, the modes, and the arguments with a checksum of each.
 Facts facts_of(const Call& call);
 
 Fact fact_of(const graph::NamedTensor& state);
+
+/// Of a sample of about that many elements, if there are more.
+std::string checksum_of(const at::Tensor& tensor, int64_t elements = 65'536);
 
 /// Eight bytes.
 std::string digest_of(const Facts& facts);

@@ -7,12 +7,14 @@
 #include <utility>
 
 #include "headrace/dispatch/copies.h"
+#include "headrace/dispatch/tape.h"
 
 namespace headrace::pipeline {
 namespace {
 
-// No name of the model's begins so.
-constexpr char kArgumentSign = '.';
+// No name of the model's begins with either.
+constexpr char kRowsSign = '.';
+constexpr char kWholeSign = ' ';
 
 at::Tensor entries_of(const at::Tensor& sum) { return sum.is_sparse() ? sum._values() : sum; }
 
@@ -30,11 +32,33 @@ GradientSums::GradientSums(Crew& crew, const Holdings& holdings, const Call& cal
   for (size_t i = 0; i < chunks.size(); ++i) {
     for (size_t j = 0; j < chunks[i].views.size(); ++j) {
       if (!chunks[i].views[j].requires_grad()) continue;
-      name(concat(kArgumentSign, i, ' ', j), chunks[i].views[j]);
-      name(concat(kArgumentSign, i, ' ', j, " dense"), chunks[i].arguments[j]);
+      // An argument that is not split is the same for all replicas, as a parameter is.
+      const std::string place =
+          call.inputs[j].dim ? concat(kRowsSign, i, ' ', j) : concat(kWholeSign, j);
+      name(place, chunks[i].views[j]);
+      name(place + " dense", chunks[i].arguments[j]);
     }
   }
-  if (crew.replicas() > 1) buckets_.emplace(crew.replica_peers(), held, gradients);
+  if (crew.replicas() == 1) return;
+  buckets_.emplace(crew.replica_peers(), held, gradients);
+  for (const Input& input : call.inputs) check_history(input);
+}
+
+// The gradient of a replica's rows goes on, unsummed, to whatever they were computed from.
+void GradientSums::check_history(const Input& input) {
+  if (!input.dim || input.tensor.is_leaf()) return;
+  const dispatch::Tape history({input.tensor}, {});
+  for (const at::Tensor& leaf : history.weights()) {
+    if (const graph::NamedTensor* parameter = holdings_.find(leaf)) {
+      fail<ArgumentError>(call_.name, ": argument \"", input.name, "\" was computed from \"",
+                          parameter->name, "\", whose gradient would not be summed over the ",
+                          "replicas. Compute it inside the model.");
+    }
+    if (input.tensor.is_view() && input.tensor._base().is_same(leaf)) continue;
+    warning_ = concat(call_.name, ": argument \"", input.name, "\" was computed from tensors that ",
+                      "require grad. They get only this replica's share of the gradient, so sum ",
+                      "that over the replicas, or compute the argument inside the model.");
+  }
 }
 
 void GradientSums::name(const std::string& name, const at::Tensor& tensor) {
@@ -69,7 +93,7 @@ void GradientSums::add_in_order(const Messages& heard) {
 
 void GradientSums::sum_over_replicas() {
   std::vector<graph::NamedTensor> late = named_gradients();
-  std::erase_if(late, [](const auto& each) { return each.name.starts_with(kArgumentSign); });
+  std::erase_if(late, [](const auto& each) { return each.name.starts_with(kRowsSign); });
   for (graph::NamedTensor& each : late) each.tensor = gradients_.take_sum(each.tensor);
   const Messages heard =
       crew_.meet({.topic = "summing gradients", .to_replicas = pack_named(late)}).replicas;
@@ -80,10 +104,7 @@ void GradientSums::sum_over_replicas() {
 void GradientSums::sum_over_ranks() {
   std::vector<std::vector<graph::NamedTensor>> by_holder(crew_.ranks());
   for (const auto& [name, tensor] : named_gradients()) {
-    std::vector<int> holders;
-    for (int rank = 0; rank < crew_.ranks(); ++rank) {
-      if (holdings_.holds(rank, name)) holders.push_back(rank);
-    }
+    const std::vector<int>& holders = holdings_.holders(name);
     if (holders == std::vector{crew_.rank()}) continue;
     const at::Tensor sum = gradients_.take_sum(tensor);
     for (const int rank : holders) by_holder[rank].push_back({.name = name, .tensor = sum});
@@ -105,7 +126,7 @@ void GradientSums::spread_overflow() {
   graph::Tensors sums;
   graph::Tensors verdicts;
   for (const auto& [name, tensor] : named_gradients()) {
-    if (name.starts_with(kArgumentSign)) continue;
+    if (name.starts_with(kRowsSign) || name.starts_with(kWholeSign)) continue;
     sums.push_back(gradients_.take_sum(tensor));
     gradients_.give_sum(tensor, sums.back());
     verdicts.push_back(entries_of(sums.back()).sum().isfinite());

@@ -6,6 +6,7 @@
 #include <unordered_map>
 
 #include "headrace/pipeline/distributed/buckets.h"
+#include "headrace/pipeline/distributed/crew.h"
 #include "headrace/pipeline/distributed/holdings.h"
 #include "headrace/pipeline/microbatch.h"
 
@@ -16,6 +17,9 @@ class GradientSums {
   /// Before the step.
   GradientSums(Crew& crew, const Holdings& holdings, const Call& call,
                const std::vector<Chunk>& chunks, Gradients& gradients);
+
+  /// Empty unless the caller must add up some gradients over the replicas.
+  [[nodiscard]] const std::string& warning() const { return warning_; }
 
   /// Null with one replica.
   [[nodiscard]] Buckets* buckets() { return buckets_ ? &*buckets_ : nullptr; }
@@ -29,6 +33,7 @@ class GradientSums {
   void spread_overflow();
 
  private:
+  void check_history(const Input& input);
   void name(const std::string& name, const at::Tensor& tensor);
   [[nodiscard]] std::vector<graph::NamedTensor> named_gradients() const;
   void sum_over_replicas();
@@ -42,6 +47,7 @@ class GradientSums {
   std::unordered_map<const void*, std::string> names_;
   std::unordered_map<std::string, at::Tensor> tensors_;
   std::optional<Buckets> buckets_;
+  std::string warning_;
 };
 
 }  // namespace headrace::pipeline

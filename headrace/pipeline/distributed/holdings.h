@@ -2,13 +2,12 @@
 // up to date and gets the whole gradient. Every other rank's is stale, or on the meta device.
 #pragma once
 
-#include <deque>
 #include <string>
+#include <string_view>
 #include <unordered_map>
 #include <vector>
 
-#include "headrace/graph/relocation.h"
-#include "headrace/pipeline/distributed/crew.h"
+#include "headrace/graph/subject.h"
 #include "headrace/pipeline/plan.h"
 
 namespace headrace::pipeline {
@@ -18,42 +17,28 @@ class Holdings {
   /// Every rank holds everything.
   Holdings() = default;
   /// A parameter is held where the plan reads it or one that shares its memory. One that no stage
-  /// reads goes with its neighbour. All else, buffers too, is held by every rank.
-  Holdings(const Plan& plan, const graph::Subject& subject);
+  /// reads goes with its neighbour. Buffers are held by every rank, but in eager stages those of
+  /// the loss only by the last.
+  Holdings(const Plan& plan, const graph::Subject& subject, bool is_eager);
 
   [[nodiscard]] bool holds(int rank, const std::string& name) const;
   [[nodiscard]] int first_holder(const std::string& name) const;
+  /// In order.
+  [[nodiscard]] const std::vector<int>& holders(const std::string& name) const;
+  void assign(const std::string& name, std::vector<int> ranks) { ranks_[name] = std::move(ranks); }
+
+  /// Those that were shared out, under their latest names.
+  [[nodiscard]] const std::vector<graph::NamedTensor>& parameters() const { return parameters_; }
+  /// Null for another tensor.
+  [[nodiscard]] const graph::NamedTensor* find(const at::Tensor& tensor) const;
+  /// Follows parameters that have been renamed. Throws `ArgumentError` for a new one.
+  void follow(std::string_view caller, const std::vector<graph::NamedTensor>& parameters);
 
  private:
-  std::unordered_map<std::string, std::vector<int>> ranks_;  // each in order
+  std::vector<int> everyone_;
+  std::unordered_map<std::string, std::vector<int>> ranks_;
+  std::vector<graph::NamedTensor> parameters_;
+  std::unordered_map<const void*, size_t> places_;  // among those
 };
-
-/// Gives each holder the values of the first replica's first holder, and each shard the first one's
-/// values of what is not sharded.
-void even_out(Crew& crew, const Holdings& holdings, const std::vector<graph::NamedTensor>& state);
-
-/// While it lives, ranks have up-to-date copies of parameters that they do not hold.
-class Loan {
- public:
-  struct Need {
-    size_t entry = 0;  // of the state
-    int rank = 0;
-
-    auto operator<=>(const Need&) const = default;
-  };
-
-  Loan() = default;
-  /// All ranks of the pipeline pass the same needs. Those of a holder are met already.
-  Loan(Crew& crew, const Holdings& holdings, const std::vector<graph::NamedTensor>& state,
-       std::vector<Need> needs);
-
- private:
-  std::deque<graph::Swap> swaps_;
-};
-
-/// After a call: gives each buffer that some rank has `written` the contents that it has on the
-/// first that did. With `is_alike`, the ranks of one pipeline have all written the same.
-void share_buffers(Crew& crew, std::vector<graph::NamedTensor> written, bool is_alike,
-                   const std::vector<graph::NamedTensor>& state);
 
 }  // namespace headrace::pipeline

@@ -50,13 +50,27 @@ void EagerBatch::replicate(const graph::Subject& subject) {
   }
 }
 
-void EagerBatch::note_absent(const graph::Subject& subject) {
+void EagerBatch::note_holdings(const graph::Subject& subject) {
+  const Holdings& holdings = site().residence.holdings();
+  for (const graph::NamedTensor& entry : holdings.parameters()) {
+    if (site().crew->replica_peers().ranks() > 1 || holdings.holders(entry.name).size() > 1)
+      shared_.emplace_back(entry, version_of(entry.tensor));
+  }
   for (const bool is_held : {false, true}) {
     for (const auto& [name, tensor] : subject.state) {
       if (!tensor.has_storage() || site().residence.holds(name) != is_held) continue;
       const void* storage = tensor.storage().unsafeGetStorageImpl();
       is_held ? void(context_.absent.erase(storage)) : void(context_.absent.emplace(storage, name));
     }
+  }
+}
+
+void EagerBatch::check_shared_parameters() const {
+  for (const auto& [entry, version] : shared_) {
+    if (version_of(entry.tensor) == version) continue;
+    fail("Pipeline: a layer writes to the parameter \"", entry.name,
+         "\", of which other processes ",
+         "have copies. Write to it outside the model, on every rank.");
   }
 }
 
@@ -248,6 +262,7 @@ void EagerBatch::run(Passes passes, Gradients* gradients) {
   }
   if (passes == Passes::backward) return;
   check_arguments();
+  check_shared_parameters();
   lent_.clear();
   if (is_divided() || site().crew) {
     site().warn_once(check_updates(buffers_, context_.chain, *context_.layout, is_divided()));

@@ -38,8 +38,9 @@ class EagerBatch final : public Batch {
   void forbid_recomputation() { may_recompute_ = false; }
   /// Before `step` or `forward`. Lets each stage use the state that lives on other devices.
   void replicate(const graph::Subject& subject);
-  /// Likewise. Refuses a stage's reads of what only other processes hold.
-  void note_absent(const graph::Subject& subject);
+  /// Likewise. Refuses a stage's reads of what only other processes hold, and its writes to
+  /// parameters that they hold too.
+  void note_holdings(const graph::Subject& subject);
 
  private:
   void connect_stages();
@@ -51,6 +52,7 @@ class EagerBatch final : public Batch {
   std::pair<EagerReport, graph::Tensors> share(EagerReport own, graph::Tensors tensors);
   Messages take_outputs();
   [[nodiscard]] bool runs(int stage) const;
+  void check_shared_parameters() const;
   void check_arguments() const;
   void write_back(size_t microbatch, size_t argument) const;
   [[nodiscard]] EagerTask& task(size_t microbatch, size_t stage) const;
@@ -59,6 +61,7 @@ class EagerBatch final : public Batch {
 
   EagerContext context_;
   graph::Tensors weights_;
+  std::vector<std::pair<graph::NamedTensor, int64_t>> shared_;  // parameters, with their versions
   bool may_recompute_ = true;
   EagerReport elsewhere_;  // what the stages of other processes have done
   Tasks tasks_;

@@ -7,6 +7,7 @@ namespace headrace::pipeline {
 void StageObserver::observe(const dispatch::Operator& op, dispatch::Stack& stack,
                             dispatch::Proceed proceed) {
   if (dispatch::is_tracing()) {
+    const dispatch::Unobserved unobserved;
     proceed();
     return;
   }
@@ -19,7 +20,7 @@ void StageObserver::observe(const dispatch::Operator& op, dispatch::Stack& stack
     return;
   }
   saw_saved_tensor_hooks |= dispatch::has_saved_tensor_hooks();
-  scalars->observe(op, stack, run);
+  computes_plainly(stack) ? scalars->observe(op, stack, run) : run();
   saw_half_precision |= !stack.empty() && stack[0].isTensor() && stack[0].toTensor().defined() &&
                         c10::isReducedFloatingType(stack[0].toTensor().scalar_type());
 }

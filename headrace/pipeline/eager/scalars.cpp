@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "headrace/dispatch/modes.h"
 #include "headrace/graph/shapes.h"
 #include "headrace/graph/traits.h"
 
@@ -18,6 +19,19 @@ double number_in(const at::Tensor& tensor) {
 }
 
 }  // namespace
+
+bool computes_plainly(const dispatch::Stack& stack) {
+  const dispatch::Unobserved unobserved;
+  bool is_plain = !dispatch::is_tracing();
+  for (const c10::IValue& argument : stack) {
+    if (argument.isDevice() && argument.toDevice().is_meta()) return false;
+    graph::for_each_tensor(argument, [&](const at::Tensor& tensor) {
+      is_plain =
+          is_plain && (!tensor.defined() || (dispatch::is_plain(tensor) && !tensor.is_meta()));
+    });
+  }
+  return is_plain;
+}
 
 void ScalarTracker::observe(const graph::Operator& op, graph::Stack& stack,
                             dispatch::Proceed proceed) {

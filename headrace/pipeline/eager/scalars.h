@@ -10,6 +10,10 @@
 
 namespace headrace::pipeline {
 
+/// Whether a tracker may look at an operator with these arguments. torch.compile's stand-ins and
+/// tensor subclasses answer even a question about their shape with an operator.
+bool computes_plainly(const dispatch::Stack& stack);
+
 class ScalarTracker {
  public:
   /// Has `proceed` call the operator.

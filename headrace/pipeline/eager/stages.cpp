@@ -51,11 +51,12 @@ std::shared_ptr<EagerBatch> EagerStages::make_batch(const Call& call, std::vecto
   if (!layout_ || !layout_->fits(chain)) lay_out(call, chain);
   const bool has_devices = !site_->settings.devices.empty();
   site_->residence.settle(call, layout_->plan,
-                          has_devices ? homes_of(call.subject, chain, *layout_) : Homes());
+                          has_devices ? homes_of(call.subject, chain, *layout_) : Homes(),
+                          /*is_eager=*/true);
   auto batch = std::make_shared<EagerBatch>(site_, layout_, std::move(chain),
                                             weights_of(call.subject), std::move(chunks));
   if (site_->settings.spans_devices()) batch->replicate(call.subject);
-  if (site_->crew) batch->note_absent(call.subject);
+  if (site_->crew) batch->note_holdings(call.subject);
   return batch;
 }
 

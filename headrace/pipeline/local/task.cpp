@@ -12,25 +12,6 @@
 #include "headrace/pipeline/local/handover.h"
 
 namespace headrace::pipeline {
-namespace {
-
-// torch.compile's stand-ins and tensor subclasses answer even a question about their shape with an
-// operator.
-bool computes_plainly(const dispatch::Stack& stack) {
-  const dispatch::Unobserved unobserved;
-  bool is_plain = !dispatch::is_tracing();
-  for (const c10::IValue& argument : stack) {
-    if (argument.isDevice() && argument.toDevice().is_meta()) return false;
-    graph::for_each_tensor(argument, [&](const at::Tensor& tensor) {
-      is_plain =
-          is_plain && (!tensor.defined() || (dispatch::is_plain(tensor) && !tensor.is_meta()));
-    });
-  }
-  return is_plain;
-}
-
-}  // namespace
-
 // It changes no operator, so random numbers come from the default generator as in plain PyTorch.
 class LocalTask::Watcher final : public dispatch::Observer {
  public:

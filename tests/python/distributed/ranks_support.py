@@ -68,7 +68,7 @@ class RankTwins:
     def descend(self):
         """Only what this rank holds, so that its other parameters go stale."""
         for parameters in (self.pipe.parameters(), self.reference.parameters()):
-            optimizer = torch.optim.SGD(list(parameters) or [torch.zeros(())], 0.1)
+            optimizer = torch.optim.SGD(parameters, 0.1)
             optimizer.step()
             optimizer.zero_grad()
         return self

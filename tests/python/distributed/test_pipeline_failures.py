@@ -53,6 +53,36 @@ def test_an_exception_is_raised_on_all_ranks_and_the_next_step_works(transport, 
         assert "boom" in message
 
 
+def fail_outside_the_stages(rank, place, axis, kind):
+    armed = []
+
+    def act(now):
+        if rank == 1 and now in armed:
+            raise OSError("boom")
+
+    twins = RankTwins(
+        around(lambda _, x: act("capture") or x), mesh=hr.Mesh((2,), names=[axis]), **kind
+    )
+    for parameter in twins.model.parameters():
+        parameter.register_hook(lambda _: act("hook"))
+    rows = slice(rank, None, 2) if axis == "dp" else slice(None)
+    twins.step(X, target=Y, rows=rows)
+    armed.append(place)
+    message = str(error_of(twins.pipe.step, X[:3], target=Y[:3]))
+    armed.clear()
+    twins.both(nn.Module.zero_grad)
+    twins.step(X, target=Y, rows=rows)
+    return message, twins.pipe.steps
+
+
+@pytest.mark.parametrize("axis", ["pp", "dp"])
+@pytest.mark.parametrize("place", ["capture", "hook"])
+def test_a_failure_just_before_or_after_the_run_keeps_the_ranks_in_step(place, axis, kind):
+    for message, steps in launch.run("ordered", 2, fail_outside_the_stages, place, axis, kind):
+        assert "boom" in message
+        assert steps == 2
+
+
 def index_out_of_range(_rank):
     twins = RankTwins(nn.Sequential(nn.Embedding(31, 6), *mlp(2)), split=["1", "2"])
     error = error_of(twins.pipe.step, words(0, 8) + 31, target=Y)
@@ -100,13 +130,14 @@ def disagree(rank, case):
         "scale": lambda: pipe.step(X, target=Y, loss_scale=2),
         "bad argument": lambda: pipe.step(X, x=X, target=Y),
     }
+    model.train(not (odd and case == "mode"))
     model.scale += odd and case == "flag"
     model.first.bias.requires_grad_(not (odd and case == "frozen"))
     error = error_of(calls[case] if odd and case in calls else lambda: pipe.step(X, target=Y))
     assert has_no_gradient(model)
     if case not in ("model", "option"):
         model.scale = 1
-        model.requires_grad_()
+        model.requires_grad_().train()
         pipe.step(X, target=Y)
     return str(error)
 
@@ -114,6 +145,7 @@ def disagree(rank, case):
 DISAGREEMENTS = {
     "model": 'about the model. On rank 0, "last.bias" is Float[6] that requires grad, but on rank 1 '
     "it is missing.",
+    "mode": "call train() and eval() on all",
     "frozen": "freeze the same parameters",
     "option": "about the options. On rank 0, microbatches is 2, but on rank 1 it is 3.",
     "shape": 'about the batch. On rank 0, argument "x" is Float[8, 6], split along 0, but on rank 1 '

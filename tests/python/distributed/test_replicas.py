@@ -1,5 +1,7 @@
 """Data parallelism along a "dp" axis, alone and around a pipeline."""
 
+from functools import partial
+
 import launch
 import pytest
 import torch
@@ -160,3 +162,37 @@ def test_bad_options():
     expected = ["named (data)", "both group and mesh", "Leave ranks out", "names 3", "timeout is 0"]
     for message, part in zip(launch.run("threads", 2, make_wrongly)[0], expected, strict=True):
         assert part in message
+
+
+def pass_arguments_that_require_grad(rank):
+    class Prompted(nn.Linear):
+        def forward(self, x, prompt):
+            return super().forward(x + prompt)
+
+    twins = RankTwins(
+        nn.Sequential(Prompted(6, 6)), mesh=replicas(), chunk_spec={1: None}, compile=False
+    )
+    x, y, rows = normal(0, 10, 6), normal(1, 10, 6), UNEVEN[rank]
+    ours, theirs = (normal(2, 6).requires_grad_() for _ in range(2))
+    F.mse_loss(twins.reference[0](x, theirs), y).backward()
+    twins.pipe.step(x[rows], ours, target=y[rows])
+    assert_close(ours.grad, theirs.grad)
+    step = partial(error_of, twins.pipe.step, target=y[rows])
+    assert 'the values in "prompt"' in str(step(x[rows], ours + rank))
+    assert 'computed from "0.bias"' in str(step(x[rows] * twins.model[0].bias, ours))
+    assert "only this replica's share" in str(step(x[rows] * ours, ours))
+
+
+def test_an_argument_that_all_replicas_share_gets_the_whole_gradient():
+    launch.run("threads", 2, pass_arguments_that_require_grad)
+
+
+def write_to_a_parameter(rank):
+    model = nn.Sequential(nn.Embedding(31, 6, max_norm=0.1))
+    pipe = hr.Pipeline(model, F.mse_loss, mesh=replicas(), microbatches=1, compile=False)
+    return str(error_of(pipe.step, words(rank, 4), target=normal(1, 4, 6)))
+
+
+def test_a_layer_may_not_write_to_a_replicated_parameter():
+    for message in launch.run("threads", 2, write_to_a_parameter):
+        assert 'writes to the parameter "0.weight"' in message

@@ -1,0 +1,161 @@
+#include "headrace/pipeline/distributed/copies.h"
+
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+
+#include <algorithm>
+#include <set>
+#include <unordered_set>
+
+#include "headrace/comm/collectives.h"
+#include "headrace/dispatch/copies.h"
+#include "headrace/dispatch/sharded.h"
+#include "headrace/pipeline/distributed/records.h"
+
+namespace headrace::pipeline {
+namespace {
+
+using State = std::vector<graph::NamedTensor>;
+
+at::Tensor piece_without_history(const at::Tensor& tensor) {
+  const c10::NoGradGuard no_grad;
+  return dispatch::piece_of(tensor);
+}
+
+void overwrite(const at::Tensor& tensor, const at::Tensor& contents) {
+  if (dispatch::is_plain(tensor) && dispatch::TensorType::of(contents).describes(tensor)) {
+    const dispatch::Bypass bypass;
+    dispatch::bytes_of(tensor).copy_(dispatch::bytes_of(contents));
+  } else {
+    const c10::InferenceMode same_kind(tensor.is_inference());
+    tensor.set_data(dispatch::copy_to(contents, tensor.device()));
+  }
+}
+
+// One tensor at a time, so that it needs memory for no more.
+void take_first(comm::Peers& peers, const at::Tensor& tensor) {
+  if (peers.ranks() == 1) return;
+  comm::Message own;
+  if (peers.rank() == 0) own.tensors = {tensor.variable_data()};
+  const comm::Message first = comm::broadcast(peers, 0, own);
+  peers.flush();
+  if (peers.rank() != 0) overwrite(tensor, first.tensors.at(0));
+}
+
+// `written` has this rank's tensors, which may have taken the place of the state's.
+void adopt_first(const Messages& heard, size_t self, State& written, const State& state) {
+  std::unordered_set<std::string> seen;
+  for (size_t rank = 0; rank < heard.size(); ++rank) {
+    for (const auto& [name, contents] : unpack_named(heard[rank])) {
+      if (!seen.insert(name).second || rank == self) continue;
+      auto own = std::ranges::find(written, name, &graph::NamedTensor::name);
+      if (own == written.end()) {
+        const auto entry = std::ranges::find(state, name, &graph::NamedTensor::name);
+        if (entry == state.end()) continue;
+        own = written.insert(own, *entry);
+      }
+      overwrite(own->tensor, contents);
+    }
+  }
+}
+
+}  // namespace
+
+void even_out(Crew& crew, const Holdings& holdings, const State& state) {
+  Facts facts;
+  for (const graph::NamedTensor& entry : state) facts.push_back(fact_of(entry));
+  crew.meet({.topic = "copying the weights", .facts = std::move(facts)});
+  const auto busy = crew.pipeline_peers().keep_busy();
+  for (const auto& [name, tensor] : state) {
+    if (!holdings.holds(crew.rank(), name) || !tensor.is_leaf() || tensor.is_meta()) continue;
+    const std::vector<int>& holders = holdings.holders(name);  // none before there is a plan
+    const at::Tensor piece = piece_without_history(tensor);
+    take_first(holders.empty() ? crew.pipeline_peers() : *crew.pipeline_peers().among(holders),
+               piece);
+    if (!dispatch::is_sharded(tensor)) take_first(crew.shard_peers(), piece);
+    take_first(crew.replica_peers(), piece);
+  }
+}
+
+void check_tied_copies(const std::string& caller, Crew& crew, const Holdings& holdings) {
+  constexpr int64_t kSampledElements = 1024;
+  std::vector<std::string> names;
+  std::vector<std::string> own;
+  for (const auto& [name, tensor] : holdings.parameters()) {
+    if (holdings.holders(name).size() == 1) continue;
+    names.push_back(name);
+    own.push_back(holdings.holds(crew.rank(), name)
+                      ? checksum_of(piece_without_history(tensor), kSampledElements)
+                      : "");
+  }
+  if (names.empty()) return;
+  std::vector<std::vector<std::string>> all;
+  for (const comm::Message& message : crew.meet_pipeline(
+           {.topic = "comparing tied weights", .to_pipeline = {{.text = encode(own)}}})) {
+    all.push_back(decode<std::vector<std::string>>(message.text));
+  }
+  for (size_t i = 0; i < names.size(); ++i) {
+    const std::vector<int>& holders = holdings.holders(names[i]);
+    if (std::ranges::all_of(holders, [&](int rank) { return all[rank][i] == all[holders[0]][i]; }))
+      continue;
+    fail(caller, ": the ranks' copies of \"", names[i], "\" have drifted apart. Give it the same ",
+         "optimizer settings on each, clip with pipe.clip_grad_norm, and load a checkpoint.");
+  }
+}
+
+std::vector<std::pair<at::Tensor, at::Tensor>> fetch(Crew& crew, const Holdings& holdings,
+                                                     const State& state, std::vector<Need> needs) {
+  std::erase_if(
+      needs, [&](const Need& need) { return holdings.holds(need.rank, state[need.entry].name); });
+  if (needs.empty()) return {};
+  std::vector<State> lent(crew.ranks());
+  for (const auto [entry, rank] : std::set(needs.begin(), needs.end())) {
+    if (holdings.first_holder(state[entry].name) == crew.rank()) {
+      lent[rank].push_back({state[entry].name, piece_without_history(state[entry].tensor)});
+    }
+  }
+  Crew::Meeting meeting{.topic = "lending parameters"};
+  for (const State& each : lent) meeting.to_pipeline.push_back(pack_named(each));
+  std::vector<std::pair<at::Tensor, at::Tensor>> fetched;
+  for (const comm::Message& message : crew.meet_pipeline(std::move(meeting))) {
+    for (const auto& [name, contents] : unpack_named(message)) {
+      fetched.emplace_back(std::ranges::find(state, name, &graph::NamedTensor::name)->tensor,
+                           contents);
+    }
+  }
+  return fetched;
+}
+
+void overwrite_piece(const at::Tensor& tensor, const at::Tensor& contents) {
+  if (tensor.is_meta()) {
+    dispatch::replace_data(tensor, contents);
+  } else {
+    overwrite(piece_without_history(tensor), contents);
+  }
+}
+
+Loan::Loan(Crew& crew, const Holdings& holdings, const State& state, std::vector<Need> needs) {
+  for (const auto& [tensor, contents] : fetch(crew, holdings, state, std::move(needs))) {
+    const dispatch::Payload* payload = dispatch::payload_of(tensor);
+    swaps_.emplace_back(
+        tensor, payload != nullptr ? payload->distribution()->assemble(contents) : contents);
+  }
+}
+
+void share_buffers(Crew& crew, State written, bool is_alike, const State& state) {
+  constexpr std::string_view kTopic = "sharing buffers";
+  const auto copies = [&] {
+    State all = written;
+    for (graph::NamedTensor& each : all) each.tensor = dispatch::snapshot(each.tensor);
+    return pack_named(all);
+  };
+  if (!is_alike && crew.ranks() > 1) {
+    adopt_first(crew.meet_pipeline({.topic = kTopic, .to_pipeline = {copies()}}), crew.rank(),
+                written, state);
+  }
+  if (crew.replicas() == 1) written.clear();
+  adopt_first(crew.meet({.topic = kTopic, .to_replicas = copies()}).replicas, crew.replica(),
+              written, state);
+}
+
+}  // namespace headrace::pipeline

@@ -1,0 +1,96 @@
+#include "headrace/pipeline/distributed/custody.h"
+
+#include <algorithm>
+#include <mutex>
+#include <optional>
+#include <unordered_map>
+
+#include "headrace/dispatch/phantom.h"
+
+namespace headrace::pipeline {
+namespace {
+
+struct Custody {
+  dispatch::WeakTensor tensor;  // which also keeps its address from being used again
+  uint64_t pipeline = 0;
+  std::vector<int> members;  // the pipeline's ranks, as the world numbers them
+  std::vector<int> holders;
+  std::optional<int64_t> stale_version;  // of this process's copy, unless it is a holder
+};
+
+struct Custodies {
+  std::mutex mutex;
+  std::unordered_map<const void*, Custody> by_tensor;
+};
+
+Custodies& custodies() {
+  static auto* const all = std::make_unique<Custodies>().release();  // it may outlive Python
+  return *all;
+}
+
+std::vector<int> members_of(const Crew& crew) {
+  std::vector<int> members(crew.ranks());
+  for (int rank = 0; rank < crew.ranks(); ++rank) {
+    members[rank] = crew.pipeline_peers().world_rank(rank);
+  }
+  return members;
+}
+
+int64_t writes_of(const at::Tensor& tensor) {
+  return tensor.is_inference() ? 0 : tensor._version();
+}
+
+std::optional<Custody> foreign_custody(const at::Tensor& tensor, const Crew* crew) {
+  const std::scoped_lock lock(custodies().mutex);
+  const auto found = custodies().by_tensor.find(tensor.unsafeGetTensorImpl());
+  if (found == custodies().by_tensor.end() ||
+      (crew != nullptr && found->second.pipeline == crew->token())) {
+    return std::nullopt;
+  }
+  return found->second;
+}
+
+}  // namespace
+
+void take_custody(const Crew& crew, const Holdings& holdings) {
+  if (crew.ranks() == 1) return;
+  const std::vector<int> members = members_of(crew);
+  const std::scoped_lock lock(custodies().mutex);
+  auto& all = custodies().by_tensor;
+  const size_t before = all.size();
+  for (const auto& [name, tensor] : holdings.parameters()) {
+    Custody custody{.tensor = dispatch::WeakTensor(tensor),
+                    .pipeline = crew.token(),
+                    .members = members,
+                    .holders = holdings.holders(name)};
+    if (!holdings.holds(crew.rank(), name)) custody.stale_version = writes_of(tensor);
+    all.insert_or_assign(tensor.unsafeGetTensorImpl(), std::move(custody));
+  }
+  if (all.size() == before) return;
+  std::erase_if(all, [](const auto& entry) { return !entry.second.tensor.lock().defined(); });
+}
+
+void catch_up(const std::string& caller, Crew* crew, const Holdings& holdings,
+              const std::vector<graph::NamedTensor>& state) {
+  Holdings sources;
+  std::vector<Need> needs;
+  for (size_t i = 0; i < state.size(); ++i) {
+    const auto& [name, tensor] = state[i];
+    const std::optional<Custody> custody = foreign_custody(tensor, crew);
+    if (!custody) continue;
+    if (crew != nullptr && custody->members == members_of(*crew)) {
+      sources.assign(name, custody->holders);
+      for (const int rank : holdings.holders(name)) needs.push_back({.entry = i, .rank = rank});
+    } else if (custody->stale_version == writes_of(tensor)) {
+      fail<ArgumentError>(caller, ": a pipeline of other ranks has trained \"", name, "\", and ",
+                          "this process's copy is stale. Call save on that pipeline, and load ",
+                          "the checkpoint into the model before you make this one.");
+    }
+  }
+  if (crew == nullptr) return;
+  for (const auto& [tensor, contents] : fetch(*crew, sources, state, std::move(needs))) {
+    overwrite_piece(tensor, contents);
+  }
+}
+
+}  // namespace headrace::pipeline
