@@ -128,6 +128,10 @@ std::optional<Reducing<Count>> follow_reduction(const Operator& op,
     return result;
   }
   if (reductions.empty()) return std::nullopt;
+  if (is_one_of(op, {"copy_"})) {
+    const Reducing<Count>* source = operands.back().reduced;
+    return source != nullptr ? std::optional(*source) : std::nullopt;
+  }
   return of_scalars(op, operands, reductions, second, std::move(result), divisor);
 }
 

@@ -138,10 +138,10 @@ def fail_on_rank(x: torch.Tensor, rank: int) -> torch.Tensor:
 fail_on_rank.register_autograd(lambda _, gradient: (gradient, None))
 
 
-def fail_in_one_shard(rank, shape, plan):
+def fail_in_one_shard(_rank, shape, plan):
     def fail(_, arguments):
         mesh, placements = hr.mesh_of(arguments[0]), hr.placements(arguments[0])
-        piece = fail_on_rank(hr.to_local(arguments[0]), rank)
+        piece = fail_on_rank(hr.to_local(arguments[0]), mesh.rank)
         return hr.from_local(piece, mesh, placements, shape=arguments[0].shape)
 
     twins = ShardedTwins(mlp(3), plan, shape=shape, split=["2"], timeout=30)
