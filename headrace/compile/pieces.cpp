@@ -43,6 +43,11 @@ std::optional<FunctionCall> with_pieces(const FunctionCall& call) {
   }
   for (auto& [name, tensor] : local.subject.state) {
     if (const auto whole = distribution_of(tensor)) local.attributes += name + '@' + whole->key();
+    if (dispatch::is_sharded(tensor) && tensor.is_leaf() && !dispatch::has_own_piece(tensor)) {
+      fail<CaptureError>("compile: \"", name,
+                         "\" is a view of a sharded tensor for which data must ",
+                         "move. Keep a clone() of it, or take the view inside the function.");
+    }
     if (dispatch::has_own_piece(tensor)) tensor = dispatch::piece_of(tensor);
   }
   return local;

@@ -33,7 +33,8 @@ class Propagation {
     double least = std::numeric_limits<double>::infinity();
     std::set<std::optional<Layout>> tried;  // a long list has few layouts
     for (size_t leader = 0; leader < operands_.size() && least > 0; ++leader) {
-      if (operands_.size() > kMostLeaders && !tried.insert(operands_[leader].layout).second) continue;
+      if (operands_.size() > kMostLeaders && !tried.insert(operands_[leader].layout).second)
+        continue;
       Solution solution = solve(leader);
       if (const double cost = cost_of(solution); cost < least) {
         least = cost;
@@ -113,13 +114,15 @@ class Propagation {
       const bool reduces = is_reduced(meaning.base);
       const auto fits = [&](const Part& part) {
         // Only a whole axis can be pending.
-        if (has_axis(passing, part.axis) || (reduces && part.size != mesh_[part.axis])) return false;
+        if (has_axis(passing, part.axis) || (reduces && part.size != mesh_[part.axis]))
+          return false;
         return std::ranges::all_of(chosen, [&](const auto& entry) {
           return std::ranges::all_of(parts_of(entry.second),
                                      [&](const Part& other) { return other.fits_with(part); });
         });
       };
-      Division division = keeping(base_division(meaning, operands_[operand].layout->dims[dim]), fits);
+      Division division =
+          keeping(base_division(meaning, operands_[operand].layout->dims[dim]), fits);
       if (division.size() > 1 && holds(rule_.unbroken, meaning.base)) continue;
       chosen[meaning.base] = std::move(division);
     }
@@ -131,10 +134,10 @@ class Propagation {
     for (size_t dim = 0; dim < labels.size(); ++dim) {
       const Multiple meaning = meaning_of(labels[dim]);
       const auto base = chosen.find(meaning.base);
-      layout.dims.push_back(base == chosen.end()
-                                ? undivided(sizes[dim])
-                                : joined(joined(undivided(meaning.outer), base->second),
-                                         undivided(meaning.inner)));
+      layout.dims.push_back(
+          base == chosen.end()
+              ? undivided(sizes[dim])
+              : joined(joined(undivided(meaning.outer), base->second), undivided(meaning.inner)));
     }
     return layout;
   }

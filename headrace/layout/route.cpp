@@ -58,7 +58,8 @@ Axes crossed_axes(const Division& from, const Division& to, const MeshShape& mes
 
 int64_t ranks_along(Axes axes, const MeshShape& mesh) {
   int64_t ranks = 1;
-  for (int axis = 0; axis < std::ssize(mesh); ++axis) ranks *= has_axis(axes, axis) ? mesh[axis] : 1;
+  for (int axis = 0; axis < std::ssize(mesh); ++axis)
+    ranks *= has_axis(axes, axis) ? mesh[axis] : 1;
   return ranks;
 }
 

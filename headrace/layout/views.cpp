@@ -223,7 +223,8 @@ DimMap squeezed(const Sizes& shape, const Arguments& arguments) {
   const Sizes dims = distinct(all_of(arguments), shape.size());
   DimMap map = inputs_between(0, std::ssize(shape));
   std::erase_if(map, [&](const Dim& dim) {
-    return shape[dim.number] == 1 && (arguments.empty() || std::ranges::count(dims, dim.number) > 0);
+    return shape[dim.number] == 1 &&
+           (arguments.empty() || std::ranges::count(dims, dim.number) > 0);
   });
   return map;
 }
@@ -246,15 +247,22 @@ DimMap unsqueezed(const Sizes& shape, const Arguments& arguments) {
 using ViewRule = DimMap (*)(const Sizes&, const Arguments&);
 
 const std::map<std::string_view, ViewRule>& view_rules() {
-  static const std::map<std::string_view, ViewRule> rules{
-      {"atleast_1d", at_least<1>}, {"atleast_2d", at_least<2>},
-      {"atleast_3d", at_least<3>}, {"broadcast_to", expanded},
-      {"expand", expanded},        {"flatten", flattened},
-      {"movedim", moved},          {"permute", permuted},
-      {"ravel", raveled},          {"repeat", repeated},
-      {"reshape", reshaped},       {"squeeze", squeezed},
-      {"tile", tiled},             {"transpose", transposed},
-      {"unsqueeze", unsqueezed},   {"view", reshaped}};
+  static const std::map<std::string_view, ViewRule> rules{{"atleast_1d", at_least<1>},
+                                                          {"atleast_2d", at_least<2>},
+                                                          {"atleast_3d", at_least<3>},
+                                                          {"broadcast_to", expanded},
+                                                          {"expand", expanded},
+                                                          {"flatten", flattened},
+                                                          {"movedim", moved},
+                                                          {"permute", permuted},
+                                                          {"ravel", raveled},
+                                                          {"repeat", repeated},
+                                                          {"reshape", reshaped},
+                                                          {"squeeze", squeezed},
+                                                          {"tile", tiled},
+                                                          {"transpose", transposed},
+                                                          {"unsqueeze", unsqueezed},
+                                                          {"view", reshaped}};
   return rules;
 }
 

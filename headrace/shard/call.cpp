@@ -90,7 +90,7 @@ Recipe Call::recipe(std::string_view rule) const {
 Recipe Call::broadcasting(size_t results) const {
   Recipe made = recipe(layout::broadcasting_rule(slots_.size(), results));
   made.results.resize(results);
-  made.accepts_empty = true;
+  made.accepts_anything = true;
   return made;
 }
 

@@ -34,8 +34,9 @@ struct Recipe : layout::Rule {
   std::vector<Order> orders;
   /// Arguments that state the sizes of dimensions with these labels.
   std::vector<std::pair<std::string, Labels>> size_arguments;
-  /// Otherwise a rank whose piece is empty runs the operator only to learn its results' types.
-  bool accepts_empty = false;
+  /// Whether the kernel takes empty pieces, and any strides. Otherwise a piece that had to be cut
+  /// is made dense, and a rank with an empty one runs it only to learn its results' types.
+  bool accepts_anything = false;
   /// In place of `LocalCall::run`.
   std::function<void(const LocalCall&)> kernel;
 };

@@ -100,6 +100,7 @@ at::Tensor over_piece(const at::Tensor& local, const std::shared_ptr<Grid>& grid
 
 at::Tensor from_piece(const at::Tensor& local, const std::shared_ptr<Grid>& grid,
                       const SpecPointer& spec) {
+  if (const Piece* piece = Piece::of(local)) return from_piece(piece->gather(local), grid, spec);
   // Autograd may keep a gradient and add to it in place, and cannot tell who else has its memory.
   at::Tensor tensor = Piece::wrap(grid, spec, [&] {
     const dispatch::BelowAutograd below;

@@ -21,6 +21,7 @@ struct Input {
   bool is_written = false;
   bool is_unread = false;
   bool may_resize = false;
+  bool may_have_gaps = false;
   std::optional<Sizes> stand_in;  // its shape, if the piece is empty
 };
 
@@ -58,14 +59,16 @@ bool is_unknown(const layout::Division& division) {
 class Execution {
  public:
   Execution(const Call& call, const Recipe& recipe, const layout::Solution& solution)
-      : kernel_(recipe.kernel), multiples_(recipe.multiples) {
+      : kernel_(recipe.kernel),
+        multiples_(recipe.multiples),
+        has_addends_(!recipe.addends.empty()) {
     const bool writes = std::ranges::any_of(call.slots(), &Slot::is_written);
     for (const auto& [label, division] : solution.labels) {
       const auto ranges = layout::ranges_of(division, call.grid->coordinate());
       layout::Range& range = ranges_[label];
       range = {ranges.empty() ? layout::size_of(division) : ranges[0].start,
                layout::local_size(division, call.grid->coordinate())};
-      if (range.length > 0 || range.start == 0 || recipe.accepts_empty || writes) continue;
+      if (range.length > 0 || range.start == 0 || recipe.accepts_anything || writes) continue;
       range.length = 1;
       is_idle_ = true;
     }
@@ -120,7 +123,8 @@ class Execution {
                 .moves = needed != slot.spec->layout,
                 .is_written = slot.is_written,
                 .is_unread = std::ranges::count(recipe.unread, operand) > 0,
-                .may_resize = call.op.schema().arguments()[slot.argument].is_out()};
+                .may_resize = call.op.schema().arguments()[slot.argument].is_out(),
+                .may_have_gaps = recipe.accepts_anything || slot.is_written};
     Sizes sizes = input.spec->local_sizes;
     for (size_t dim = 0; is_idle_ && dim < sizes.size(); ++dim) {
       if (sizes[dim] != 0 || slot.spec->sizes[dim] == 0) continue;
@@ -170,6 +174,8 @@ class Execution {
     if (!is_direct) {
       local = input.is_unread ? blank(tensor, *input.spec)
                               : read_as(tensor, *call.grid, input.spec->layout);
+      // A piece that was cut from a dense tensor has gaps, which some kernels would not notice.
+      if (!input.may_have_gaps) local = densely(std::move(local), *input.spec);
     }
     if (input.is_written) {
       if (!is_direct && !input.is_unread) local = dense_copy(local, *input.spec);
@@ -210,7 +216,9 @@ class Execution {
     if (index >= outputs_.size()) return replicated(local, call);
     const Output& output = outputs_[index];
     SpecPointer spec = output.spec ? output.spec : completed_spec(output, local, *call.grid);
-    if (is_idle_ && local.dim() == std::ssize(spec->sizes)) {
+    // A product of stand-ins is zero, but the rank may still hold a term of the addend.
+    const bool is_kept = has_addends_ && local.sizes() == c10::IntArrayRef(spec->local_sizes);
+    if (is_idle_ && !is_kept && local.dim() == std::ssize(spec->sizes)) {
       local =
           local.new_full(spec->local_sizes, unit_of(spec->layout.reduction, local.scalar_type()));
     }
@@ -242,6 +250,7 @@ class Execution {
 
   std::function<void(const LocalCall&)> kernel_;
   std::vector<layout::Multiple> multiples_;
+  bool has_addends_;
   std::map<char, layout::Range> ranges_;
   bool is_idle_ = false;  // its share of the work is empty, and it runs on stand-ins of size 1
   std::vector<Input> inputs_;

@@ -11,7 +11,7 @@ namespace {
 Recipe of_list(const Call& call, const Labels& labels) {
   Recipe recipe;
   recipe.operands.assign(call.slots().size(), labels);
-  recipe.accepts_empty = true;
+  recipe.accepts_anything = true;
   const auto is_alike = [&](const Slot& slot) {
     return slot.tensor.dtype() == call.slots()[0].tensor.dtype();
   };

@@ -67,7 +67,7 @@ Plan plan_likelihood(const Call& call) {
 Plan plan_elementwise_loss(const Call& call) {
   Recipe recipe = call.broadcasting(1);
   if (!recipe.fits) return call.gathering();
-  recipe.accepts_empty = false;
+  recipe.accepts_anything = false;
   const Labels all = recipe.results[0];
   const int64_t reduction = call["reduction"].toInt();
   if (reduction != at::Reduction::None && !call.name().ends_with("backward")) recipe.results = {""};

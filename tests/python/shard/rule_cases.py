@@ -97,6 +97,7 @@ CASES = {
     "mm": (torch.mm, "ab", "bc"),
     "addmm": (lambda b, x, w: torch.addmm(b, x, w, beta=2, alpha=3), "c", "ab", "bc"),
     "linear": (F.linear, "acb", "db", "d"),
+    "addmm, few terms": (torch.addmm, "d", "ac", "cd"),
     "bmm": (torch.bmm, "acb", "abd"),
     "baddbmm": (torch.baddbmm, "1cd", "acb", "abd"),
     "addbmm": (torch.addbmm, "cd", "acb", "abd"),

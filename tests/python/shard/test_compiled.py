@@ -65,6 +65,7 @@ def test_training_with_an_empty_piece_of_the_batch(first):
     on_mesh(main)
 
 
+@pytest.mark.filterwarnings("ignore:compile.*captured again")
 def test_one_function_serves_each_rank_and_layout():
     def function(x, w):
         return x @ w, x.amax(0), x[1], x.t()
