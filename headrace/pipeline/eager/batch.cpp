@@ -50,28 +50,8 @@ void EagerBatch::replicate(const graph::Subject& subject) {
   }
 }
 
-void EagerBatch::note_holdings(const graph::Subject& subject) {
-  const Holdings& holdings = site().residence.holdings();
-  for (const graph::NamedTensor& entry : holdings.parameters()) {
-    if (site().crew->replica_peers().ranks() > 1 || holdings.holders(entry.name).size() > 1)
-      shared_.emplace_back(entry, version_of(entry.tensor));
-  }
-  for (const bool is_held : {false, true}) {
-    for (const auto& [name, tensor] : subject.state) {
-      if (!tensor.has_storage() || site().residence.holds(name) != is_held) continue;
-      const void* storage = tensor.storage().unsafeGetStorageImpl();
-      is_held ? void(context_.absent.erase(storage)) : void(context_.absent.emplace(storage, name));
-    }
-  }
-}
-
-void EagerBatch::check_shared_parameters() const {
-  for (const auto& [entry, version] : shared_) {
-    if (version_of(entry.tensor) == version) continue;
-    fail("Pipeline: a layer writes to the parameter \"", entry.name,
-         "\", of which other processes ",
-         "have copies. Write to it outside the model, on every rank.");
-  }
+void EagerBatch::restrict_access(const graph::Subject& subject) {
+  context_.access.emplace(subject, *site().crew, site().residence.holdings());
 }
 
 bool EagerBatch::runs(int stage) const {
@@ -120,9 +100,8 @@ std::vector<const EagerTask*> EagerBatch::all_tasks() const {
   return all;
 }
 
-void EagerBatch::make_tasks() {
+void EagerBatch::make_tasks(const LentArguments& arguments) {
   const bool has_backward = c10::GradMode::is_enabled();
-  Copies copies;
   for (size_t i = 0; i < chunks().size(); ++i) {
     auto& row = tasks_.emplace_back();
     for (int stage = 0; stage < context_.layout->stages(); ++stage) {
@@ -134,7 +113,7 @@ void EagerBatch::make_tasks() {
                                                     site().settings.recomputes(i, chunks().size())};
       row.push_back(std::make_unique<EagerTask>(context_, options));
     }
-    give_inputs(i, copies);
+    give_inputs(i, arguments.of(i));
   }
   for (const std::vector<Action>& row : context_.layout->plan.schedule.rows()) {
     for (const Action& action : row) {
@@ -144,64 +123,15 @@ void EagerBatch::make_tasks() {
   }
 }
 
-// The parts of one tensor share a version, so that a write to one would spoil the others for
-// autograd. They are lent under versions of their own, and as copies if they have a history.
-at::Tensor EagerBatch::lend(const at::Tensor& origin, int stage, Copies& copies) const {
-  const Settings& settings = site().settings;
-  const c10::Device device = settings.devices.empty()
-                                 ? origin.device()
-                                 : settings.devices[context_.layout->plan.schedule.rank_of(stage)];
-  if (origin.requires_grad())
-    return origin.to(origin.options().device(device), /*non_blocking=*/false, /*copy=*/true);
-  if (origin.is_inference() && (settings.spans_devices() || site().crew))
-    return dispatch::copy_to(origin, device);
-  return copies.on(device, origin).variable_data();
-}
-
-void EagerBatch::give_inputs(size_t microbatch, Copies& copies) {
+void EagerBatch::give_inputs(size_t microbatch, const graph::Tensors& lent) {
   const graph::Tensors& origins = chunks()[microbatch].views;
-  graph::Tensors& lent = lent_.emplace_back();
   const auto arguments = static_cast<ptrdiff_t>(origins.size() - context_.chain.targets);
-  for (const at::Tensor& origin : origins) {
-    const int stage = std::ssize(lent) < arguments ? 0 : context_.layout->stages() - 1;
-    lent.push_back(lend(origin, stage, copies));
-  }
   const auto give = [&](EagerTask& to, ptrdiff_t begin, ptrdiff_t end) {
     to.add_inputs({lent.begin() + begin, lent.begin() + end},
                   {origins.begin() + begin, origins.begin() + end});
   };
   give(task(microbatch, 0), 0, arguments);
   if (context_.weigh) give(last_task(microbatch), arguments, std::ssize(lent));
-}
-
-void EagerBatch::check_arguments() const {
-  for (size_t i = 0; i < lent_.size(); ++i) {
-    for (size_t j = 0; j < lent_[i].size(); ++j) {
-      const at::Tensor& origin = chunks()[i].views[j];
-      if (origin.requires_grad() || lent_[i][j].is_inference() || lent_[i][j]._version() == 0)
-        continue;
-      if (!origin.is_inference()) dispatch::mark_written(origin);
-      if (lent_.size() > 1 && chunks()[0].views[j].is_same(chunks()[1].views[j])) {
-        fail("Pipeline: a layer writes in place to an argument that all micro-batches share. Have ",
-             "the layer write to a clone().");
-      }
-      if (dispatch::is_plain(origin) && (site().crew || !origin.is_alias_of(lent_[i][j])))
-        write_back(i, j);
-    }
-  }
-}
-
-// For an argument that a stage has written to a copy of, or that other processes have copies of.
-void EagerBatch::write_back(size_t microbatch, size_t argument) const {
-  const graph::Tensors& origins = chunks()[microbatch].views;
-  for (size_t i = 0; i < origins.size(); ++i) {
-    if (i == argument || !dispatch::overlap(origins[argument], origins[i])) continue;
-    fail("Pipeline: a layer writes in place to an argument that shares memory with another, and ",
-         "each was copied to its stage. Pass a clone().");
-  }
-  if (origins[argument].is_alias_of(lent_[microbatch][argument])) return;
-  const c10::InferenceMode any_tensor;
-  origins[argument].copy_(lent_[microbatch][argument]);
 }
 
 // A guess: one term for each micro-batch in each stage that has the parameter.
@@ -232,13 +162,15 @@ std::pair<EagerReport, graph::Tensors> EagerBatch::share(EagerReport own, graph:
 }
 
 void EagerBatch::run(Passes passes, Gradients* gradients) {
+  std::optional<LentArguments> arguments;
   if (passes != Passes::backward) {
     buffers_ = BufferSnapshot(context_.chain.layers);
     for (const BufferSnapshot::Entry& entry : buffers_.entries()) {
       context_.buffer_memory.insert(entry.tensor.storage().unsafeGetStorageImpl());
     }
     if (site().settings.deferred_batch_norm) context_.deferred_statistics = identities(buffers_);
-    make_tasks();
+    make_tasks(arguments.emplace(chunks(), context_.chain.targets, context_.layout->plan,
+                                 site().settings));
   }
   context_.gradients = gradients;
   context_.backward_state = at::ThreadLocalState();
@@ -260,10 +192,9 @@ void EagerBatch::run(Passes passes, Gradients* gradients) {
       replicas.collect(*gradients, stage, context_.layout->plan.schedule.rank_of(stage));
     }
   }
-  if (passes == Passes::backward) return;
-  check_arguments();
-  check_shared_parameters();
-  lent_.clear();
+  if (!arguments) return;
+  arguments->take_back();
+  if (context_.access) context_.access->check_unwritten();
   if (is_divided() || site().crew) {
     site().warn_once(check_updates(buffers_, context_.chain, *context_.layout, is_divided()));
   }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "headrace/pipeline/batch.h"
+#include "headrace/pipeline/eager/arguments.h"
 #include "headrace/pipeline/eager/buffers.h"
 #include "headrace/pipeline/eager/task.h"
 
@@ -38,34 +39,27 @@ class EagerBatch final : public Batch {
   void forbid_recomputation() { may_recompute_ = false; }
   /// Before `step` or `forward`. Lets each stage use the state that lives on other devices.
   void replicate(const graph::Subject& subject);
-  /// Likewise. Refuses a stage's reads of what only other processes hold, and its writes to
-  /// parameters that they hold too.
-  void note_holdings(const graph::Subject& subject);
+  /// Likewise, across processes.
+  void restrict_access(const graph::Subject& subject);
 
  private:
   void connect_stages();
-  void make_tasks();
-  void give_inputs(size_t microbatch, Copies& copies);
-  at::Tensor lend(const at::Tensor& origin, int stage, Copies& copies) const;
+  void make_tasks(const LentArguments& arguments);
+  void give_inputs(size_t microbatch, const graph::Tensors& lent);
   void run(Passes passes, Gradients* gradients);
   void expect_terms(Buckets& buckets) const;
   std::pair<EagerReport, graph::Tensors> share(EagerReport own, graph::Tensors tensors);
   Messages take_outputs();
   [[nodiscard]] bool runs(int stage) const;
-  void check_shared_parameters() const;
-  void check_arguments() const;
-  void write_back(size_t microbatch, size_t argument) const;
   [[nodiscard]] EagerTask& task(size_t microbatch, size_t stage) const;
   [[nodiscard]] EagerTask& last_task(size_t microbatch) const;
   [[nodiscard]] std::vector<const EagerTask*> all_tasks() const;
 
   EagerContext context_;
   graph::Tensors weights_;
-  std::vector<std::pair<graph::NamedTensor, int64_t>> shared_;  // parameters, with their versions
   bool may_recompute_ = true;
   EagerReport elsewhere_;  // what the stages of other processes have done
   Tasks tasks_;
-  std::vector<graph::Tensors> lent_;  // by micro-batch, the arguments as the stages got them
   std::vector<std::shared_ptr<const void>> output_notes_;
   BufferSnapshot buffers_;  // until they are committed
 };

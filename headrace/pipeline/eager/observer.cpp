@@ -11,7 +11,7 @@ void StageObserver::observe(const dispatch::Operator& op, dispatch::Stack& stack
     proceed();
     return;
   }
-  if (absent != nullptr && scalars != nullptr) check_presence(stack);
+  if (access != nullptr && scalars != nullptr) access->check_reads(stack);
   if (!deferred_.empty()) defer_statistics(op, stack);
   if (replicas != nullptr) replicas->substitute(stack);
   const auto run = [&] { seeding.observe(op, stack, proceed); };
@@ -23,17 +23,6 @@ void StageObserver::observe(const dispatch::Operator& op, dispatch::Stack& stack
   computes_plainly(stack) ? scalars->observe(op, stack, run) : run();
   saw_half_precision |= !stack.empty() && stack[0].isTensor() && stack[0].toTensor().defined() &&
                         c10::isReducedFloatingType(stack[0].toTensor().scalar_type());
-}
-
-void StageObserver::check_presence(const dispatch::Stack& stack) const {
-  const auto check = [this](const at::Tensor& tensor) {
-    if (!tensor.defined() || !tensor.has_storage()) return;
-    const auto found = absent->find(tensor.storage().unsafeGetStorageImpl());
-    if (found == absent->end()) return;
-    fail("Pipeline: a layer reads \"", found->second, "\", which it does not register and only ",
-         "another process holds. Register it in that layer too, or use compile=True.");
-  };
-  for (const c10::IValue& argument : stack) graph::for_each_tensor(argument, check);
 }
 
 void StageObserver::defer_statistics(const dispatch::Operator& op, dispatch::Stack& stack) {

@@ -7,6 +7,7 @@
 
 #include "headrace/dispatch/seeding.h"
 #include "headrace/graph/statistics.h"
+#include "headrace/pipeline/eager/access.h"
 #include "headrace/pipeline/eager/replicas.h"
 #include "headrace/pipeline/eager/scalars.h"
 
@@ -28,8 +29,7 @@ class StageObserver final : public dispatch::Observer {
 
   dispatch::Seeding seeding;
   Replicas* replicas = nullptr;
-  /// The names of the parameters that only other processes hold, by storage.
-  const std::unordered_map<const void*, std::string>* absent = nullptr;
+  const ParameterAccess* access = nullptr;
   /// Set during the first forward pass, the only one that fills the members below.
   ScalarTracker* scalars = nullptr;
   std::vector<DeferredStatistics> statistics;
@@ -37,7 +37,6 @@ class StageObserver final : public dispatch::Observer {
   bool saw_half_precision = false;
 
  private:
-  void check_presence(const dispatch::Stack& stack) const;
   void defer_statistics(const dispatch::Operator& op, dispatch::Stack& stack);
 
   const std::unordered_set<const void*>& deferred_;

@@ -56,7 +56,7 @@ std::shared_ptr<EagerBatch> EagerStages::make_batch(const Call& call, std::vecto
   auto batch = std::make_shared<EagerBatch>(site_, layout_, std::move(chain),
                                             weights_of(call.subject), std::move(chunks));
   if (site_->settings.spans_devices()) batch->replicate(call.subject);
-  if (site_->crew) batch->note_holdings(call.subject);
+  if (site_->crew) batch->restrict_access(call.subject);
   return batch;
 }
 

@@ -19,7 +19,7 @@ using detail::Tensors;
 EagerTask::EagerTask(EagerContext& context, const Options& options)
     : context_(context), options_(options), observer_(options.seed, context.deferred_statistics) {
   if (!context.replicas.empty()) observer_.replicas = &context.replicas[options.stage];
-  if (!context.absent.empty()) observer_.absent = &context.absent;
+  if (context.access) observer_.access = &*context.access;
 }
 
 std::span<const int> EagerTask::senders(Pass pass) const {

@@ -45,8 +45,8 @@ struct EagerContext {
   std::function<void(int microbatch, int stage, dispatch::Proceed)> pace;
   Gradients* gradients = nullptr;
   Buckets* buckets = nullptr;
-  std::optional<Postage> postage;                       // across processes
-  std::unordered_map<const void*, std::string> absent;  // as in `StageObserver`
+  std::optional<Postage> postage;         // across processes
+  std::optional<ParameterAccess> access;  // likewise
   bool retain_graph = false;
 };
 

@@ -1,0 +1,70 @@
+#include "headrace/pipeline/eager/arguments.h"
+
+#include <c10/core/InferenceMode.h>
+
+#include "headrace/base/error.h"
+#include "headrace/dispatch/autograd.h"
+#include "headrace/dispatch/copies.h"
+
+namespace headrace::pipeline {
+namespace {
+
+// The parts of one tensor share a version, so that a write to one would spoil the others for
+// autograd. They are lent under versions of their own, and as copies if they have a history.
+at::Tensor lend_argument(const at::Tensor& origin, int rank, const Settings& settings,
+                         Copies& copies) {
+  const c10::Device device = settings.devices.empty() ? origin.device() : settings.devices[rank];
+  if (origin.requires_grad())
+    return origin.to(origin.options().device(device), /*non_blocking=*/false, /*copy=*/true);
+  if (origin.is_inference() && (settings.spans_devices() || settings.mesh))
+    return dispatch::copy_to(origin, device);
+  return copies.on(device, origin).variable_data();
+}
+
+}  // namespace
+
+LentArguments::LentArguments(const std::vector<Chunk>& chunks, size_t targets, const Plan& plan,
+                             const Settings& settings)
+    : chunks_(chunks), spans_processes_(settings.mesh.has_value()) {
+  const std::vector<int>& ranks = plan.schedule.placement();
+  Copies copies;
+  for (const Chunk& chunk : chunks) {
+    graph::Tensors& lent = lent_.emplace_back();
+    for (const at::Tensor& origin : chunk.views) {
+      const bool is_target = lent.size() + targets >= chunk.views.size();
+      lent.push_back(lend_argument(origin, is_target ? ranks.back() : ranks[0], settings, copies));
+    }
+  }
+}
+
+void LentArguments::take_back() const {
+  for (size_t i = 0; i < lent_.size(); ++i) {
+    for (size_t j = 0; j < lent_[i].size(); ++j) {
+      const at::Tensor& origin = chunks_[i].views[j];
+      if (origin.requires_grad() || lent_[i][j].is_inference() || lent_[i][j]._version() == 0)
+        continue;
+      if (!origin.is_inference()) dispatch::mark_written(origin);
+      if (lent_.size() > 1 && chunks_[0].views[j].is_same(chunks_[1].views[j])) {
+        fail("Pipeline: a layer writes in place to an argument that all micro-batches share. Have ",
+             "the layer write to a clone().");
+      }
+      if (dispatch::is_plain(origin) && (spans_processes_ || !origin.is_alias_of(lent_[i][j])))
+        write_back(i, j);
+    }
+  }
+}
+
+// For an argument that a stage has written to a copy of, or that other processes have copies of.
+void LentArguments::write_back(size_t microbatch, size_t argument) const {
+  const graph::Tensors& origins = chunks_[microbatch].views;
+  for (size_t i = 0; i < origins.size(); ++i) {
+    if (i == argument || !dispatch::overlap(origins[argument], origins[i])) continue;
+    fail("Pipeline: a layer writes in place to an argument that shares memory with another, and ",
+         "each was copied to its stage. Pass a clone().");
+  }
+  if (origins[argument].is_alias_of(lent_[microbatch][argument])) return;
+  const c10::InferenceMode any_tensor;
+  origins[argument].copy_(lent_[microbatch][argument]);
+}
+
+}  // namespace headrace::pipeline
