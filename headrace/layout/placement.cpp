@@ -10,6 +10,7 @@ namespace {
 
 std::string text_of(const FactorCut& cut) {
   std::vector<std::string> factors;
+  factors.reserve(cut.factors.size());
   for (const int64_t size : cut.factors) {
     factors.push_back(concat(size, std::ssize(factors) == cut.index ? "*" : ""));
   }

@@ -74,7 +74,8 @@ class PlanKey {
       const bool is_real = tensor.scalar_type() == c10::kDouble;
       const bool is_whole = tensor.scalar_type() == c10::kLong;
       const bool is_nonzero = is_whole && *tensor.const_data_ptr<int64_t>() != 0;
-      words_.append({kNumber, is_real ? class_of(*tensor.const_data_ptr<double>()) : is_nonzero});
+      words_.append(
+          {kNumber, is_real ? class_of(*tensor.const_data_ptr<double>()) : int64_t{is_nonzero}});
     } else {
       words_.append({kPlain, static_cast<int64_t>(tensor.layout()), tensor.dim()});
       words_.append(tensor.sizes().begin(), tensor.sizes().end());

@@ -169,7 +169,7 @@ class Execution {
                              c10::SmallVectorImpl<Written>& written) {
     const Piece* piece = Piece::of(tensor);
     const at::Tensor& own = piece != nullptr ? piece->stored() : tensor;
-    const bool is_direct = !input.moves && own.defined() && !(input.may_resize && piece != nullptr);
+    const bool is_direct = !input.moves && own.defined() && (!input.may_resize || piece == nullptr);
     at::Tensor local = own;
     if (!is_direct) {
       local = input.is_unread ? blank(tensor, *input.spec)

@@ -3,7 +3,7 @@
 import copy
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias, TypeVar
 
@@ -119,6 +119,8 @@ def _describe(tensor: Tensor) -> str:
 
 
 def _deep_copy(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
+    if not tensor.is_leaf:
+        raise _C.Error("deepcopy: the sharded tensor is no leaf. Use clone(), or detach it first.")
     if id(tensor) not in memo:
         twin = memo[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
         twin.grad = copy.deepcopy(tensor.grad, memo)
@@ -127,19 +129,30 @@ def _deep_copy(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
     return result
 
 
+def _plain_like(tensor: Tensor) -> Tensor:
+    return torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+
+
+# The methods that look at a tensor's storage or dispatch key, and have no hook for a C++ kind.
+_SUBSTITUTES: dict[str, Callable[..., Any]] = {
+    "__repr__": lambda self, **_: _describe(self),
+    "__deepcopy__": _deep_copy,
+    "new": lambda self, *args, **kwargs: _plain_like(self).new(*args, **kwargs),
+    "new_tensor": lambda self, *args, **kwargs: _plain_like(self).new_tensor(*args, **kwargs),
+}
+
+
+def _substitute(name: str) -> None:
+    plain = getattr(Tensor, name)
+
+    @functools.wraps(plain)
+    def method(self: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        return (_SUBSTITUTES[name] if _C.is_sharded(self) else plain)(self, *args, **kwargs)
+
+    setattr(Tensor, name, method)
+
+
 @functools.cache
 def _teach_tensors() -> None:
-    """PyTorch's `repr` and `deepcopy` read a tensor's storage, and have no hook for a C++ kind."""
-    plain_repr: Any = Tensor.__repr__
-    plain_copy: Any = Tensor.__deepcopy__
-
-    @functools.wraps(plain_repr)
-    def represent(self: Tensor, **options: Any) -> Any:
-        return _describe(self) if _C.is_sharded(self) else plain_repr(self, **options)
-
-    @functools.wraps(plain_copy)
-    def deep_copy(self: Tensor, memo: dict[int, Any]) -> Any:
-        return (_deep_copy if _C.is_sharded(self) and self.is_leaf else plain_copy)(self, memo)
-
-    for method in (represent, deep_copy):
-        setattr(Tensor, method.__name__, method)
+    for name in _SUBSTITUTES:
+        _substitute(name)

@@ -27,7 +27,7 @@ Plan plan_embedding(const Call& call) {
       call.run();
       return;
     }
-    const at::Tensor indices = call.tensor("indices");
+    const at::Tensor& indices = call.tensor("indices");
     const at::Tensor is_row = is_within(indices, {0, rows});
     const at::Tensor is_foreign = is_row.logical_and(is_within(indices, own).logical_not());
     call["indices"] = indices.sub(own.start).where(is_row, indices).masked_fill(is_foreign, 0);
@@ -44,7 +44,7 @@ void embedding_backward_of_own_rows(const LocalCall& call) {
     call.run();
     return;
   }
-  const at::Tensor indices = call.tensor("indices");
+  const at::Tensor& indices = call.tensor("indices");
   const at::Tensor counts =
       is_within(indices, own).logical_and(indices.ne(call["padding_idx"].toInt()));
   call["indices"] = indices.sub(own.start).masked_fill(counts.logical_not(), own.length);

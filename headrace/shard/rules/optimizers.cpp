@@ -57,7 +57,7 @@ at::Tensor power_sum_of(const Invocation& call, const at::Tensor& tensor) {
 Plan plan_unscaling(const Call& call) {
   Recipe recipe;
   recipe.kernel = [](const LocalCall& call) {
-    const at::Tensor found = call.tensor("found_inf");
+    const at::Tensor found = call["found_inf"].toTensor();  // the call empties the stack
     call.run();
     const Layout whole = Layout::replicated(found.sizes().vec());
     layout::Axes all = 0;

@@ -222,9 +222,9 @@ Plan plan_in_place_view(const Call& call) {
   const Operator view = c10::Dispatcher::singleton().findSchemaOrThrow(
       name.name.substr(0, name.name.size() - 1).c_str(), name.overload_name.c_str());
   return [view](const Invocation& call) {
-    const at::Tensor self = call.tensor("self");
+    const c10::IValue self = call.stack[0];
     view.callBoxed(call.stack);
-    dispatch::take_over(self, call.stack[0].toTensor());
+    dispatch::take_over(self.toTensor(), call.stack[0].toTensor());
     call.stack[0] = self;
   };
 }

@@ -120,6 +120,15 @@ def test_buffers_and_tensors_from_outside():
     on_mesh(main, shape=(2,))
 
 
+def test_a_kept_view_that_moves_data_is_refused():
+    def main(mesh):
+        row = spread(numbers(4, 2), mesh, [Shard(0)])[1]
+        with pytest.raises(hr.CaptureError, match='"row" is a view of a sharded tensor'):
+            hr.compile(lambda x: x * row)(numbers(2))
+
+    on_mesh(main, shape=(2,))
+
+
 REFUSALS = {
     "reads a value that depends on": lambda x, hidden: x * x.detach().sum().item(),
     "changes the sharded argument": lambda x, hidden: x.sin_(),

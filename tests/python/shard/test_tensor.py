@@ -189,6 +189,7 @@ def test_printing_copying_and_saving():
         assert not used
         twin = copy.deepcopy({"x": x})["x"].zero_()
         assert (x.sum().item(), twin.sum().item(), bool(x[1] == 1)) == (15, 0, True)
+        assert (x.new_tensor([1]).dtype, x.new(2).shape) == (torch.float32, (2,))
         for read in (x.tolist, x.numpy, lambda: torch.save(x, io.BytesIO())):
             with pytest.raises(RuntimeError, match="Use full_tensor or to_local"):
                 read()
