@@ -37,5 +37,5 @@ def test_values_gradients_and_random_numbers(transport):
     results = launch.run(transport, 2, compute, tensors)
     torch.manual_seed(1)
     loss = loss_of(*tensors)
-    for result in results:
-        torch.testing.assert_close(result, [loss, *torch.autograd.grad(loss, tensors), tensors[1]])
+    expected = [loss, *torch.autograd.grad(loss, tensors), tensors[1]]
+    torch.testing.assert_close(results, [expected] * 2)
