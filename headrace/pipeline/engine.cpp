@@ -121,9 +121,9 @@ class Engine::State {
       fail<ArgumentError>(call.name, ": grad mode is off, so there would be no gradients. To ",
                           "evaluate, call the pipeline itself.");
     }
+    check_sharding(call, site->crew.get());
     const uint64_t seed = site->crew ? agree_on(call, std::move(facts), *site->crew) : next_seed();
     const std::vector<Chunk> chunks = split(call, site->settings.microbatches, seed);
-    check_sharding(call, site->crew.get());
     site->residence.take_in_buffers(call);
     std::shared_ptr<Batch> batch;
     try {

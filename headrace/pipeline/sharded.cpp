@@ -19,14 +19,26 @@ std::set<int> world_ranks(const comm::Peers& peers) {
   return ranks;
 }
 
+bool is_pending(const Placement& placement) { return std::holds_alternative<Partial>(placement); }
+
 }  // namespace
 
 void check_sharding(const Call& call, const Crew* crew) {
+  for (const Input& input : call.inputs) {
+    if (!dispatch::is_sharded(input.tensor)) continue;
+    fail<ArgumentError>(call.name, ": argument \"", input.name, "\" is sharded. Pass its ",
+                        "full_tensor, and give replicas their rows along a \"dp\" axis.");
+  }
   const void* checked = nullptr;
   for (const auto& [name, tensor] : call.subject.state) {
     const dispatch::Payload* payload = dispatch::payload_of(tensor);
-    if (payload == nullptr || std::exchange(checked, payload->distribution()->mesh()) == checked)
-      continue;
+    if (payload == nullptr) continue;
+    if (std::ranges::any_of(placements(tensor), is_pending)) {
+      fail<ArgumentError>(call.name, ": \"", name, "\" is Partial, which a stage cannot train. ",
+                          "Shard or replicate it.");
+    }
+    const void* mesh = payload->distribution()->mesh();
+    if (std::exchange(checked, mesh) == mesh) continue;
     const std::set<int> ranks = world_ranks(*mesh_of(tensor).group().peers());
     if (ranks.size() == 1 ||
         (crew != nullptr && std::ranges::includes(world_ranks(crew->shard_peers()), ranks))) {

@@ -9,8 +9,8 @@
 
 namespace headrace::pipeline {
 
-/// Throws `ArgumentError` for state that is sharded over ranks that run other stages or rows.
-/// `crew` may be null.
+/// Throws `ArgumentError` for a sharded argument, and for state that is pending or is sharded over
+/// ranks that run other stages or rows. `crew` may be null.
 void check_sharding(const Call& call, const Crew* crew);
 
 /// The first sharded entry of the state, or null.

@@ -1,5 +1,6 @@
 #include "headrace/pipeline/compiled/stages.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "headrace/base/dump.h"
@@ -35,6 +36,18 @@ graph::Capture capture_call(const Call& call, graph::Goal goal, const graph::Ten
   } catch (const CaptureError& error) {
     if (first_sharded(call) != nullptr) throw;
     throw NeedsEagerStages(error.what());
+  }
+}
+
+// The statistics of a sharded batch come from plain arithmetic, in which nothing can be pooled.
+void check_deferrable(const Call& call, const graph::Capture& capture) {
+  for (const graph::Update& update : capture.updates) {
+    const std::string& name = capture.sources[update.source].name;
+    if (!name.ends_with("running_mean") ||
+        std::ranges::count(capture.statistics, update.source, &graph::Statistics::running_mean) > 0)
+      continue;
+    fail<ArgumentError>(call.name, ": \"", name, "\" follows a sharded input, so it cannot be ",
+                        "deferred. Leave out deferred_batch_norm, or replicate that input.");
   }
 }
 
@@ -94,6 +107,8 @@ std::shared_ptr<const Variant> CompiledStages::make_variant(const Call& call, gr
                                                             uint64_t seed) {
   graph::Capture capture = capture_call(call, goal, tensors, seed, site_->settings.devices);
   for (const std::string& warning : capture.warnings) site_->warn_once("Pipeline: " + warning);
+  if (site_->settings.deferred_batch_norm && first_sharded(call) != nullptr)
+    check_deferrable(call, capture);
   if (!call.is_verbatim) graph::clean_up(capture);
   if (dumping(Dump::graph)) dump("graph", concat(capture));
   if (!layout_) lay_out(call, capture);

@@ -178,3 +178,25 @@ def test_shards_must_share_a_compiled_stage():
         assert 'as in mesh["tp"]' in across_stages
         assert 'as in mesh["tp"]' in on_threads
         assert "only compiled stages" in eager
+
+
+def pass_what_stages_cannot_take(_rank):
+    mesh, x = hr.Mesh((1, 2), names=("pp", "tp")), normal(0, 8, 6)
+
+    def refusal(model, plan, argument=x, **options):
+        pipe = hr.Pipeline(
+            hr.shard_module(model, mesh["tp"], plan), F.mse_loss, mesh=mesh, **options
+        )
+        return str(error_of(pipe.step, argument, target=x))
+
+    assert '"0.0.weight" is Partial' in refusal(mlp(1), {"*weight": [hr.Partial()]})
+    rows = hr.distribute_tensor(x, mesh["tp"], [Shard(0)])
+    assert 'argument "input" is sharded' in refusal(mlp(3), MLP_PLAN, rows)
+    normalized = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6))
+    assert "cannot be deferred" in refusal(
+        normalized, {"0.*": [Shard(0)]}, deferred_batch_norm=True
+    )
+
+
+def test_pending_parameters_sharded_arguments_and_deferred_statistics_are_refused():
+    launch.run("threads", 2, pass_what_stages_cannot_take)
