@@ -36,7 +36,7 @@ at::Tensor squared_error(const at::Tensor& output, const at::Tensor& target) {
   return at::mse_loss(output, target);
 }
 
-class AcrossRanks : public testing::TestWithParam<bool> {};
+class AcrossRanks : public ::testing::TestWithParam<bool> {};
 
 TEST_P(AcrossRanks, ReplicasOfAPipelineGiveTheWholeBatchsGradients) {
   auto plain = forked_model(0);
@@ -66,7 +66,7 @@ TEST_P(AcrossRanks, ReplicasOfAPipelineGiveTheWholeBatchsGradients) {
   EXPECT_EQ(held, 2 * plain->parameters().size());
 }
 
-INSTANTIATE_TEST_SUITE_P(CompiledAndEager, AcrossRanks, testing::Bool());
+INSTANTIATE_TEST_SUITE_P(CompiledAndEager, AcrossRanks, ::testing::Bool());
 
 TEST(Buckets, AreReducedWhileLaterOnesStillWaitForTerms) {
   spawn(2, [](int rank) {
