@@ -101,7 +101,10 @@ class Engine::State {
   // Runs one call.
   void together(const std::string& name, c10::function_ref<void()> work) const {
     const auto lock = site->lock();
-    if (!site->crew) return work();
+    if (!site->crew) {
+      work();
+      return;
+    }
     const bool is_apart = std::ranges::count(kCallsApart, name) > 0;
     site->crew->call(name, is_apart ? Crew::Scope::pipeline : Crew::Scope::replicas, work);
   }
@@ -319,7 +322,10 @@ void Engine::with_team(const std::string& caller, std::vector<checkpoint::Entry>
   state_->check_settled(caller);
   state_->together(caller, [&] {
     site.residence.share_out(caller, entries);
-    if (!site.crew) return work({});
+    if (!site.crew) {
+      work({});
+      return;
+    }
     Crew& crew = *site.crew;
     const auto busy = site.keep_busy();
     work({.rank = (((crew.replica() * crew.shards()) + crew.shard()) * crew.ranks()) + crew.rank(),

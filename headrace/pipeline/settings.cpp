@@ -1,6 +1,7 @@
 #include "headrace/pipeline/settings.h"
 
 #include <algorithm>
+#include <cmath>
 #include <functional>
 #include <span>
 #include <string_view>
@@ -66,7 +67,7 @@ std::optional<int> ranks_among(const PipelineOptions& options, std::optional<int
   return count;
 }
 
-Mesh mesh_of(const PipelineOptions& options, const std::optional<Group>& launched) {
+Mesh mesh_for(const PipelineOptions& options, const std::optional<Group>& launched) {
   if (options.group && options.mesh) {
     fail<ArgumentError>("Pipeline: both group and mesh are given. Make the mesh over the group, ",
                         "and pass only the mesh.");
@@ -78,7 +79,7 @@ Mesh mesh_of(const PipelineOptions& options, const std::optional<Group>& launche
   const Mesh& mesh = *options.mesh;
   if (!mesh.axis("pp") && !mesh.axis("dp") && mesh.group().size() > 1) {
     fail<ArgumentError>("Pipeline: the mesh's axes are named (", join(mesh.names()), "). Name one ",
-                        "\"pp\" for stages or \"dp\" for replicas. Others are for sharded ",
+                        R"("pp" for stages or "dp" for replicas. Others are for sharded )",
                         "parameters.");
   }
   return mesh;
@@ -107,7 +108,7 @@ Settings::Settings(const PipelineOptions& options, const std::optional<Group>& l
     choose_threads(options);
   }
   if (weights && devices.empty()) devices.assign(ranks, c10::kCPU);
-  if (!(timeout > 0 && timeout <= kLongestTimeout)) {
+  if (std::isnan(timeout) || timeout <= 0 || timeout > kLongestTimeout) {
     fail<ArgumentError>("Pipeline: timeout is ", timeout,
                         " but must be a number of seconds, above ", "0 and at most ",
                         kLongestTimeout, '.');
@@ -138,7 +139,7 @@ void Settings::choose_threads(const PipelineOptions& options) {
 }
 
 void Settings::join_mesh(const PipelineOptions& options, const std::optional<Group>& launched) {
-  mesh = mesh_of(options, launched);
+  mesh = mesh_for(options, launched);
   const Group group = mesh->group();
   const std::optional<int> axis = mesh->axis("pp");
   ranks = axis ? mesh->shape()[*axis] : 1;

@@ -128,7 +128,7 @@ class Pipeline:
             self._engine.verify(call)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """The forward pass alone. Within one process it is differentiable, and pipelined both ways."""
+        """The forward pass alone. Within one process it is differentiable."""
         with self._describing("Pipeline"):
             call = self._call("Pipeline", args, kwargs, None, lambda output, _: output)
         tensors, structure = self._engine.forward(call)
@@ -153,7 +153,7 @@ class Pipeline:
         return (parameter for _, parameter in self.named_parameters())
 
     def clip_grad_norm(self, max_norm: float) -> Tensor:
-        """Scales the gradients down to that norm over all ranks, and returns the norm that they had."""
+        """Scales the gradients down to that norm over all ranks, and returns their norm."""
         return self._engine.clip_grad_norm(self._subject.model.named_parameters(), max_norm)
 
     def recapture(self) -> None:

@@ -81,7 +81,7 @@ def register_rule(op: Any, rule: str, whole: str = "") -> None:
     result lacks is summed over, unless it is among `whole`, which are never cut.
     """
     op = getattr(op, "_opoverload", op)
-    name = op.name() if isinstance(op, torch._ops.OpOverload) else op
+    name = op._name if isinstance(op, torch._ops.OpOverload) else op
     name = op._qualified_op_name if isinstance(op, torch._ops.OpOverloadPacket) else name
     if not isinstance(name, str):
         raise TypeError(f'register_rule: op is {op!r}. Pass an operator or "namespace::name".')

@@ -23,13 +23,14 @@ struct MergeImpl : torch::nn::Module {
 
 struct SplitImpl : torch::nn::Module {
   // NOLINTNEXTLINE(readability-convert-member-functions-to-static): Sequential needs a member
-  std::tuple<at::Tensor, at::Tensor> forward(at::Tensor x) { return {x.tanh(), x}; }
+  std::tuple<at::Tensor, at::Tensor> forward(at::Tensor x) { return {x.tanh(), std::move(x)}; }
 };
 
 torch::nn::Sequential forked_model(uint64_t seed) {
   torch::manual_seed(seed);
-  return torch::nn::Sequential(torch::nn::Linear(6, 6), std::make_shared<SplitImpl>(),
-                               std::make_shared<MergeImpl>());
+  torch::nn::Sequential model(torch::nn::Linear(6, 6), std::make_shared<SplitImpl>(),
+                              std::make_shared<MergeImpl>());
+  return model;
 }
 
 at::Tensor squared_error(const at::Tensor& output, const at::Tensor& target) {
@@ -57,7 +58,8 @@ TEST_P(AcrossRanks, ReplicasOfAPipelineGiveTheWholeBatchsGradients) {
     };
     EXPECT_TRUE(at::allclose(pipe.step({rows(x)}, rows(y)), expected));
     for (const auto& [name, parameter] : pipe.named_parameters()) {
-      EXPECT_TRUE(at::allclose(parameter.grad(), plain->named_parameters()[name].grad(), 1e-4, 1e-6))
+      EXPECT_TRUE(
+          at::allclose(parameter.grad(), plain->named_parameters()[name].grad(), 1e-4, 1e-6))
           << name;
       ++held;
     }
@@ -70,8 +72,8 @@ INSTANTIATE_TEST_SUITE_P(CompiledAndEager, AcrossRanks, ::testing::Bool());
 
 TEST(Buckets, AreReducedWhileLaterOnesStillWaitForTerms) {
   spawn(2, [](int rank) {
-    const at::Tensor first = at::zeros({1 << 17});
-    const at::Tensor last = at::zeros({1 << 17});
+    const at::Tensor first = at::zeros({100'000});
+    const at::Tensor last = at::zeros({100'000});
     GradientBuffers buffers;
     Gradients gradients(buffers);
     Buckets buckets(*Group::world()->peers(), {first, last}, gradients);

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from support import (
     SCHEDULES,
     Apply,
+    Twins,
     around,
     assert_close,
     assert_same_buffers,

@@ -15,6 +15,7 @@ std::vector<const graph::Source*> read_by_caller(const Variant& variant) {
     seen.insert(results.begin(), results.end());
   }
   std::vector<graph::ValueId> open;
+  open.reserve(capture.outputs.size());
   for (const graph::Output& output : capture.outputs) open.push_back(output.ref.value);
   for (const graph::Update& update : capture.updates) {
     open.insert(open.end(), {update.ref.value, capture.sources[update.source].value});

@@ -22,9 +22,11 @@ graph::TensorType sum_type(const at::Tensor& parameter) {
 // latency does not show.
 int64_t bucket_bytes(const graph::Tensors& parameters) {
   constexpr int64_t kBuckets = 8;
+  constexpr int64_t kLeastBytes = 256'000;
+  constexpr int64_t kMostBytes = 25'000'000;
   int64_t total = 0;
   for (const at::Tensor& parameter : parameters) total += sum_type(parameter).extent_bytes();
-  return std::clamp<int64_t>(total / kBuckets, 256 << 10, 25 << 20);
+  return std::clamp<int64_t>(total / kBuckets, kLeastBytes, kMostBytes);
 }
 
 void sum_together(comm::Peers& replicas, const graph::Tensors& flat) {
@@ -80,9 +82,8 @@ void Buckets::start(const comm::Streams& streams) {
 
 void Buckets::note_term(const at::Tensor& tensor) {
   const auto found = members_.find(tensor.unsafeGetTensorImpl());
-  if (found != members_.end() && found->second.awaited > 0 && --found->second.awaited == 0) {
-    take(found->second);
-  }
+  if (found == members_.end() || found->second.awaited == 0) return;
+  if (--found->second.awaited == 0) take(found->second);
 }
 
 void Buckets::take(Member& member) {

@@ -71,7 +71,8 @@ std::string_view value_in(const Facts& facts, const std::string& subject) {
 std::string checksum_of(const at::Tensor& tensor, int64_t elements) {
   if (!dispatch::is_plain(tensor) || tensor.is_meta() || tensor.numel() == 0) return "none";
   const dispatch::Bypass bypass;
-  const int64_t step = (tensor.numel() / elements) | 1;
+  const int64_t step =
+      (2 * (tensor.numel() / (2 * elements))) + 1;  // odd, so as not to stay in one column
   const at::Tensor sample = tensor.reshape(-1).slice(0, 0, tensor.numel(), step).cpu().contiguous();
   return checksum({static_cast<const char*>(sample.const_data_ptr()), sample.nbytes()});
 }

@@ -143,13 +143,13 @@ def disagree(rank, case):
 
 
 DISAGREEMENTS = {
-    "model": 'about the model. On rank 0, "last.bias" is Float[6] that requires grad, but on rank 1 '
-    "it is missing.",
+    "model": 'about the model. On rank 0, "last.bias" is Float[6] that requires grad, but on '
+    "rank 1 it is missing.",
     "mode": "call train() and eval() on all",
     "frozen": "freeze the same parameters",
     "option": "about the options. On rank 0, microbatches is 2, but on rank 1 it is 3.",
-    "shape": 'about the batch. On rank 0, argument "x" is Float[8, 6], split along 0, but on rank 1 '
-    "it is Float[6, 6]",
+    "shape": 'about the batch. On rank 0, argument "x" is Float[8, 6], split along 0, but on '
+    "rank 1 it is Float[6, 6]",
     "values": 'the checksum of the values in "x"',
     "call": "On rank 0, the call is Pipeline.step, but on rank 1 it is Pipeline.",
     "scale": "loss_scale is 1",
@@ -207,11 +207,13 @@ def step_across_the_link(_rank, is_cut):
 
 
 def test_each_machine_names_the_other_when_their_link_is_cut():
-    with two_machines() as machines:
-        with launch.Workers("gloo", 2, machines.prefixes(0, 1), machines.interface) as workers:
-            assert workers.call(step_across_the_link, False) == [1, 1]
-            machines.cut()
-            assert workers.call(step_across_the_link, True) == [1, 0]
+    with (
+        two_machines() as machines,
+        launch.Workers("gloo", 2, machines.prefixes(0, 1), machines.interface) as workers,
+    ):
+        assert workers.call(step_across_the_link, False) == [1, 1]
+        machines.cut()
+        assert workers.call(step_across_the_link, True) == [1, 0]
 
 
 def interrupt(rank, options):
