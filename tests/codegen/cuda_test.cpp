@@ -58,6 +58,7 @@ void run_on_threads(const SharedLibrary& library, const CudaKernel& kernel, cons
   for (unsigned block = 0; block < 3; ++block) {
     std::barrier<> barrier(4);
     std::vector<std::jthread> threads;
+    threads.reserve(4);
     for (unsigned thread = 0; thread < 4; ++thread) {
       threads.emplace_back([&, thread] {
         std::array place{thread, block, 4U, 3U};

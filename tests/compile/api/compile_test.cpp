@@ -25,7 +25,8 @@ TEST(Compile, GivesAFunctionItsGradient) {
 
 TEST(Compile, TakesAndReturnsSeveralTensors) {
   const at::Tensor x = torch::randn({4});
-  const auto pair = headrace::compile([](auto a, auto b) { return std::tuple(a + b, a * b); });
+  const auto pair =
+      headrace::compile([](const auto& a, const auto& b) { return std::tuple(a + b, a * b); });
   EXPECT_TRUE(is_close(pair.forward({x, x + 1}).at(1), x * (x + 1)));
   EXPECT_THAT([&] { pair(x, x); }, ThrowsMessage<headrace::ArgumentError>(HasSubstr("2 tensors")));
   EXPECT_THAT([&] { pair(x); }, ThrowsMessage<headrace::ArgumentError>(HasSubstr("1 tensor")));

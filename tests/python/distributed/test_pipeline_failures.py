@@ -68,7 +68,7 @@ def fail_outside_the_stages(rank, place, axis, kind):
     rows = slice(rank, None, 2) if axis == "dp" else slice(None)
     twins.step(X, target=Y, rows=rows)
     armed.append(place)
-    message = str(error_of(twins.pipe.step, X[:3], target=Y[:3]))
+    message = str(error_of(twins.pipe.step, X.repeat(2, 1), target=Y.repeat(2, 1)))
     armed.clear()
     twins.both(nn.Module.zero_grad)
     twins.step(X, target=Y, rows=rows)
@@ -238,7 +238,11 @@ def interrupt(rank, options):
 
 
 def test_ctrl_c_stops_a_step_on_threads():
-    assert interrupt(0, {"ranks": 2})[0] is KeyboardInterrupt
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell may ignore it
+    try:
+        assert interrupt(0, {"ranks": 2})[0] is KeyboardInterrupt
+    finally:
+        signal.signal(signal.SIGINT, previous)
 
 
 def test_ctrl_c_on_one_rank_stops_the_step_on_all():

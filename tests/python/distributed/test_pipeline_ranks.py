@@ -33,7 +33,8 @@ Pair = collections.namedtuple("Pair", ["hidden", "extra"])
 
 
 def train_tied_gpt(_rank, kind):
-    twins = RankTwins((Gpt if kind["compile"] else layered_gpt)(), token_loss, **kind)
+    model = (Gpt if kind["compile"] else layered_gpt)()
+    twins = RankTwins(model, token_loss, schedule="zb-h1", **kind)
     for step, shape in enumerate([(10, 5), (3, 7), (1, 2), (10, 5)]):
         target = words(step + 9, *shape)
         target[2:5] = -100
@@ -48,6 +49,7 @@ def test_tied_weights_ignored_targets_and_changing_shapes(transport, kind):
     held, plans, counts = zip(*launch.run(transport, 2, train_tied_gpt, kind), strict=True)
     assert plans[0] == plans[1]
     assert len(held[0] | held[1]) == counts[0] > max(map(len, held))
+    assert len(held[0].keys() & held[1].keys()) == 1
     assert_alike_where_shared(held)
 
 
@@ -260,7 +262,7 @@ def test_a_scaler_skips_on_all_ranks_or_on_none(kind):
 
 
 def start_tied_weights_apart(rank):
-    twins = RankTwins(Gpt(), token_loss, seed=rank)
+    twins = RankTwins(Gpt(), token_loss, seed=rank, schedule="1f1b")
     twins.pipe.prepare(words(0, 4, 3), target=words(1, 4, 3))
     return twins.held()
 
@@ -399,7 +401,8 @@ def test_a_buffer_of_the_loss_is_saved(kind, tmp_path):
 
 
 def let_tied_copies_drift(rank):
-    twins = RankTwins(Gpt(), token_loss).step(words(0, 4, 3), target=words(1, 4, 3))
+    twins = RankTwins(Gpt(), token_loss, schedule="1f1b")
+    twins.step(words(0, 4, 3), target=words(1, 4, 3))
     torch.optim.SGD(twins.pipe.parameters(), 0.1 + rank).step()
     return str(error_of(twins.pipe.step, words(0, 4, 3), target=words(1, 4, 3)))
 
