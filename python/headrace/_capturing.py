@@ -1,6 +1,7 @@
 """What must be in place in Python while a model is captured."""
 
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -32,6 +33,30 @@ class _RevealReads(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+class _ForcedEager:
+    """Dynamo's stance is the whole process's, so the last capture to end puts it back."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._captures = 0
+        self._stance = ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._captures == 0:
+                self._stance.enter_context(torch.compiler.set_stance("force_eager"))
+            self._captures += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._captures -= 1
+            if self._captures == 0:
+                self._stance.close()
+
+
+_FORCED_EAGER = _ForcedEager()
+
+
 def _mark(name: str, _module: nn.Module, _args: Any) -> None:
     _C.mark(name)
 
@@ -45,6 +70,6 @@ def capturing(marked: Mapping[str, nn.Module]) -> Iterator[None]:
                 module.register_forward_pre_hook(partial(_mark, name), prepend=True)
             )
         if "torch._dynamo" in sys.modules:  # else nothing is compiled, and it is slow to import
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(_FORCED_EAGER)
         stack.enter_context(_RevealReads())
         yield

@@ -92,3 +92,25 @@ def test_a_graph_with_cond_runs_eagerly():
     )
     with pytest.warns(UserWarning, match="will run eagerly"):
         assert [fast(torch.tensor([x])).item() for x in (2.0, -2.0)] == [3, -3]
+
+
+def test_captures_that_overlap_leave_dynamo_working():
+    compiled = torch.compile(lambda x: x * x, backend="headrace")
+    began, ended = threading.Event(), threading.Event()
+
+    def first(x):
+        second.start()
+        began.wait(60)
+        return x + 1
+
+    def later(_, x):
+        began.set()
+        ended.wait(60)
+        return x
+
+    pipe = hr.Pipeline(Apply(later), ranks=1, microbatches=1)
+    second = threading.Thread(target=pipe, args=[rows()])
+    hr.compile(first)(rows())
+    ended.set()
+    second.join()
+    assert compiled_nodes(compiled(rows().requires_grad_())) == 1

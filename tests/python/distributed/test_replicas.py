@@ -107,9 +107,9 @@ def test_sparse_gradients_and_terms_that_come_after_their_bucket(transport):
 def keep_buffers_and_masks(rank, kind):
     model = randomized(nn.Sequential(nn.BatchNorm1d(6), nn.Dropout(), nn.Linear(6, 6)))
     pipe = hr.Pipeline(model, F.mse_loss, mesh=replicas(), microbatches=1, **kind)
-    x = normal(0, 8, 6).requires_grad_()
-    pipe.step(x + rank, target=normal(1, 8, 6))
-    assert_close(model[0].running_mean, 0.1 * x.mean(0))
+    x = (normal(0, 8, 6) + rank).requires_grad_()
+    pipe.step(x, target=normal(1, 8, 6))
+    assert_close(model[0].running_mean, 0.1 * normal(0, 8, 6).mean(0))
     for _ in range(rank):  # a replica may evaluate alone
         pipe(x)
     return x.grad
