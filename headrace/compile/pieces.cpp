@@ -25,6 +25,52 @@ void check_untouched(const std::string& name, const at::Tensor& argument,
                      "with a gradient. Use the operator without the underscore.");
 }
 
+bool moves_data(const at::Tensor& tensor) {
+  const dispatch::Payload* payload = dispatch::payload_of(tensor);
+  return payload != nullptr && !payload->holds_elements();
+}
+
+// The piece of a view that moves data is a copy, so a graph cannot tell what that view aliases.
+bool shares_base(const at::Tensor& view, const at::Tensor& other) {
+  const dispatch::Payload* payload = dispatch::payload_of(other);
+  if (payload == nullptr || &view == &other) return false;
+  const at::Tensor& memory = dispatch::payload_of(view)->memory();
+  return memory.is_same(payload->memory()) || memory.is_alias_of(payload->memory());
+}
+
+// The name of an input or a tensor of the state with the same base, or null.
+const std::string* relative_of(const at::Tensor& view, const FunctionCall& call) {
+  for (const auto* tensors : {&call.inputs, &call.subject.state}) {
+    for (const auto& [name, tensor] : *tensors) {
+      if (shares_base(view, tensor)) return &name;
+    }
+  }
+  return nullptr;
+}
+
+void check_inputs_apart(const FunctionCall& call) {
+  for (const auto& [name, tensor] : call.inputs) {
+    const std::string* other = moves_data(tensor) ? relative_of(tensor, call) : nullptr;
+    if (other == nullptr) continue;
+    fail<CaptureError>("compile: \"", name, "\" is a view for which data must move, and shares ",
+                       "memory with \"", *other, "\". Pass a clone() of it, or take the view ",
+                       "inside the function.");
+  }
+}
+
+void check_outputs_apart(const std::vector<at::Tensor>& outputs,
+                         const std::vector<at::Tensor>& arguments, const FunctionCall& call) {
+  for (const at::Tensor& output : outputs) {
+    if (!moves_data(output)) continue;
+    const auto is_related = [&](const at::Tensor& other) { return shares_base(output, other); };
+    if (std::ranges::any_of(arguments, is_related) || std::ranges::any_of(outputs, is_related) ||
+        relative_of(output, call) != nullptr) {
+      fail<CaptureError>("it returns a view for which data must move, and which shares memory ",
+                         "with an argument, its state or another result. Return a clone() of it.");
+    }
+  }
+}
+
 }  // namespace
 
 graph::Result Assembly::restore(std::vector<at::Tensor> pieces) const {
@@ -36,6 +82,7 @@ graph::Result Assembly::restore(std::vector<at::Tensor> pieces) const {
 
 std::optional<FunctionCall> with_pieces(const FunctionCall& call) {
   if (!holds_sharded(call.inputs) && !holds_sharded(call.subject.state)) return std::nullopt;
+  check_inputs_apart(call);
   FunctionCall local = call;
   for (auto& [name, tensor] : local.inputs) {
     if (const auto whole = distribution_of(tensor)) local.arguments += name + '@' + whole->key();
@@ -67,6 +114,7 @@ graph::Result run_on_pieces(const FunctionCall& call, const std::vector<at::Tens
     const auto [payload, history] = before[i];
     if (payload != nullptr) check_untouched(call.inputs[i].name, arguments[i], payload, history);
   }
+  check_outputs_apart(result.outputs, arguments, call);
   if (random.found.size() > 1) {
     fail<CaptureError>("it draws random numbers on several meshes, which cannot share one seed. ",
                        "Compile the part for each mesh on its own.");
