@@ -85,6 +85,7 @@ class Piece final : public dispatch::Payload {
   [[nodiscard]] bool may_remember() const;
   [[nodiscard]] at::Tensor remembered(std::unique_ptr<Memo>& memo, const Layout& layout,
                                       c10::function_ref<at::Tensor()> compute) const;
+  void write_to_parent(const at::Tensor& own) const;
   void review_loans() const;
 
   std::shared_ptr<Grid> grid_;
