@@ -74,6 +74,7 @@ SpecPointer gradient_spec(Grid& grid, const Spec& spec) {
 
 at::Tensor copy_as(const at::Tensor& tensor, const std::shared_ptr<Grid>& grid,
                    const SpecPointer& spec) {
+  const IdentityScope scope(identity_of(tensor));
   at::Tensor copy = Piece::wrap(grid, spec, fresh_piece(tensor, *grid, *spec));
   const Piece* piece = Piece::of(tensor);
   const SpecPointer before = piece != nullptr ? gradient_spec(*grid, *piece->spec()) : nullptr;

@@ -17,7 +17,8 @@ int64_t class_of(double number) { return std::isfinite(number) ? int64_t{number 
 class PlanKey {
  public:
   PlanKey(const Grid& grid, const Operator& op, const Stack& stack)
-      : grid_(grid), op_(op), follows_gradients_(c10::GradMode::is_enabled()) {
+      : grid_(grid), op_(op), follows_gradients_(c10::GradMode::is_enabled()),
+        identity_(std::hash<std::string>()(op.schema().name())) {
     const c10::FunctionSchema& schema = op.schema();
     words_.append({reinterpret_cast<int64_t>(&schema), rules_version()});
     // A library may take its operator away, and another may get the address.
@@ -33,6 +34,9 @@ class PlanKey {
     return {reinterpret_cast<const char*>(words_.data()), words_.size() * sizeof(int64_t)};
   }
 
+  /// Of the results: from the operator, its sharded operands, and integers such as dimensions.
+  [[nodiscard]] Identity identity() const { return identity_; }
+
  private:
   enum Kind : int8_t { kNone = -8, kSharded, kPlain, kNumber, kInteger, kList, kText, kOther };
 
@@ -41,6 +45,7 @@ class PlanKey {
       add_tensor(value.toTensor());
     } else if (value.isInt()) {
       words_.append({kInteger, value.toInt()});
+      identity_ = mixed(identity_, value.toInt());
     } else if (value.isBool()) {
       words_.append({kInteger, int64_t{value.toBool()}});
     } else if (value.isDouble()) {
@@ -69,6 +74,7 @@ class PlanKey {
     if (const Piece* piece = Piece::of(tensor)) {
       check_same_mesh(op_.schema().name(), grid_, *piece);
       piece->check_loans();
+      identity_ = mixed(identity_, piece->identity());
       words_.append({kSharded, static_cast<int64_t>(piece->spec()->id)});
     } else if (dispatch::is_wrapped_number(tensor)) {
       const bool is_real = tensor.scalar_type() == c10::kDouble;
@@ -87,6 +93,7 @@ class PlanKey {
   const Grid& grid_;
   const Operator& op_;
   bool follows_gradients_;
+  Identity identity_;
   c10::SmallVector<int64_t, 48> words_;
 };
 
@@ -99,6 +106,7 @@ void Piece::call(const Operator& op, Stack& stack) const {
   const PlanKey key(*grid, op, stack);
   std::shared_ptr<const Plan> plan = grid->find_plan(key.bytes());
   if (!plan) plan = grid->add_plan(key.bytes(), plan_for(Call(invocation)));
+  const IdentityScope scope(key.identity());
   (*plan)(invocation);
 }
 

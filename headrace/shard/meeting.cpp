@@ -27,7 +27,8 @@ std::vector<Parcel> trade(comm::Peers& peers, const std::string& purpose,
       fail<ArgumentError>("The ranks disagree. Rank ", peers.world_rank(0), " is at ",
                           messages[0].text, ", but rank ", peers.world_rank(rank), " is at ",
                           messages[rank].text, ". All ranks of a mesh must make the same calls, ",
-                          "with the same shapes, dtypes and placements.");
+                          "with the same shapes, dtypes and placements, on the same tensors. That ",
+                          "includes item(), full_tensor and to_local.");
     }
     parcels[rank] = std::move(messages[rank].tensors);
   }

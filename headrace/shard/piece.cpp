@@ -33,6 +33,7 @@ at::Tensor Piece::wrap(std::shared_ptr<Grid> grid, SpecPointer spec, at::Tensor 
   auto piece = c10::make_intrusive<Piece>(std::move(grid), std::move(spec));
   piece->local_ = std::move(local);
   piece->is_exposed_ = is_exposed;
+  piece->identity_ = IdentityScope::current();
   const Piece& made = *piece;
   return dispatch::make_sharded(std::move(piece), made.spec_->geometry(), made.local_.dtype(),
                                 made.local_.device());
@@ -74,6 +75,7 @@ at::Tensor Piece::fetch() const {
 }
 
 at::Tensor Piece::read_as(const Layout& layout) const {
+  const IdentityScope scope(identity());
   const auto move = [&] { return grid_->move(read(), spec_->layout, layout, spec_->order); };
   const bool reduces = (spec_->layout.pending & ~layout.pending) != 0;
   return reduces ? remembered(reduced_, layout, move) : move();

@@ -10,6 +10,7 @@
 
 #include "headrace/dispatch/sharded.h"
 #include "headrace/shard/grid.h"
+#include "headrace/shard/identity.h"
 
 namespace headrace::shard {
 
@@ -49,6 +50,14 @@ class Piece final : public dispatch::Payload {
   /// The tensor that this is a view of, or else itself.
   [[nodiscard]] Piece& root() { return root_ ? *root_ : *this; }
   [[nodiscard]] const Piece& root() const { return root_ ? *root_ : *this; }
+
+  /// Writes do not change it. Views of one tensor differ by where they start.
+  [[nodiscard]] Identity identity() const {
+    return root().identity_ + (static_cast<uint64_t>(spec_->offset) << 8);
+  }
+  void identify_if_blank(Identity identity) {
+    if (identity_ == kBlank) identity_ = identity;
+  }
 
   /// The caller must not write to what these return.
   [[nodiscard]] at::Tensor read() const { return local_.defined() ? local_ : fetch(); }
@@ -98,10 +107,16 @@ class Piece final : public dispatch::Payload {
   mutable std::unique_ptr<Memo> fetched_;
   mutable std::unique_ptr<Memo> reduced_;
   // Of a root.
+  Identity identity_ = kAnonymous;
   mutable uint64_t writes_ = 0;
   mutable bool is_exposed_ = false;
   mutable std::vector<c10::VariableVersion> loans_;
 };
+
+inline Identity identity_of(const at::Tensor& tensor) {
+  const Piece* piece = Piece::of(tensor);
+  return piece != nullptr ? piece->identity() : kAnonymous;
+}
 
 /// `local` itself if it has the spec's dense strides, and else a copy that has.
 at::Tensor densely(at::Tensor local, const Spec& spec);

@@ -5,6 +5,7 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <atomic>
 #include <unordered_map>
 #include <unordered_set>
 
@@ -72,6 +73,18 @@ Order order_of(const at::Tensor& tensor) {
   return is_usable(tensor) ? layout::order_of(tensor.sizes(), tensor.strides()) : Order();
 }
 
+// What the first rank decides about a new tensor.
+struct Origin {
+  Order order;
+  Identity identity = kAnonymous;
+};
+
+Origin agreed_origin(const at::Tensor& tensor, const Grid& grid, const std::string& purpose) {
+  static std::atomic<int64_t> count;
+  const Parcel first = shake_hands(grid, purpose, {packed(order_of(tensor)), packed({++count})})[0];
+  return {.order = unpacked(first[0]), .identity = mixed(kAnonymous, unpacked(first[1])[0])};
+}
+
 // A rank's piece of the first rank's tensor.
 at::Tensor scattered(const at::Tensor& tensor, const Grid& grid, const Spec& spec) {
   const dispatch::Bypass bypass;
@@ -92,8 +105,9 @@ at::Tensor scattered(const at::Tensor& tensor, const Grid& grid, const Spec& spe
 }
 
 at::Tensor distributed(const at::Tensor& tensor, const std::shared_ptr<Grid>& grid,
-                       const Layout& layout, const Order& order) {
-  const SpecPointer spec = grid->dense_spec(layout, order);
+                       const Layout& layout, const Origin& origin) {
+  const IdentityScope scope(origin.identity);
+  const SpecPointer spec = grid->dense_spec(layout, origin.order);
   return Piece::wrap(grid, spec, scattered(tensor, *grid, *spec), /*is_exposed=*/true);
 }
 
@@ -165,16 +179,16 @@ void agree_on_module(const NamedTensors& named, const Grid& grid, const Sharding
 struct Assignment {
   at::Tensor tensor;
   Layout layout;
-  Order order;
+  Origin origin;
 };
 
 std::vector<Assignment> assign_layouts(const NamedTensors& named, const Grid& grid,
                                        const ShardingPlan& plan) {
   agree_on_module(named, grid, plan);
-  std::vector<Order> orders;
+  std::vector<Origin> origins;
   for (const auto& [name, tensor] : named) {
     const std::string purpose = concat("shard_module's \"", name, "\", ", kind_and_shape(tensor));
-    orders.push_back(unpacked(shake_hands(grid, purpose, {packed(order_of(tensor))})[0][0]));
+    origins.push_back(agreed_origin(tensor, grid, purpose));
   }
   const auto matches = match_patterns(named, plan);
   std::vector<Assignment> assignments;
@@ -189,7 +203,7 @@ std::vector<Assignment> assign_layouts(const NamedTensors& named, const Grid& gr
     on_behalf_of(concat('"', named[i].first, '"'), [&] {
       check_usable(tensor);
       assignments.push_back(
-          {tensor, layout::layout_of(chosen, tensor.sizes().vec(), grid.shape()), orders[i]});
+          {tensor, layout::layout_of(chosen, tensor.sizes().vec(), grid.shape()), origins[i]});
     });
   }
   return assignments;
@@ -204,14 +218,13 @@ using shard::on_behalf_of;
 at::Tensor distribute_tensor(const at::Tensor& tensor, const Mesh& mesh,
                              const Placements& placements) {
   const std::shared_ptr<Grid> grid = Grid::of(mesh);
-  const auto answers = shard::shake_hands(
-      *grid, concat("distribute_tensor of ", shard::kind_and_shape(tensor), " as ", placements),
-      {shard::packed(shard::order_of(tensor))});
+  const shard::Origin origin = shard::agreed_origin(
+      tensor, *grid, concat("distribute_tensor of ", shard::kind_and_shape(tensor), " as ", placements));
   const layout::Layout layout = on_behalf_of("distribute_tensor", [&] {
     shard::check_usable(tensor);
     return layout::layout_of(placements, tensor.sizes().vec(), mesh.shape());
   });
-  at::Tensor result = shard::distributed(tensor, grid, layout, shard::unpacked(answers[0][0]));
+  at::Tensor result = shard::distributed(tensor, grid, layout, origin);
   if (tensor.is_leaf()) return result.set_requires_grad(tensor.requires_grad());
   dispatch::attach_pullback("DistributeBackward", tensor, result,
                             [](const at::Tensor& gradient) { return gradient; });
@@ -302,8 +315,8 @@ void shard_tensors(const shard::NamedTensors& named, const Mesh& mesh, const Sha
   dispatch::intercept_sharded_tensors();
   const auto assignments =
       on_behalf_of("shard_module", [&] { return shard::assign_layouts(named, *grid, plan); });
-  for (const auto& [tensor, layout, order] : assignments) {
-    tensor.set_data(shard::distributed(tensor, grid, layout, order));
+  for (const auto& [tensor, layout, origin] : assignments) {
+    tensor.set_data(shard::distributed(tensor, grid, layout, origin));
     const c10::NoGradGuard no_grad;
     if (tensor.is_leaf()) tensor.mutable_grad() = dispatch::gradient_for(tensor, tensor.grad());
   }

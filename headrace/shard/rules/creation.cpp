@@ -38,6 +38,15 @@ Plan plan_conversion(const Call& call) {
   return call.plan(recipe);
 }
 
+// Autograd keeps a gradient or copies it, by who else holds it on this rank. So both of its ways to
+// copy keep the identity: `clone`, and `new_empty_strided` with `copy_`.
+Plan plan_clone(const Call& call) {
+  return [plan = plan_conversion(call)](const Invocation& call) {
+    const IdentityScope scope(identity_of(call.stack[0].toTensor()));
+    plan(call);
+  };
+}
+
 Plan plan_like(const Call& call) {
   Recipe recipe = like_self(call);
   recipe.unread = {0};
@@ -54,6 +63,15 @@ Plan plan_overwriting(const Call& call) {
     recipe.linear = {0, 1};
   }
   return call.plan(recipe);
+}
+
+Plan plan_copy(const Call& call) {
+  return [plan = plan_overwriting(call)](const Invocation& call) {
+    if (Piece* target = Piece::of(call.stack[0].toTensor())) {
+      target->identify_if_blank(identity_of(call.stack[1].toTensor()));
+    }
+    plan(call);
+  };
 }
 
 // Backward formulas make a gradient so, and then scatter into it. It is cut where it has the
@@ -76,6 +94,7 @@ Stack new_tensor(const Invocation& call) {
     if (!is_dense) spec = call.grid->spec(Layout::replicated(sizes), strides, 0);
     call["stride"] = is_dense ? spec->local_strides : strides;
   }
+  const IdentityScope scope(call.has("stride") ? kBlank : IdentityScope::current());
   call["size"] = spec->local_sizes;
   if (!call.has("dtype")) call["dtype"] = call.tensor("self").scalar_type();
   call["self"] = at::Tensor(model.memory());
@@ -86,9 +105,11 @@ Stack new_tensor(const Invocation& call) {
 }  // namespace
 
 void add_creation(Table& table) {
-  table.add({"clone", "_to_copy"}, plan_conversion);
+  table.add({"clone"}, plan_clone);
+  table.add({"_to_copy"}, plan_conversion);
   table.add({"empty_like", "zeros_like", "ones_like", "full_like"}, plan_like);
-  table.add({"copy_", "fill", "zero"}, plan_overwriting);
+  table.add({"copy_"}, plan_copy);
+  table.add({"fill", "zero"}, plan_overwriting);
   table.add({"new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"},
             [](const Call& /*call*/) { return composed(new_tensor); });
 }
