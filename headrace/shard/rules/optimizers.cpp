@@ -1,6 +1,9 @@
 // Operators on lists of tensors. Each position is a pointwise operator, and one call serves all.
 #include <ATen/ops/linalg_vector_norm.h>
 
+#include <algorithm>
+#include <unordered_map>
+
 #include "headrace/shard/rules/table.h"
 
 namespace headrace::shard {
@@ -31,6 +34,43 @@ Plan by_position(const Call& call, Recipe recipe) {
     recipe.orders.push_back(call.spec(members[0]).order);
   }
   return call.plan(recipe, whole);
+}
+
+struct Place {
+  size_t argument = 0;
+  size_t item = 0;
+  bool is_written = false;
+};
+
+// Whether one position writes to a tensor that another uses. Written places come first.
+bool positions_interfere(const Stack& stack, const std::vector<Place>& places) {
+  std::unordered_map<const Piece*, size_t> writers;
+  for (const auto& [argument, item, is_written] : places) {
+    const Piece* piece = Piece::of(stack[argument].toListRef()[item].toTensor());
+    if (piece == nullptr) continue;
+    const auto writer =
+        is_written ? writers.try_emplace(&piece->root(), item).first : writers.find(&piece->root());
+    if (writer != writers.end() && writer->second != item) return true;
+  }
+  return false;
+}
+
+void run_each_position(const Invocation& call) {
+  for (int64_t item = 0; item < std::ssize(call.stack[0].toListRef()); ++item) {
+    Stack stack = call.stack;
+    for (c10::IValue& value : stack) {
+      if (!value.isList() || value.toListRef().empty()) continue;
+      c10::impl::GenericList one(value.toList().elementType());
+      one.push_back(value.toListRef().at(item));
+      value = std::move(one);
+    }
+    if (const Invocation part{call.grid, call.op, stack};
+        part.has("scalars") && part["scalars"].isTensor()) {
+      part["scalars"] = part.tensor("scalars").narrow(0, item, 1);
+    }
+    call.op.callBoxed(stack);
+  }
+  call.stack.clear();
 }
 
 Planner for_each(at::Tensor (*function)(const Invocation&, const at::Tensor&)) {
@@ -70,7 +110,19 @@ Plan plan_unscaling(const Call& call) {
 
 }  // namespace
 
-Plan plan_foreach(const Call& call) { return by_position(call, Recipe()); }
+// One call reads all that must move before it writes anything.
+Plan plan_foreach(const Call& call) {
+  Plan together = by_position(call, Recipe());
+  if (!call.op.schema().returns().empty()) return together;
+  std::vector<Place> places;
+  for (const Slot& slot : call.slots()) {
+    if (slot.item && slot.spec) places.push_back({slot.argument, *slot.item, slot.is_written});
+  }
+  std::ranges::partition(places, &Place::is_written);
+  return [together = std::move(together), places = std::move(places)](const Invocation& call) {
+    positions_interfere(call.stack, places) ? run_each_position(call) : together(call);
+  };
+}
 
 void add_optimizers(Table& table) {
   table.add({"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"}, plan_foreach);
