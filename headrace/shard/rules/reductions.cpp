@@ -48,6 +48,22 @@ Plan plan_sum(const Call& call) {
   return call.plan(recipe);
 }
 
+// A rank's term would overflow or be rounded in a short float, where the whole is not.
+Planner rounding_once(Planner planner) {
+  return [planner = std::move(planner)](const Call& call) -> Plan {
+    const c10::ScalarType dtype =
+        call.has("dtype") ? call["dtype"].toScalarType() : call.slots()[0].tensor.scalar_type();
+    const bool has_terms = call.is_divided(0, reduced_dims(call)) || call.spec().layout.pending != 0;
+    if (!has_terms || !c10::isReducedFloatingType(dtype)) return planner(call);
+    return [dtype](const Invocation& call) {
+      call["self"] = call.tensor("self").to(dtype).to(c10::kFloat);
+      call["dtype"] = c10::IValue();
+      call.op.callBoxed(call.stack);
+      call.stack[0] = call.stack[0].toTensor().to(dtype);
+    };
+  };
+}
+
 Plan with_reduced_whole(const Call& call) {
   Recipe recipe = reducing(call);
   recipe.operands[0] = with_whole(call.labels(), reduced_dims(call));
@@ -130,9 +146,10 @@ Planner along(std::string_view argument, bool keeps_order = false) {
 }  // namespace
 
 void add_reductions(Table& table) {
-  table.add({"sum", "mean"}, plan_sum);
-  table.add({"nansum", "count_nonzero"}, combining(Reduction::sum));
-  table.add({"prod"}, combining(Reduction::product));
+  table.add({"sum", "mean"}, rounding_once(plan_sum));
+  table.add({"nansum"}, rounding_once(combining(Reduction::sum)));
+  table.add({"count_nonzero"}, combining(Reduction::sum));
+  table.add({"prod"}, rounding_once(combining(Reduction::product)));
   table.add({"amax", "max."}, combining(Reduction::maximum));
   table.add({"amin", "min."}, combining(Reduction::minimum));
   table.add({"any", "_is_any_true"}, logical(Reduction::maximum));

@@ -62,8 +62,15 @@ std::optional<Operator> functional_form(const Operator& op) {
   return std::nullopt;
 }
 
+bool computes_in_dtype_of_out(const Operator& op) {
+  static const std::set<std::string> names{"aten::sum",  "aten::nansum", "aten::mean",
+                                           "aten::prod", "aten::cumsum", "aten::cumprod"};
+  return names.contains(op.schema().name());
+}
+
 Plan through_functional(const Operator& functional) {
-  return [functional](const Invocation& call) {
+  return [functional, takes_dtype = computes_in_dtype_of_out(functional)](const Invocation& call) {
+    if (takes_dtype && !call.has("dtype")) call["dtype"] = call.tensor("out").scalar_type();
     const auto first_out = call.stack.begin() + std::ssize(functional.schema().arguments());
     Stack results(call.stack.begin(), first_out);
     functional.callBoxed(results);
