@@ -1,5 +1,7 @@
 #include "headrace/shard/rules/table.h"
 
+#include <c10/core/GradMode.h>
+
 #include <algorithm>
 #include <mutex>
 #include <set>
@@ -125,6 +127,21 @@ bool returns_view(const c10::FunctionSchema& schema) {
   });
 }
 
+// For embeddings and `gather`, whose first operand would get that gradient.
+Plan refusing_sparse_gradient(const Call& call, Plan plan) {
+  const std::string_view flag = call.name() == "gather" ? "sparse_grad" : "sparse";
+  const bool has_flag = call.name() == "gather" || call.name() == "embedding" ||
+                        call.name() == "_embedding_bag";
+  if (!has_flag || !call[flag].toBool()) return plan;
+  return [flag, plan = std::move(plan)](const Invocation& call) {
+    if (c10::GradMode::is_enabled() && call.stack[0].toTensor().requires_grad()) {
+      fail<ArgumentError>(call.op.schema().name(), ": sharded tensors have no sparse gradients. ",
+                          "Pass ", flag, "=False.");
+    }
+    plan(call);
+  };
+}
+
 }  // namespace
 
 void Table::add(std::initializer_list<std::string_view> names, const Planner& planner) {
@@ -157,10 +174,11 @@ Plan plan_for(const Call& call) {
     const std::optional<Operator> functional = functional_form(call.op);
     return functional ? through_functional(*functional) : gathering_with_warning(call);
   }
-  if (planner != nullptr) return (*planner)(call);
+  if (planner != nullptr) return refusing_sparse_gradient(call, (*planner)(call));
   if (is_pointwise(call.op)) return plan_pointwise(call);
   if (schema.name().starts_with("aten::_foreach_")) return plan_foreach(call);
-  return returns_view(schema) ? plan_unknown_view(call) : gathering_with_warning(call);
+  if (returns_view(schema)) return plan_unknown_view(call);
+  return refusing_sparse_gradient(call, gathering_with_warning(call));
 }
 
 Plan composed(std::function<Stack(const Invocation&)> results) {
