@@ -33,6 +33,7 @@ at::Tensor alias_of(const at::Tensor& local) {
 at::Tensor exposed(const at::Tensor& local, const std::shared_ptr<Grid>& grid,
                    const SpecPointer& spec) {
   at::Tensor tensor = Piece::wrap(grid, spec, alias_of(local), /*is_exposed=*/true);
+  if (Piece::of(tensor)->stored().is_conj()) tensor._set_conj(true);
   dispatch::share_version(tensor, local);
   return tensor;
 }

@@ -51,7 +51,10 @@ at::Tensor Piece::view(const at::Tensor& base, Piece& parent, SpecPointer spec,
     piece->view_ = std::move(view);
   }
   const dispatch::Geometry geometry = piece->spec_->geometry();
-  return dispatch::make_sharded(std::move(piece), geometry, dtype, base.device(), base);
+  at::Tensor view_of_base =
+      dispatch::make_sharded(std::move(piece), geometry, dtype, base.device(), base);
+  if (base.is_conj() && view_of_base.is_complex()) view_of_base._set_conj(true);
+  return view_of_base;
 }
 
 // Nothing may pass between a capture and the tensors outside it.

@@ -161,6 +161,15 @@ Planner complex_view(bool is_last_whole) {
   };
 }
 
+// The piece has the values. The whole has the bit too, for composite operators that ask for it.
+Plan plan_conjugation(const Call& call) {
+  return [plan = complex_view(false)(call)](const Invocation& call) {
+    const bool was_conjugate = call.stack[0].toTensor().is_conj();
+    plan(call);
+    call.stack[0].toTensor()._set_conj(!was_conjugate);
+  };
+}
+
 // Strides count in the root's memory, so the root is made whole.
 Stack strided_view(const Invocation& call) {
   const at::Tensor& self = call.tensor("self");
@@ -282,7 +291,8 @@ void add_views(Table& table) {
   table.add({"expand"}, resized(by_rule("expand"), true));
   table.add({"slice"}, plan_slice);
   table.add({"view.dtype"}, plan_reinterpretation);
-  table.add({"_conj", "_neg_view", "view_as_real"}, complex_view(false));
+  table.add({"_conj"}, plan_conjugation);
+  table.add({"_neg_view", "view_as_real"}, complex_view(false));
   table.add({"view_as_complex"}, complex_view(true));
   table.add({"split", "split_with_sizes", "unsafe_split", "unsafe_split_with_sizes", "unbind"},
             plan_splitting);
