@@ -33,6 +33,7 @@ at::Tensor alias_of(const at::Tensor& local) {
 at::Tensor exposed(const at::Tensor& local, const std::shared_ptr<Grid>& grid,
                    const SpecPointer& spec) {
   at::Tensor tensor = Piece::wrap(grid, spec, alias_of(local), /*is_exposed=*/true);
+  if (Piece::of(tensor)->stored().is_conj()) tensor._set_conj(true);
   dispatch::share_version(tensor, local);
   return tensor;
 }
@@ -74,6 +75,7 @@ SpecPointer gradient_spec(Grid& grid, const Spec& spec) {
 
 at::Tensor copy_as(const at::Tensor& tensor, const std::shared_ptr<Grid>& grid,
                    const SpecPointer& spec) {
+  const IdentityScope scope(identity_of(tensor));
   at::Tensor copy = Piece::wrap(grid, spec, fresh_piece(tensor, *grid, *spec));
   const Piece* piece = Piece::of(tensor);
   const SpecPointer before = piece != nullptr ? gradient_spec(*grid, *piece->spec()) : nullptr;
