@@ -1,14 +1,17 @@
 """torch.compile(backend="headrace")."""
 
 import copy
+import threading
 from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
 import tomllib
 import torch
-from support import Around, Gpt, assert_close, assert_same_gradients, rows, tokens
+from support import Apply, Around, Gpt, assert_close, assert_same_gradients, rows, tokens
 from torch import nn
+
+import headrace as hr
 
 pytestmark = pytest.mark.filterwarnings("error:.*will run eagerly")
 
