@@ -34,8 +34,7 @@ bool moves_data(const at::Tensor& tensor) {
 bool shares_base(const at::Tensor& view, const at::Tensor& other) {
   const dispatch::Payload* payload = dispatch::payload_of(other);
   if (payload == nullptr || &view == &other) return false;
-  const at::Tensor& memory = dispatch::payload_of(view)->memory();
-  return memory.is_same(payload->memory()) || memory.is_alias_of(payload->memory());
+  return dispatch::payload_of(view)->memory().is_same(payload->memory());
 }
 
 // The name of an input or a tensor of the state with the same base, or null.

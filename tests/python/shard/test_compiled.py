@@ -68,7 +68,7 @@ def test_training_with_an_empty_piece_of_the_batch(first):
 @pytest.mark.filterwarnings("ignore:compile.*captured again")
 def test_one_function_serves_each_rank_and_layout():
     def function(x, w):
-        return x @ w, x.amax(0), x[1], x.t()
+        return x @ w, x.amax(0), x[1].clone(), x.t()
 
     def gradients(function, *operands):
         results = function(*operands)
@@ -144,5 +144,24 @@ def test_what_a_graph_cannot_follow_is_refused(message):
         hidden = iter([x])
         with pytest.raises(hr.CaptureError, match=message):
             hr.compile(lambda x: REFUSALS[message](x, hidden))(x * 2)
+
+    on_mesh(main, shape=(2,))
+
+
+def test_aliases_that_move_data_are_refused():
+    def main(mesh):
+        x = spread(numbers(4, 2), mesh, [Shard(0)])
+        for function, *arguments in [
+            (lambda v: v[3], x),
+            (lambda v: x[3], x * 2),
+            (lambda v: (y := v * 2, y[3]), x),
+            (lambda u, v: (u.add_(1), v * 1)[1], x, x[3]),
+            (lambda v: (x.add_(1), v * 1)[1], x[3]),
+        ]:
+            with pytest.raises(hr.CaptureError, match=r"data must move.*clone\(\)"):
+                hr.compile(function)(*arguments)
+        assert_same(hr.compile(lambda v: v[3].clone())(x), numbers(4, 2)[3])
+        assert_same(hr.compile(lambda v: (v * 2)[3])(x), numbers(4, 2)[3] * 2)
+        assert_same(hr.compile(lambda v: v * 2)(x[3]), numbers(4, 2)[3] * 2)
 
     on_mesh(main, shape=(2,))
