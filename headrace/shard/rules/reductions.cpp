@@ -48,6 +48,17 @@ Plan plan_sum(const Call& call) {
   return call.plan(recipe);
 }
 
+std::function<Stack(const Invocation&)> mean_by_sum(c10::ScalarType dtype, const Sizes& dims) {
+  return [dtype, dims](const Invocation& call) {
+    const at::Tensor values = widened(call.tensor("self").to(dtype));
+    int64_t count = 1;
+    for (const int64_t dim : dims) count *= values.size(dim);
+    const at::Tensor total = values.sum(dims, keeps_dims(call));
+    // Dividing by a tensor reduces the terms first, so they cancel before they are rounded.
+    return Stack{total.div(total.new_full({}, count)).to(dtype)};
+  };
+}
+
 // A rank's term would overflow or be rounded in a short float, where the whole is not.
 Planner rounding_once(Planner planner) {
   return [planner = std::move(planner)](const Call& call) -> Plan {
@@ -55,6 +66,7 @@ Planner rounding_once(Planner planner) {
         call.has("dtype") ? call["dtype"].toScalarType() : call.slots()[0].tensor.scalar_type();
     const bool has_terms = call.is_divided(0, reduced_dims(call)) || call.spec().layout.pending != 0;
     if (!has_terms || !c10::isReducedFloatingType(dtype)) return planner(call);
+    if (call.name() == "mean") return composed(mean_by_sum(dtype, reduced_dims(call)));
     return [dtype](const Invocation& call) {
       call["self"] = call.tensor("self").to(dtype).to(c10::kFloat);
       call["dtype"] = c10::IValue();
