@@ -72,6 +72,21 @@ class Split:
 
 Dim: TypeAlias = InputDim | Singleton | Broadcast | Repeat | Flatten | Split
 
+_KEYWORDS: dict[str, tuple[str, ...]] = {
+    "broadcast_to": ("size",),
+    "expand": ("size",),
+    "flatten": ("start_dim", "end_dim"),
+    "movedim": ("source", "destination"),
+    "permute": ("dims",),
+    "repeat": ("repeats",),
+    "reshape": ("shape",),
+    "squeeze": ("dim",),
+    "tile": ("dims",),
+    "transpose": ("dim0", "dim1"),
+    "unsqueeze": ("dim",),
+    "view": ("size",),
+}
+
 
 def view_groups(from_shape: Sequence[int], to_shape: Sequence[int]) -> tuple[Dim, ...]:
     """A reshape: dimensions are grouped from the left until both sides' products agree.
@@ -81,9 +96,21 @@ def view_groups(from_shape: Sequence[int], to_shape: Sequence[int]) -> tuple[Dim
     return _dims(_C.view_groups(_numbers(from_shape), _numbers(to_shape)))
 
 
-def dim_map(op_name: str, shape: Sequence[int], *args: int | Sequence[int]) -> tuple[Dim, ...]:
-    """The rule of a view operator, which takes `args` after a tensor of that shape."""
-    return _dims(_C.dim_map(op_name, _numbers(shape), [_numbers(each) for each in args]))
+def dim_map(
+    op_name: str, shape: Sequence[int], *args: int | Sequence[int], **kwargs: int | Sequence[int]
+) -> tuple[Dim, ...]:
+    """The rule of a view operator, which takes these arguments after a tensor of that shape."""
+    if op_name == "flatten" and not args:
+        kwargs.setdefault("start_dim", 0)
+    names = _KEYWORDS.get(op_name, ())
+    following = names[len(args) : len(args) + len(kwargs)]
+    if set(following) != set(kwargs):
+        raise TypeError(
+            f"dim_map: {op_name} takes ({', '.join(names)}), but got {len(args)} by position "
+            f"and {', '.join(kwargs)} by keyword."
+        )
+    given = (*args, *(kwargs[name] for name in following))
+    return _dims(_C.dim_map(op_name, _numbers(shape), [_numbers(each) for each in given]))
 
 
 def _numbers(value: int | Sequence[int]) -> list[int]:
