@@ -13,6 +13,7 @@ DRAWS = {
     "like": lambda x: (torch.rand_like(x), torch.randn_like(x), torch.randint_like(x, 2, 9)),
     "dropout": lambda x: (F.dropout(x), F.dropout(x), *torch.native_dropout(x, 0.3, True)),
     "of values": lambda x: (x.sigmoid().bernoulli(), torch.normal(x), x.abs().multinomial(2)),
+    "truncated": lambda x: [torch.nn.init.trunc_normal_(x.clone().requires_grad_())],
     "own generator": lambda x: [x.clone().normal_(generator=torch.Generator().manual_seed(3))],
 }
 

@@ -301,3 +301,83 @@ def test_a_mistake_is_an_error_on_every_rank(message):
         assert x.sum().item() == 24
 
     on_mesh(main)
+
+
+@pytest.mark.parametrize("mistake", ["item", "to_local", "other tensor", "other element"])
+def test_collectives_of_different_tensors_do_not_pair_up(mistake):
+    def main(mesh):
+        x, y = (hr.distribute_tensor(torch.arange(4.0) * n, mesh, [Shard(0)]) for n in (1, 2))
+        a, b = x.sum(), (y if mistake == "other tensor" else x * 100).sum()
+        if mistake == "other element":
+            a, b = (x[:, None] * torch.ones(2)).sum(0)
+        is_first = mesh.coordinate[0] == 0
+        if mistake == "to_local":
+            a.item()
+            if is_first:
+                hr.to_local(a)
+            else:
+                a.item()
+        with pytest.raises(RuntimeError, match=r"ranks disagree.*item\(\)"):
+            (a if is_first else b).item()
+
+    on_mesh(main, shape=(2,))
+
+
+def test_one_rank_may_compute_and_keep_gradients_alone():
+    def main(mesh):
+        x = hr.distribute_tensor(torch.arange(4.0).requires_grad_(), mesh, [Shard(0)])
+        kept = []
+        if mesh.coordinate[0] == 0:
+            kept.append(hr.from_local(hr.to_local(x * 3), mesh, [Shard(0)], shape=[4]).sum())
+            x.register_hook(kept.append)
+        x.square().sum().backward()
+        assert x.grad.sum().item() == 12
+
+    on_mesh(main, shape=(2,))
+
+
+def test_list_operators_on_tensors_that_alias():
+    def update(x):
+        other = x * 2
+        torch._foreach_add_([x[1], x], 1)
+        torch._foreach_add_([x, x], [1, 2])
+        torch._foreach_add_([x, other], [other, x[3].expand(4, 2)])
+        torch._foreach_addcmul_(
+            [x[0], x[0]], [other[0]] * 2, [other[1]] * 2, torch.tensor([2.0, 3])
+        )
+        return x + other
+
+    def main(mesh):
+        for placement in (Shard(0), P):
+            assert_same(update(spread(numbers(4, 2), mesh, [placement])), update(numbers(4, 2)))
+
+    on_mesh(main, shape=(2,))
+
+
+def test_short_floats_are_rounded_once():
+    large = torch.tensor([6e4, 6e4, 6e4, -6e4, -6e4, -6e4, 1], dtype=torch.float16)
+    fine = torch.tensor([256, 1, -256, 0], dtype=torch.bfloat16)
+
+    def main(mesh):
+        for whole in (large, fine):
+            x = spread(whole, mesh, [Shard(0)])
+            for reduce in (torch.sum, torch.nansum, torch.mean):
+                assert_same(reduce(x, 0), reduce(whole.float(), 0).to(whole.dtype))
+            assert_same(x.float().sum(dtype=whole.dtype), whole.new_ones(()))
+        x = spread(large.abs(), mesh, [Shard(0)])
+        assert torch.sum(x, 0, out=torch.empty(())).item() == 360_001
+
+    on_mesh(main, shape=(2,))
+
+
+def test_a_sparse_gradient_is_refused():
+    def main(mesh):
+        table = hr.shard_module(torch.nn.Embedding(4, 2, sparse=True), mesh, {"*": [Shard(0)]})
+        with pytest.raises(RuntimeError, match="Pass sparse=False"):
+            table(torch.tensor([1]))
+        with pytest.raises(RuntimeError, match="Pass sparse_grad=False"):
+            table.weight.gather(1, torch.zeros(4, 1).long(), sparse_grad=True)
+        with torch.no_grad():
+            assert_same(table(torch.tensor([1])), hr.full_tensor(table.weight)[1:2])
+
+    on_mesh(main, shape=(2,))

@@ -244,3 +244,48 @@ def test_fused_blocks_split_and_join_with_no_communication():
         assert_same(joined, numbers(5, 12) * 2)
 
     on_mesh(main)
+
+
+def test_dim_map_takes_the_keywords_of_operators():
+    assert dim_map("flatten", [2, 3, 4], start_dim=1) == (d0, Flatten((d1, d2)))
+    assert dim_map("flatten", [2, 3, 4], end_dim=1) == (Flatten((d0, d1)), d2)
+    assert dim_map("movedim", [2, 3, 4], destination=0, source=2) == (d2, d0, d1)
+    assert dim_map("transpose", [2, 3], 0, dim1=1) == (d1, d0)
+    with pytest.raises(TypeError, match=r"takes \(dim0, dim1\)"):
+        dim_map("transpose", [2, 3], 0, dim0=1)
+
+
+def test_writing_through_windows_that_overlap():
+    def write(x):
+        x.unfold(0, 2, 1)[1, :, 1] = 7
+        x.unfold(0, 3, 1)[0].add_(1)
+        x.unfold(0, 3, 1).transpose(0, 2)[1].mul_(2)
+        return x
+
+    def main(mesh):
+        x = write(spread(numbers(5, 4), mesh, [Shard(0)]))
+        assert_same(x, write(numbers(5, 4)))
+        with pytest.raises(RuntimeError, match="elements overlap"):
+            x.unfold(0, 2, 1)[torch.tensor([1])] = 7
+
+    on_mesh(main, shape=(3,))
+
+
+def test_conjugates():
+    z = torch.complex(numbers(5, 4), numbers(5, 4, seed=1))
+
+    def uses(x):
+        written = x.clone()
+        written.conj().imag.add_(1)
+        written.conj().mul_(2j)
+        c = x.conj()
+        resolved = torch.view_as_real(c.resolve_conj())
+        return c.imag, c.real, c.t().imag, resolved, c.conj(), c[3], c * x, x.mH @ x, written
+
+    def main(mesh):
+        for placement in (Shard(0), Shard(1), Partial()):
+            for pair in zip(uses(spread(z, mesh, [placement])), uses(z), strict=True):
+                assert_same(*pair, placement)
+        assert_same(hr.from_local(z.conj(), mesh, [Replicate()]).imag, -z.imag)
+
+    on_mesh(main, shape=(2,))
