@@ -17,7 +17,9 @@ int64_t class_of(double number) { return std::isfinite(number) ? int64_t{number 
 class PlanKey {
  public:
   PlanKey(const Grid& grid, const Operator& op, const Stack& stack)
-      : grid_(grid), op_(op), follows_gradients_(c10::GradMode::is_enabled()),
+      : grid_(grid),
+        op_(op),
+        follows_gradients_(c10::GradMode::is_enabled()),
         identity_(std::hash<std::string>()(op.schema().name())) {
     const c10::FunctionSchema& schema = op.schema();
     words_.append({reinterpret_cast<int64_t>(&schema), rules_version()});

@@ -192,8 +192,9 @@ std::optional<at::Tensor> Move::view(const at::Tensor& piece) const {
 at::Tensor Move::run(const at::Tensor& piece, const Order& order) const {
   if (collective_ != Collective::none) rank_->count(static_cast<Traffic>(collective_));
   const Identity identity = IdentityScope::current();
-  const std::string purpose = concat(purpose_, " of ", piece.scalar_type(),
-                                     identity == kAnonymous ? "" : concat(" for tensor ", identity));
+  const std::string purpose =
+      concat(purpose_, " of ", piece.scalar_type(),
+             identity == kAnonymous ? "" : concat(" for tensor ", identity));
   if (phases_.empty()) return exchange(piece, order, purpose);
   at::Tensor flat = piece.reshape(-1);
   for (const auto& phase : phases_) flat = phase->exchange(flat, {0}, purpose);

@@ -219,7 +219,8 @@ at::Tensor distribute_tensor(const at::Tensor& tensor, const Mesh& mesh,
                              const Placements& placements) {
   const std::shared_ptr<Grid> grid = Grid::of(mesh);
   const shard::Origin origin = shard::agreed_origin(
-      tensor, *grid, concat("distribute_tensor of ", shard::kind_and_shape(tensor), " as ", placements));
+      tensor, *grid,
+      concat("distribute_tensor of ", shard::kind_and_shape(tensor), " as ", placements));
   const layout::Layout layout = on_behalf_of("distribute_tensor", [&] {
     shard::check_usable(tensor);
     return layout::layout_of(placements, tensor.sizes().vec(), mesh.shape());

@@ -64,7 +64,8 @@ Planner rounding_once(Planner planner) {
   return [planner = std::move(planner)](const Call& call) -> Plan {
     const c10::ScalarType dtype =
         call.has("dtype") ? call["dtype"].toScalarType() : call.slots()[0].tensor.scalar_type();
-    const bool has_terms = call.is_divided(0, reduced_dims(call)) || call.spec().layout.pending != 0;
+    const bool has_terms =
+        call.is_divided(0, reduced_dims(call)) || call.spec().layout.pending != 0;
     if (!has_terms || !c10::isReducedFloatingType(dtype)) return planner(call);
     if (call.name() == "mean") return composed(mean_by_sum(dtype, reduced_dims(call)));
     return [dtype](const Invocation& call) {

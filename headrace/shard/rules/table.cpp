@@ -130,8 +130,8 @@ bool returns_view(const c10::FunctionSchema& schema) {
 // For embeddings and `gather`, whose first operand would get that gradient.
 Plan refusing_sparse_gradient(const Call& call, Plan plan) {
   const std::string_view flag = call.name() == "gather" ? "sparse_grad" : "sparse";
-  const bool has_flag = call.name() == "gather" || call.name() == "embedding" ||
-                        call.name() == "_embedding_bag";
+  const bool has_flag =
+      call.name() == "gather" || call.name() == "embedding" || call.name() == "_embedding_bag";
   if (!has_flag || !call[flag].toBool()) return plan;
   return [flag, plan = std::move(plan)](const Invocation& call) {
     if (c10::GradMode::is_enabled() && call.stack[0].toTensor().requires_grad()) {
