@@ -4,9 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from shard_support import assert_same, every_placement, numbers, on_mesh, spread
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from headrace import Shard
+import headrace as hr
+from headrace import Replicate, Shard
 
 DRAWS = {
     "fills": lambda x: (x.clone().uniform_(), x.clone().t().normal_(), x.clone()[1].exponential_()),
@@ -44,5 +46,20 @@ def test_a_checkpoint_repeats_its_mask():
             for _ in range(2):
                 y = checkpoint(F.dropout, y, use_reentrant=False)
             assert torch.equal(torch.autograd.grad(y.sum(), x)[0], y)
+
+    on_mesh(main)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, hr.compile], ids=["eager", "compiled"])
+def test_a_dropout_module_gives_a_plain_input_one_mask_on_all_ranks(wrap):
+    def main(mesh):
+        model = nn.Sequential(nn.Dropout(), nn.Linear(40, 6, bias=False))
+        nn.init.ones_(model[1].weight)
+        hr.shard_module(model, mesh, {"1.weight": [Shard(0), Replicate()]})
+        x = torch.ones(5, 40, requires_grad=True)
+        y = hr.full_tensor(wrap(model)(x))
+        y.sum().backward()
+        assert torch.equal(y, y[:, :1].expand(5, 6))
+        assert torch.equal(x.grad.sum(1), 6 * y[:, 0])
 
     on_mesh(main)
