@@ -16,7 +16,7 @@ constexpr Identity kBlank = 1;
 
 constexpr Identity mixed(Identity identity, uint64_t word) {
   const uint64_t product = (identity ^ word) * 0x9e3779b97f4a7c15;
-  return (product ^ (product >> 29)) + 2;
+  return (product ^ (product >> 29U)) + 2;
 }
 
 /// While it lives, this thread's new sharded tensors and its collectives have that identity.

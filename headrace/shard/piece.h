@@ -53,7 +53,7 @@ class Piece final : public dispatch::Payload {
 
   /// Writes do not change it. Views of one tensor differ by where they start.
   [[nodiscard]] Identity identity() const {
-    return root().identity_ + (static_cast<uint64_t>(spec_->offset) << 8);
+    return root().identity_ + (static_cast<uint64_t>(spec_->offset) << 8U);
   }
   void identify_if_blank(Identity identity) {
     if (identity_ == kBlank) identity_ = identity;

@@ -62,7 +62,7 @@ void run_each_position(const Invocation& call) {
       if (!value.isList() || value.toListRef().empty()) continue;
       c10::impl::GenericList one(value.toList().elementType());
       one.push_back(value.toListRef().at(item));
-      value = std::move(one);
+      value = one;
     }
     if (const Invocation part{call.grid, call.op, stack};
         part.has("scalars") && part["scalars"].isTensor()) {
