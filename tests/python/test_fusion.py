@@ -253,3 +253,16 @@ def test_with_no_compiler_it_warns_once_and_runs_aten(tmp_path):
     )
     assert done.stderr.count("UserWarning") == 1
     assert "no-such-c++" in done.stderr
+
+
+def test_more_elements_than_32_bits_can_count():
+    def mix(left, right):
+        return (left + right) * 3
+
+    column, row = (torch.randint(256, n, dtype=torch.uint8) for n in [(2**15 + 3, 1), (2**16 + 1,)])
+    fast = hr.compile(mix)
+    assert len(fast.explain(column, row).forward.kernels) == 1
+    actual = fast(column, row)
+    assert actual.numel() > 2**31
+    for part, own in zip(actual.split(1024), column.split(1024), strict=True):
+        assert torch.equal(part, mix(own, row))
