@@ -30,6 +30,11 @@ std::optional<uint64_t> running_backward_node();
 /// Whether the backward pass that this thread is running was asked to retain its graph.
 bool is_retaining_graph();
 
+/// The writes that autograd has counted. It counts none for an inference tensor.
+inline int64_t version_of(const at::Tensor& tensor) {
+  return tensor.is_inference() ? 0 : tensor._version();
+}
+
 /// Makes autograd treat the tensor as changed in place.
 void mark_written(const at::Tensor& tensor);
 

@@ -112,9 +112,11 @@ class Engine::State {
   // Messages from other processes arrive on the current device.
   void together(const Call& call, c10::function_ref<void()> work) const {
     together(call.name, [&] {
-      const std::vector<c10::Device> devices = accelerators_of(call, site->settings);
-      const c10::OptionalDeviceGuard current(
-          site->crew && !devices.empty() ? std::optional(devices[0]) : std::nullopt);
+      c10::OptionalDeviceGuard current;
+      if (site->crew) {
+        const std::vector<c10::Device> devices = accelerators_of(call, site->settings);
+        if (!devices.empty()) current.reset_device(devices[0]);
+      }
       work();
     });
   }

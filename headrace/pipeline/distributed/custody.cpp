@@ -5,6 +5,7 @@
 #include <optional>
 #include <unordered_map>
 
+#include "headrace/dispatch/autograd.h"
 #include "headrace/dispatch/phantom.h"
 
 namespace headrace::pipeline {
@@ -36,10 +37,6 @@ std::vector<int> members_of(const Crew& crew) {
   return members;
 }
 
-int64_t writes_of(const at::Tensor& tensor) {
-  return tensor.is_inference() ? 0 : tensor._version();
-}
-
 std::optional<Custody> foreign_custody(const at::Tensor& tensor, const Crew* crew) {
   const std::scoped_lock lock(custodies().mutex);
   const auto found = custodies().by_tensor.find(tensor.unsafeGetTensorImpl());
@@ -63,7 +60,7 @@ void take_custody(const Crew& crew, const Holdings& holdings) {
                     .pipeline = crew.token(),
                     .members = members,
                     .holders = holdings.holders(name)};
-    if (!holdings.holds(crew.rank(), name)) custody.stale_version = writes_of(tensor);
+    if (!holdings.holds(crew.rank(), name)) custody.stale_version = dispatch::version_of(tensor);
     all.insert_or_assign(tensor.unsafeGetTensorImpl(), std::move(custody));
   }
   if (all.size() == before) return;
@@ -81,7 +78,7 @@ void catch_up(const std::string& caller, Crew* crew, const Holdings& holdings,
     if (crew != nullptr && custody->members == members_of(*crew)) {
       sources.assign(name, custody->holders);
       for (const int rank : holdings.holders(name)) needs.push_back({.entry = i, .rank = rank});
-    } else if (custody->stale_version == writes_of(tensor)) {
+    } else if (custody->stale_version == dispatch::version_of(tensor)) {
       fail<ArgumentError>(caller, ": a pipeline of other ranks has trained \"", name, "\", and ",
                           "this process's copy is stale. Call save on that pipeline, and load ",
                           "the checkpoint into the model before you make this one.");

@@ -1,7 +1,7 @@
 #include "headrace/pipeline/eager/access.h"
 
+#include "headrace/dispatch/autograd.h"
 #include "headrace/graph/graph.h"
-#include "headrace/pipeline/eager/parcel.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -17,7 +17,7 @@ ParameterAccess::ParameterAccess(const graph::Subject& subject, const Crew& crew
                                  const Holdings& holdings) {
   for (const graph::NamedTensor& entry : holdings.parameters()) {
     if (crew.replica_peers().ranks() > 1 || holdings.holders(entry.name).size() > 1)
-      shared_.emplace_back(entry, version_of(entry.tensor));
+      shared_.emplace_back(entry, dispatch::version_of(entry.tensor));
   }
   for (const auto& [name, tensor] : subject.state) absent_.emplace(storage_behind(tensor), name);
   for (const auto& [name, tensor] : subject.state) {
@@ -38,7 +38,7 @@ void ParameterAccess::check_reads(const dispatch::Stack& arguments) const {
 
 void ParameterAccess::check_unwritten() const {
   for (const auto& [entry, version] : shared_) {
-    if (version_of(entry.tensor) == version) continue;
+    if (dispatch::version_of(entry.tensor) == version) continue;
     fail("Pipeline: a layer writes to the parameter \"", entry.name, "\", of which other ",
          "processes have copies. Write to it outside the model, on every rank.");
   }

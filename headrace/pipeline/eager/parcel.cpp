@@ -6,6 +6,7 @@
 #include <iterator>
 #include <utility>
 
+#include "headrace/dispatch/autograd.h"
 #include "headrace/dispatch/tensor_type.h"
 
 namespace headrace::pipeline {
@@ -17,7 +18,7 @@ namespace {
 }
 
 bool was_written(const comm::Message& message, size_t item) {
-  return version_of(message.tensors[item]) != Parcel::of(message).items[item].version;
+  return dispatch::version_of(message.tensors[item]) != Parcel::of(message).items[item].version;
 }
 
 // A view of an input that is a copy stands for that part of the original, or for all of one that
@@ -40,10 +41,6 @@ std::optional<dispatch::Extent> original_extent(const at::Tensor& tensor,
 
 }  // namespace
 
-int64_t version_of(const at::Tensor& tensor) {
-  return tensor.is_inference() ? 0 : tensor._version();
-}
-
 Parcel::Place Packer::add(const at::Tensor& tensor) {
   if (!tensor.defined()) return std::nullopt;
   const auto [place, is_new] = places_.try_emplace(tensor.unsafeGetTensorImpl(), tensors_.size());
@@ -53,7 +50,7 @@ Parcel::Place Packer::add(const at::Tensor& tensor) {
                            buffer_memory_->contains(tensor.storage().unsafeGetStorageImpl());
     tensors_.push_back(is_buffer ? tensor.detach().clone() : tensor.detach());
     parcel_.items.push_back({.requires_grad = tensor.requires_grad() && c10::GradMode::is_enabled(),
-                             .version = version_of(tensors_.back()),
+                             .version = dispatch::version_of(tensors_.back()),
                              .reduced = scalars_.find(tensor),
                              .extent = original_extent(tensor, inputs_)});
   }

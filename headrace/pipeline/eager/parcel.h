@@ -77,8 +77,6 @@ class Packer {
 detail::Value unpack(const comm::Message& message, dispatch::Tape& tape, Stash& stash,
                      ScalarTracker& scalars);
 
-int64_t version_of(const at::Tensor& tensor);
-
 /// With copies of its tensors.
 comm::Message duplicate(const comm::Message& message);
 

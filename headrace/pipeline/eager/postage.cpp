@@ -1,6 +1,7 @@
 #include "headrace/pipeline/eager/postage.h"
 
 #include <algorithm>
+#include "headrace/dispatch/autograd.h"
 
 namespace headrace::pipeline {
 
@@ -51,7 +52,7 @@ comm::Message Postage::open(const Label& label, detail::Tensors tensors) {
   Parcel parcel{.value = label.value, .next_stream = label.next_stream};
   for (const Label::Item& item : label.items) {
     parcel.items.push_back({.requires_grad = item.requires_grad,
-                            .version = version_of(tensors.at(parcel.items.size())),
+                            .version = dispatch::version_of(tensors.at(parcel.items.size())),
                             .reduced = item.reduced});
     if (item.extent) parcel.items.back().extent = read(*item.extent);
   }

@@ -2,14 +2,11 @@
 
 #include <utility>
 
+#include "headrace/dispatch/autograd.h"
 #include "headrace/dispatch/copies.h"
 
 namespace headrace::pipeline {
 namespace {
-
-int64_t writes_to(const at::Tensor& tensor) {
-  return tensor.is_inference() ? 0 : tensor._version();
-}
 
 // BatchNorm, for one, writes to its buffers and leaves their versions.
 bool have_same_bytes(const at::Tensor& original, const at::Tensor& copy) {
@@ -50,7 +47,7 @@ Replicas::Replicas(const graph::Subject& subject, c10::Device device) : device_(
     entries_[tensor.unsafeGetTensorImpl()] = {.name = name,
                                               .original = tensor,
                                               .is_buffer = i >= subject.parameters,
-                                              .version = writes_to(tensor)};
+                                              .version = dispatch::version_of(tensor)};
   }
 }
 
@@ -83,7 +80,8 @@ void Replicas::collect(Gradients& gradients, int stage, int rank) const {
 void Replicas::check_unwritten() const {
   for (const auto& [identity, entry] : entries_) {
     if (!entry.copy.defined()) continue;
-    if (writes_to(entry.original) == entry.version && writes_to(entry.copy) == 0 &&
+    if (dispatch::version_of(entry.original) == entry.version &&
+        dispatch::version_of(entry.copy) == 0 &&
         (!entry.is_buffer || have_same_bytes(entry.original, entry.copy))) {
       continue;
     }
