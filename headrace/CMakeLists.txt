@@ -3,11 +3,22 @@ configure_file(base/version.h.in "${generated}/headrace/base/version.h" @ONLY)
 
 # The layers without LibTorch. The command line and their own tests link them directly.
 add_library(headrace_core OBJECT)
-headrace_add_folders(headrace_core base schedule layout codegen)
+headrace_add_folders(headrace_core base schedule layout codegen linalg)
 target_include_directories(headrace_core PUBLIC "${PROJECT_SOURCE_DIR}" "${generated}")
 target_link_libraries(headrace_core PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 # Headers only, and in no public header of ours, so an installed Headrace does not need it.
 target_link_libraries(headrace_core PRIVATE nlohmann_json::nlohmann_json)
+
+# These are the only hot loops that are built here. Each is entered only on a processor that has it.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  set_source_files_properties(linalg/x86/avx2.cpp PROPERTIES
+    COMPILE_OPTIONS "-O2;-ffp-contract=fast;-mavx2;-mfma" SKIP_UNITY_BUILD_INCLUSION ON)
+  set_source_files_properties(linalg/x86/avx512.cpp PROPERTIES
+    COMPILE_OPTIONS "-O2;-ffp-contract=fast;-mavx512f;-mfma" SKIP_UNITY_BUILD_INCLUSION ON)
+else()
+  set_source_files_properties(linalg/x86/avx2.cpp linalg/x86/avx512.cpp PROPERTIES
+    HEADER_FILE_ONLY ON)
+endif()
 
 add_library(headrace SHARED)
 add_library(Headrace::headrace ALIAS headrace)

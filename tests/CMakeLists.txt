@@ -12,8 +12,10 @@ function(headrace_add_tests target)
     ENVIRONMENT "HEADRACE_CACHE=${PROJECT_BINARY_DIR}/kernel-cache" TIMEOUT 900)
 endfunction()
 
-headrace_add_tests(core_tests base schedule layout codegen)
+headrace_add_tests(core_tests base schedule layout codegen linalg)
 target_link_libraries(core_tests PRIVATE headrace_core nlohmann_json::nlohmann_json)
+# It passes AVX-512's vectors between functions of its own, on any processor.
+set_source_files_properties(linalg/routines_test.cpp PROPERTIES COMPILE_OPTIONS -Wno-psabi)
 # Where requirements/dev.txt puts NVRTC.
 set_source_files_properties(codegen/cuda_test.cpp PROPERTIES COMPILE_DEFINITIONS
   "WHEEL_NVRTC=\"${LibTorch_PACKAGE_DIR}/../nvidia/cu13/lib/libnvrtc.so.13\"")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 # A layer includes only from itself and the layers before it.
-WITHOUT_LIBTORCH = ["base", "schedule", "layout", "codegen"]
+WITHOUT_LIBTORCH = ["base", "schedule", "layout", "codegen", "linalg"]
 LAYERS = [
     *WITHOUT_LIBTORCH,
     *["dispatch", "comm", "graph", "compile", "shard", "checkpoint", "pipeline"],

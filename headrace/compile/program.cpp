@@ -7,7 +7,10 @@
 #include <utility>
 
 #include "headrace/codegen/kernels.h"
-#include "headrace/compile/aten_steps.h"
+#include "headrace/compile/accumulation.h"
+#include "headrace/compile/attention.h"
+#include "headrace/compile/call.h"
+#include "headrace/compile/products.h"
 #include "headrace/compile/kernel_step.h"
 
 namespace headrace::compile {
@@ -58,7 +61,7 @@ class Lowering {
       };
       for (Group& group : fuse(graph_, section.nodes, count)) add_group(std::move(group));
     }
-    for (const auto& [value, term] : terms_) steps_.push_back(make_accumulation(*term));
+    for (const auto& [value, term] : terms_) steps_.push_back(make_accumulation(capture_, *term));
     return std::move(steps_);
   }
 
@@ -68,7 +71,7 @@ class Lowering {
     steps_.push_back(std::move(step));
     for (const ValueId value : written) {
       while (const auto term = terms_.extract(value)) {
-        steps_.push_back(make_accumulation(*term.mapped()));
+        steps_.push_back(make_accumulation(capture_, *term.mapped()));
       }
     }
   }
@@ -82,7 +85,13 @@ class Lowering {
         return;
       }
     }
-    add(make_call(graph_, node));
+    add(step_for(node));
+  }
+
+  [[nodiscard]] std::unique_ptr<Step> step_for(const graph::Node& node) const {
+    if (Product::is(node)) return make_product(graph_, node, is_verbatim_);
+    std::unique_ptr<Step> step = is_verbatim_ ? nullptr : make_attention(graph_, node);
+    return step ? std::move(step) : std::make_unique<Call>(graph_, node);
   }
 
   void add_group(Group group) {

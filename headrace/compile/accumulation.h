@@ -1,4 +1,4 @@
-// Steps that call ATen.
+// Steps that add a gradient's terms to its accumulator.
 #pragma once
 
 #include <memory>
@@ -7,13 +7,10 @@
 
 namespace headrace::compile {
 
-std::unique_ptr<Step> make_call(const graph::Graph& graph, const graph::Node& node);
-
-/// Adds a term to its accumulator.
-std::unique_ptr<Step> make_accumulation(const graph::Term& term);
+std::unique_ptr<Step> make_accumulation(const graph::Capture& capture, const graph::Term& term);
 
 /// Computes a term straight into its accumulator, in place of the node that produces it. Null
-/// unless that node is a matrix product or an embedding's gradient.
+/// unless that node is a matrix product, a sum of rows or an embedding's gradient.
 std::unique_ptr<Step> make_direct_accumulation(const graph::Capture& capture,
                                                const graph::Term& term);
 

@@ -1,0 +1,93 @@
+#include "headrace/compile/products.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/ops/mm.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "headrace/compile/call.h"
+#include "headrace/compile/matrices.h"
+
+namespace headrace::compile {
+namespace {
+
+// A BLAS has kernels of its own for thinner results, unless its call costs more than the product.
+constexpr int64_t kFewestRows = 16;
+constexpr int64_t kFewestColumns = 16;
+constexpr int64_t kSmallProduct = 1 << 16;  // multiply-adds
+// Once every size is larger, copying the operands costs a BLAS next to nothing.
+constexpr int64_t kLongestShortSide = 512;
+
+bool has_unit_stride(const graph::TensorType& matrix) {
+  const linalg::Input strides = matrix_at<const float>(nullptr, matrix);
+  return strides.row_stride == 1 || strides.column_stride == 1;
+}
+
+class ProductStep final : public Call {
+ public:
+  ProductStep(const graph::Graph& graph, const graph::Node& node, bool is_verbatim)
+      : Call(graph, node), product_(node, graph.type(writes[0]), is_verbatim) {}
+
+  void run(Machine& machine) const override {
+    at::Tensor result = machine.context().pool->allocate(graph_.type(writes[0]));
+    product_.run(machine, result, /*accumulates=*/false);
+    machine.set(writes[0], std::move(result));
+  }
+
+ private:
+  Product product_;
+};
+
+}  // namespace
+
+bool Product::is(const graph::Node& node) {
+  return node.name() == "aten::mm" && node.op.schema().overload_name().empty();
+}
+
+Product::Product(const graph::Node& node, graph::TensorType target, bool is_verbatim)
+    : left_(*node.operand(0)),
+      right_(*node.operand(1)),
+      target_(std::move(target)),
+      suits_routines_(!is_verbatim && suits_routines()) {}
+
+bool Product::suits_routines() const {
+  for (const graph::TensorType* type : {&left_.type, &right_.type, &target_}) {
+    if (!has_routines(*type) || !has_unit_stride(*type)) return false;
+  }
+  const int64_t depth = left_.type.sizes[1];
+  int64_t rows = target_.sizes[0];
+  int64_t columns = target_.sizes[1];
+  if (matrix_at<float>(nullptr, target_).column_stride != 1) std::swap(rows, columns);
+  return columns >= kFewestColumns && std::min({rows, columns, depth}) <= kLongestShortSide &&
+         (rows >= kFewestRows || rows * columns * depth <= kSmallProduct);
+}
+
+void Product::run(Machine& machine, const at::Tensor& tensor, bool accumulates) const {
+  const int64_t rows = target_.sizes[0];
+  const int64_t columns = target_.sizes[1];
+  const int64_t depth = left_.type.sizes[1];
+  if (!suits_routines_ || (rows * columns * depth > kSmallProduct && at::get_num_threads() > 1)) {
+    at::Tensor target = graph::read_as(tensor, target_);
+    if (accumulates) {
+      target.addmm_(machine.read(left_), machine.read(right_));
+    } else {
+      at::mm_out(target, machine.read(left_), machine.read(right_));
+    }
+    return;
+  }
+  const linalg::Input a = matrix_at(first_element(machine, left_), left_.type);
+  const linalg::Input b = matrix_at(first_element(machine, right_), right_.type);
+  const linalg::Output c = matrix_at(first_element(tensor), target_);
+  linalg::routines()->multiply(
+      c.column_stride == 1 ? linalg::Product{rows, columns, depth, a, b, c, accumulates}
+                           : linalg::Product{columns, rows, depth, b.transposed(), a.transposed(),
+                                             c.transposed(), accumulates});
+}
+
+std::unique_ptr<Step> make_product(const graph::Graph& graph, const graph::Node& node,
+                                   bool is_verbatim) {
+  return std::make_unique<ProductStep>(graph, node, is_verbatim);
+}
+
+}  // namespace headrace::compile
