@@ -36,14 +36,18 @@ class Partitioner {
   }
 
   // W takes the unbranched chains that end in a gradient. All else in the backward pass is on the
-  // way to another stage or to several gradients, and makes up I.
-  void split_backward() {
+  // way to another stage or to several gradients, and makes up I. So do the values that are
+  // computed again, from `first_remade` on, since I's kernels read what they are made from.
+  void split_backward(size_t first_remade) {
     std::vector<bool> in_input_gradient(graph_.nodes.size());
     std::vector<NodeId> reader(graph_.nodes.size(), kNoNode);
     for (NodeId id = static_cast<NodeId>(graph_.nodes.size()) - 1; id >= 0; --id) {
       const Node& node = graph_.nodes[id];
       if (!places_[id].is_staged || !node.backward) continue;
       if (node.has_effect) in_input_gradient[id] = true;  // collectives keep their order
+      for (const ValueId output : node.outputs()) {
+        if (std::cmp_greater_equal(output, first_remade)) in_input_gradient[id] = true;
+      }
       places_[id].pass = in_input_gradient[id] ? kInputGradient : kWeightGradient;
       for (const ValueId input : node.inputs()) {
         const NodeId from = producer(input);
@@ -172,16 +176,17 @@ class Partitioner {
 
 std::vector<Sections> partition(const graph::Capture& capture, const graph::Cut& cut) {
   Partitioner partitioner(capture, cut);
-  partitioner.split_backward();
+  partitioner.split_backward(capture.graph.values.size());
   return std::move(partitioner).run();
 }
 
-std::vector<Sections> partition(graph::Capture& capture, const graph::Cut& cut,
-                                const Recomputation& recomputation) {
+std::vector<Sections> partition(graph::Capture& capture, const graph::Cut& cut, bool fuses) {
   Partitioner partitioner(capture, cut);
-  partitioner.cut_before(kInputGradient, capture, recomputation);
-  partitioner.split_backward();
-  partitioner.cut_before(kWeightGradient, capture, recomputation);
+  const size_t captured = capture.graph.values.size();
+  partitioner.cut_before(kInputGradient, capture, {.fuses = fuses});
+  partitioner.split_backward(captured);
+  // In W it would cost a pass over memory.
+  partitioner.cut_before(kWeightGradient, capture, {.fuses = fuses, .writes_again = false});
   return std::move(partitioner).run();
 }
 

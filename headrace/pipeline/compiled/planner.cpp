@@ -1,5 +1,6 @@
 #include "headrace/pipeline/compiled/planner.h"
 
+#include <algorithm>
 #include <numeric>
 #include <utility>
 
@@ -20,7 +21,7 @@ using compile::Sections;
 std::vector<Sections> as_compiled(graph::Capture capture, const graph::Cut& cut) {
   const bool fuses = codegen::can_build_kernels();
   if (fuses) compile::decompose(capture.graph);
-  return compile::partition(capture, cut, {.fuses = fuses, .writes_again = false});
+  return compile::partition(capture, cut, fuses);
 }
 
 std::vector<std::string> parameters_of(const graph::Capture& capture, const Sections& sections) {
@@ -50,7 +51,7 @@ class Surveyor {
       const Sections& held = compiled[outline.stages.size()];
       const int64_t saved = held[compile::kForward].held_bytes;
       const auto kept = static_cast<double>(held[compile::kInputGradient].held_bytes);
-      const auto memory = static_cast<double>(saved);
+      const double memory = std::max(static_cast<double>(saved), kept);
       outline.costs.stages.push_back({.forward = time(compile::kForward),
                                       .input_gradient = time(compile::kInputGradient),
                                       .weight_gradient = time(compile::kWeightGradient),
