@@ -6,39 +6,56 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
+from chart import draw
 from processes import HERE, measure, parse_with_folder, processor
 
-NO_PIPELINE = "no pipeline, two threads"
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+OURS = ["threads", "processes"]
 
 Seconds = dict[str, float]
 
 
-def measure_pytorch(workload: str, folder: Path, compiled: bool) -> Seconds:
-    command = [*TORCHRUN, folder / "peer_pipeline.py", workload]
-    seconds = measure(command, folder)
-    if compiled:
-        extra = measure([*command, "--compile"], folder)
-        seconds |= {f"{name}, compiled": value for name, value in extra.items()}
-    return seconds
+def best(seconds: Seconds, kind: str) -> float:
+    return min(value for name, value in seconds.items() if name.startswith(kind))
 
 
-def print_table(workload: str, theirs: Seconds, ours: Seconds) -> None:
-    best = min((name for name in theirs if name.startswith("Schedule")), key=theirs.__getitem__)
-    plain = min(value for name, value in theirs.items() if name.startswith(NO_PIPELINE))
+def print_times(workload: str, seconds: Seconds) -> None:
     print(f"\n{workload:<50}{'ms a step':>10}{'x best schedule':>17}{'x no pipeline':>15}")
-    for side, rows in (("PyTorch", theirs), ("Headrace", ours)):
-        for name, value in rows.items():
-            ratios = f"{theirs[best] / value:17.2f}{plain / value:15.2f}"
-            print(f"  {side:<9}{name:<39}{value * 1000:10.2f}{ratios}")
-    speed_up = theirs[best] / ours["auto"]
-    print(f"{workload}: Headrace is {speed_up:.2f} times as fast as PyTorch's best, {best}.")
+    for name, value in sorted(seconds.items(), key=lambda item: item[1]):
+        side = "Headrace" if name in OURS else "" if name == "floor" else "PyTorch"
+        ratios = f"{best(seconds, 'Schedule') / value:17.2f}"
+        ratios += f"{best(seconds, 'no pipeline') / value:15.2f}"
+        print(f"  {side:<9}{name:<39}{value * 1000:10.2f}{ratios}", flush=True)
+
+
+def print_memory(workload: str, folder: Path) -> None:
+    peaks = [
+        f"{name} {measure([*TORCHRUN, HERE / 'measure_memory.py', workload, name], folder) / 1e6:.0f}"
+        for name in [*OURS, "Schedule1F1B"]
+    ]
+    print(f"  Peak memory beyond the weights, in MB: {', '.join(peaks)}", flush=True)
+
+
+def bars(seconds: Seconds) -> Seconds:
+    return {
+        "PyTorch, best schedule": best(seconds, "Schedule"),
+        "PyTorch, no pipeline": best(seconds, "no pipeline"),
+        "Headrace, processes": seconds["processes"],
+        "Headrace, threads": seconds["threads"],
+        "Matrix products alone": seconds["floor"],
+    }
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help="default: all that workloads.py has")
-    parser.add_argument("--compile", action="store_true", help="also time torch.compile")
+    parser.add_argument(
+        "--compile",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="also time PyTorch under torch.compile",
+    )
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw the times in")
     arguments = parse_with_folder(parser, "peer_pipeline.py")
     sys.dont_write_bytecode = True
     sys.path.insert(0, str(arguments.folder))
@@ -55,16 +72,16 @@ def main() -> None:
     cores = sorted(os.sched_getaffinity(0))[:2]
     os.sched_setaffinity(0, cores)  # Both sides inherit it.
     print(f"{processor()}, cores {cores}, PyTorch {version('torch')}")
-    print("Forward and backward on two ranks: the median of 9 steps after 2 warm-ups.")
-    print("Headrace is timed before and after PyTorch, and its figure is the mean of the two.")
+    print("Forward and backward on two ranks: medians over rounds in which all take a turn.")
+    flags = ["--compile"] if arguments.compile else []
+    times = {}
     for workload in arguments.workloads:
-        sys.stdout.flush()
-        # Timed around PyTorch's much longer run, so that a drifting machine favours neither.
-        before = measure([HERE / "time_headrace.py", workload], arguments.folder)
-        theirs = measure_pytorch(workload, arguments.folder, arguments.compile)
-        after = measure([HERE / "time_headrace.py", workload], arguments.folder)
-        ours = {name: (before[name] + after[name]) / 2 for name in before}
-        print_table(workload, theirs, ours)
+        command = [*TORCHRUN, HERE / "time_steps.py", workload, *flags]
+        times[workload] = measure(command, arguments.folder)
+        print_times(workload, times[workload])
+        print_memory(workload, arguments.folder)
+    if arguments.chart:
+        arguments.chart.write_text(draw({name: bars(each) for name, each in times.items()}))
 
 
 if __name__ == "__main__":
