@@ -81,20 +81,6 @@ graph::Capture capture_function(const Request& request, uint64_t seed) {
   return graph::capture(subject, request.local().inputs, graph::Goal::outputs, seed);
 }
 
-void check_writes(const graph::Capture& capture, const FunctionCall& call,
-                  const graph::Tensors& arguments) {
-  if (capture.updates.empty()) return;
-  std::vector<graph::NamedTensor> others = call.subject.state;
-  for (const graph::Source& source : capture.sources) {
-    if (source.constant.defined()) others.push_back({source.name, source.constant});
-  }
-  for (const graph::Update& update : capture.updates) {
-    const graph::Source& source = capture.sources[update.source];
-    check_unshared(kCaller, source, graph::tensor_of(source, others, arguments), call.inputs,
-                   others);
-  }
-}
-
 const Assembly& assembly_of(const FunctionVariant& variant) {
   return *static_cast<const Assembly*>(variant.aliases().structure.get());
 }
@@ -176,7 +162,8 @@ graph::Result Function::call(const FunctionCall& call) {
     const uint64_t drawn = draw_seed();  // the same, unless another thread has taken that one
     if (!has_guards) seed = drawn;
   }
-  check_writes(variant->capture(), request.local(), request.arguments());
+  check_unshared(kCaller, variant->capture(), request.local().inputs,
+                 request.local().subject.state);
   return assembly_of(*variant).restore(
       variant->call(request.arguments(), request.local().subject.state, seed, state_->pool));
 }

@@ -4,21 +4,26 @@
 
 namespace headrace::compile {
 
-void check_unshared(std::string_view caller, const graph::Source& source, const at::Tensor& origin,
+void check_unshared(std::string_view caller, const graph::Capture& capture,
                     const std::vector<graph::NamedTensor>& arguments,
                     const std::vector<graph::NamedTensor>& state) {
-  const bool is_argument = source.kind == graph::Source::Kind::argument;
-  const at::Tensor& written = is_argument ? arguments[source.index].tensor : origin;
-  const auto check = [&](const graph::NamedTensor& other) {
-    if (!dispatch::overlap(written, other.tensor)) return;
-    fail<ArgumentError>(caller, ": the model writes to \"", source.name,
-                        "\", which shares memory with \"", other.name, "\". Pass a clone().");
-  };
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    if (!is_argument || i != source.index) check(arguments[i]);
+  for (const graph::Update& update : capture.updates) {
+    const graph::Source& source = capture.sources[update.source];
+    const bool is_argument = source.kind == graph::Source::Kind::argument;
+    const at::Tensor written =
+        is_argument ? arguments[source.index].tensor : graph::tensor_of(source, state, {});
+    const auto check = [&](const std::string& name, const at::Tensor& other) {
+      if (!other.defined() || !dispatch::overlap(written, other)) return;
+      fail<ArgumentError>(caller, ": the model writes to \"", source.name,
+                          "\", which shares memory with \"", name, "\". Pass a clone().");
+    };
+    for (size_t i = 0; i < arguments.size(); ++i) {
+      if (!is_argument || i != source.index) check(arguments[i].name, arguments[i].tensor);
+    }
+    if (!is_argument) continue;
+    for (const auto& [name, tensor] : state) check(name, tensor);
+    for (const graph::Source& other : capture.sources) check(other.name, other.constant);
   }
-  if (!is_argument) return;
-  for (const graph::NamedTensor& entry : state) check(entry);
 }
 
 void apply_updates(const std::vector<Write>& writes) {

@@ -13,9 +13,9 @@ struct Write {
   at::Tensor contents;
 };
 
-/// Capture gave each argument memory of its own, so this throws `ArgumentError` if the source that
-/// is written shares its memory. `origin` is its tensor.
-void check_unshared(std::string_view caller, const graph::Source& source, const at::Tensor& origin,
+/// Capture gave each argument memory of its own. So this throws `ArgumentError` if the capture
+/// writes to memory that an argument shares with another, with the state or with a constant.
+void check_unshared(std::string_view caller, const graph::Capture& capture,
                     const std::vector<graph::NamedTensor>& arguments,
                     const std::vector<graph::NamedTensor>& state);
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import (
+    Apply,
     Around,
     Twins,
     assert_close,
@@ -146,3 +147,17 @@ def test_deferred_batch_norm_has_the_whole_batchs_statistics():
         pipe.step(x, target=rows(18))
         reference(x)
         assert_same_buffers(model, reference)
+
+
+@pytest.mark.parametrize("microbatches", [1, 4])
+def test_a_write_to_an_argument_that_the_model_also_closes_over_is_refused(microbatches):
+    x = rows()
+    before, first_row = x.clone(), x[0]
+    model = nn.Sequential(Apply(lambda _, given: given.mul_(2) + first_row), *mlp(2))
+    twins = Twins(model, microbatches=microbatches)
+    with pytest.raises(ValueError, match='writes to "0", which shares memory with "constant"'):
+        twins.pipe.step(x, target=rows())
+    assert torch.equal(x, before)
+    F.mse_loss(twins.reference(x.clone()), before).backward()
+    twins.pipe.step(x.clone(), target=before)
+    assert_same_gradients(model, twins.reference)

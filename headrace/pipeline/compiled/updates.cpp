@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 #include <unordered_set>
+#include <utility>
 
 #include "headrace/pipeline/compiled/batch_norm.h"
 
@@ -28,6 +29,7 @@ const at::Tensor& target_of(const MicroBatch& microbatch, const graph::Update& u
 void prepare_updates(const Call& call, MicroBatches& microbatches, bool is_divided) {
   const dispatch::Bypass bypass;
   std::unordered_map<const void*, at::Tensor> copies;
+  const graph::Capture* checked = nullptr;
   for (MicroBatch& microbatch : microbatches) {
     const graph::Capture& capture = microbatch.capture();
     if (!capture.feedback.empty() && is_divided) {
@@ -37,14 +39,14 @@ void prepare_updates(const Call& call, MicroBatches& microbatches, bool is_divid
                          "than the whole batch. Update it outside the model, or use microbatches=1 "
                          "and no replicas.");
     }
+    if (capture.updates.empty()) continue;
+    if (std::exchange(checked, &capture) != &capture) {
+      compile::check_unshared(call.name, capture, named_inputs(call), call.subject.state);
+    }
     for (const graph::Update& update : capture.updates) {
       const at::Tensor& origin = microbatch.origins()[update.source];
       at::Tensor& copy = copies[origin.unsafeGetTensorImpl()];
-      if (!copy.defined()) {
-        compile::check_unshared(call.name, capture.sources[update.source], origin,
-                                named_inputs(call), call.subject.state);
-        copy = dispatch::snapshot(origin);
-      }
+      if (!copy.defined()) copy = dispatch::snapshot(origin);
       microbatch.sources()[update.source] = copy;
     }
   }
