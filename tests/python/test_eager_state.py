@@ -180,3 +180,21 @@ def test_a_layer_under_torch_compile():
     twins = Twins(mlp(2), compile=False)
     twins.model[1].compile(backend="aot_eager")
     twins.step(rows(), target=rows())
+
+
+ALIASED = {
+    "both require grad": lambda x: (x, x),
+    "the input does": lambda x: (x, x.detach()),
+    "the target does": lambda x: (x.detach(), x),
+}
+
+
+@pytest.mark.parametrize("case", ALIASED)
+def test_a_write_that_the_target_would_miss_is_refused(case):
+    twins = Twins(nn.Sequential(nn.ReLU(inplace=True), *mlp(2)), compile=False)
+    x, y = ALIASED[case](rows().requires_grad_() * 1)
+    with pytest.raises(hr.Error, match="an argument that shares memory with another"):
+        twins.pipe.step(x, target=y)
+    twins.both(lambda each: setattr(each[0], "inplace", False))
+    x, y = ALIASED[case](rows().requires_grad_())
+    twins.step(x, target=y)

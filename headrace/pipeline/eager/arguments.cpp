@@ -40,31 +40,32 @@ LentArguments::LentArguments(const std::vector<Chunk>& chunks, size_t targets, c
 void LentArguments::take_back() const {
   for (size_t i = 0; i < lent_.size(); ++i) {
     for (size_t j = 0; j < lent_[i].size(); ++j) {
-      const at::Tensor& origin = chunks_[i].views[j];
-      if (origin.requires_grad() || lent_[i][j].is_inference() || lent_[i][j]._version() == 0)
-        continue;
-      if (!origin.is_inference()) dispatch::mark_written(origin);
-      if (lent_.size() > 1 && chunks_[0].views[j].is_same(chunks_[1].views[j])) {
-        fail("Pipeline: a layer writes in place to an argument that all micro-batches share. Have ",
-             "the layer write to a clone().");
-      }
-      if (dispatch::is_plain(origin) && (spans_processes_ || !origin.is_alias_of(lent_[i][j])))
-        write_back(i, j);
+      if (!lent_[i][j].is_inference() && lent_[i][j]._version() != 0) write_back(i, j);
     }
   }
 }
 
-// For an argument that a stage has written to a copy of, or that other processes have copies of.
 void LentArguments::write_back(size_t microbatch, size_t argument) const {
   const graph::Tensors& origins = chunks_[microbatch].views;
-  for (size_t i = 0; i < origins.size(); ++i) {
-    if (i == argument || !dispatch::overlap(origins[argument], origins[i])) continue;
-    fail("Pipeline: a layer writes in place to an argument that shares memory with another, and ",
-         "each was copied to its stage. Pass a clone().");
+  const graph::Tensors& lent = lent_[microbatch];
+  const at::Tensor& origin = origins[argument];
+  const auto is_copy = [&](size_t i) { return !origins[i].is_alias_of(lent[i]); };
+  if (!origin.requires_grad()) {
+    if (!origin.is_inference()) dispatch::mark_written(origin);
+    if (lent_.size() > 1 && chunks_[0].views[argument].is_same(chunks_[1].views[argument])) {
+      fail("Pipeline: a layer writes in place to an argument that all micro-batches share. Have ",
+           "the layer write to a clone().");
+    }
   }
-  if (origins[argument].is_alias_of(lent_[microbatch][argument])) return;
+  for (size_t i = 0; i < origins.size(); ++i) {
+    if (i == argument || !dispatch::overlap(origin, origins[i])) continue;
+    if (!spans_processes_ && !is_copy(argument) && !is_copy(i)) continue;
+    fail("Pipeline: a layer writes in place to an argument that shares memory with another, and ",
+         "a stage has only a copy of one of them. Pass a clone().");
+  }
+  if (origin.requires_grad() || !dispatch::is_plain(origin) || !is_copy(argument)) return;
   const c10::InferenceMode any_tensor;
-  origins[argument].copy_(lent_[microbatch][argument]);
+  origin.copy_(lent[argument]);
 }
 
 }  // namespace headrace::pipeline
