@@ -129,6 +129,8 @@ class ModelState:
         if id(module) in self._seen:
             return
         self._seen.add(id(module))
+        while prefix in self.modules:  # two variables may have one name
+            prefix = f"other.{prefix}"
         self.modules[prefix] = module
         if (kind := type(module)) not in self._seen:
             self._seen.add(kind)

@@ -338,6 +338,22 @@ def test_a_replaced_buffer_lives_on_where_it_is_used(function):
         assert_close(model.current, reference.current)
 
 
+def test_two_modules_that_go_by_one_name_are_both_watched():
+    def total(first, second, x):
+        return first(x) + second(x)
+
+    pair = [
+        Apply(shift, current=nn.Buffer(torch.randn(4)), previous=nn.Buffer(torch.randn(4)))
+        for _ in range(2)
+    ]
+    references = copy.deepcopy(pair)
+    fast = hr.compile(partial(total, *pair))
+    for x in torch.randn(3, 4):
+        assert_close(fast(x), total(*references, x))
+        for ours, theirs in zip(pair, references, strict=True):
+            assert_close(ours.previous, theirs.previous)
+
+
 def test_buffers_are_updated_by_calls_and_not_by_explain():
     model = nn.Sequential(
         nn.utils.parametrizations.spectral_norm(nn.Linear(6, 6)), nn.BatchNorm1d(6)
