@@ -204,10 +204,13 @@ class Call(Invocation):
             args, kwargs = with_tensors(arguments, tensors)
             return layer(*args, **kwargs)
 
-        return Chain(
+        chain = Chain(
             layers_of(model, self._subject.marked),
             start,
             partial(pass_on, spread=spread),
             lambda output, targets: finish(output, with_tensors(target, targets)),
             len(self.inputs) - self._argument_count,
         )
+        for last in chain.layers[-1:]:  # the loss runs, and is recomputed, with the last layer
+            last.guests = self._reading.loss_modules
+        return chain

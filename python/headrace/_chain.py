@@ -13,6 +13,9 @@ class Layer:
     def __init__(self, name: str, module: nn.Module, first_names: dict[int, str]) -> None:
         self.name = name
         self.module = module
+        self.guests: Mapping[
+            str, nn.Module
+        ] = {}  # others whose buffers count as its own, by prefix
         self.skips = skips_of(module, name)
         self.parameters = [
             (first_names.setdefault(id(parameter), path), parameter)
@@ -20,11 +23,17 @@ class Layer:
         ]
 
     def buffers(self) -> list[tuple[str, Tensor]]:
-        return list(self.module.named_buffers(self.name))
+        named = list(self.module.named_buffers(self.name))
+        for prefix, module in self.guests.items():
+            named += module.named_buffers(prefix.removesuffix("."), recurse=False)
+        return named
 
     def rebind_buffer(self, name: str, tensor: Tensor) -> None:
-        path, _, key = name.removeprefix(f"{self.name}.").rpartition(".")
-        self.module.get_submodule(path)._buffers[key] = tensor
+        owner, _, key = name.rpartition(".")
+        module = self.guests.get(f"{owner}.")
+        if module is None:
+            module = self.module.get_submodule(owner.removeprefix(self.name).removeprefix("."))
+        module._buffers[key] = tensor
 
 
 class Chain:

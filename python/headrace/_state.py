@@ -106,6 +106,7 @@ class ModelState:
 
     def __init__(self, *roots: Any) -> None:
         self.modules: dict[str, nn.Module] = {}  # by the prefix of their members' names
+        self.loss_modules: dict[str, nn.Module] = {}  # those of them that are not the model's
         self._parameters: dict[int, tuple[str, Tensor]] = {}
         self._buffers: dict[int, tuple[str, Tensor]] = {}
         self._facts: list[Any] = [list(getattr(nn.modules.module, f"_global{n}")) for n in HOOKS]
@@ -120,7 +121,9 @@ class ModelState:
         model, loss_fn = roots
         self._read(model, "")
         if isinstance(loss_fn, nn.Module):
+            known = len(self.modules)
             self._read(loss_fn, "loss_fn.")
+            self.loss_modules = dict(itertools.islice(self.modules.items(), known, None))
         else:
             self._facts.extend(_outer_values(loss_fn))
 

@@ -198,3 +198,29 @@ def test_a_write_that_the_target_would_miss_is_refused(case):
     twins.both(lambda each: setattr(each[0], "inplace", False))
     x, y = ALIASED[case](rows().requires_grad_())
     twins.step(x, target=y)
+
+
+def count_in_place(self, output, target):
+    self.inner.calls.add_(1)
+    return F.cross_entropy(output, target)
+
+
+def count_anew(self, output, target):
+    self.inner.calls = self.inner.calls + 1
+    return F.cross_entropy(output, target)
+
+
+@pytest.mark.filterwarnings('ignore:.*update "loss_fn.inner.calls" once per micro-batch')
+@pytest.mark.parametrize("function", [count_in_place, count_anew])
+def test_a_buffer_of_the_loss_is_updated_as_a_layers_is(kind, function):
+    model = nn.Sequential(nn.BatchNorm1d(6).eval(), *mlp(2))
+    loss_fn = Apply(function, inner=Apply(None, calls=nn.Buffer(torch.zeros(()))), model=model)
+    pipe = hr.Pipeline(model, loss_fn, ranks=2, microbatches=4, checkpoint="always", **kind)
+    x, y = rows(), torch.arange(8) % 6
+    pipe.verify(x, target=y)
+    with pytest.raises(IndexError):
+        pipe.step(x, target=torch.arange(8))
+    assert loss_fn.inner.calls == 0
+    model.train()
+    pipe.step(x, target=y)
+    assert loss_fn.inner.calls == model[0].num_batches_tracked == 4
