@@ -85,8 +85,6 @@ const Assembly& assembly_of(const FunctionVariant& variant) {
   return *static_cast<const Assembly*>(variant.aliases().structure.get());
 }
 
-uint64_t peek_seed() { return dispatch::draw(dispatch::copy_of(dispatch::default_generator())); }
-
 uint64_t draw_seed() {
   const std::scoped_lock lock(generator_in_use);
   return dispatch::draw(dispatch::default_generator());
@@ -152,7 +150,7 @@ Function::~Function() = default;
 
 graph::Result Function::call(const FunctionCall& call) {
   const Request request(call);
-  uint64_t seed = peek_seed();
+  uint64_t seed = dispatch::next_seed();
   std::shared_ptr<const FunctionVariant> variant = state_->choose(request, seed);
   const bool has_guards = !variant->capture().guards.empty();
   if (const auto& mesh = assembly_of(*variant).random) {
@@ -169,7 +167,7 @@ graph::Result Function::call(const FunctionCall& call) {
 }
 
 CompileReport Function::explain(const FunctionCall& call) {
-  return state_->choose(Request(call), peek_seed())->report();
+  return state_->choose(Request(call), dispatch::next_seed())->report();
 }
 
 void Function::recapture() { state_->forget_captures(); }

@@ -91,6 +91,8 @@ uint64_t draw(at::Generator generator) {
   return generator.get<at::CPUGeneratorImpl>()->random64();
 }
 
+uint64_t next_seed() { return draw(copy_of(default_generator())); }
+
 RandomStreams::RandomStreams() {
   const std::scoped_lock lock(swapping);
   start_ = copy_of(default_generator());

@@ -34,6 +34,9 @@ at::Generator copy_of(at::Generator generator);
 /// The generator's next number.
 uint64_t draw(at::Generator generator);
 
+/// The default generator's next number, which it leaves to be drawn.
+uint64_t next_seed();
+
 /// Numbers the random operators of one forward and backward pass. Each draws once from the default
 /// generator, so that a model which rewinds it, as torch.utils.checkpoint does, gets the same
 /// stream. Other threads may draw meanwhile.

@@ -66,7 +66,7 @@ Shapes run_on(const Operator& op, const Stack& arguments, Contents make_stand_in
   } else {
     const at::Generator generator = dispatch::default_generator();
     const dispatch::GeneratorRewind rewind(generator);
-    const uint64_t next = dispatch::draw(dispatch::copy_of(generator));
+    const uint64_t next = dispatch::next_seed();
     op.callBoxed(stack);
     shapes.drew_numbers = dispatch::draw(generator) != next;
   }

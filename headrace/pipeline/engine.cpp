@@ -43,7 +43,7 @@ uint64_t agree_on(const Call& call, Facts more, Crew& crew) {
   std::ranges::move(more, std::back_inserter(facts));
   const Crew::Heard heard = crew.meet({.topic = "starting",
                                        .facts = std::move(facts),
-                                       .to_pipeline = {{.text = encode(next_seed())}}});
+                                       .to_pipeline = {{.text = encode(dispatch::next_seed())}}});
   std::string first = heard.pipeline[0].text;
   if (crew.shards() > 1) {
     first = crew.meet({.topic = "sharing the seed", .to_shards = {.text = first}}).shards[0].text;
@@ -127,7 +127,8 @@ class Engine::State {
                           "evaluate, call the pipeline itself.");
     }
     check_sharding(call, site->crew.get());
-    const uint64_t seed = site->crew ? agree_on(call, std::move(facts), *site->crew) : next_seed();
+    const uint64_t seed =
+        site->crew ? agree_on(call, std::move(facts), *site->crew) : dispatch::next_seed();
     const std::vector<Chunk> chunks = split(call, site->settings.microbatches, seed);
     site->residence.take_in_buffers(call);
     std::shared_ptr<Batch> batch;

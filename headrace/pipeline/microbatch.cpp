@@ -84,8 +84,6 @@ std::vector<Chunk> split(const Call& call, int count, uint64_t seed) {
   return chunks;
 }
 
-uint64_t next_seed() { return dispatch::draw(dispatch::copy_of(dispatch::default_generator())); }
-
 void assign_seeds(std::vector<Chunk>& chunks, uint64_t seed) {
   for (size_t i = 0; i < chunks.size(); ++i) chunks[i].seed = dispatch::mix_seed(seed, i);
 }

@@ -15,16 +15,13 @@ struct Chunk {
   uint64_t seed = 0;
 };
 
-/// The default generator's next number, which it leaves to be drawn.
-uint64_t next_seed();
-
 void assign_seeds(std::vector<Chunk>& chunks, uint64_t seed);
 
 /// Throws `ArgumentError` if no input is split.
 const Input& first_split(const Call& call);
 
 /// At most `count` chunks, none of them empty, whose rows differ by at most one. Differentiable.
-std::vector<Chunk> split(const Call& call, int count, uint64_t seed = next_seed());
+std::vector<Chunk> split(const Call& call, int count, uint64_t seed = 0);
 
 /// The arguments for a micro-batch of the batch's first `rows`.
 std::vector<at::Tensor> first_rows(const Call& call, int64_t rows);

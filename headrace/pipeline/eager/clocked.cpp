@@ -4,6 +4,7 @@
 #include <numeric>
 #include <utility>
 
+#include "headrace/dispatch/random.h"
 #include "headrace/pipeline/eager/batch.h"
 
 namespace headrace::pipeline {
@@ -101,7 +102,7 @@ std::vector<detail::Value> ClockedPipeline::forward(
   chunks.reserve(count);
   for (const detail::Tensors& tensors : microbatches)
     chunks.push_back({.rows = 1, .views = tensors});
-  assign_seeds(chunks, next_seed());
+  assign_seeds(chunks, dispatch::next_seed());
   const auto batch = std::make_shared<EagerBatch>(
       site_, std::make_shared<const EagerLayout>(clocked_layout(count, stages)), std::move(chain),
       std::move(weights), std::move(chunks));
