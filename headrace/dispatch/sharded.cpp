@@ -70,6 +70,11 @@ at::Tensor piece_of(const at::Tensor& tensor) {
   return payload != nullptr ? payload->piece(tensor) : tensor;
 }
 
+at::Tensor whole_of(const at::Tensor& tensor) {
+  const Payload* payload = payload_of(tensor);
+  return payload != nullptr ? payload->gather(tensor) : tensor;
+}
+
 at::Tensor gradient_for(const at::Tensor& tensor, const at::Tensor& gradient) {
   if (!gradient.defined()) return gradient;
   if (const Payload* payload = payload_of(tensor)) return payload->lay_out(gradient);

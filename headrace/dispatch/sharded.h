@@ -84,6 +84,9 @@ inline bool has_own_piece(const at::Tensor& tensor) {
 /// gradient is this rank's piece of the whole's.
 at::Tensor piece_of(const at::Tensor& tensor);
 
+/// A plain copy of all of a sharded tensor, and any other tensor itself. Differentiable.
+at::Tensor whole_of(const at::Tensor& tensor);
+
 /// The gradient as `tensor` keeps it: plain for a plain or undefined one, and else in its layout.
 at::Tensor gradient_for(const at::Tensor& tensor, const at::Tensor& gradient);
 

@@ -73,12 +73,9 @@ void Recorder::observe(const Operator& op, Stack& stack, c10::function_ref<void(
 
 void Recorder::note_loss(const LossCall<at::Tensor>& call, const at::Tensor& result) {
   LossCall<Ref> loss{.kind = call.kind, .ignore_index = call.ignore_index};
-  const auto read_whole = [&](const at::Tensor& tensor) {
-    const dispatch::Payload* payload = dispatch::payload_of(tensor);
-    return memory_.read(payload != nullptr ? payload->gather(tensor) : tensor);
-  };
-  if (call.target) loss.target = read_whole(*call.target);
-  if (call.class_weights) loss.class_weights = read_whole(*call.class_weights);
+  if (call.target) loss.target = memory_.read(dispatch::whole_of(*call.target));
+  if (call.class_weights)
+    loss.class_weights = memory_.read(dispatch::whole_of(*call.class_weights));
   const dispatch::Payload* payload = dispatch::payload_of(result);
   losses_.insert_or_assign(memory_.read(payload != nullptr ? payload->memory() : result).value,
                            std::move(loss));

@@ -8,7 +8,7 @@
 #include <cmath>
 
 #include "headrace/base/error.h"
-#include "headrace/pipeline/sharded.h"
+#include "headrace/dispatch/sharded.h"
 #include "headrace/pipeline/site.h"
 
 namespace headrace::pipeline {
@@ -50,7 +50,7 @@ at::Tensor clip_grad_norm(const std::vector<graph::NamedTensor>& parameters, dou
     if (!parameter.grad().defined()) continue;
     gradients.push_back(parameter.grad());
     if (site.runs(site.residence.holdings().first_holder(name))) {
-      norms.push_back(made_whole(at::linalg_vector_norm(values_of(gradients.back()))));
+      norms.push_back(dispatch::whole_of(at::linalg_vector_norm(values_of(gradients.back()))));
     }
   }
   at::Tensor norm = joint_norm(std::move(norms));

@@ -80,14 +80,10 @@ void assemble_gradients(const Call& call, const Call& pieces) {
   if (!tensors.empty()) dispatch::backpropagate(tensors, gradients);
 }
 
-at::Tensor made_whole(const at::Tensor& tensor) {
-  return dispatch::is_sharded(tensor) ? full_tensor(tensor) : tensor;
-}
-
 graph::Subject with_whole_outputs(graph::Subject subject) {
   subject.run = [run = std::move(subject.run)](const std::vector<at::Tensor>& arguments) {
     graph::Result result = run(arguments);
-    for (at::Tensor& output : result.outputs) output = made_whole(output);
+    for (at::Tensor& output : result.outputs) output = dispatch::whole_of(output);
     return result;
   };
   subject.counts_sharded_targets = true;

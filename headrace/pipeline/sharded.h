@@ -23,9 +23,6 @@ Call with_pieces(const Call& call);
 /// Hands the `.grad` of each piece on to the tensor of which it is one.
 void assemble_gradients(const Call& call, const Call& pieces);
 
-/// The tensor itself unless it is sharded. Differentiable.
-at::Tensor made_whole(const at::Tensor& tensor);
-
 /// The subject, with whole outputs and losses that count their targets.
 graph::Subject with_whole_outputs(graph::Subject subject);
 

@@ -98,7 +98,7 @@ at::Tensor take_whole(const Call& call, const Batch& batch, size_t entry, Gradie
   const dispatch::Payload* payload = dispatch::payload_of(tensor);
   if (payload == nullptr) return gradients.take(tensor);
   const at::Tensor piece = gradients.take(batch.pieces.value().subject.state[entry].tensor);
-  return piece.defined() ? made_whole(payload->distribution()->assemble(piece)) : piece;
+  return piece.defined() ? dispatch::whole_of(payload->distribution()->assemble(piece)) : piece;
 }
 
 std::vector<Need> everything_everywhere(const Call& call, int ranks) {
@@ -132,7 +132,7 @@ void compare_with_unsplit(const Call& call, Batch& batch, const Loss& loss, Grad
   graph::Tensors unsplit;
   double largest = 0;
   for (const graph::NamedTensor& entry : state) {
-    unsplit.push_back(dense(made_whole(plain_gradients.take(entry.tensor))));
+    unsplit.push_back(dense(dispatch::whole_of(plain_gradients.take(entry.tensor))));
     largest = std::max(largest, norm_of(unsplit.back()));
   }
   for (size_t i = 0; i < state.size(); ++i) {
