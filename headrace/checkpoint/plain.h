@@ -1,10 +1,13 @@
 // A checkpoint, used with no pipeline.
 #pragma once
 
+#include <ATen/core/Tensor.h>
+
 #include <cstdint>
 #include <filesystem>
-
-#include "headrace/checkpoint/entries.h"
+#include <string>
+#include <utility>
+#include <vector>
 
 namespace torch::optim {
 class Optimizer;
@@ -13,8 +16,10 @@ class Optimizer;
 namespace headrace {
 
 namespace detail {
-int64_t load_plain(const std::filesystem::path& path, const checkpoint::NamedTensors& parameters,
-                   const checkpoint::NamedTensors& buffers, torch::optim::Optimizer* optimizer);
+int64_t load_plain(const std::filesystem::path& path,
+                   const std::vector<std::pair<std::string, at::Tensor>>& parameters,
+                   const std::vector<std::pair<std::string, at::Tensor>>& buffers,
+                   torch::optim::Optimizer* optimizer);
 }  // namespace detail
 
 /// Whether a save to `path` has ever finished. The folder alone may be that of a killed one.

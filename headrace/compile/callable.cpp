@@ -2,6 +2,8 @@
 
 #include <unordered_set>
 
+#include "headrace/graph/subject.h"
+
 namespace headrace::detail {
 
 NamedTensors without_repeats(NamedTensors tensors) {

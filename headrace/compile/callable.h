@@ -16,7 +16,10 @@
 #include <vector>
 
 #include "headrace/base/error.h"
-#include "headrace/graph/subject.h"
+
+namespace headrace::graph {
+struct Subject;
+}  // namespace headrace::graph
 
 namespace headrace::detail {
 

@@ -5,7 +5,6 @@
 #include <string_view>
 #include <vector>
 
-#include "headrace/schedule/clock.h"
 #include "headrace/schedule/schedule.h"
 
 namespace headrace {

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <limits>
 
+#include "headrace/schedule/clock.h"
 #include "headrace/schedule/simulate.h"
 #include "tests/schedule/support.h"
 
