@@ -14,6 +14,7 @@ namespace fs = std::filesystem;
 
 namespace {
 
+constexpr const char* kWeightsCaller = "Pipeline";
 constexpr const char* kHubFile = "model.safetensors";
 constexpr const char* kHubIndex = "model.safetensors.index.json";
 
@@ -250,22 +251,19 @@ class Weights::Source {
   std::set<std::string> prefixes_;  // the first parts of their names
 };
 
-Weights::Weights(const fs::path& path, std::string caller)
-    : caller_(std::move(caller)),
-      source_(on_behalf_of(caller_, [&] { return std::make_unique<const Source>(path); })) {}
+Weights::Weights(const fs::path& path)
+    : source_(on_behalf_of(kWeightsCaller, [&] { return std::make_unique<const Source>(path); })) {}
 
-Weights::Weights(Weights&&) noexcept = default;
-Weights& Weights::operator=(Weights&&) noexcept = default;
 Weights::~Weights() = default;
 
 void Weights::check(const std::vector<Entry>& entries) const {
-  on_behalf_of(caller_, [&] { source_->check(entries); });
+  on_behalf_of(kWeightsCaller, [&] { source_->check(entries); });
 }
 
 bool Weights::has(const Entry& entry) const { return !source_->matches(entry).empty(); }
 
 at::Tensor Weights::read(const Entry& entry) const {
-  return on_behalf_of(caller_, [&] { return source_->read(entry); });
+  return on_behalf_of(kWeightsCaller, [&] { return source_->read(entry); });
 }
 
 }  // namespace headrace::checkpoint

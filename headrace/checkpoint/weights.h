@@ -18,10 +18,10 @@ namespace headrace::checkpoint {
 class Weights {
  public:
   /// `path` is a checkpoint, a folder of safetensors files with or without Hugging Face's index, or
-  /// one such file. Reads only headers, and keeps the files open. `caller` is for errors.
-  explicit Weights(const std::filesystem::path& path, std::string caller = "Pipeline");
-  Weights(Weights&&) noexcept;
-  Weights& operator=(Weights&&) noexcept;
+  /// one such file. Reads only headers, and keeps the files open.
+  explicit Weights(const std::filesystem::path& path);
+  Weights(const Weights&) = delete;
+  Weights& operator=(const Weights&) = delete;
   ~Weights();
 
   /// Refuses entries, held or not, that are missing or of another shape, or whose names fit only in
@@ -36,7 +36,6 @@ class Weights {
 
  private:
   class Source;
-  std::string caller_;
   std::unique_ptr<const Source> source_;
 };
 

@@ -50,7 +50,7 @@ def _meta_twin(tensor: Tensor) -> Tensor:
     return twin.requires_grad_(tensor.requires_grad)
 
 
-def initialize_buffers(model: nn.Module, caller: str = "Pipeline") -> None:
+def initialize_buffers(model: nn.Module) -> None:
     """Gives values, on the CPU, to the buffers that are on the meta device and in no state_dict.
 
     It changes no other tensor and no generator, and if it raises, nothing.
@@ -72,7 +72,7 @@ def initialize_buffers(model: nn.Module, caller: str = "Pipeline") -> None:
     for key, name in wanted.items():
         if key not in values:
             raise _C.ArgumentError(
-                f'{caller}: the buffer "{name}" is on the meta device and is not persistent, so no '
+                f'Pipeline: the buffer "{name}" is on the meta device and is not persistent, so no '
                 "checkpoint has its values. Build the model under headrace.meta_parameters(), "
                 "which makes buffers for real, or assign it a tensor."
             ) from failure
