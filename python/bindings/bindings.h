@@ -4,6 +4,10 @@
 #include <torch/csrc/utils/pybind.h>
 
 #include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "headrace/graph/subject.h"
 #include "headrace/pipeline/call.h"
@@ -24,6 +28,26 @@ inline std::shared_ptr<const void> share(py::object object) {
 /// None for null.
 inline py::handle borrow(const std::shared_ptr<const void>& shared) {
   return shared ? static_cast<PyObject*>(const_cast<void*>(shared.get())) : Py_None;
+}
+
+using MaybeTensors = std::vector<std::optional<at::Tensor>>;
+
+/// None stands for an undefined tensor.
+inline std::vector<at::Tensor> with_undefined(const MaybeTensors& tensors) {
+  std::vector<at::Tensor> all;
+  all.reserve(tensors.size());
+  for (const auto& tensor : tensors) all.push_back(tensor.value_or(at::Tensor()));
+  return all;
+}
+
+/// From an iterable of names with their tensors.
+inline std::vector<graph::NamedTensor> to_named(py::handle pairs) {
+  std::vector<graph::NamedTensor> named;
+  for (const py::handle pair : pairs) {
+    auto [name, tensor] = pair.cast<std::pair<std::string, at::Tensor>>();
+    named.push_back({.name = std::move(name), .tensor = std::move(tensor)});
+  }
+  return named;
 }
 
 /// `source` is a `headrace._chain.Chain`.

@@ -11,12 +11,9 @@ namespace {
 template <class Method>
 auto call_function(Method method, compile::Function& function, py::handle source) {
   compile::FunctionCall call{.subject = to_subject(source),
+                             .inputs = to_named(source.attr("inputs")),
                              .arguments = source.attr("arguments").cast<std::string>(),
                              .attributes = source.attr("attributes").cast<std::string>()};
-  for (const py::handle input : source.attr("inputs")) {
-    auto [name, tensor] = input.cast<std::pair<std::string, at::Tensor>>();
-    call.inputs.push_back({.name = std::move(name), .tensor = std::move(tensor)});
-  }
   const py::gil_scoped_release released;
   return (function.*method)(call);
 }

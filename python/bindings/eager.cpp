@@ -14,14 +14,6 @@ namespace headrace::python {
 namespace {
 
 using detail::Tensors;
-using MaybeTensors = std::vector<std::optional<at::Tensor>>;
-
-Tensors with_undefined(const MaybeTensors& tensors) {
-  Tensors all;
-  all.reserve(tensors.size());
-  for (const auto& tensor : tensors) all.push_back(tensor.value_or(at::Tensor()));
-  return all;
-}
 
 // Calls a method of a Python object, from any thread.
 template <class Result>

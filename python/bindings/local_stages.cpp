@@ -8,22 +8,6 @@ namespace {
 
 using pipeline::StageValue;
 
-graph::Tensors tensors_or_undefined(py::handle list) {
-  graph::Tensors tensors;
-  for (const py::handle each : list) {
-    tensors.push_back(each.is_none() ? at::Tensor() : each.cast<at::Tensor>());
-  }
-  return tensors;
-}
-
-std::vector<graph::NamedTensor> tensors_by_name(const py::dict& tensors) {
-  std::vector<graph::NamedTensor> named;
-  for (const auto& [name, tensor] : tensors) {
-    named.push_back({.name = name.cast<std::string>(), .tensor = tensor.cast<at::Tensor>()});
-  }
-  return named;
-}
-
 // For a thread that does not hold the GIL.
 std::function<void()> as_procedure(py::object function) {
   return [shared = share(std::move(function))] {
@@ -51,9 +35,9 @@ pipeline::LocalStage to_local_stage(py::handle source) {
       received.append(py::make_tuple(input.tensors, py::bytes(input.structure)));
     }
     const py::tuple output = borrow(forward)(microbatch, received);
-    return StageValue{.tensors = tensors_or_undefined(output[0]),
+    return StageValue{.tensors = with_undefined(output[0].cast<MaybeTensors>()),
                       .structure = output[1].cast<std::string>(),
-                      .arguments = tensors_or_undefined(output[2])};
+                      .arguments = with_undefined(output[2].cast<MaybeTensors>())};
   };
   if (source.attr("dw_builder").is_none()) return stage;
   stage.defer_weights = [builder = share(source.attr("dw_builder"))] {
@@ -71,8 +55,8 @@ pipeline::LocalBatch to_local_batch(py::handle source) {
                              .averages = source.attr("averages").cast<bool>(),
                              .finish = as_procedure(source.attr("finish")),
                              .weights = source.attr("weights").cast<graph::Tensors>(),
-                             .named = tensors_by_name(source.attr("named")),
-                             .replicated = tensors_by_name(source.attr("replicated"))};
+                             .named = to_named(source.attr("named").attr("items")()),
+                             .replicated = to_named(source.attr("replicated").attr("items")())};
   for (const py::handle stage : source.attr("stages"))
     batch.stages.push_back(to_local_stage(stage));
   batch.loss = [loss = share(source.attr("loss"))](int microbatch) {

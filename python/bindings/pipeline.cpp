@@ -12,15 +12,6 @@ using pipeline::Call;
 using pipeline::Engine;
 using Tensors = std::vector<at::Tensor>;
 
-std::vector<graph::NamedTensor> to_named(const py::iterable& pairs) {
-  std::vector<graph::NamedTensor> named;
-  for (const py::handle pair : pairs) {
-    auto [name, tensor] = pair.cast<std::pair<std::string, at::Tensor>>();
-    named.push_back({.name = std::move(name), .tensor = std::move(tensor)});
-  }
-  return named;
-}
-
 graph::Result to_result(const py::object& result) {
   return {
       .outputs = result.attr("outputs").cast<Tensors>(),

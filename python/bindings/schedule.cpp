@@ -11,11 +11,6 @@
 namespace headrace::python {
 namespace {
 
-template <class Value>
-std::string printed(const Value& value) {
-  return concat(value);
-}
-
 constexpr const char* kPathOrTextDoc =
     "Reads PyTorch's schedule CSV. A str that names no file is the CSV itself if it holds a line "
     "break or a comma, or is one cell. Any other str, and any os.PathLike, is a path.";
@@ -41,7 +36,7 @@ void bind_plan(py::module_& module) {
       .def_readonly("stages", &Plan::stages)
       .def_readonly("schedule", &Plan::schedule)
       .def_readonly("bubble", &Plan::bubble)
-      .def("__repr__", printed<Plan>);
+      .def("__repr__", &concat<Plan>);
 }
 
 }  // namespace
@@ -58,7 +53,7 @@ void bind_schedule(py::module_& module) {
       .def_readonly("kind", &Action::pass)
       .def_readonly("microbatch", &Action::microbatch)
       .def("__eq__", &Action::operator==, py::is_operator())
-      .def("__repr__", printed<Action>);
+      .def("__repr__", &concat<Action>);
   py::class_<Schedule>(module, "Schedule")
       .def(py::init<std::vector<std::vector<Action>>, std::string>(), py::arg("rows"),
            py::arg("name") = "custom")
