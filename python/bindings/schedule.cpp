@@ -53,6 +53,7 @@ void bind_schedule(py::module_& module) {
       .def_readonly("kind", &Action::pass)
       .def_readonly("microbatch", &Action::microbatch)
       .def("__eq__", &Action::operator==, py::is_operator())
+      .def("__hash__", [](const Action& action) { return py::hash(py::str(concat(action))); })
       .def("__repr__", &concat<Action>);
   py::class_<Schedule>(module, "Schedule")
       .def(py::init<std::vector<std::vector<Action>>, std::string>(), py::arg("rows"),

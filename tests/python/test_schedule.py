@@ -87,3 +87,8 @@ def test_make_schedule_takes_stages_per_rank():
     assert hr.make_schedule("interleaved", 2, 4, stages_per_rank=3).stages == 6
     with pytest.raises(ValueError, match="1f1b has 1 stage per rank, not 2"):
         hr.make_schedule("1f1b", 2, 4, stages_per_rank=2)
+
+
+def test_actions_can_be_kept_in_a_set():
+    row = hr.make_schedule("zb-h1", 2, 3).actions(0)
+    assert len({*row, hr.Action(0, hr.Pass.W, 2)}) == len(row) == 9
