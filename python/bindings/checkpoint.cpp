@@ -4,8 +4,8 @@
 #include <ATen/core/jit_type.h>
 #include <pybind11/stl/filesystem.h>
 
+#include "headrace/checkpoint/entries.h"
 #include "headrace/checkpoint/plain.h"
-#include "headrace/checkpoint/weights.h"
 #include "headrace/pipeline/saving.h"
 
 namespace headrace::python {
@@ -126,17 +126,6 @@ checkpoint::Request to_request(py::handle source, pipeline::Engine* engine) {
   return request;
 }
 
-// One value for each tensor, however many names it has.
-std::vector<at::Tensor> read_weights(const std::filesystem::path& path, const NamedTensors& like) {
-  const checkpoint::Weights weights(path);
-  const std::vector<checkpoint::Entry> entries = checkpoint::entries_of(like);
-  weights.check(entries);
-  std::vector<at::Tensor> values;
-  values.reserve(entries.size());
-  for (const checkpoint::Entry& entry : entries) values.push_back(weights.read(entry));
-  return values;
-}
-
 }  // namespace
 
 void bind_checkpoint(py::module_& module) {
@@ -153,7 +142,6 @@ void bind_checkpoint(py::module_& module) {
   });
   module.def("is_checkpoint", &is_checkpoint, py::arg("path"),
              "Whether a save to `path` has ever finished.");
-  module.def("read_weights", &read_weights, py::call_guard<py::gil_scoped_release>());
 }
 
 }  // namespace headrace::python

@@ -2,6 +2,7 @@
 
 import json
 import random
+import tempfile
 import threading
 
 import pytest
@@ -12,8 +13,6 @@ from safetensors.torch import save_file
 from torch import nn
 
 import headrace as hr
-from headrace import _C
-from headrace._checkpoint import named_tensors
 from headrace._weights import initialize_buffers
 
 
@@ -36,8 +35,26 @@ def on_meta(build, *args):
         return build(*args)
 
 
+def holding(named):
+    """A model with meta tensors like these under these names, tied where they are the same."""
+    model, twins = nn.Module(), {tensor: tensor.to("meta") for _, tensor in named}
+    for name, tensor in named:
+        path, _, key = name.rpartition(".")
+        if path and not hasattr(model, path):
+            model.add_module(path, nn.Module())
+        model.get_submodule(path).register_buffer(key, twins[tensor])
+    return model
+
+
 def read(path, model):
-    return _C.read_weights(path, named_tensors("test", model))
+    """A save makes a pipeline read its weights, and needs no model that can run."""
+    with tempfile.TemporaryDirectory() as folder:
+        hr.Pipeline(model, ranks=1, weights=path).save(folder)
+    return values(model)
+
+
+def read_like(path, named):
+    return read(path, holding(named))
 
 
 def values(model):
@@ -87,7 +104,7 @@ def test_a_snapshot_in_the_hubs_cache_may_link_to_its_blobs_alone(tmp_path):
 def test_values_come_in_the_models_dtype_and_strides(tmp_path):
     stored = torch.randn(2, 3).bfloat16()
     save_file({"a": stored, "extra": torch.ones(1)}, tmp_path / "w.safetensors")
-    (value,) = _C.read_weights(tmp_path, [("a", torch.empty(3, 2, device="meta").T)])
+    (value,) = read_like(tmp_path, [("a", torch.empty(3, 2, device="meta").T)])
     assert_equal(value, stored.float())
     assert value.stride() == (1, 2)
 
@@ -106,7 +123,7 @@ def test_values_come_in_the_models_dtype_and_strides(tmp_path):
 def test_names_that_are_missing_or_ambiguous(tmp_path, stored, wanted, message):
     save_file({name: torch.ones(1) for name in stored}, tmp_path / "w.safetensors")
     with pytest.raises(ValueError, match=f"^Pipeline: .*{message}"):
-        _C.read_weights(tmp_path, [(name, torch.ones(1)) for name in wanted])
+        read_like(tmp_path, [(name, torch.ones(1)) for name in wanted])
 
 
 def test_values_that_do_not_fit(tmp_path):
@@ -114,18 +131,18 @@ def test_values_that_do_not_fit(tmp_path):
     stored = {"a": like, "b": -like, "int": like.char(), "f8": like.to(torch.float8_e4m3fn)}
     save_file(stored, tmp_path / "w.safetensors")
     with pytest.raises(ValueError, match=r'"a" has the shape \[2\] in .*w.safetensors" but \[3\]'):
-        _C.read_weights(tmp_path, [("a", torch.ones(3))])
+        read_like(tmp_path, [("a", torch.ones(3))])
     with pytest.raises(ValueError, match='ties "b" to "a", but they differ'):
-        _C.read_weights(tmp_path, [("a", like), ("b", like)])
+        read_like(tmp_path, [("a", like), ("b", like)])
     for name in ("int", "f8"):
         with pytest.raises(ValueError, match="not quantized"):
-            _C.read_weights(tmp_path, [(name, like)])
+            read_like(tmp_path, [(name, like)])
 
 
 def test_folders_that_do_not_serve(tmp_path):
     def assert_refused(message):
         with pytest.raises(ValueError, match=message):
-            _C.read_weights(folder, [("a", torch.ones(1))])
+            read_like(folder, [("a", torch.ones(1))])
 
     folder = tmp_path / "model"
     assert_refused("does not exist")
@@ -171,7 +188,7 @@ def test_a_fuzzed_header_is_refused_by_name_or_read_rightly(tmp_path):
         text = json.dumps(header).encode()
         file.write_bytes(len(text).to_bytes(8, "little") + text + data.numpy().tobytes() + bytes(8))
         try:
-            assert_equal(_C.read_weights(file, [("a", data)]), [data], f"trial {trial}")
+            assert_equal(read_like(file, [("a", data)]), [data], f"trial {trial}")
             outcomes.add("read")
         except hr.ArgumentError as error:
             outcomes.add("refused" if file.name in str(error) else str(error))
