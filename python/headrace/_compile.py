@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from headrace import _C
 from headrace._call import Invocation, describe
+from headrace._signature import Signature
 from headrace._state import FunctionState
 from headrace._tree import with_tensors
 
@@ -230,7 +231,6 @@ def _make_core(partition: Any, memory_budget: Any) -> _C.Function:
 
 def _positional_names(function: Callable[..., Any]) -> list[str]:
     try:
-        formals = inspect.signature(getattr(function, "forward", function)).parameters
+        return Signature(getattr(function, "forward", function)).positional
     except (TypeError, ValueError):  # a built-in has no signature
         return []
-    return [name for name, each in formals.items() if each.kind <= each.POSITIONAL_OR_KEYWORD]

@@ -10,6 +10,7 @@ from torch import nn
 
 from headrace import _C
 from headrace._layers import LayerList
+from headrace._signature import Signature
 
 
 def as_module(model: Any) -> nn.Module:
@@ -23,15 +24,23 @@ def as_module(model: Any) -> nn.Module:
     )
 
 
-def checked_spec(spec: Any) -> Mapping[str | int, int | None]:
+def checked_spec(spec: Any, signature: Signature) -> dict[str, int | None]:
+    """By the arguments' names."""
     if spec is None:
         return {}
-    if isinstance(spec, Mapping) and all(isinstance(dim, int | None) for dim in spec.values()):
-        return spec
-    raise TypeError(
-        f"Pipeline: chunk_spec is {spec!r}. Pass a dict from an argument's name or position to the "
-        'dimension to split or None, such as {"mask": None}.'
-    )
+    if not (isinstance(spec, Mapping) and all(isinstance(d, int | None) for d in spec.values())):
+        raise TypeError(
+            f"Pipeline: chunk_spec is {spec!r}. Pass a dict from an argument's name or position to "
+            'the dimension to split or None, such as {"mask": None}.'
+        )
+    dims = {signature.name(key): dim for key, dim in spec.items()}
+    names = [*signature.names, "target"]
+    for name in dims:
+        if name not in names and not signature.takes_more:
+            raise _C.ArgumentError(
+                f'Pipeline: chunk_spec names "{name}", but the arguments are {", ".join(names)}.'
+            )
+    return dims
 
 
 def checked_devices(devices: Any) -> list[torch.device]:

@@ -1,6 +1,5 @@
 """The Python face of headrace::Pipeline."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from os import PathLike
@@ -14,7 +13,6 @@ from headrace import _C
 from headrace._call import Call, Subject
 from headrace._checkpoint import Request
 from headrace._group import as_group, world
-from headrace._layers import obstacle
 from headrace._loss import as_loss, own_loss
 from headrace._options import (
     as_module,
@@ -23,6 +21,7 @@ from headrace._options import (
     engine_options,
     marked_submodules,
 )
+from headrace._signature import signature_of
 from headrace._tree import with_tensors
 from headrace._weights import initialize_buffers
 
@@ -66,18 +65,9 @@ class Pipeline:
         model = as_module(model)
         if not (loss_fn is None or callable(loss_fn)):
             raise TypeError(f"Pipeline: loss_fn is a {type(loss_fn).__name__}. Pass a function.")
-        entry = model if obstacle(model) else next(model.children(), model)
-        self._formals = inspect.signature(entry.forward).parameters
-        if isinstance(model, nn.Sequential) and len(self._formals) == 1 and not self._takes_more():
-            self._formals = inspect.signature(model.forward).parameters
-        self._positional = [
-            name
-            for name, formal in self._formals.items()
-            if formal.kind <= formal.POSITIONAL_OR_KEYWORD
-        ]
+        self._signature = signature_of(model)
         marked = marked_submodules(model, split)
-        spec = {self._name(key): dim for key, dim in checked_spec(chunk_spec).items()}
-        self._check_names(spec)
+        spec = checked_spec(chunk_spec, self._signature)
         self._subject = Subject(model, loss_fn, marked, spec, compile)
         self._engine = _C.Engine(
             engine_options(
@@ -194,28 +184,6 @@ class Pipeline:
             self._engine.withdraw(name, f"{type(error).__name__}: {error}")
             raise
 
-    def _name(self, argument: str | int) -> str:
-        """A positional argument goes by its parameter's name, if it has one."""
-        if isinstance(argument, int) and 0 <= argument < len(self._positional):
-            return self._positional[argument]
-        return str(argument)
-
-    def _takes_more(self) -> bool:
-        """Whether the model takes arguments that it does not name."""
-        kinds = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
-        return any(formal.kind in kinds for formal in self._formals.values())
-
-    def _check_names(self, chunk_spec: Mapping[str, int | None]) -> None:
-        if self._takes_more():
-            return
-        names = [*self._formals, "target"]
-        for name in chunk_spec:
-            if name not in names:
-                raise _C.ArgumentError(
-                    f'Pipeline: chunk_spec names "{name}", but the arguments are '
-                    f"{', '.join(names)}."
-                )
-
     def _call(
         self,
         name: str,
@@ -224,7 +192,7 @@ class Pipeline:
         target: Any,
         finish: Callable[[Any, Any], Any],
     ) -> Call:
-        positional = {self._name(i): argument for i, argument in enumerate(args)}
+        positional = self._signature.by_name(args)
         if repeated := positional.keys() & kwargs.keys():
             raise TypeError(f'{name}: argument "{repeated.pop()}" is given twice.')
         return Call(name, self._subject, positional, kwargs, target, finish)
@@ -234,9 +202,10 @@ class Pipeline:
     ) -> Call:
         loss_fn = self._subject.loss_fn
         if loss_fn is not None:
-            if target is None and len(args) > len(self._positional) and not self._takes_more():
+            most = len(self._signature.positional)
+            if target is None and len(args) > most and not self._signature.takes_more:
                 raise TypeError(
-                    f"{name}: the model takes {len(self._positional)} of these {len(args)} "
+                    f"{name}: the model takes {most} of these {len(args)} "
                     "arguments. Pass the loss's own as target=..."
                 )
             return self._call(

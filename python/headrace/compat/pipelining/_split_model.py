@@ -1,6 +1,5 @@
 """A model with its markers and its example, as calls for the engine."""
 
-import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 
 from headrace import _C, ArgumentError
 from headrace._call import Call, Subject
+from headrace._signature import Signature
 from headrace._tree import tensors_in, walk, with_tensors
 from headrace.compat.pipelining._split_points import Marker, SplitPoint, marking
 from headrace.compat.pipelining.microbatch import (
@@ -84,13 +84,10 @@ class SplitModel:
         kwargs_spec: Mapping[str, Any] | None = None,
     ) -> None:
         self.model, self._markers = model, markers
-        formals = inspect.signature(model.forward).parameters
-        self._positional = [
-            name for name, each in formals.items() if each.kind <= each.POSITIONAL_OR_KEYWORD
-        ]
+        self._signature = Signature(model.forward)
         self._example_count = len(args)
-        self._keywords = [name for name in formals if name in kwargs]
-        self._keywords += [name for name in kwargs if name not in formals]
+        self._keywords = [name for name in self._signature.names if name in kwargs]
+        self._keywords += [name for name in kwargs if name not in self._signature.names]
         self._specs = self._named_specs(args_spec, kwargs_spec or {})
         example = self.bind(args, kwargs)
         if chunks > 1:
@@ -110,7 +107,7 @@ class SplitModel:
             )
         else:
             keywords = {}
-        positional = {self._name(i): each for i, each in enumerate(args)}
+        positional = self._signature.by_name(args)
         if repeated := (positional | keywords).keys() & kwargs.keys():
             raise TypeError(f'Pipe: argument "{repeated.pop()}" is given twice.')
         return positional, keywords | dict(kwargs)
@@ -164,9 +161,6 @@ class SplitModel:
     def _type_of_weights(self) -> tuple[torch.device, torch.dtype] | None:
         return next(((each.device, each.dtype) for each in self.model.parameters()), None)
 
-    def _name(self, index: int) -> str:
-        return self._positional[index] if index < len(self._positional) else str(index)
-
     def _named_specs(
         self, args_spec: Sequence[Any] | None, kwargs_spec: Mapping[str, Any]
     ) -> Named:
@@ -180,7 +174,7 @@ class SplitModel:
                 f"pipeline: there is a chunk spec for {unknown.pop()!r}, but the example's "
                 f"keywords are {self._keywords}. Add it to them, or leave it out."
             )
-        specs = {self._name(i): spec for i, spec in enumerate(args_spec or ())} | dict(kwargs_spec)
+        specs = self._signature.by_name(args_spec or ()) | dict(kwargs_spec)
         return dict(TensorChunkSpec.from_dict(specs))
 
     def _dims(self, arguments: Arguments) -> dict[str, int | None]:
