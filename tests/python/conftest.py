@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-pytest.register_assert_rewrite("support", "checkpoint_support")
+pytest.register_assert_rewrite("support", "checkpoint_support", "compile_support")
 
 
 @pytest.fixture(autouse=True)

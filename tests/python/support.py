@@ -101,6 +101,10 @@ def rows(count=8):
     return torch.randn(count, 6)
 
 
+def leaf(*shape):
+    return torch.randn(shape, requires_grad=True)
+
+
 class Block(nn.Module):
     def __init__(self, width):
         super().__init__()

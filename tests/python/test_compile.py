@@ -1,9 +1,7 @@
-"""hr.compile under autograd, against the function that it compiles."""
+"""What hr.compile takes, when it captures again, and what it refuses."""
 
 import copy
-import gc
 import pickle
-import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -12,12 +10,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
+from compile_support import assert_same, wave
 from support import (
-    Apply,
     Gpt,
     Twins,
     assert_close,
     assert_same_gradients,
+    leaf,
     mlp,
     rows,
     token_loss,
@@ -25,30 +24,8 @@ from support import (
 )
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils.checkpoint import checkpoint
 
 import headrace as hr
-
-
-def leaf(*shape):
-    return torch.randn(shape, requires_grad=True)
-
-
-def assert_same(function, *inputs, **options):
-    """Values and gradients, on a capturing call and on a later one."""
-    fast = hr.compile(function, **options)
-    wanted = [each for each in inputs if each.requires_grad]
-    for _ in range(2):
-        actual, expected = fast(*inputs), function(*inputs)
-        assert_close(actual, expected)
-        cotangent = torch.randn_like(expected)
-        pairs = [torch.autograd.grad(each, wanted, cotangent) for each in (actual, expected)]
-        for ours, theirs in zip(*pairs, strict=True):
-            assert_close(ours, theirs)
-
-
-def wave(a, b):
-    return (a * b).sin() + b.cos()
 
 
 @pytest.mark.parametrize("partition", ["min-cut", "save-all"])
@@ -196,101 +173,6 @@ def test_one_tensor_passed_twice_is_one_tensor():
     assert_same(wave, *[leaf(4)] * 2)
 
 
-def test_retain_graph_and_a_second_backward_pass():
-    a, b = leaf(64), leaf(64)
-    loss = hr.compile(lambda a, b: (a @ b * a).exp().sin())(a / 8, b).sum()
-    first = torch.autograd.grad(loss, a, retain_graph=True)[0]
-    assert torch.equal(first, torch.autograd.grad(loss, a)[0])
-    with pytest.raises(RuntimeError, match="second time"):
-        loss.backward()
-
-
-def test_an_unused_output_gives_no_gradient_and_no_nan():
-    def function(a, b):
-        return a.sin(), (a * 0).sqrt() + b, a > 0
-
-    a, b = leaf(5), leaf(5)
-    used, _, mask = hr.compile(function)(a, b)
-    used.sum().backward()
-    assert_close(a.grad, a.cos())
-    assert b.grad is None
-    assert not mask.requires_grad
-
-
-def test_gradients_share_no_memory():
-    a, b, c, d = leaf(6), leaf(6), leaf(2, 3), leaf(3, 2)
-    fast = hr.compile(lambda a, b, c, d: (a + b + c.view(6) + d.view(6)) * 2)
-    for _ in range(2):
-        fast(a, b, c, d).sum().backward()
-    assert all(each.grad.eq(4).all() for each in (a, b, c, d))
-
-
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_without_gradients(mode):
-    model, x = nn.Sequential(mlp(2), nn.BatchNorm1d(6)), rows()
-    reference, fast = copy.deepcopy(model), hr.compile(model)
-    for _ in range(2):
-        with mode():
-            output = fast(x * 1)
-            assert not output.requires_grad
-            assert_close(output, reference(x))
-        assert fast(x).requires_grad
-        reference(x)
-    assert_close(model[1].running_var, reference[1].running_var)
-
-
-def test_autocast():
-    model, x = mlp(2), rows()
-    reference, fast = copy.deepcopy(model), hr.compile(model)
-    assert fast(x).dtype == torch.float32
-    with torch.autocast("cpu", torch.bfloat16):
-        actual, expected = fast(x), reference(x)
-    assert_close(actual, expected, tolerance=1e-2)
-    (actual.sum() + expected.sum()).backward()
-    assert_same_gradients(model, reference, tolerance=1e-2)
-
-
-def test_only_saved_tensors_must_stay_unchanged():
-    fast = hr.compile(lambda a, b, w: (a.sin() + b, (a @ w).exp() @ w))
-    a, b, w = leaf(4, 4) * 1, leaf(4, 4) * 1, leaf(4, 4)
-    total, _ = fast(a, b, w)
-    b.add_(1)
-    total.mul_(2).sum().backward(retain_graph=True)
-    a.add_(1)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        total.sum().backward()
-    saved_output = hr.compile(torch.exp, "save-all")(w)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        saved_output.add_(1).sum().backward()
-
-
-def test_what_is_saved_is_freed_by_the_backward_pass_or_with_the_graph():
-    fast, w = hr.compile(lambda x, w: (x @ w).sin().sum()), leaf(8, 8)
-    storages = []
-
-    def pack(tensor):
-        if tensor is not w:
-            storages.append(weakref.ref(tensor.untyped_storage()))
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
-        first, second = fast(torch.randn(4, 8), w), fast(torch.randn(4, 8), w)
-    assert [each() is not None for each in storages] == [True] * 4
-    first.backward()
-    assert [each() is not None for each in storages] == [False, False, True, True]
-    del second
-    gc.collect()
-    assert not any(each() is not None for each in storages)
-
-
-def test_several_calls_before_one_backward_pass():
-    model = mlp(2)
-    reference, x = copy.deepcopy(model), rows()
-    for each in (hr.compile(model), reference):
-        (each(each(each(x))).sum() + each(x[:3]).square().sum()).backward()
-    assert_same_gradients(model, reference)
-
-
 def test_calls_from_several_threads():
     fast = hr.compile(wave)
 
@@ -316,139 +198,6 @@ def test_another_thread_may_draw_numbers_during_a_capture():
     assert not set(drawn) & set(torch.rand(20).tolist())
 
 
-def shift(self, x):
-    old = self.current
-    self.previous, self.current = old, x * 2
-    return old
-
-
-def shift_data(self, x):
-    old = self.current.data
-    self.previous.data, self.current.data = old, x * 2
-    return old[1:]
-
-
-@pytest.mark.parametrize("function", [shift, shift_data])
-def test_a_replaced_buffer_lives_on_where_it_is_used(function):
-    model = Apply(function, current=nn.Buffer(torch.randn(4)), previous=nn.Buffer(torch.randn(4)))
-    reference, fast = copy.deepcopy(model), hr.compile(model)
-    for x in torch.randn(3, 4):
-        assert_close(fast(x), reference(x))
-        assert_close(model.previous, reference.previous)
-        assert_close(model.current, reference.current)
-
-
-def test_two_modules_that_go_by_one_name_are_both_watched():
-    def total(first, second, x):
-        return first(x) + second(x)
-
-    pair = [
-        Apply(shift, current=nn.Buffer(torch.randn(4)), previous=nn.Buffer(torch.randn(4)))
-        for _ in range(2)
-    ]
-    references = copy.deepcopy(pair)
-    fast = hr.compile(partial(total, *pair))
-    for x in torch.randn(3, 4):
-        assert_close(fast(x), total(*references, x))
-        for ours, theirs in zip(pair, references, strict=True):
-            assert_close(ours.previous, theirs.previous)
-
-
-def test_buffers_are_updated_by_calls_and_not_by_explain():
-    model = nn.Sequential(
-        nn.utils.parametrizations.spectral_norm(nn.Linear(6, 6)), nn.BatchNorm1d(6)
-    )
-    reference, fast, x = copy.deepcopy(model), hr.compile(model), rows()
-    fast.explain(x)
-    for each in (fast, reference):
-        (each(x).sin().sum() + each(x * 2).cos().sum()).backward()
-    assert_same_gradients(model, reference)
-    for ours, theirs in zip(model.buffers(), reference.buffers(), strict=True):
-        assert_close(ours, theirs)
-
-
-def scale_half(x, w):
-    x[:2] *= w[:2]
-    return x.sin()
-
-
-WRITES = {
-    "overlapping its read": lambda x, w: x.add_(x.flip(0)) * w,
-    "returned": lambda x, w: x.mul_(w),
-    "returned as a view": lambda x, w: x.add_(w).view(2, 2)[1],
-    "through a view": scale_half,
-    "after it is saved": lambda x, w: (x * 2 * w).sin() + x.relu_(),
-}
-
-
-@pytest.mark.parametrize("requires_grad", [False, True])
-@pytest.mark.parametrize("name", WRITES)
-def test_writes_to_arguments(name, requires_grad):
-    origin, w, results = torch.randn(8, requires_grad=requires_grad), leaf(4), []
-    for function in (hr.compile(WRITES[name]), WRITES[name]):
-        whole = origin * 1
-        output = function(whole[::2], w)
-        shares = output.untyped_storage().data_ptr() == whole.untyped_storage().data_ptr()
-        loss = output.square().sum() + whole.cos().sum()
-        gradients = torch.autograd.grad(loss, [w, origin][: 1 + requires_grad])
-        results.append([torch.tensor(float(shares)), whole, output, *gradients])
-    for ours, theirs in zip(*results, strict=True):
-        assert_close(ours, theirs)
-
-
-def test_writes_that_cannot_be_made():
-    fast, x = hr.compile(lambda x, y: x.add_(y) + y), torch.ones(4)
-    with pytest.raises(RuntimeError, match="leaf Variable"):
-        fast(leaf(4), x)
-    with pytest.raises(ValueError, match='writes to "x", which shares memory with "y"'):
-        fast(x, x[:])
-    with pytest.raises(ValueError, match='writes to "y", which shares memory with "constant"'):
-        hr.compile(lambda y: y.add_(1) * x)(x)
-    assert x.eq(1).all()
-
-
-ALIASES = {
-    "an argument": lambda x: (x, x.view(2, 3)),
-    "views of an argument": lambda x: (x[1:4], x[2:]),
-    "twice": lambda x: [x * 2] * 2,
-    "a result and its view": lambda x: (y := x * 2, y.view(3, 2).t()),
-    "views of a result": lambda x: ((y := x * 2)[:4], y[2:]),
-    "detached": lambda x: (y := x * 2, y.detach()),
-}
-
-
-@pytest.mark.parametrize("name", ALIASES)
-def test_outputs_alias_as_in_eager(name):
-    origin, results = leaf(7), []
-    for function in (hr.compile(ALIASES[name]), ALIASES[name]):
-        x = (origin * 1)[1:]
-        first, second = function(x)
-        first.mul_(3)
-        (gradient,) = torch.autograd.grad(sum(t.sin().sum() for t in (x, first, second)), origin)
-        results.append([x, first, second, gradient, torch.tensor([first is x, first is second])])
-    for ours, theirs in zip(*results, strict=True):
-        assert_close(ours, theirs)
-
-
-def test_a_view_with_a_gradient_of_its_own():
-    class Reverse(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, x):
-            return x.view_as(x)
-
-        @staticmethod
-        def backward(ctx, gradient):
-            return -gradient
-
-    assert_same(lambda x: Reverse.apply(x)[1:], leaf(4))
-
-
-def test_a_returned_constant_is_the_callers_own():
-    fast = hr.compile(lambda: torch.tensor([1.0, 2.0]))
-    fast().add_(1)
-    assert fast().tolist() == [1, 2]
-
-
 def test_random_numbers_follow_the_seed():
     fast, x = hr.compile(lambda x: F.dropout(x, 0.5) + torch.rand_like(x)), torch.ones(64)
     runs = []
@@ -461,14 +210,6 @@ def test_random_numbers_follow_the_seed():
     state = torch.get_rng_state()
     hr.compile(torch.sin)(x)
     assert torch.equal(state, torch.get_rng_state())
-
-
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_inside_a_checkpoint(reentrant):
-    x = leaf(64)
-    output = checkpoint(hr.compile(lambda x: F.dropout(x.exp())), x, use_reentrant=reentrant)
-    output.sum().backward()
-    assert_close(x.grad, output)
 
 
 @pytest.mark.parametrize("compile", [True, False])
@@ -507,18 +248,6 @@ def test_what_cannot_be_captured():
     assert torch.is_grad_enabled()
     with pytest.raises(hr.CaptureError, match='"x" is a Marked, a subclass'):
         hr.compile(lambda x: x + 1)(rows().as_subclass(type("Marked", (torch.Tensor,), {})))
-
-
-def test_only_first_derivatives_in_reverse_mode():
-    fast, x = hr.compile(torch.sin), leaf(3)
-    with pytest.raises(RuntimeError, match="cannot be differentiated twice"):
-        torch.autograd.grad(fast(x).sum(), x, create_graph=True)
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(ValueError, match="has a tangent"):
-        fast(torch.autograd.forward_ad.make_dual(x, x))
-    with torch.autograd.forward_ad.dual_level():
-        bias = torch.autograd.forward_ad.make_dual(torch.ones(3), torch.ones(3))
-        with pytest.raises(ValueError, match='weight "bias" has a tangent'):
-            torch.func.functional_call(hr.compile(nn.Linear(3, 3)), {"bias": bias}, x)
 
 
 @pytest.mark.parametrize(

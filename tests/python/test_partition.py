@@ -6,14 +6,20 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Around, Block, Gpt, Twins, assert_close, assert_same_gradients, rows, tokens
+from support import (
+    Around,
+    Block,
+    Gpt,
+    Twins,
+    assert_close,
+    assert_same_gradients,
+    leaf,
+    rows,
+    tokens,
+)
 from torch import nn
 
 import headrace as hr
-
-
-def leaf(*shape):
-    return torch.randn(shape, requires_grad=True)
 
 
 def operators(report, name):
