@@ -1,149 +1,17 @@
-// Pipelines on the simulated accelerator, against plain autograd on the CPU.
+// Stages of both kinds on the simulated accelerator, against plain autograd on the CPU.
 #include <c10/core/InferenceMode.h>
 #include <c10/core/StreamGuard.h>
-#include <torch/nn.h>
 #include <torch/optim/sgd.h>
 
 #include "headrace/comm/streams.h"
-#include "headrace/headrace.h"
-#include "headrace/pipeline/eager/clocked.h"
-#include "tests/devices/fixture.h"
-#include "tests/support/compare.h"
-#include "tests/support/models.h"
+#include "tests/devices/twins.h"
 
 namespace headrace::testing {
 namespace {
 
-namespace nn = torch::nn;
-using at::Tensor;
-using simulator::device;
 using ::testing::AllOf;
 using ::testing::Contains;
 using ::testing::HasSubstr;
-using ::testing::ThrowsMessage;
-using DeviceList = std::vector<c10::Device>;
-
-constexpr int64_t kWidth = Net::kWidth;
-constexpr int64_t kTokens = 11;
-
-// A linear layer, which `function` may use as it likes. It may also stash or pop "skip".
-struct Part : nn::Module, Skippable {  // NOLINT(misc-multiple-inheritance)
-  using Function = std::function<Tensor(Part&, Tensor)>;
-
-  explicit Part(Function function, const Names& names = {})
-      : Skippable(names), function(std::move(function)) {}
-  Tensor forward(Tensor x) { return function(*this, std::move(x)); }
-  using Skippable::pop;
-  using Skippable::stash;
-
-  Function function;
-  nn::Linear linear = register_module("linear", nn::Linear(kWidth, kWidth));
-  Tensor extra;
-};
-
-using Parts = std::vector<std::shared_ptr<Part>>;
-using Maker = std::function<nn::Sequential()>;
-
-std::shared_ptr<Part> part(Part::Function function, const Skippable::Names& names = {}) {
-  return std::make_shared<Part>(std::move(function), names);
-}
-
-Tensor dense(Part& self, const Tensor& x) { return self.linear(x).tanh(); }
-
-nn::Sequential sequence(const Parts& parts) {
-  nn::Sequential model;
-  for (const auto& each : parts) model->push_back(each);
-  return model;
-}
-
-nn::Sequential mlp() {
-  Parts parts;
-  for (int i = 0; i < 6; ++i) parts.push_back(part(dense));
-  return sequence(parts);
-}
-
-Maker around(const Part::Function& middle) {
-  return [middle] { return sequence({part(dense), part(middle), part(dense)}); };
-}
-
-Tensor attend(Part& self, const Tensor& x) {
-  const Tensor heads =
-      self.linear(at::layer_norm(x, {kWidth})).unflatten(2, {2, -1}).transpose(1, 2);
-  const Tensor mixed = at::scaled_dot_product_attention(heads, heads, heads, {}, 0, true);
-  const Tensor positions = torch::arange(x.size(1), x.options()).sin().unsqueeze(1);
-  return x + mixed.transpose(1, 2).flatten(2) + positions;
-}
-
-// Its embedding is its head too, and a skip crosses all stages.
-nn::Sequential transformer() {
-  const auto embed = [](Part& self, const Tensor& tokens) {
-    const Tensor x = self.linear(at::embedding(self.extra, tokens));
-    self.stash("skip", x.slice(1, 1, 2));
-    return x;
-  };
-  const auto head = [](Part& self, const Tensor& x) {
-    return at::linear(self.linear(x + self.pop("skip")), self.extra);
-  };
-  Parts parts{part(embed, {.stash = {"skip"}})};
-  for (int i = 0; i < 4; ++i) parts.push_back(part(attend));
-  parts.push_back(part(head, {.pop = {"skip"}}));
-  const Tensor table = torch::randn({kTokens, kWidth}).mul(0.3);
-  for (const auto& each : {parts.front(), parts.back()}) {
-    each->extra = each->register_parameter("table", table);
-  }
-  return sequence(parts);
-}
-
-Tensor mse(const Tensor& output, const Tensor& target) { return at::mse_loss(output, target); }
-
-Tensor next_token_loss(const Tensor& logits, const Tensor& target) {
-  return at::cross_entropy_loss(logits.flatten(0, 1), target.flatten(), {}, at::Reduction::Mean, 0);
-}
-
-Tensor hosted(const Tensor& tensor) { return tensor.defined() ? tensor.cpu() : tensor; }
-
-nn::Sequential seeded(const Maker& make) {
-  torch::manual_seed(0);
-  return make();
-}
-
-// A pipelined model, and a plain one that stays on the CPU.
-struct Twins {
-  Twins(const Maker& make, const PipelineOptions& options, decltype(&mse) loss = mse)
-      : model(seeded(make)), plain(seeded(make)), loss(loss), pipe(model, loss, options) {}
-
-  void expect_same_gradients() const {
-    Snapshot gradients = gradients_of(*model);
-    for (auto& [name, gradient] : gradients) gradient = hosted(gradient);
-    expect_same(gradients, gradients_of(*plain));
-    for (const Tensor& weight : model->parameters()) {
-      EXPECT_TRUE(!weight.grad().defined() || weight.grad().device() == weight.device());
-    }
-  }
-
-  void step(const Tensor& x, const Tensor& y) {
-    const Tensor expected = loss(plain->forward(x.cpu().clone()), y.cpu());
-    expected.backward();
-    const Tensor actual = pipe.step({x}, y);
-    EXPECT_EQ(actual.device(), x.device());
-    EXPECT_TRUE(is_close(actual.cpu(), expected.detach()));
-    expect_same_gradients();
-  }
-
-  void step(int64_t rows = 8) { step(random_rows(rows), random_rows(rows)); }
-
-  nn::Sequential model;
-  nn::Sequential plain;
-  decltype(&mse) loss;
-  Pipeline pipe;
-};
-
-template <class Error>
-auto throws(const std::string& text) {
-  return ThrowsMessage<Error>(HasSubstr(text));
-}
-
-using Devices = Simulated;
 
 // The parameter is `compile`.
 // NOLINTNEXTLINE(misc-multiple-inheritance): GoogleTest's way to add a parameter
@@ -453,87 +321,6 @@ TEST_F(Devices, BadListsAreRefused) {
               throws<ArgumentError>("ranks is 3 but devices names 2"));
   EXPECT_THAT(make({.devices = {c10::kCPU, device(1)}}),
               throws<ArgumentError>("Pass compile=False"));
-}
-
-TEST_F(Devices, EagerStagesMixTheCpuWithDevices) {
-  for (const DeviceList& devices :
-       {DeviceList{c10::kCPU, device(0), c10::kCPU}, DeviceList{device(1), c10::kCPU, device(0)}}) {
-    Twins twins(transformer,
-                {.devices = devices, .microbatches = 4, .schedule = "zb-h1", .compile = false},
-                next_token_loss);
-    const Tensor tokens = torch::randint(kTokens, {8, 4}, at::kLong);
-    twins.step(tokens, tokens);
-    twins.pipe.verify({tokens}, tokens);
-  }
-}
-
-PipelineOptions eager_layers(DeviceList devices) {
-  PipelineOptions options{.devices = std::move(devices), .microbatches = 2, .compile = false};
-  for (size_t i = 1; i < options.devices.size(); ++i) options.split.push_back(concat(i));
-  return options;
-}
-
-Tensor stash_output(Part& self, const Tensor& x) {
-  Tensor output = self.linear(x);
-  self.stash("skip", output);
-  return output;
-}
-
-Tensor add_skip(Part& self, const Tensor& x) { return self.linear(x + self.pop("skip")); }
-
-TEST_F(Devices, AWriteToTheCopyOfAStashedTensorIsRefused) {
-  const nn::Sequential model =
-      sequence({part(stash_output, {.stash = {"skip"}}),
-                part([](Part& self, const Tensor& x) { return self.linear(x.relu_()); }),
-                part(add_skip, {.pop = {"skip"}})});
-  Pipeline pipe(model, mse, eager_layers({device(0), device(1), device(2)}));
-  EXPECT_THAT([&] { pipe.step({random_rows(4)}, random_rows(4)); },
-              throws<Error>("writes in place to \"skip\""));
-  const c10::InferenceMode inference;
-  EXPECT_THAT([&] { pipe(random_rows(4)); }, throws<Error>("writes in place to \"skip\""));
-}
-
-TEST_F(Devices, AWriteToOneOfTwoCopiesOfATensorIsRefused) {
-  const auto make = [](const Part::Function& middle) {
-    return [middle] {
-      const auto writing = [](Part& self, const Tensor& x) { return add_skip(self, x.relu_()); };
-      return sequence({part(stash_output, {.stash = {"skip"}}), part(middle),
-                       part(writing, {.pop = {"skip"}})});
-    };
-  };
-  const PipelineOptions options = eager_layers({device(0), device(1), device(2)});
-  Twins passing(make([](Part& /*self*/, const Tensor& x) { return x.view_as(x); }), options);
-  EXPECT_THAT([&] { passing.step(); }, throws<Error>("shares memory with another of its inputs"));
-  Twins(make([](Part& self, const Tensor& x) { return self.linear(x); }), options).step();
-}
-
-TEST_F(Devices, AWriteToABufferThatEagerStagesShareIsRefused) {
-  const Parts parts{
-      part([](Part& self, const Tensor& x) { return dense(self, x) + self.extra; }),
-      part([](Part& self, const Tensor& x) { return dense(self, x) + self.extra.add_(1); })};
-  const Tensor shared = torch::zeros({kWidth});
-  for (const auto& each : parts) each->extra = each->register_buffer("shared", shared);
-  Pipeline pipe(sequence(parts), mse, eager_layers({device(0), device(1)}));
-  EXPECT_THAT([&] { pipe.step({random_rows(4)}, random_rows(4)); },
-              throws<Error>("\"0.shared\" is written to while stages on sim:0 and sim:1 use it"));
-}
-
-TEST_F(Devices, AClockedPipelineLeavesItsOutputsOnTheLastDevice) {
-  const DeviceList devices{device(1), c10::kCPU, device(0)};
-  Twins twins(around(dense), {.ranks = 1});
-  for (size_t i = 0; i < devices.size(); ++i) twins.model[i]->to(devices[i]);
-  const Tensor x = random_rows(4);
-  twins.plain->forward(x).square().sum().backward();
-  pipeline::ClockedPipeline clocked({.devices = devices, .checkpoint = "except_last"});
-  std::vector<Tensor> outputs;
-  for (const detail::Value& value :
-       clocked.forward(detail::chain_of(twins.model), twins.model->parameters(),
-                       {{x.slice(0, 0, 2)}, {x.slice(0, 2)}}, true)) {
-    outputs.push_back(value.tensors.at(0));
-    EXPECT_EQ(outputs.back().device(), device(0));
-  }
-  at::cat(outputs).square().sum().backward();
-  twins.expect_same_gradients();
 }
 
 }  // namespace
