@@ -13,9 +13,8 @@ class Layer:
     def __init__(self, name: str, module: nn.Module, first_names: dict[int, str]) -> None:
         self.name = name
         self.module = module
-        self.guests: Mapping[
-            str, nn.Module
-        ] = {}  # others whose buffers count as its own, by prefix
+        # Other modules whose buffers count as its own, by their prefixes.
+        self.guests: Mapping[str, nn.Module] = {}
         self.skips = skips_of(module, name)
         self.parameters = [
             (first_names.setdefault(id(parameter), path), parameter)

@@ -100,3 +100,7 @@ class Chain:
     def check(self):
         for i in self.indices:
             assert_same_gradients_of(self.modules[i], self.reference[i])
+
+
+def on_two(function, *args):
+    return launch.run("gloo", 2, function, *args)

@@ -8,6 +8,7 @@ import launch
 import pytest
 import torch
 import torch.nn.functional as F
+from pipelining_support import on_two
 from pipelining_support import WIDTH, Chain, batch, blocks, schedule_of, stage_count
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -17,8 +18,7 @@ from headrace.compat import pipelining as ours
 from headrace.compat.pipelining import PipelineStage
 
 
-def on_two(function, *args):
-    return launch.run("gloo", 2, function, *args)
+
 
 
 def on_call(module, number, action):

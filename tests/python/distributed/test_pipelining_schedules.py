@@ -11,6 +11,7 @@ import launch
 import pytest
 import torch
 import torch.nn.functional as F
+from pipelining_support import on_two
 from pipelining_support import (
     SCHEDULES,
     WIDTH,
@@ -33,8 +34,7 @@ WHOLE_AND_SPLIT = ["Schedule1F1B", "ScheduleZBVZeroBubble"]
 SUM = functools.partial(F.mse_loss, reduction="sum")
 
 
-def on_two(function, *args):
-    return launch.run("gloo", 2, function, *args)
+
 
 
 def test_it_has_the_originals_names_and_signatures():
