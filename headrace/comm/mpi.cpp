@@ -49,26 +49,19 @@ class MpiWire final : public Wire {
   ~MpiWire() override { cut(); }
 
   std::shared_ptr<Pending> send(int peer, const at::Tensor& bytes) override {
-    return post(&MPI_Isend, peer, bytes);
+    return post(&MPI_Isend, peer, std::make_shared<Posted>(mutex_, bytes, /*is_sent=*/true));
   }
 
   std::shared_ptr<Pending> receive(int peer, const at::Tensor& bytes) override {
-    return post(&MPI_Irecv, peer, bytes);
+    return post(&MPI_Irecv, peer, std::make_shared<Posted>(mutex_, bytes, /*is_sent=*/false));
   }
 
-  // A send cannot be called back, so its memory is kept for good.
+  // Freeing a communicator is collective, so it is left out unless the peers have hung up too.
   void cut() override {
     std::unique_lock lock(mutex_);
     if (std::exchange(is_cut_, true)) return;
-    for (const auto& posted : pending_) {
-      for (MPI_Request& request : posted->requests) {
-        if (request == MPI_REQUEST_NULL) continue;
-        MPI_Cancel(&request);
-        MPI_Request_free(&request);
-      }
-      std::ignore = posted->bytes.unsafeReleaseTensorImpl();
-      posted->end(MPI_ERR_PENDING);
-    }
+    if (pending_.empty()) MPI_Comm_free(&communicator_);
+    for (const auto& posted : pending_) posted->give_up(MPI_ERR_PENDING);
     pending_.clear();
     posted_.notify_one();
     lock.unlock();
@@ -79,8 +72,8 @@ class MpiWire final : public Wire {
   using Clock = std::chrono::steady_clock;
 
   struct Posted final : Pending {
-    Posted(std::mutex& wire_mutex, at::Tensor memory)
-        : mutex(wire_mutex), bytes(std::move(memory)) {}
+    Posted(std::mutex& wire_mutex, at::Tensor memory, bool is_sent)
+        : mutex(wire_mutex), bytes(std::move(memory)), is_sent(is_sent) {}
 
     void wait() override {
       std::unique_lock lock(mutex);
@@ -89,11 +82,28 @@ class MpiWire final : public Wire {
     }
 
     bool test() {
-      int is_done = 0;
-      const int result = MPI_Testall(static_cast<int>(requests.size()), requests.data(), &is_done,
-                                     MPI_STATUSES_IGNORE);
-      if (is_done != 0 || result != MPI_SUCCESS) end(result);
-      return code.has_value();
+      for (MPI_Request& request : requests) {
+        int is_done = 0;
+        if (const int result = MPI_Test(&request, &is_done, MPI_STATUS_IGNORE);
+            result != MPI_SUCCESS) {
+          give_up(result);
+          return true;
+        }
+        if (is_done == 0) return false;
+      }
+      end(MPI_SUCCESS);
+      return true;
+    }
+
+    // A send may not be cancelled, and a receive may be past that, so the memory is kept for good.
+    void give_up(int result) {
+      for (MPI_Request& request : requests) {
+        if (request == MPI_REQUEST_NULL) continue;
+        if (!is_sent) MPI_Cancel(&request);
+        MPI_Request_free(&request);
+      }
+      std::ignore = bytes.unsafeReleaseTensorImpl();
+      end(result);
     }
 
     void end(int result) {
@@ -103,21 +113,25 @@ class MpiWire final : public Wire {
 
     std::mutex& mutex;
     at::Tensor bytes;
+    bool is_sent;
     std::vector<MPI_Request> requests;
     std::optional<int> code;
     std::condition_variable ended;
   };
 
   template <class Call>
-  std::shared_ptr<Pending> post(Call call, int peer, const at::Tensor& bytes) {
-    const auto posted = std::make_shared<Posted>(mutex_, bytes);
+  std::shared_ptr<Pending> post(Call call, int peer, const std::shared_ptr<Posted>& posted) {
+    const at::Tensor& bytes = posted->bytes;
     char* data = const_cast<char*>(static_cast<const char*>(bytes.const_data_ptr()));
     const std::scoped_lock lock(mutex_);
     if (is_cut_) fail("the wire was cut");
     for (int64_t start = 0; start < bytes.numel(); start += kLongestRequest) {
       const auto count = static_cast<int>(std::min(kLongestRequest, bytes.numel() - start));
-      check_mpi(call(data + start, count, MPI_BYTE, peer, 0, communicator_,
-                     &posted->requests.emplace_back()));
+      MPI_Request request = MPI_REQUEST_NULL;
+      const int result = call(data + start, count, MPI_BYTE, peer, 0, communicator_, &request);
+      if (result != MPI_SUCCESS) posted->give_up(result);
+      check_mpi(result);
+      posted->requests.push_back(request);
     }
     if (!posted->test()) pending_.push_back(posted);
     last_event_ = Clock::now();
@@ -167,6 +181,15 @@ std::vector<int> world_ranks_of(MPI_Comm communicator) {
   return ranks;
 }
 
+// An intercommunicator's ranks send to those of its other group, and not to each other.
+void check_communicator(MPI_Comm communicator) {
+  if (communicator == MPI_COMM_NULL) fail<ArgumentError>("mpi_group: got MPI_COMM_NULL.");
+  int joins_two_groups = 0;
+  check_mpi(MPI_Comm_test_inter(communicator, &joins_two_groups));
+  if (joins_two_groups == 0) return;
+  fail<ArgumentError>("mpi_group: got an intercommunicator. Pass MPI_Intercomm_merge's result.");
+}
+
 // `MPI_Finalize` begins by deleting the attributes of `MPI_COMM_SELF`.
 int leave_before_finalize() {
   const auto leave = [](MPI_Comm, int, void*, void*) {
@@ -214,7 +237,7 @@ Group mpi_group(MPI_Comm communicator) {
     fail("mpi_group: MPI must be running with threads. Start it with MPI_Init_thread and ",
          "MPI_THREAD_MULTIPLE.");
   }
-  if (communicator == MPI_COMM_NULL) fail<ArgumentError>("mpi_group: got MPI_COMM_NULL.");
+  comm::check_communicator(communicator);
   [[maybe_unused]] static const int key = comm::leave_before_finalize();
   comm::World::Setup setup{.names = comm::world_ranks_of(communicator)};
   comm::check_mpi(MPI_Comm_rank(communicator, &setup.rank));

@@ -8,8 +8,8 @@
 
 namespace headrace {
 
-/// Every rank of the communicator calls it. The group talks over a duplicate, and lasts until
-/// `MPI_Finalize`. Throws `Error` unless MPI was initialised with `MPI_THREAD_MULTIPLE`.
+/// Every rank of the communicator calls it. The group talks over a duplicate, and may be used
+/// until `MPI_Finalize`. Throws `Error` unless MPI was initialised with `MPI_THREAD_MULTIPLE`.
 Group mpi_group(MPI_Comm communicator);
 
 }  // namespace headrace

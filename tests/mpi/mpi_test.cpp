@@ -4,6 +4,8 @@
 #include <ATen/ops/full.h>
 #include <gmock/gmock.h>
 
+#include <atomic>
+
 #include "headrace/comm/collectives.h"
 
 namespace headrace {
@@ -30,6 +32,37 @@ TEST(Mpi, AGroupOverPartOfTheWorldWorksBesideTheProgramsOwnCalls) {
 }
 
 TEST(Mpi, RefusesTheNullCommunicator) { EXPECT_THROW(mpi_group(MPI_COMM_NULL), ArgumentError); }
+
+TEST(Mpi, RefusesAnIntercommunicatorAndTakesItsMerger) {
+  const int rank = Group::world().value().rank();
+  MPI_Comm part = MPI_COMM_NULL;
+  MPI_Comm bridge = MPI_COMM_NULL;
+  MPI_Comm merged = MPI_COMM_NULL;
+  MPI_Comm_split(MPI_COMM_WORLD, rank % 2, rank, &part);
+  MPI_Intercomm_create(part, 0, MPI_COMM_WORLD, 1 - (rank % 2), 0, &bridge);
+  MPI_Intercomm_merge(bridge, rank % 2, &merged);
+  EXPECT_THAT([&] { mpi_group(bridge); },
+              testing::ThrowsMessage<ArgumentError>(testing::HasSubstr("MPI_Intercomm_merge")));
+  EXPECT_EQ(sum_over(mpi_group(merged), rank + 1), 6);
+  for (MPI_Comm* each : {&merged, &bridge, &part}) MPI_Comm_free(each);
+}
+
+// MPI has only so many. It copies this attribute to a duplicate, and deletes it with each.
+TEST(Mpi, TheDuplicatesOfGroupsThatAreGoneAreFreed) {
+  static std::atomic<int> freed = 0;
+  const auto count = [](MPI_Comm, int, void*, void*) {
+    ++freed;
+    return MPI_SUCCESS;
+  };
+  int key = 0;
+  MPI_Comm_create_keyval(MPI_COMM_DUP_FN, count, &key, nullptr);
+  MPI_Comm_set_attr(MPI_COMM_WORLD, key, nullptr);
+  for (int round = 0; round < 4; ++round) {
+    EXPECT_EQ(sum_over(mpi_group(MPI_COMM_WORLD), 1), 3);
+    EXPECT_EQ(freed, round);
+  }
+  MPI_Comm_delete_attr(MPI_COMM_WORLD, key);
+}
 
 }  // namespace
 }  // namespace headrace
