@@ -226,7 +226,10 @@ void World::flush(Seconds timeout) {
   }
 }
 
-void World::reclaim(int peer, Seconds timeout) { wait_for_receipts(peer, &Traffic::lent, timeout); }
+// An ordered engine ignores tags, so the program's own calls must not overtake even a small send.
+void World::reclaim(int peer, Seconds timeout) {
+  wait_for_receipts(peer, is_ordered() ? &Traffic::on_their_way : &Traffic::lent, timeout);
+}
 
 // What a rank that has left has not read no longer matters.
 void World::wait_for_receipts(int peer, uint64_t Traffic::* count, Seconds timeout) {

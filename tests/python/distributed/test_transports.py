@@ -227,3 +227,15 @@ def work_past_the_timeout(rank):
 
 def test_ranks_wait_past_the_timeout_behind_a_busy_one(run):
     assert run(work_past_the_timeout) == [0, 1, 2]
+
+
+def broadcast_to_a_late_rank(rank, has_asked):
+    if rank == 1:
+        time.sleep(0.1)
+        has_asked.set()
+    world().peers.broadcast(0, Message())
+    return has_asked.is_set()
+
+
+def test_an_ordered_collective_leaves_no_send_for_the_programs_own_to_overtake():
+    assert launch.run("ordered", 2, broadcast_to_a_late_rank, threading.Event()) == [True, True]
