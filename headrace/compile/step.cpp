@@ -25,9 +25,11 @@ void Machine::set(graph::ValueId value, at::Tensor tensor) {
 
 at::Tensor Machine::take(graph::ValueId value) { return std::move(frame_[slots_[value]]); }
 
+// Memory that cannot be resized is borrowed, as from `from_blob` or a mapped file.
 bool Machine::can_reuse(graph::ValueId value) {
   return std::ranges::count(running_->frees, value) == 1 &&
-         std::ranges::count(running_->reads, value) == 1 && dispatch::is_sole_owner(get(value));
+         std::ranges::count(running_->reads, value) == 1 && dispatch::is_sole_owner(get(value)) &&
+         get(value).storage().resizable();
 }
 
 at::Tensor Machine::writable(graph::ValueId old, const graph::TensorType& type) {

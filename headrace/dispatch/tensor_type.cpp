@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include <c10/core/Contiguity.h>
+#include <c10/core/impl/COW.h>
 #include <c10/util/accumulate.h>
 #include <c10/util/strides.h>
 
@@ -171,8 +172,11 @@ bool overlap(const at::Tensor& left, const at::Tensor& right) {
   return begin(left) < end(right) && begin(right) < end(left);
 }
 
+// Storages that copy on a write share their memory, and no count shows it.
 bool is_sole_owner(const at::Tensor& tensor) {
-  return tensor.use_count() == 1 && tensor.storage().use_count() == 1;
+  if (tensor.use_count() != 1 || tensor.storage().use_count() != 1) return false;
+  return !c10::impl::cow::is_cow_data_ptr(
+      tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks());
 }
 
 }  // namespace headrace::dispatch

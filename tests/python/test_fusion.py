@@ -266,3 +266,15 @@ def test_more_elements_than_32_bits_can_count():
     assert actual.numel() > 2**31
     for part, own in zip(actual.split(1024), column.split(1024), strict=True):
         assert torch.equal(part, mix(own, row))
+
+
+@pytest.mark.parametrize("use", [lambda x: (x * 2 + 1).sin(), lambda x: x.clone().cumsum_(0)])
+def test_memory_that_only_seems_to_be_a_results_own_is_not_overwritten(tmp_path, use):
+    x, file = torch.ones(64), tmp_path / "table"
+    file.write_bytes(x.numpy().tobytes())
+    lazy = torch.ones(64)
+    assert_alike([hr.compile(lambda y: use(torch._lazy_clone(y)))(lazy)], [use(x)], "lazy")
+    mapped = hr.compile(lambda: use(torch.from_file(str(file), shared=True, size=64)))()
+    assert_alike([mapped], [use(x)], "mapped")
+    assert torch.equal(lazy, x)
+    assert file.read_bytes() == x.numpy().tobytes()
