@@ -81,7 +81,7 @@ at::Tensor Gradients::Entry::total(double factor) {
   // A tensor of its own, so that `is_sole_owner` shows when the caller has let go of it.
   const at::Tensor own =
       dispatch::is_plain(sum) ? dispatch::view_of(sum, graph::TensorType::of(sum)) : sum;
-  return own.to(tensor.scalar_type());
+  return own.to(tensor.grad_dtype().value_or(tensor.scalar_type()));
 }
 
 bool Gradients::carry_to_leaves() {

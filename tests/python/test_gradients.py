@@ -211,3 +211,19 @@ def test_a_grad_scaler_skips_an_overflow_and_then_trains(kind):
     F.mse_loss(twins.reference(x), y).backward()
     optimizers[1].step()
     torch.testing.assert_close(twins.model.state_dict(), twins.reference.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("dtype", "grad_dtype"),
+    [(torch.bfloat16, torch.float32), (torch.float32, torch.bfloat16), (torch.float32, None)],
+)
+def test_a_gradient_has_its_parameters_grad_dtype(kind, dtype, grad_dtype):
+    model = mlp(2).to(dtype)
+    reference, x = copy.deepcopy(model), rows().to(dtype)
+    for parameter in (*model.parameters(), *reference.parameters()):
+        parameter.grad_dtype = grad_dtype
+    pipe = hr.Pipeline(model, F.mse_loss, ranks=2, microbatches=2, **kind)
+    for _ in range(2):
+        pipe.step(x, target=x)
+        F.mse_loss(reference(x), x).backward()
+        assert_same_gradients(model, reference, 1e-4 if grad_dtype is None else 2e-2)
