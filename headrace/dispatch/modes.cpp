@@ -21,11 +21,14 @@ namespace headrace::dispatch {
 
 std::string describe_modes() {
   const at::Context& context = at::globalContext();
-  std::string text =
-      concat(c10::GradMode::is_enabled(), c10::get_default_dtype_as_scalartype(),
-             context.userEnabledFlashSDP(), context.userEnabledMemEfficientSDP(),
-             context.userEnabledMathSDP(), context.userEnabledMkldnn(), context.userEnabledCuDNN());
-  for (const c10::DeviceType type : {c10::kCPU, c10::kCUDA, c10::kXPU, c10::kMPS}) {
+  std::string text = concat(c10::GradMode::is_enabled(), c10::get_default_dtype_as_scalartype(),
+                            context.userEnabledFlashSDP(), context.userEnabledMemEfficientSDP(),
+                            context.userEnabledMathSDP(), context.userEnabledCuDNNSDP(),
+                            context.userEnabledOverrideableSDP(),
+                            context.allowFP16BF16ReductionMathSDP(), context.userEnabledMkldnn(),
+                            context.userEnabledCuDNN(), context.deterministicAlgorithms());
+  for (const c10::DeviceType type :
+       {c10::kCPU, c10::kCUDA, c10::kXPU, c10::kMPS, c10::kHPU, c10::kMTIA, c10::kPrivateUse1}) {
     if (at::autocast::is_autocast_enabled(type)) {
       text += concat(' ', type, at::autocast::get_autocast_dtype(type));
     }

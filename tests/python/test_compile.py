@@ -266,3 +266,18 @@ def test_what_cannot_be_captured():
 def test_bad_options(options, error, message):
     with pytest.raises(error, match=message):
         hr.compile(**{"function": torch.sin, **options})
+
+
+def test_the_precision_of_attention_is_part_of_a_capture():
+    def attend(x):
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            return F.scaled_dot_product_attention(x, x, x)
+
+    compiled, x = hr.compile(attend), torch.randn(1, 2, 16, 8).bfloat16()
+    wide = compiled(x)
+    torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)
+    try:
+        assert torch.equal(compiled(x), hr.compile(attend)(x))
+        assert not torch.equal(compiled(x), wide)
+    finally:
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(False)
