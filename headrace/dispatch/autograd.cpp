@@ -9,6 +9,7 @@
 #include <torch/csrc/autograd/saved_variable.h>
 
 #include <memory>
+#include <mutex>
 #include <utility>
 
 #include "headrace/dispatch/modes.h"
@@ -29,12 +30,14 @@ class FunctionNode : public autograd::Node {
   std::string name() const override { return name_; }
 
   void release_variables() override {
+    const std::scoped_lock lock(mutex_);
     for (autograd::SavedVariable& input : inputs_) input.reset_data();
     backward_ = nullptr;
   }
 
  protected:
   Tensors apply(Tensors&& gradients) override {
+    const std::scoped_lock lock(mutex_);
     for (const autograd::SavedVariable& input : inputs_) input.unpack();  // checks its version
     TORCH_CHECK(!c10::GradMode::is_enabled(), name_,
                 " cannot be differentiated twice. Leave out create_graph=True.");

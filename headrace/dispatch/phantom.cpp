@@ -1,5 +1,6 @@
 #include "headrace/dispatch/phantom.h"
 
+#include <mutex>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -9,6 +10,9 @@ namespace {
 
 constexpr std::string_view kNoData =
     "This tensor was made while Headrace captured the model. It has a shape and no data.";
+
+// A storage makes its extra metadata when it is first asked for, and threads may share a weight.
+std::mutex asking_for_metadata;
 
 }  // namespace
 
@@ -20,11 +24,13 @@ at::Tensor make_phantom(const TensorType& type) {
 }
 
 void withhold_data(const c10::Storage& storage) {
+  const std::scoped_lock lock(asking_for_metadata);
   storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
       std::string(kNoData));
 }
 
 bool is_phantom(const at::Tensor& tensor) {
+  const std::scoped_lock lock(asking_for_metadata);
   return tensor.has_storage() &&
          tensor.storage().unsafeGetStorageImpl()->get_extra_meta().custom_data_ptr_error_msg_ ==
              kNoData;
