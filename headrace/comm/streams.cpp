@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/DeviceAccelerator.h>
+#include <ATen/SparseCsrTensorImpl.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <algorithm>
@@ -67,6 +68,11 @@ void record_stream(const at::Tensor& tensor, c10::Stream stream) {
   if (tensor.is_sparse()) {
     record_stream(tensor._indices(), stream);
     record_stream(tensor._values(), stream);
+  } else if (tensor.unsafeGetTensorImpl()->is_sparse_compressed()) {
+    const auto& parts = dynamic_cast<at::SparseCsrTensorImpl&>(*tensor.unsafeGetTensorImpl());
+    record_stream(parts.compressed_indices(), stream);
+    record_stream(parts.plain_indices(), stream);
+    record_stream(parts.values(), stream);
   } else if (tensor.has_storage()) {
     // The storage's own pointer, since an allocator does not know that of a view at an offset.
     backend_of(tensor.device()).recordDataPtrOnStream(tensor.storage().data_ptr(), stream);
