@@ -17,9 +17,10 @@ namespace headrace::python {
 
 namespace py = pybind11;
 
-/// An object that may be dropped by a thread that does not hold the GIL.
+/// An object that may be dropped by a thread that does not hold the GIL, or after Python has ended.
 inline std::shared_ptr<const void> share(py::object object) {
   return {object.release().ptr(), [](PyObject* pointer) {
+            if (Py_IsInitialized() == 0) return;
             const py::gil_scoped_acquire gil;
             Py_DECREF(pointer);
           }};
