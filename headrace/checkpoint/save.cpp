@@ -16,36 +16,50 @@ namespace {
 
 using TensorsByName = std::map<std::string, at::Tensor>;
 
+// A sharded tensor, and where its whole goes: nowhere on a rank that only helps to gather it.
+struct Gathering {
+  at::Tensor tensor;
+  std::vector<at::Tensor*> places;
+};
+
 // What one rank saves.
 struct Share {
   TensorsByName model;
   TensorsByName training;
   std::map<std::string, Optimized> optimizer;
+  std::vector<Gathering> gatherings;  // in an order that the shards agree on
 };
 
-// Gathering comes before any writing, which may fail on one rank alone.
-at::Tensor gathered(const at::Tensor& tensor) {
+// It comes after a meeting and before any writing, so that no rank which has failed alone leaves
+// the others in a collective.
+void gather_wholes(const Share& share) {
   const c10::NoGradGuard no_grad;
-  return is_sharded(tensor) ? full_tensor(tensor).cpu() : tensor;
+  for (const auto& [tensor, places] : share.gatherings) {
+    if (!is_sharded(tensor)) continue;
+    const at::Tensor whole = full_tensor(tensor).cpu();
+    for (at::Tensor* place : places) *place = whole;
+  }
 }
 
-void add_tensor(TensorsByName& tensors, const std::string& name, const at::Tensor& tensor) {
+at::Tensor* add_tensor(TensorsByName& tensors, const std::string& name, const at::Tensor& tensor) {
   StoredType::of(tensor, name);  // refuses before the folder is touched
   if (tensor.is_meta()) {
     refuse('"', name, "\" is on the meta device, so it has no values to save. Pass weights=, and ",
            "call prepare first.");
   }
-  if (!tensors.emplace(name, tensor).second) refuse("two tensors are named \"", name, "\".");
+  const auto [place, is_new] = tensors.emplace(name, tensor);
+  if (!is_new) refuse("two tensors are named \"", name, "\".");
+  return &place->second;
 }
 
 void add_optimizer(Share& share, const OptimizerState& state, const EntryFinder& find) {
   const KeepTensor keep = [&](std::string name, const at::Tensor& tensor) {
     while (share.training.contains(name)) name += '_';
-    add_tensor(share.training, name, gathered(tensor));
+    share.gatherings.push_back({tensor, {add_tensor(share.training, name, tensor)}});
     return name;
   };
-  const KeepTensor gather_only = [](std::string name, const at::Tensor& tensor) {
-    gathered(tensor);
+  const KeepTensor gather_only = [&](std::string name, const at::Tensor& tensor) {
+    share.gatherings.push_back({.tensor = tensor});
     return name;
   };
   for (const OptimizerState::Group& group : state.groups) {
@@ -66,15 +80,14 @@ void add_optimizer(Share& share, const OptimizerState& state, const EntryFinder&
   }
 }
 
-Share share_of(const Request& request, int rank) {
-  Share share;
+void list_share(Share& share, const Request& request, int rank) {
   for (const Entry& entry : request.entries) {
-    if (entry.is_gathered) gathered(entry.tensor);
+    if (entry.is_saved || entry.is_gathered) share.gatherings.push_back({.tensor = entry.tensor});
     if (!entry.is_saved) continue;
-    const at::Tensor tensor = gathered(entry.tensor);
     // A tied weight is written under each name, as load_state_dict wants it.
     for (const std::string& name : entry.names) {
-      add_tensor(name.starts_with(kLossPrefix) ? share.training : share.model, name, tensor);
+      TensorsByName& tensors = name.starts_with(kLossPrefix) ? share.training : share.model;
+      share.gatherings.back().places.push_back(add_tensor(tensors, name, entry.tensor));
     }
   }
   add_tensor(share.training, generator_name(rank),
@@ -82,7 +95,6 @@ Share share_of(const Request& request, int rank) {
   if (request.optimizer.get) {
     add_optimizer(share, request.optimizer.get(), EntryFinder(request.entries));
   }
-  return share;
 }
 
 Records write_pending(const std::filesystem::path& folder, const std::string& file,
@@ -146,10 +158,12 @@ Index joint_index(const Request& request, int64_t steps, const std::vector<std::
 
 void save(const Request& request, int64_t steps, const Team& team) {
   on_behalf_of(request.caller, [&] {
-    const Share share = share_of(request, team.rank);
+    Share share;
+    list_share(share, request, team.rank);
     std::optional<Claim> claim;
     if (team.rank == 0) claim.emplace(request.folder);
     const std::string save_id = team.meet(claim ? new_save_id() : "").at(0);
+    gather_wholes(share);
     const std::vector<std::string> parts =
         team.meet(write_share(share, request.folder, save_id, team.rank));
     if (claim) {

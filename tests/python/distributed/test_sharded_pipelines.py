@@ -200,3 +200,21 @@ def pass_what_stages_cannot_take(_rank):
 
 def test_pending_parameters_sharded_arguments_and_deferred_statistics_are_refused():
     launch.run("threads", 2, pass_what_stages_cannot_take)
+
+
+def save_after_one_rank_could_not(rank, folder):
+    twins = ShardedTwins(Gpt(), GPT_PLAN, token_loss, timeout=10)
+    twins.step(words(0, 6, 3), words(1, 6, 3))
+    for culprit in range(4):
+        optimizer = torch.optim.SGD(twins.pipe.parameters(), 0.1, 0.9)
+        optimizer.step()
+        if rank == culprit:
+            next(iter(optimizer.state.values()))["odd"] = {1, 2}
+        with pytest.raises(hr.Error, match="is a set"):
+            twins.pipe.save(folder, optimizer)
+        twins.pipe.save(folder)
+
+
+def test_a_shard_that_cannot_save_leaves_the_ranks_in_step(tmp_path):
+    launch.run("threads", 4, save_after_one_rank_could_not, tmp_path)
+    assert hr.is_checkpoint(tmp_path)
