@@ -2,6 +2,7 @@
 #include "headrace/checkpoint/safetensors.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
 #include <c10/util/safe_numerics.h>
 
 #include <algorithm>
@@ -48,6 +49,12 @@ constexpr int64_t kPrefixBytes = sizeof(uint64_t);
 
 std::string_view bytes_of(const at::Tensor& contiguous) {
   return {static_cast<const char*>(contiguous.const_data_ptr()), contiguous.nbytes()};
+}
+
+// PyTorch's own zero tensors have a shape and no memory.
+at::Tensor as_stored(const at::Tensor& tensor) {
+  if (tensor._is_zerotensor()) return at::zeros(tensor.sizes(), tensor.scalar_type());
+  return tensor.detach().cpu().contiguous().resolve_conj().resolve_neg();
 }
 
 // The strides of an empty tensor must not overflow either.
@@ -144,7 +151,7 @@ std::map<std::string, uint32_t> write_safetensors(
   std::map<std::string, uint32_t> checksums;
   for (const auto& [name, tensor] : ordered) {
     check_interrupt();
-    const at::Tensor plain = tensor.detach().cpu().contiguous().resolve_conj().resolve_neg();
+    const at::Tensor plain = as_stored(tensor);
     checksums[name] = crc32(bytes_of(plain));
     file.append(bytes_of(plain));
   }
@@ -155,6 +162,11 @@ std::map<std::string, uint32_t> write_safetensors(
 SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : file_(File::open(path)) {
   uint64_t header_bytes = 0;
   file_.read(0, kPrefixBytes, &header_bytes);
+  if (header_bytes > kMostJsonBytes) {
+    refuse(path, " is damaged or is no safetensors file: it claims ", header_bytes,
+           " bytes of JSON, and the limit is ", kMostJsonBytes, ". Restore it from a copy, run ",
+           "`git lfs pull` for a pointer, convert a pickle, or pass the folder of an index.");
+  }
   const Json header = parse_json(read_json_text(file_, kPrefixBytes, header_bytes), path);
   const int64_t start = kPrefixBytes + static_cast<int64_t>(header_bytes);
   interpreting(path, [&] {

@@ -301,6 +301,13 @@ def test_every_dtype_and_layout(tmp_path):
     assert raw(load_file(*tmp_path.glob("*.safetensors"))) == raw(model.state_dict())
 
 
+def test_a_zero_tensor_with_no_memory_is_saved(tmp_path):
+    model = nn.BatchNorm1d(3)
+    model.running_var = torch._efficientzerotensor(3)
+    hr.Pipeline(model).save(tmp_path)
+    assert_equal(load_file(*tmp_path.glob("*.safetensors"))["running_var"], torch.zeros(3))
+
+
 def test_a_step_that_cpp_saved_as_a_number_becomes_a_tensor(tmp_path):
     model = Tied()
     optimizer = stepped(model, optim.Adam(model.parameters()), 2)

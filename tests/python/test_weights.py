@@ -161,6 +161,28 @@ def test_folders_that_do_not_serve(tmp_path):
         assert_refused(message)
 
 
+def test_a_file_of_another_kind_is_told_its_way_out(tmp_path):
+    pointer, pickle, index = (tmp_path / name for name in ("w.safetensors", "w.bin", "w.json"))
+    pointer.write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 80\n")
+    torch.save({"a": torch.ones(1)}, pickle)
+    index.write_text(json.dumps({"weight_map": {"a": pointer.name}}))
+    for file, advice in [(pointer, "git lfs pull"), (pickle, "convert"), (index, "the folder")]:
+        with pytest.raises(ValueError, match=f"{file.name}.* no safetensors file.*{advice}"):
+            _C.read_weights(file, [("a", torch.ones(1))])
+
+
+def test_what_the_safetensors_package_writes_is_read(tmp_path):
+    stored = {
+        "scalar": torch.tensor(2.0),
+        "empty": torch.ones(0, 3),
+        "also empty": torch.ones(2, 0, dtype=torch.int64),
+        'größe/"层\\\0[': torch.tensor([True, False, True]),
+        "half": torch.randn(3).half(),
+    }
+    save_file(stored, tmp_path / "w.safetensors", metadata={"note": '{["' * 100})
+    assert_equal(_C.read_weights(tmp_path, list(stored.items())), list(stored.values()))
+
+
 def test_a_checkpoints_checksums_hold_for_weights(tmp_path):
     hr.Pipeline(nn.Linear(2, 2)).save(tmp_path)
     (file,) = tmp_path.glob("*.safetensors")
