@@ -5,7 +5,9 @@
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include <mutex>
+#include <optional>
 #include <set>
+#include <string_view>
 #include <tuple>
 #include <utility>
 
@@ -30,10 +32,23 @@ constexpr std::chrono::hours kCentury{24 * 365 * 100};
 bool is_gloo(const c10d::Backend& backend) { return backend.getBackendName() == "gloo"; }
 
 c10::Device device_of(const c10d::Backend& backend) {
-  const std::string name = backend.getBackendName();
   const std::vector<c10::Device> devices = accelerators();
-  if (name == "gloo" || name == "mpi" || devices.empty()) return c10::kCPU;
-  return backend.getBoundDeviceId().value_or(resolved(devices.front().type()));
+  if (is_gloo(backend) || devices.empty()) return c10::kCPU;
+  const std::optional<c10::Device> bound = backend.getBoundDeviceId();
+  return bound ? *bound : resolved(devices.front().type());
+}
+
+// An ordered line counts on a wait for one peer holding up no other. That is not so where all peers
+// share one stream, or a lock as in PyTorch's MPI backend. Says what to use instead, or nothing.
+std::string_view alternative_to(const c10d::Backend& backend) {
+  const std::string name = backend.getBackendName();
+  if (name == "mpi") return "Use \"gloo\", or leave MPI to Headrace";
+  if (backend.getSize() <= 2) return {};
+  if (name == "nccl2") return "Use the backend \"nccl-lazy\"";
+  if (name == "nccl" && backend.getBoundDeviceId()) {
+    return "Make the process group without device_id, after setting the current device";
+  }
+  return {};
 }
 
 class C10dWire final : public Wire {
@@ -96,7 +111,19 @@ class C10dWire final : public Wire {
     });
     if (!(is_gloo(*backend_) ? work.wait(kCentury) : work.wait())) fail("the wire was cut");
     // On an accelerator, it is only the current stream that has waited.
-    if (!device_.is_cpu()) current_stream(device_).synchronize();
+    if (device_.is_cpu()) return;
+    current_stream(device_).synchronize();
+    check_arrival(work);
+  }
+
+  // A stream also comes to its end when the transfer is aborted, with any bytes in the buffer.
+  void check_arrival(c10d::Work& work) {
+    if (const std::scoped_lock lock(mutex_); is_cut_) fail("the wire was cut");
+    if (work.isCompleted() && work.exception()) std::rethrow_exception(work.exception());
+    if (backend_->getBackendName().starts_with("nccl") &&
+        backend_->getError() != c10d::ErrorType::SUCCESS) {
+      fail("NCCL has failed or timed out");
+    }
   }
 
   BackendPointer backend_;
@@ -139,12 +166,27 @@ World::Setup setup_over(const BackendPointer& backend, const C10dOptions& option
   return setup;
 }
 
+BackendPointer companion_in_place_of(const c10d::Backend& backend, const C10dOptions& options) {
+  const std::string flaw = concat("This \"", backend.getBackendName(), "\" process group has one ",
+                                  "queue for all peers, in which ranks could wait for each other");
+  if (options.companion == nullptr) {
+    fail<ArgumentError>(flaw, ". ", alternative_to(backend), ".");
+  }
+  warn(concat(flaw, ", so messages will go over Gloo and through the CPU. ",
+              alternative_to(backend), "."));
+  return BackendPointer::reclaim_copy(options.companion);
+}
+
 }  // namespace
 }  // namespace comm
 
 Group c10d_group(const c10::intrusive_ptr<c10d::Backend>& backend, const C10dOptions& options) {
   if (!backend) fail<ArgumentError>("c10d_group: the backend is null.");
   comm::check_c10d_options(*backend, options);
+  if (!comm::alternative_to(*backend).empty()) {
+    return c10d_group(comm::companion_in_place_of(*backend, options),
+                      {.world_ranks = options.world_ranks});
+  }
   // Once only its wire holds the backend, nobody can ask for this group again.
   const auto may_return = [weak = c10::weak_intrusive_ptr(backend)] {
     return weak.use_count() > 1;

@@ -26,6 +26,8 @@ struct C10dOptions {
 
 /// It needs no communication, and keeps the backends alive. Later calls for the same backend give
 /// the same group. A backend of an accelerator uses its bound device, or else the current one.
+/// One that queues the transfers of all peers together gives way to its companion, with a warning,
+/// and without one is refused.
 Group c10d_group(const c10::intrusive_ptr<c10d::Backend>& backend, const C10dOptions& options = {});
 
 /// Over the accelerator's backend if there is one, with Gloo as its companion if that is there too.

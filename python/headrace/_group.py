@@ -63,7 +63,7 @@ def _join_torchrun() -> None:
     # NCCL refuses two ranks on one GPU.
     ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     if dist.is_nccl_available() and torch.cuda.device_count() >= ranks_here:
-        backend = "cpu:gloo,cuda:nccl"
+        backend = f"cpu:gloo,cuda:{_pairwise_nccl()}"
         if "LOCAL_RANK" in os.environ:
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     try:
@@ -75,9 +75,15 @@ def _join_torchrun() -> None:
         ) from error
 
 
+def _pairwise_nccl() -> str:
+    """The name of the NCCL backend that gives each pair of ranks a stream of its own."""
+    has_one_stream = dist.ProcessGroupNCCL is getattr(dist, "ProcessGroupNCCL2", None)
+    return "nccl-lazy" if has_one_stream else "nccl"
+
+
 def _companion(group: Any) -> Any:
     """A Gloo backend over the same ranks, for alarms and roll calls."""
-    if not dist.is_gloo_available():
+    if not dist.is_gloo_available() or dist.get_backend(group) == "mpi":  # which has no store
         return None
     store = torch._C._distributed_c10d.PrefixStore("headrace", group.get_group_store())
     return dist.ProcessGroupGloo(
