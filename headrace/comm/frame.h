@@ -19,6 +19,7 @@ struct Frame {
     verdict,   // the world is broken
     farewell,  // the tag counts the messages that the rank sent before it left
     hang_up,   // the last frame on a wire
+    invitation,  // the record is the address of the rank's shared memory
   };
 
   Kind kind = Kind::message;

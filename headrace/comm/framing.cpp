@@ -10,7 +10,7 @@ namespace headrace::comm {
 namespace {
 
 // Changes with the protocol.
-constexpr uint32_t kProtocol = 0x48520001;
+constexpr uint32_t kProtocol = 0x48520002;
 // Room for the fields before the table.
 constexpr int64_t kFieldBytes = 32;
 

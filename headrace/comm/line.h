@@ -4,12 +4,13 @@
 #include <string>
 #include <vector>
 
+#include "headrace/comm/bell.h"
 #include "headrace/comm/frame.h"
 #include "headrace/comm/peers.h"
 
 namespace headrace::comm {
 
-/// A line calls it from any thread, and holds no lock meanwhile.
+/// A line calls it from any thread, and meanwhile holds no lock that `post` needs.
 class Listener {
  public:
   Listener() = default;
@@ -38,6 +39,11 @@ class Line {
   /// False if a thread is still stuck after `patience`. Then neither the line nor its listener may
   /// ever be destroyed.
   virtual bool close(Seconds patience) = 0;
+
+  /// A line with a bell may leave a message where it is, and only ring. Whoever waits for a peer
+  /// listens to that bell and calls `fetch`, which gives the listener what has come.
+  [[nodiscard]] virtual Bell* bell() { return nullptr; }
+  virtual void fetch(int /*peer*/) {}
 
   /// The rest is for lines that receive only on request. See `Peers`.
   [[nodiscard]] virtual bool is_ordered() const { return false; }

@@ -3,12 +3,8 @@
 #include <algorithm>
 #include <iterator>
 #include <numeric>
-#include <thread>
 #include <tuple>
 #include <utility>
-
-#include "headrace/base/interrupt.h"
-#include "headrace/comm/signal.h"
 
 namespace headrace::comm {
 namespace {
@@ -16,10 +12,8 @@ namespace {
 // For peers to answer a hang-up.
 constexpr Seconds kClosingPatience{5};
 constexpr Seconds kBrokenClosingPatience{0.5};
-// A longer gap between two looks at the clock means that this process was itself stopped.
-constexpr Seconds kLongestTick{1};
 // For a message to come off the other line, when one of two is lost.
-constexpr Seconds kOvertakingTime{0.2};
+constexpr std::chrono::milliseconds kOvertakingTime{200};
 
 Frame frame_of_error(Frame::Kind kind, const std::exception_ptr& error, int name) {
   Frame frame = pack(0, {.error = error}, name);
@@ -46,107 +40,6 @@ RankError rank_error_in(const Frame& frame) {
 
 }  // namespace
 
-// Lives while the lock is held, and lets go of it only within its methods.
-class World::Wait {
- public:
-  Wait(World& world, Lock& lock, int peer, Seconds timeout)
-      : world_(world),
-        lock_(lock),
-        peer_(peer),
-        timeout_(timeout),
-        roll_call_(world.rank_, peer, timeout) {
-    world_.awaited_.push_back(peer);
-    world_.last_active_ = began_;
-  }
-
-  Wait(const Wait&) = delete;
-  Wait& operator=(const Wait&) = delete;
-
-  ~Wait() {
-    if (!lock_.owns_lock()) lock_.lock();
-    world_.awaited_.erase(std::ranges::find(world_.awaited_, peer_));
-    world_.last_active_ = Clock::now();
-  }
-
-  // Returns when something may have changed.
-  void pause() {
-    const auto& departure = world_.standings_[peer_].departure;
-    const Traffic& traffic = world_.traffic_[peer_];
-    if (departure && traffic.received >= traffic.promised) {
-      convict(*departure);
-    } else if (Clock::now() < began_ + kPeerPatience) {
-      poll();
-    } else if (Clock::now() < last_tick_ + kInterruptPeriod) {
-      world_.changed_.wait_until(lock_, last_tick_ + kInterruptPeriod);
-    } else {
-      tick();
-    }
-  }
-
- private:
-  // Waking from sleep takes longer than a small message does.
-  void poll() {
-    const uint64_t seen = world_.changes_;
-    lock_.unlock();
-    while (world_.changes_ == seen && Clock::now() < began_ + kPeerPatience) {
-      std::this_thread::yield();
-    }
-    lock_.lock();
-  }
-
-  void tick() {
-    const Clock::time_point now = Clock::now();
-    waited_ += std::min<Seconds>(now - std::exchange(last_tick_, now), kLongestTick);
-    if (waited_ >= timeout_ / RollCall::kRoundsPerTimeout) {
-      waited_ = {};
-      call_roll();
-    }
-    lock_.unlock();
-    heed_interrupt();
-    lock_.lock();
-  }
-
-  void call_roll() {
-    world_.standings_[world_.rank_].status = world_.status();
-    if (const auto verdict = roll_call_.judge(world_.standings_)) {
-      convict(*verdict);
-      return;
-    }
-    lock_.unlock();
-    world_.tell_all({.kind = Frame::Kind::roll_call});
-    lock_.lock();
-  }
-
-  // The interrupt itself is thrown only once, as Python demands.
-  void heed_interrupt() {
-    try {
-      check_interrupt();
-    } catch (...) {
-      const int name = world_.name_of(world_.rank_);
-      world_.abandon(std::make_exception_ptr(
-          RankError(name, concat("Rank ", name, " was interrupted while it waited for rank ",
-                                 world_.name_of(peer_), ", so its group can no longer be used."))));
-      throw;
-    }
-  }
-
-  void convict(const RankError& verdict) {
-    const std::exception_ptr error = std::make_exception_ptr(verdict);
-    lock_.unlock();
-    world_.abandon(error);
-    lock_.lock();
-  }
-
-  World& world_;
-  Lock& lock_;
-  int peer_;
-  Seconds timeout_;
-  RollCall roll_call_;
-  Clock::time_point began_ = Clock::now();
-  Clock::time_point last_tick_ = began_;
-  Seconds waited_{};  // since the last round
-};
-
 World::World(Setup setup)
     : rank_(setup.rank),
       names_(std::move(setup.names)),
@@ -155,6 +48,7 @@ World::World(Setup setup)
       line_(std::move(setup.line)),
       side_line_(std::move(setup.side_line)) {
   for (const int name : names_) standings_.push_back({.name = name});
+  if (line_ && line_->bell() != nullptr) changed_ = line_->bell();
   if (line_) line_->open(*this);
   if (side_line_) side_line_->open(*this);
 }
@@ -186,7 +80,7 @@ std::shared_ptr<void> World::receipt_for(int peer, bool is_lent) {
             const Lock relock(world->mutex_);
             --traffic.on_their_way;
             traffic.lent -= is_lent ? 1 : 0;
-            world->note_change();
+            world->changed_->ring();
           }};
 }
 
@@ -239,20 +133,6 @@ void World::wait_for_receipts(int peer, uint64_t Traffic::* count, Seconds timeo
              [&] { return traffic_[peer].*count == 0 || standings_[peer].departure; });
 }
 
-void World::wait_until(int peer, Seconds timeout, c10::function_ref<bool()> holds) {
-  Lock lock(mutex_);
-  last_timeout_ = timeout;
-  for (Wait wait(*this, lock, peer, timeout); !failure_; wait.pause()) {
-    if (holds()) return;
-  }
-  std::rethrow_exception(failure_);
-}
-
-void World::note_change() {
-  ++changes_;
-  changed_.notify_all();
-}
-
 void World::raise_alarm(uint64_t occasion) {
   {
     const Lock lock(mutex_);
@@ -302,7 +182,7 @@ void World::break_with(const std::exception_ptr& error) {
   const Lock lock(mutex_);
   if (!failure_) failure_ = error;
   is_broken_ = true;
-  note_change();
+  changed_->ring();
 }
 
 Line* World::control_line() const { return is_ordered() ? side_line_.get() : line_.get(); }
@@ -340,18 +220,26 @@ void World::on_frame(int peer, Frame frame) {
     return;
   }
   lock.unlock();
-  note_change();
+  changed_->ring();
+}
+
+void World::await_last_words(int peer) {
+  const auto deadline = Clock::now() + kOvertakingTime;
+  const auto is_over = [&] {
+    const Lock lock(mutex_);
+    const Traffic& traffic = traffic_[peer];
+    return has_left_ || (standings_[peer].said_farewell && traffic.received >= traffic.promised);
+  };
+  for (uint32_t heard = changed_->rings(); !is_over() && Clock::now() < deadline;
+       heard = changed_->rings()) {
+    changed_->sleep(heard, deadline);
+  }
 }
 
 void World::on_loss(int peer, const std::string& reason) {
-  Lock lock(mutex_);
+  if (side_line_) await_last_words(peer);
+  const Lock lock(mutex_);
   Standing& standing = standings_[peer];
-  if (side_line_) {
-    changed_.wait_for(lock, kOvertakingTime, [&] {
-      return has_left_ ||
-             (standing.said_farewell && traffic_[peer].received >= traffic_[peer].promised);
-    });
-  }
   traffic_[peer].promised = 0;
   if (!standing.departure) {
     standing.departure.emplace(
@@ -359,7 +247,7 @@ void World::on_loss(int peer, const std::string& reason) {
         concat("Rank ", standing.name, " has died or is cut off: rank ", name_of(rank_),
                " lost its connection to it (", gist_of(reason), ")."));
   }
-  note_change();
+  changed_->ring();
 }
 
 void World::say_farewell(const std::exception_ptr& error) {
@@ -399,7 +287,7 @@ void World::leave(const std::exception_ptr& error) {
   failure_ = std::make_exception_ptr(
       Error(concat("Rank ", name_of(rank_), " has left its group, which can no longer be used. ",
                    "A group of `spawn` lasts only until its function returns.")));
-  note_change();
+  changed_->ring();
 }
 
 std::vector<int> first_ranks(int count) {

@@ -5,7 +5,6 @@
 
 #include <array>
 #include <atomic>
-#include <condition_variable>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -76,7 +75,7 @@ class World final : public Listener, public std::enable_shared_from_this<World> 
   void wait_until(int peer, Seconds timeout, c10::function_ref<bool()> holds);
   void wait_for_receipts(int peer, uint64_t Traffic::* count, Seconds timeout);
   std::shared_ptr<void> receipt_for(int peer, bool is_lent);
-  void note_change();
+  void await_last_words(int peer);
   void note_alarm(uint64_t occasion);
   [[nodiscard]] Status status() const;
   void break_with(const std::exception_ptr& error);
@@ -89,8 +88,8 @@ class World final : public Listener, public std::enable_shared_from_this<World> 
   bool share_a_process_;
 
   std::mutex mutex_;
-  std::condition_variable changed_;
-  std::atomic<uint64_t> changes_ = 0;
+  std::unique_ptr<Bell> own_bell_ = std::make_unique<Bell>();
+  Bell* changed_ = own_bell_.get();  // or the line's
   std::multimap<std::pair<int, Tag>, Frame> inbox_;
   std::vector<Traffic> traffic_;
   std::vector<Standing> standings_;

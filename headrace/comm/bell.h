@@ -1,0 +1,29 @@
+// Wakes the threads that wait for something, even those of another process.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+
+namespace headrace::comm {
+
+/// It may lie in shared memory, where zeros are a new one. A waiter takes `rings()`, looks at its
+/// condition, and then waits with that count, so that it misses nothing.
+class alignas(64) Bell {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  /// Call after changing what a waiter's condition reads. It is cheap unless one sleeps.
+  void ring();
+  [[nodiscard]] uint32_t rings() const { return rings_; }
+
+  /// Both return at the next ring or at `deadline`, and `sleep` also for a signal.
+  void poll(uint32_t heard, Clock::time_point deadline) const;
+  void sleep(uint32_t heard, Clock::time_point deadline = Clock::time_point::max());
+
+ private:
+  std::atomic<uint32_t> rings_ = 0;
+  std::atomic<uint32_t> sleepers_ = 0;
+};
+
+}  // namespace headrace::comm
