@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "headrace/comm/memberships.h"
+#include "headrace/comm/shortcut.h"
 #include "headrace/comm/streams.h"
 #include "headrace/comm/wire.h"
 
@@ -155,7 +156,7 @@ World::Setup setup_over(const BackendPointer& backend, const C10dOptions& option
   if (setup.names.empty()) setup.names = first_ranks(ranks);
   const auto wire = std::make_shared<C10dWire>(backend, kLineTag);
   if (is_gloo(*backend) && !options.is_ordered) {
-    setup.line = duplex_line(wire, rank, ranks);
+    setup.line = with_shortcuts(duplex_line(wire, rank, ranks), rank, ranks);
     return setup;
   }
   setup.line = ordered_line(wire, ranks);
