@@ -16,9 +16,9 @@ struct Frame {
     alarm,      // the tag is the occasion
     roll_call,  // asks for a status
     status,
-    verdict,   // the world is broken
-    farewell,  // the tag counts the messages that the rank sent before it left
-    hang_up,   // the last frame on a wire
+    verdict,     // the world is broken
+    farewell,    // the tag counts the messages that the rank sent before it left
+    hang_up,     // the last frame on a wire
     invitation,  // the record is the address of the rank's shared memory
   };
 

@@ -58,7 +58,15 @@ bool World::is_broken() {
   return is_broken_;
 }
 
+// A child would share its parent's shared memory, and each would get messages meant for the other.
+void World::check_process() const {
+  if (share_a_process_ || getpid() == process_) return;
+  fail("This process was forked from rank ", name_of(rank_), ", and cannot use that rank's group. ",
+       "Make the call in the rank's own process.");
+}
+
 void World::send(int peer, Tag tag, const Message& message) {
+  check_process();
   Frame frame = pack(tag, message, name_of(rank_));
   if (peer == rank_) {
     copy_bodies(frame);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <c10/util/FunctionRef.h>
+#include <unistd.h>
 
 #include <array>
 #include <atomic>
@@ -72,6 +73,7 @@ class World final : public Listener, public std::enable_shared_from_this<World> 
     uint64_t promised = 0;  // by its farewell
   };
 
+  void check_process() const;
   void wait_until(int peer, Seconds timeout, c10::function_ref<bool()> holds);
   void wait_for_receipts(int peer, uint64_t Traffic::* count, Seconds timeout);
   std::shared_ptr<void> receipt_for(int peer, bool is_lent);
@@ -86,6 +88,7 @@ class World final : public Listener, public std::enable_shared_from_this<World> 
   int rank_;
   std::vector<int> names_;
   bool share_a_process_;
+  pid_t process_ = getpid();
 
   std::mutex mutex_;
   std::unique_ptr<Bell> own_bell_ = std::make_unique<Bell>();

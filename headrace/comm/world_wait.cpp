@@ -121,11 +121,12 @@ class World::Wait {
   RollCall roll_call_;
   Clock::time_point began_ = Clock::now();
   Clock::time_point last_tick_ = began_;
-  Seconds waited_{};  // since the last round
+  Seconds waited_{};    // since the last round
   uint32_t heard_ = 0;  // of the bell, before the last look at the world
 };
 
 void World::wait_until(int peer, Seconds timeout, c10::function_ref<bool()> holds) {
+  check_process();
   Lock lock(mutex_);
   last_timeout_ = timeout;
   for (Wait wait(*this, lock, peer, timeout); !failure_; wait.pause()) {

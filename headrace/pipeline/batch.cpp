@@ -9,6 +9,7 @@
 #include "headrace/pipeline/distributed/buckets.h"
 #include "headrace/pipeline/distributed/link.h"
 #include "headrace/pipeline/distributed/records.h"
+#include "headrace/pipeline/distributed/stand_in.h"
 #include "headrace/pipeline/interruption.h"
 
 namespace headrace::pipeline {
@@ -67,6 +68,7 @@ void Batch::run_own_row(const Rows& rows, const Oversight& oversight,
   Crew& crew = *site_->crew;
   crew.begin_run();
   const double start = seconds_now();
+  const bool runs_here = rows.runs_only_aten && rows.buckets == nullptr && streams_.empty();
   const auto job = [&](const comm::Transport& /*thread*/) {
     if (rows.buckets != nullptr) rows.buckets->start(streams_);
     bool has_failed = true;
@@ -74,10 +76,10 @@ void Batch::run_own_row(const Rows& rows, const Oversight& oversight,
       if (rows.buckets != nullptr) rows.buckets->finish(has_failed);
     });
     Link link(crew.pipeline_peers(), rows.schedule, rows.tasks, rows.passes);
-    run_row(rows, link, oversight);
+    run_row(rows, link, runs_here ? for_stand_in(oversight, meanwhile) : oversight);
     has_failed = false;
   };
-  site_->run(streams_, job, meanwhile);
+  runs_here ? stand_in(job, meanwhile) : site_->run(streams_, job, meanwhile);
   // Machines have no clock in common, but they have all just left one meeting.
   for (schedule::Interval& interval : timeline_.ranks[crew.rank()].intervals) {
     interval = {.start = interval.start - start, .end = interval.end - start};

@@ -75,6 +75,7 @@ class Batch {
     Buckets* buckets = nullptr;
     Facts facts;                                           // that the processes must share
     std::function<std::shared_ptr<void>()> attach_thread;  // as in `Chain`
+    bool runs_only_aten = false;
   };
 
   /// Runs the rows of this process's ranks. Ctrl-C stops them after their running actions.

@@ -2,9 +2,9 @@
 
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <utility>
 
@@ -15,6 +15,7 @@
 #include "headrace/pipeline/compiled/stages.h"
 #include "headrace/pipeline/distributed/gradient_sums.h"
 #include "headrace/pipeline/distributed/records.h"
+#include "headrace/pipeline/distributed/stand_in.h"
 #include "headrace/pipeline/eager/stages.h"
 #include "headrace/pipeline/placement.h"
 #include "headrace/pipeline/sharded.h"
@@ -24,12 +25,9 @@
 namespace headrace::pipeline {
 
 using graph::Goal;
+using Scope = Crew::Scope;
 
 namespace {
-
-// What a replica may do without the others, once they all have the same weights.
-constexpr std::array<std::string_view, 3> kCallsApart{"Pipeline", "Pipeline.verify",
-                                                      "Pipeline.clip_grad_norm"};
 
 // Where ranks have devices, results come back to that of the batch.
 at::Tensor handed_back(const at::Tensor& result, const Call& call, const Settings& settings) {
@@ -69,18 +67,29 @@ void forbid_backward(const Call& call, const graph::Tensors& outputs) {
   });
 }
 
-Loss step_and_sum(const Call& call, Batch& batch, double loss_scale, Gradients& gradients) {
+// `verify` measures what the loss's warning only suspects.
+enum class Doubts : std::uint8_t { voiced, withheld };
+
+Loss step_and_sum(const Call& call, Batch& batch, double loss_scale, Gradients& gradients,
+                  Doubts doubts) {
   Site& site = batch.site();
-  if (!site.crew) return batch.step(loss_scale, gradients, nullptr);
-  GradientSums sums(*site.crew, site.residence.holdings(), batch.pieces ? *batch.pieces : call,
-                    batch.chunks(), gradients);
-  Loss loss = batch.step(loss_scale, gradients, sums.buckets());
+  std::optional<GradientSums> sums;
+  if (site.crew) {
+    sums.emplace(*site.crew, site.residence.holdings(), batch.pieces ? *batch.pieces : call,
+                 batch.chunks(), gradients);
+  }
+  Loss loss = batch.step(loss_scale, gradients, sums ? sums->buckets() : nullptr);
   // A warning may throw, and so comes before the meeting after which the ranks commit.
-  site.warn_once(loss.warning());
-  site.warn_once(sums.warning());
-  sums.complete();
-  if (site.has_scaler) sums.spread_overflow();
+  if (doubts == Doubts::voiced) site.warn_once(loss.warning());
+  if (!sums) return loss;
+  site.warn_once(sums->warning());
+  sums->complete();
+  if (site.has_scaler) sums->spread_overflow();
   return loss;
+}
+
+void on_ranks(const Batch& batch, const comm::ThreadGroup::Job& job) {
+  batch.site().crew&& batch.streams().empty() ? stand_in(job) : batch.on_ranks(job);
 }
 
 }  // namespace
@@ -99,19 +108,14 @@ class Engine::State {
   }
 
   // Runs one call.
-  void together(const std::string& name, c10::function_ref<void()> work) const {
+  void together(const std::string& name, Scope scope, c10::function_ref<void()> work) const {
     const auto lock = site->lock();
-    if (!site->crew) {
-      work();
-      return;
-    }
-    const bool is_apart = std::ranges::count(kCallsApart, name) > 0;
-    site->crew->call(name, is_apart ? Crew::Scope::pipeline : Crew::Scope::replicas, work);
+    site->crew ? site->crew->call(name, scope, work) : work();
   }
 
   // Messages from other processes arrive on the current device.
-  void together(const Call& call, c10::function_ref<void()> work) const {
-    together(call.name, [&] {
+  void together(const Call& call, Scope scope, c10::function_ref<void()> work) const {
+    together(call.name, scope, [&] {
       c10::OptionalDeviceGuard current;
       if (site->crew) {
         const std::vector<c10::Device> devices = accelerators_of(call, site->settings);
@@ -131,14 +135,15 @@ class Engine::State {
         site->crew ? agree_on(call, std::move(facts), *site->crew) : dispatch::next_seed();
     const std::vector<Chunk> chunks = split(call, site->settings.microbatches, seed);
     site->residence.take_in_buffers(call);
+    const auto drop_outdated_trace = c10::make_scope_exit([this, before = plan()] {
+      if (plan() != before) last_step.reset();
+    });
     std::shared_ptr<Batch> batch;
     try {
       batch = stages_->bind(call, goal, chunks);
     } catch (const NeedsEagerStages& refusal) {
       batch = fall_back(call, goal, chunks, refusal);
     }
-    if (plan() != traced_plan_) last_step.reset();
-    traced_plan_ = plan();
     batch->set_streams(comm::Streams(accelerators_of(call, site->settings)));
     return batch;
   }
@@ -206,7 +211,6 @@ class Engine::State {
 
   EagerStages eager_;
   Stages* stages_;
-  const Plan* traced_plan_ = nullptr;
 };
 
 Engine::Engine(const PipelineOptions& options, const std::optional<Group>& launched)
@@ -215,7 +219,7 @@ Engine::Engine(const PipelineOptions& options, const std::optional<Group>& launc
 Engine::~Engine() = default;
 
 void Engine::prepare(const Call& call) {
-  state_->together(call, [&] {
+  state_->together(call, Scope::replicas, [&] {
     state_->bind(call, Goal::loss);
     if (state_->site->crew) state_->site->crew->meet({.topic = "finishing"});
   });
@@ -224,15 +228,14 @@ void Engine::prepare(const Call& call) {
 at::Tensor Engine::step(const Call& call, double loss_scale) {
   Site& site = *state_->site;
   at::Tensor value;
-  state_->together(call, [&] {
+  state_->together(call, Scope::replicas, [&] {
     const std::shared_ptr<Batch> batch = state_->bind(
         call, Goal::loss, {{.subject = "loss_scale", .value = std::to_string(loss_scale)}});
     site.has_scaler |= loss_scale != 1;
     Gradients gradients(site.gradient_buffers);
-    const Loss loss = step_and_sum(call, *batch, loss_scale, gradients);
-    site.warn_once(loss.warning());
+    const Loss loss = step_and_sum(call, *batch, loss_scale, gradients, Doubts::voiced);
     value = handed_back(loss.value(), call, site.settings);
-    gradients.commit([&](const comm::ThreadGroup::Job& job) { batch->on_ranks(job); },
+    gradients.commit([&](const comm::ThreadGroup::Job& job) { on_ranks(*batch, job); },
                      loss.correction());
     if (batch->pieces) assemble_gradients(call, *batch->pieces);
     state_->commit(call, *batch);
@@ -246,13 +249,13 @@ at::Tensor Engine::step(const Call& call, double loss_scale) {
 
 void Engine::verify(const Call& call) {
   Site& site = *state_->site;
-  state_->together(call, [&] {
+  state_->together(call, Scope::pipeline, [&] {
     const dispatch::GeneratorRewind rewind(dispatch::default_generator());
     Call own = call;  // the model may write to its arguments
     for (Input& input : own.inputs) input.tensor = independent_copy(input.tensor);
     const std::shared_ptr<Batch> batch = state_->bind(own, Goal::loss);
     Gradients gradients(site.gradient_buffers);
-    const Loss loss = step_and_sum(own, *batch, 1, gradients);
+    const Loss loss = step_and_sum(own, *batch, 1, gradients, Doubts::withheld);
     compare_with_unsplit(call, *batch, loss, gradients);
   });
 }
@@ -260,7 +263,7 @@ void Engine::verify(const Call& call) {
 Forwarded Engine::forward(const Call& call) {
   const bool is_local = state_->site->crew == nullptr && first_sharded(call) == nullptr;
   Forwarded result;
-  state_->together(call, [&] {
+  state_->together(call, Scope::pipeline, [&] {
     const c10::AutoGradMode mode(is_local && c10::GradMode::is_enabled());
     result = state_->forward(call);
   });
@@ -268,10 +271,10 @@ Forwarded Engine::forward(const Call& call) {
   return result;
 }
 
-void Engine::withdraw(const std::string& caller, const std::string& reason) {
+void Engine::withdraw(const std::string& caller, const std::string& reason, bool is_apart) {
   if (!state_->site->crew) return;
   try {
-    state_->together(caller, [&] { fail(reason); });
+    state_->together(caller, is_apart ? Scope::pipeline : Scope::replicas, [&] { fail(reason); });
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the caller has its own to throw
   }
 }
@@ -287,7 +290,7 @@ at::Tensor Engine::clip_grad_norm(std::vector<graph::NamedTensor> parameters,
   const std::string caller = "Pipeline.clip_grad_norm";
   parameters = held(caller, std::move(parameters));
   at::Tensor norm;
-  state_->together(caller,
+  state_->together(caller, Scope::pipeline,
                    [&] { norm = pipeline::clip_grad_norm(parameters, max_norm, *state_->site); });
   return norm;
 }
@@ -323,7 +326,7 @@ void Engine::with_team(const std::string& caller, std::vector<checkpoint::Entry>
                        const std::function<void(const checkpoint::Team&)>& work) {
   Site& site = *state_->site;
   state_->check_settled(caller);
-  state_->together(caller, [&] {
+  state_->together(caller, Scope::replicas, [&] {
     site.residence.share_out(caller, entries);
     if (!site.crew) {
       work({});

@@ -38,7 +38,8 @@ class Engine {
   Forwarded forward(const Call& call);
 
   /// In place of a call that this process cannot even describe, so that the others do not wait.
-  void withdraw(const std::string& caller, const std::string& reason);
+  /// `is_apart` is for `forward` and `verify`, which a replica may call without the others.
+  void withdraw(const std::string& caller, const std::string& reason, bool is_apart);
 
   /// Those of the parameters that this process holds. Throws if that is not known yet.
   [[nodiscard]] std::vector<graph::NamedTensor> held(

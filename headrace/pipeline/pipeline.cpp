@@ -58,11 +58,11 @@ class Pipeline::Adapter {
         chunk_spec_(options.chunk_spec) {}
 
   pipeline::Call make_call(const std::string& name, const Tensors& arguments,
-                           const at::Tensor& target, bool with_loss) {
+                           const at::Tensor& target, bool with_loss, bool is_apart = false) {
     try {
       return describe_call(name, arguments, target, with_loss);
     } catch (const std::exception& error) {
-      engine.withdraw(name, error.what());
+      engine.withdraw(name, error.what(), is_apart);
       throw;
     }
   }
@@ -155,11 +155,14 @@ void Pipeline::prepare(const Tensors& arguments, const at::Tensor& target) {
 }
 
 void Pipeline::verify(const Tensors& arguments, const at::Tensor& target) {
-  adapter_->engine.verify(adapter_->make_call("Pipeline.verify", arguments, target, true));
+  adapter_->engine.verify(
+      adapter_->make_call("Pipeline.verify", arguments, target, true, /*is_apart=*/true));
 }
 
 Tensors Pipeline::forward(const Tensors& arguments) {
-  return adapter_->engine.forward(adapter_->make_call("Pipeline", arguments, {}, false)).outputs;
+  return adapter_->engine
+      .forward(adapter_->make_call("Pipeline", arguments, {}, false, /*is_apart=*/true))
+      .outputs;
 }
 
 at::Tensor Pipeline::operator()(const Tensors& arguments) {

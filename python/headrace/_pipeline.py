@@ -112,14 +112,14 @@ class Pipeline:
 
     def verify(self, *args: Any, target: Any = None, **kwargs: Any) -> None:
         """Raises if a gradient differs from the unsplit model's. Changes nothing."""
-        with self._describing("Pipeline.verify"):
+        with self._describing("Pipeline.verify", is_apart=True):
             call = self._loss_call("Pipeline.verify", args, kwargs, target)
         with call.undone():
             self._engine.verify(call)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The forward pass alone. Within one process it is differentiable."""
-        with self._describing("Pipeline"):
+        with self._describing("Pipeline", is_apart=True):
             call = self._call("Pipeline", args, kwargs, None, lambda output, _: output)
         tensors, structure = self._engine.forward(call)
         return with_tensors(structure, tensors)
@@ -176,12 +176,12 @@ class Pipeline:
             return Request(name, path, self._subject.model, self._subject.loss_fn, optimizer)
 
     @contextmanager
-    def _describing(self, name: str) -> Iterator[None]:
+    def _describing(self, name: str, *, is_apart: bool = False) -> Iterator[None]:
         """If a call fails before it reaches the engine, tells the other ranks."""
         try:
             yield
         except BaseException as error:
-            self._engine.withdraw(name, f"{type(error).__name__}: {error}")
+            self._engine.withdraw(name, f"{type(error).__name__}: {error}", is_apart)
             raise
 
     def _call(

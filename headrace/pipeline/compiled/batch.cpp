@@ -276,7 +276,8 @@ void CompiledBatch::run(Passes passes, Gradients* gradients, Buckets* buckets) {
             .tasks = tasks_,
             .passes = passes,
             .buckets = buckets,
-            .facts = site().crew ? facts_of(microbatches_) : Facts()});
+            .facts = site().crew ? facts_of(microbatches_) : Facts(),
+            .runs_only_aten = site().crew && runs_only_aten(microbatches_)});
   for (size_t i = 0; i < microbatches_.size(); ++i) {
     for (size_t stage = 0; stage < tasks_[i].size(); ++stage) {
       task(i, stage).deliver(microbatches_[i].values());

@@ -1,5 +1,6 @@
 #include "headrace/pipeline/compiled/sharing.h"
 
+#include <algorithm>
 #include <set>
 #include <unordered_set>
 
@@ -45,6 +46,15 @@ Facts facts_of(const MicroBatches& microbatches) {
          .value = microbatch.variant().checksum()});
   }
   return facts;
+}
+
+bool runs_only_aten(const MicroBatches& microbatches) {
+  const auto is_aten = [](const graph::Node& node) { return node.name().starts_with("aten::"); };
+  std::unordered_set<const Variant*> seen;
+  return std::ranges::all_of(microbatches, [&](const MicroBatch& each) {
+    return !seen.insert(&each.variant()).second ||
+           std::ranges::all_of(each.capture().graph.nodes, is_aten);
+  });
 }
 
 std::vector<Need> needs_of(const std::vector<std::shared_ptr<const Variant>>& variants,

@@ -12,6 +12,9 @@ namespace headrace::pipeline {
 /// Those under which the micro-batches' stages fit together.
 Facts facts_of(const MicroBatches& microbatches);
 
+/// Any other operator may be written in Python.
+bool runs_only_aten(const MicroBatches& microbatches);
+
 /// The state that each rank reads, in its stages or to finish the call.
 std::vector<Need> needs_of(const std::vector<std::shared_ptr<const Variant>>& variants,
                            const Schedule& schedule);

@@ -22,6 +22,7 @@ namespace headrace::pipeline {
 
 class Crew {
  public:
+  /// Who makes a call together. A replica may evaluate, verify and clip without the others.
   enum class Scope : std::uint8_t { pipeline, replicas };
 
   struct Meeting {

@@ -1,5 +1,6 @@
 #include "headrace/pipeline/distributed/records.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <utility>
@@ -27,9 +28,6 @@ struct nlohmann::adl_serializer<std::optional<Value>> {
 namespace headrace {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Action, stage, pass, microbatch)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StagePlan, rank, parameters, share, saved_bytes)
-namespace schedule {
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Interval, start, end)
-}
 namespace graph {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Cut, stages, marks, parameters)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LossTerm, kind, is_declared, scale, elements)
@@ -60,6 +58,22 @@ struct nlohmann::adl_serializer<headrace::Plan> {
     return {.stages = in.at(0).get<std::vector<headrace::StagePlan>>(),
             .schedule = headrace::Schedule(in.at(1).get<Rows>(), in.at(2).get<std::string>()),
             .bubble = in.at(3).get<double>()};
+  }
+};
+
+// Each step sends one for every action, so they go as one string of bytes.
+template <>
+struct nlohmann::adl_serializer<std::vector<headrace::schedule::Interval>> {
+  using Interval = headrace::schedule::Interval;
+
+  static void to_json(json& out, const std::vector<Interval>& intervals) {
+    const auto* first = reinterpret_cast<const uint8_t*>(intervals.data());
+    out = json::binary(std::vector(first, first + (intervals.size() * sizeof(Interval))));
+  }
+  static void from_json(const json& in, std::vector<Interval>& intervals) {
+    intervals.resize(in.get_binary().size() / sizeof(Interval));
+    std::copy_n(in.get_binary().data(), intervals.size() * sizeof(Interval),
+                reinterpret_cast<uint8_t*>(intervals.data()));
   }
 };
 

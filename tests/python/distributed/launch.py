@@ -32,7 +32,9 @@ from headrace import _C, _group
 
 THREADS = ["threads", "ordered"]
 PROCESSES = ["gloo", "mpi"]
-TRANSPORTS = THREADS + PROCESSES  # there is also "gloo-ordered": Gloo, driven as NCCL is
+TRANSPORTS = THREADS + PROCESSES
+# Gloo without shared memory, as between machines, and Gloo driven as NCCL is.
+OTHER_GLOOS = ["gloo-plain", "gloo-ordered"]
 DEADLINE = 120
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
 
@@ -86,6 +88,7 @@ class Workers:
         self.requests, self.replies = (self._pipes(name) for name in ("request", "reply"))
         command = [sys.executable, __file__, transport, str(self.folder), str(ranks)]
         environment = {**os.environ, "GLOO_SOCKET_IFNAME": interface, "OMP_NUM_THREADS": "1"}
+        environment["HEADRACE_SHARED_MEMORY"] = "0" if transport == "gloo-plain" else "1"
         if transport == "mpi":
             commands = [[*MPIRUN, "--mca", "btl", "self,vader", "-n", str(ranks), *command]]
         else:
@@ -96,7 +99,7 @@ class Workers:
             self.processes = [subprocess.Popen(c, env=environment, **streams) for c in commands]
         self.handles = []  # of the ranks' own processes, which under mpirun are not our children
         try:
-            self.handles = [os.pidfd_open(pid) for pid in self._collect(range(ranks), DEADLINE)]
+            self.handles = [os.pidfd_open(pid) for pid in self.collect(range(ranks))]
         except BaseException:
             self.kill()
             raise
@@ -107,7 +110,25 @@ class Workers:
         (self.folder / "request").write_bytes(pickle.dumps(request))
         for pipe in self.requests:
             os.write(pipe, b"!")
-        return self._collect([r for r in range(self.ranks) if r not in without], deadline)
+        return self.collect([r for r in range(self.ranks) if r not in without], deadline)
+
+    def collect(self, ranks, deadline=DEADLINE):
+        """The outcomes of those ranks in the call that is under way."""
+        results = [Died(rank) for rank in range(self.ranks)]
+        end = time.monotonic() + deadline
+        for rank in ranks:
+            watched = [self.replies[rank], *self.handles[rank : rank + 1]]
+            while not (ready := select.select(watched, [], [], 0.2)[0]):
+                if not self.handles and any(p.poll() is not None for p in self.processes):
+                    pytest.fail(f"The ranks did not start:\n{self.log()}")
+                if time.monotonic() > end:
+                    pytest.fail(
+                        f"Rank {rank} has not finished after {deadline} s. So far: {results}"
+                    )
+            if self.replies[rank] in ready:
+                os.read(self.replies[rank], 1)
+                results[rank] = pickle.loads((self.folder / f"reply{rank}").read_bytes())
+        return results
 
     def dismiss(self, ranks):
         """Lets ranks exit as a program does, and does not wait for them."""
@@ -151,23 +172,6 @@ class Workers:
         for path in paths:
             os.mkfifo(path)
         return [os.open(path, os.O_RDWR) for path in paths]
-
-    def _collect(self, ranks, deadline):
-        results = [Died(rank) for rank in range(self.ranks)]
-        end = time.monotonic() + deadline
-        for rank in ranks:
-            watched = [self.replies[rank], *self.handles[rank : rank + 1]]
-            while not (ready := select.select(watched, [], [], 0.2)[0]):
-                if not self.handles and any(p.poll() is not None for p in self.processes):
-                    pytest.fail(f"The ranks did not start:\n{self.log()}")
-                if time.monotonic() > end:
-                    pytest.fail(
-                        f"Rank {rank} has not finished after {deadline} s. So far: {results}"
-                    )
-            if self.replies[rank] in ready:
-                os.read(self.replies[rank], 1)
-                results[rank] = pickle.loads((self.folder / f"reply{rank}").read_bytes())
-        return results
 
 
 _pool = {}

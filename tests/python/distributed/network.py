@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
@@ -25,6 +27,11 @@ class Machines:
     def cut(self):
         """Packets vanish, and neither end is told."""
         ip("-n", self.names[1], "link", "set", self.interface, "down")
+
+
+def count_shared_memories(_rank=None):
+    """Those that this process has mapped: its own, and those of the peers on its machine."""
+    return len(set(re.findall(r"memfd:headrace-\w+", Path("/proc/self/maps").read_text())))
 
 
 def ip(*words):

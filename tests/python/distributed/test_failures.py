@@ -9,7 +9,7 @@ import launch
 import pytest
 import torch
 import torch.distributed as dist
-from network import two_machines
+from network import count_shared_memories, two_machines
 
 import headrace as hr
 from headrace._C import Message
@@ -128,7 +128,7 @@ def test_an_order_held_up_by_a_third_rank_is_no_cycle(third_is_busy):
     assert launch.run("ordered", 3, queue_behind_a_third_rank, third_is_busy) == [0, 1, 2]
 
 
-@pytest.mark.parametrize("transport", ["gloo", "gloo-ordered"])
+@pytest.mark.parametrize("transport", ["gloo", *launch.OTHER_GLOOS])
 def test_a_killed_rank_is_named_at_once(transport):
     with launch.Workers(transport, 3) as workers:
         *errors, killed = workers.call(last_rank_does, get_killed)
@@ -164,7 +164,7 @@ def hear_last_words(rank):
     return total, wait_in_a_chain(rank, 600)
 
 
-@pytest.mark.parametrize("transport", [*launch.PROCESSES, "gloo-ordered"])
+@pytest.mark.parametrize("transport", launch.PROCESSES + launch.OTHER_GLOOS)
 def test_a_process_that_exits_fails_only_those_that_wait_for_more(transport):
     with launch.Workers(transport, 2) as workers:
         workers.call(send_last_words)
@@ -186,6 +186,7 @@ def test_a_cut_link_ends_the_waits_on_both_machines():
         prefixes = machines.prefixes(0, 0, 1)
         with launch.Workers("gloo", 3, prefixes, machines.interface) as workers:
             assert workers.call(sum_ranks) == [6, 6, 6]
+            assert workers.call(count_shared_memories) == [2, 2, 1]
             machines.cut()
             *errors, far = workers.call(wait_in_a_chain, TIMEOUT)
             assert_all_name(2, errors, "stopped, dead or cut off")

@@ -44,7 +44,7 @@ def raise_in_a_stage(rank, place):
     return type(error), error.rank, str(error)
 
 
-@pytest.mark.parametrize("transport", launch.TRANSPORTS)
+@pytest.mark.parametrize("transport", [*launch.TRANSPORTS, "gloo-plain"])
 @pytest.mark.parametrize("place", ["forward", "backward"])
 def test_an_exception_is_raised_on_all_ranks_and_the_next_step_works(transport, place):
     for kind, rank, message in launch.run(transport, 2, raise_in_a_stage, place):
@@ -247,5 +247,26 @@ def test_ctrl_c_stops_a_step_on_threads():
 
 def test_ctrl_c_on_one_rank_stops_the_step_on_all():
     (first, _), (second, message) = launch.run("gloo", 2, interrupt, {})
+    assert (first, second) == (KeyboardInterrupt, hr.RankError)
+    assert "rank 0 failed: KeyboardInterrupt" in message
+
+
+def interrupt_compiled_stages(rank):
+    """The whole step would be four TFLOP. Nothing in it is Python, so it runs on this thread."""
+    halves = (nn.Sequential(*[nn.Linear(512, 512), nn.Tanh()] * 20) for _ in range(2))
+    model = nn.Sequential(*halves)
+    pipe = hr.Pipeline(model, F.mse_loss, microbatches=256, split=["1"], schedule="1f1b")
+    x = normal(0, 1, 512).expand(256 * 256, 512)
+    pipe.prepare(x, target=x)
+    if rank == 0:
+        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+    error = error_of(pipe.step, x, target=x)
+    assert has_no_gradient(model)
+    assert pipe.step(x[:2], target=x[:2]).isfinite()
+    return type(error), str(error)
+
+
+def test_ctrl_c_stops_compiled_stages_on_all_ranks():
+    (first, _), (second, message) = launch.run("gloo", 2, interrupt_compiled_stages)
     assert (first, second) == (KeyboardInterrupt, hr.RankError)
     assert "rank 0 failed: KeyboardInterrupt" in message

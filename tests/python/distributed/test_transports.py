@@ -16,7 +16,7 @@ RANKS = 3
 LARGE = 100_000  # elements that travel apart from a frame's head
 
 
-@pytest.fixture(params=[*launch.TRANSPORTS, "gloo-ordered"])
+@pytest.fixture(params=launch.TRANSPORTS + launch.OTHER_GLOOS)
 def run(request):
     return lambda function, *args: launch.run(request.param, RANKS, function, *args)
 
