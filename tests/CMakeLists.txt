@@ -8,8 +8,9 @@ function(headrace_add_tests target)
   target_compile_options(${target} PRIVATE -O0)
   target_precompile_headers(${target} PRIVATE <gmock/gmock.h> <gtest/gtest.h>)
   add_test(NAME ${target} COMMAND ${target} --gtest_brief=1)
-  set_tests_properties(${target} PROPERTIES
-    ENVIRONMENT "HEADRACE_CACHE=${PROJECT_BINARY_DIR}/kernel-cache" TIMEOUT 900)
+  # Without its threads' caches, glibc counts exactly the memory that is in use.
+  set_tests_properties(${target} PROPERTIES TIMEOUT 900 ENVIRONMENT
+    "HEADRACE_CACHE=${PROJECT_BINARY_DIR}/kernel-cache;GLIBC_TUNABLES=glibc.malloc.tcache_count=0")
 endfunction()
 
 headrace_add_tests(core_tests base schedule layout codegen linalg)

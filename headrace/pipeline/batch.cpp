@@ -49,8 +49,7 @@ void Batch::run_rows(const Rows& rows) {
     }
   } catch (const RankError&) {
     interruption.rethrow();
-    // The rank at fault brings its own error to this meeting.
-    if (site_->crew) site_->crew->meet({.topic = "failing"});
+    if (site_->crew) site_->crew->hear_failure();
     throw;
   }
   interruption.rethrow();

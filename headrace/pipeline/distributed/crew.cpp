@@ -30,10 +30,12 @@ std::shared_ptr<comm::Peers> peers_along(const Settings& settings, std::string_v
   return group.peers()->with_timeout(comm::Seconds(settings.timeout));
 }
 
-bool is_rank_error(const std::exception_ptr& error) {
+template <class Kind>
+bool is_a(const std::exception_ptr& error) {
+  if (!error) return false;
   try {
     std::rethrow_exception(error);
-  } catch (const RankError&) {
+  } catch (const Kind&) {
     return true;
   } catch (...) {
     return false;
@@ -65,18 +67,24 @@ Crew::Crew(const Settings& settings)
       sharding_axes_(axes_for(settings.mesh.value(), "").size()),
       options_(facts_of(settings)) {}
 
-// Leaves an error, anyone's, in `error_`.
+// Leaves an error, anyone's, in `error_`. `Stopped` stands in for one that has yet to be heard, and
+// travels as a message with no digest.
 Messages Crew::exchange(comm::Peers& peers, Messages sent, const Facts& facts) {
   if (sent.size() <= 1) sent.resize(peers.ranks(), sent.empty() ? comm::Message() : sent[0]);
   if (peers.ranks() == 1) return sent;
   const std::string digest = digest_of(facts);
+  const bool is_stopped = is_a<Stopped>(error_);
+  if (is_stopped) error_ = nullptr;
   for (comm::Message& message : sent) {
-    if (error_) message = {.error = error_};
-    message.text.insert(0, digest);
+    if (error_ || is_stopped) message = {.error = error_};
+    if (!is_stopped) message.text.insert(0, digest);
   }
   Messages heard = comm::all_to_all(peers, std::move(sent));
   for (const comm::Message& message : heard) {
     if (!error_) error_ = message.error;
+  }
+  if (!error_ && std::ranges::count(heard, "", &comm::Message::text) > 0) {
+    error_ = std::make_exception_ptr(Stopped());
   }
   if (error_) return {};
   const std::string first = heard[0].text.substr(0, digest.size());
@@ -111,7 +119,7 @@ Crew::Heard Crew::hold(Meeting meeting, bool with_replicas) {
   } else {
     heard.replicas = {std::move(meeting.to_replicas)};
   }
-  is_known_to_all_ = error_ != nullptr;
+  is_known_to_all_ = error_ && !is_a<Stopped>(error_);
   return heard;
 }
 
@@ -125,6 +133,13 @@ Messages Crew::meet_pipeline(Meeting meeting) {
   Heard heard = hold(std::move(meeting), false);
   if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
   return std::move(heard.pipeline);
+}
+
+void Crew::hear_failure() {
+  error_ = std::make_exception_ptr(Stopped());
+  hold({}, true);
+  const std::exception_ptr heard = std::exchange(error_, nullptr);
+  if (is_known_to_all_) std::rethrow_exception(heard);
 }
 
 void Crew::call(std::string name, Scope scope, c10::function_ref<void()> work) {
@@ -195,7 +210,7 @@ std::vector<double> Crew::pool(const std::vector<double>& numbers) {
 // Each collective of a stage is an exchange that carries a status too, and that it may meet. With
 // several axes it is among only some of the ranks, and then they cannot be brought back in step.
 std::exception_ptr Crew::confer(const std::exception_ptr& error, bool is_from_task) {
-  if (error && is_from_task && is_rank_error(error)) return error;
+  if (is_from_task && is_a<RankError>(error)) return error;
   if (error && sharding_axes_ > 1) {
     all_->abandon(is_from_task ? std::make_exception_ptr(own_failure(error)) : error);
     return error;

@@ -67,6 +67,9 @@ class Crew {
   /// Without the other replicas, which need not do the same. Between this and any other traffic
   /// with them there must be a `meet`.
   Messages meet_pipeline(Meeting meeting);
+  /// For a rank whose run was cut short. Attends whichever meeting the others have reached, and
+  /// throws the error that the rank at fault brings to it, if any does.
+  void hear_failure();
   /// Returns what each rank of the scope has said, by replica, then by shard and then by rank.
   std::vector<std::string> tell_all(std::string_view topic, const std::string& text);
   /// Only the first rank of all calls `decision`, and all get its result.

@@ -199,7 +199,7 @@ class LocalRunner::Call {
       run_rank(link, team_.schedule, tasks, passes, interruption.oversight());
     } catch (const RankError&) {
       interruption.rethrow();
-      crew_.meet({.topic = "failing"});  // the rank at fault brings its own error
+      crew_.hear_failure();
       throw;
     }
     interruption.rethrow();
