@@ -33,7 +33,6 @@ void bind_errors(py::module_& module) {
 
 PYBIND11_MODULE(_C, module) {
   module.attr("version") = headrace::kVersion;
-  module.attr("torch_version") = headrace::kTorchVersion;
   headrace::python::bind_errors(module);
   headrace::python::bind_groups(module);
   headrace::python::bind_schedule(module);

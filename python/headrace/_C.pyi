@@ -13,7 +13,6 @@ from headrace._compile import FunctionCall
 from headrace.compat.pipelining._batch import LocalBatch
 
 version: str
-torch_version: str
 
 class Error(RuntimeError): ...
 class CaptureError(Error): ...

@@ -1,7 +1,8 @@
 """Headrace trains an unmodified PyTorch model as a pipeline, with the same gradients."""
 
-import torch as _torch  # loads the libraries that the extension links to
+from headrace import _torch_release  # noqa: F401
 
+# isort: split
 from headrace import _C, views
 from headrace._backward import stage_backward, stage_backward_input, stage_backward_weight
 from headrace._C import (
@@ -47,12 +48,6 @@ from headrace._shard import (
 )
 from headrace._skip import inspect_skip_layout, pop, skippable, stash, verify_skippables
 from headrace._weights import meta_parameters
-
-if _torch.__version__.partition("+")[0] != _C.torch_version:
-    raise ImportError(
-        f"Headrace was built for PyTorch {_C.torch_version}, but {_torch.__version__} is "
-        "installed. Rebuild it: pip install --force-reinstall --no-deps --no-build-isolation ."
-    )
 
 __version__ = _C.version
 __all__ = [
