@@ -153,6 +153,11 @@ class Spawned {
 
 void spawn_with(int ranks, const std::function<void(int)>& main, const SpawnOptions& options) {
   if (ranks < 1) fail<ArgumentError>("spawn: needs at least 1 rank, not ", ranks, ".");
+  constexpr int kMostRanks = 1024;  // each keeps a record of every other
+  if (ranks > kMostRanks) {
+    fail<ArgumentError>("spawn: runs at most ", kMostRanks, " ranks as threads, not ", ranks,
+                        ". Start more with torchrun or mpirun.");
+  }
   Spawned(ranks, main, options).run();
 }
 

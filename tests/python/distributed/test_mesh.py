@@ -45,6 +45,7 @@ def test_without_a_world_a_mesh_is_this_rank_alone():
         (lambda: world().subgroup([0, 1, 2]), "distinct ranks from 0 to 1"),
         (lambda: world().peers.with_timeout(0), "`timeout` must be a positive"),
         (lambda: hr.spawn(0, print), "at least 1 rank"),
+        (lambda: hr.spawn(1025, print), "at most 1024 ranks"),
     ],
 )
 def test_bad_arguments_are_named(make, message):
