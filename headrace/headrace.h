@@ -1,5 +1,5 @@
-// Headrace's public interface. Headers that this one does not include are internal, but for
-// comm/mpi.h, which needs MPI.
+// Headrace's public interface, which docs/reference-cpp.md lists. Headers that this one does not
+// include are internal, but for comm/mpi.h, which needs MPI.
 #pragma once
 
 #include "headrace/base/error.h"
@@ -12,6 +12,8 @@
 #include "headrace/pipeline/pipeline.h"
 #include "headrace/pipeline/skip.h"
 #include "headrace/pipeline/stage_backward.h"
+#include "headrace/schedule/choose.h"
+#include "headrace/schedule/clock.h"
 #include "headrace/schedule/generate.h"
 #include "headrace/schedule/schedule.h"
 #include "headrace/schedule/trace.h"
