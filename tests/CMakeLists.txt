@@ -29,6 +29,18 @@ set_target_properties(torch_tests PROPERTIES UNITY_BUILD ON)
 # It calls headrace::compile as a user does, which the internal namespace of that name would hide.
 set_source_files_properties(compile/api/compile_test.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
+# The manual's C++ examples as one program, which python/test_docs.py runs.
+file(GLOB_RECURSE pages CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/docs/*.md")
+set(manual "${PROJECT_SOURCE_DIR}/tools/manual.py")
+add_custom_command(OUTPUT doc_examples.cpp
+  COMMAND "${Python_EXECUTABLE}" "${manual}" doc_examples.cpp
+  DEPENDS "${manual}" "${PROJECT_SOURCE_DIR}/README.md" ${pages})
+add_executable(doc_examples doc_examples.cpp)
+target_link_libraries(doc_examples PRIVATE Headrace::headrace GTest::gmock)
+target_compile_options(doc_examples PRIVATE -O0 -Wno-unused-variable)
+# This needs the definitions that come with GoogleTest.
+target_precompile_headers(doc_examples REUSE_FROM torch_tests)
+
 # A process of its own, since the simulated accelerator would count as the other tests' GPUs.
 add_library(simulator OBJECT)
 headrace_add_folders(simulator simulator)

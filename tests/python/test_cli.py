@@ -197,16 +197,6 @@ def test_the_readmes_picture_is_what_its_command_draws() -> None:
     assert Path("today.svg").read_bytes() == (ROOT / found[2]).read_bytes(), f"Run {found[0]}"
 
 
-def test_the_transcripts_in_the_docs_are_what_the_command_prints() -> None:
-    blocks = re.findall(r"```console\n(.*?)```", (ROOT / "docs/cli.md").read_text(), re.DOTALL)
-    assert blocks
-    environment = os.environ | {"PATH": f"{COMMAND.parent}:{os.environ['PATH']}"}
-    for block in blocks:
-        script = "\n".join(re.findall(r"^\$ (.*)", block, re.MULTILINE))
-        result = subprocess.run(script, shell=True, capture_output=True, text=True, env=environment)
-        assert result.stdout + result.stderr == re.sub(r"(?m)^\$ .*\n", "", block)
-
-
 def ask_a_copy_for_its_cmake_dir(prefix: Path) -> subprocess.CompletedProcess[str]:
     """Through a link, as a command on the path often is."""
     (prefix / "bin").mkdir()

@@ -1,8 +1,6 @@
 """`pipeline` and its `Pipe`, beside the plain model and PyTorch's own."""
 
 import copy
-import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -263,11 +261,3 @@ def test_a_model_that_cannot_be_captured_is_left_as_it_was():
     with pytest.raises(hr.CaptureError, match="depends on a weight"):
         pipeline(model, (rows(),), split_spec={"b": SplitPoint.BEGINNING})
     assert "forward" not in vars(model.b)
-
-
-def test_the_example_in_the_docs():
-    page = (Path(__file__).parents[3] / "docs/migrating.md").read_text()
-    section, names = page.partition("## From torch.distributed.pipelining")[2], {}
-    exec(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], names)
-    assert torch.equal(names["output"], names["model"](names["x"]))
-    assert all(weight.grad is not None for weight in names["model"].parameters())

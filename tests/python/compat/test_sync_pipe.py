@@ -5,7 +5,6 @@ import os
 import pickle
 import warnings
 from collections import OrderedDict
-from pathlib import Path
 
 import pytest
 import torch
@@ -263,10 +262,3 @@ def test_partitions_on_a_gpu_and_the_cpu(checkpoint):
     reference(x).sum().backward()
     for actual, expected in zip(pipe.parameters(), reference.parameters(), strict=True):
         assert_close(actual.grad.cpu(), expected.grad)
-
-
-def test_the_example_in_the_docs():
-    page, names = (Path(__file__).parents[3] / "docs/migrating.md").read_text(), {}
-    section = page.partition("## From torch.distributed.pipeline.sync")[2]
-    exec(section.partition("```python\n")[2].partition("```")[0], names)
-    assert_close(names["output"], names["model"](names["x"]))

@@ -77,11 +77,3 @@ def test_finetune_hf_under_torchrun(tmp_path):
     assert 5 <= done < 60
     actual, expected = (list(map(float, re.findall(r"loss (\S+)", t))) for t in (resumed, whole))
     assert actual == pytest.approx(expected[done:], rel=1e-4)
-
-
-def test_the_manuals_example(tmp_path):
-    page = (ROOT / "docs/distributed.md").read_text()
-    (tmp_path / "train.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
-    with contextlib.chdir(tmp_path):
-        output_of([*TORCHRUN, "--nproc-per-node=2", "train.py"])
-    assert hr.is_checkpoint(tmp_path / "run")
