@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
-BENCH ?= pipeline fusion sharding
+BENCH ?= pipeline scaling fusion sharding
 BENCH_FOLDER = $(if $(FOLDER),--folder "$(FOLDER)")
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
@@ -10,7 +10,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 unexport TEXT
 export DEMO_TEXT := $(value TEXT)
 
-.PHONY: build demo test lint format bench clean packages library-packages
+.PHONY: build demo test asan tsan lint format bench clean packages library-packages
 .NOTPARALLEL:
 
 build: .venv/dev.installed packages build/dev/build.ninja
@@ -27,6 +27,10 @@ test: build
 	$(BIN)/ctest --preset dev
 	HEADRACE_CACHE="$$PWD/build/dev/kernel-cache" $(BIN)/python -m pytest
 
+asan tsan: %: .venv/dev.installed packages build/%/build.ninja
+	$(BIN)/cmake --build --preset $@
+	$(BIN)/ctest --preset $@
+
 lint: .venv/dev.installed packages
 	$(BIN)/python tools/lint.py $(ONLY)
 
@@ -35,6 +39,7 @@ format: .venv/dev.installed
 
 bench: build
 	$(if $(filter pipeline,$(BENCH)),$(BIN)/python bench/pipeline.py $(BENCH_FOLDER) $(ARGS))
+	$(if $(filter scaling,$(BENCH)),$(BIN)/python bench/scaling.py $(BENCH_FOLDER))
 	$(if $(filter fusion,$(BENCH)),$(BIN)/python bench/fusion.py $(BENCH_FOLDER))
 	$(if $(filter sharding,$(BENCH)),$(BIN)/python bench/sharding.py $(BENCH_FOLDER))
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import peer_pipeline
 import torch
 import torch.distributed as dist
+
 from contenders import Contender, headrace
 
 STEPS = 5

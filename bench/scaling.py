@@ -28,7 +28,8 @@ def report(folder: Path, workload: str) -> None:
         cells = ""
         for what in ("plan", "step"):
             seconds, base = (
-                statistics.median(each[size][what] for each in rounds) for size in (name, "as it is")
+                statistics.median(each[size][what] for each in rounds)
+                for size in (name, "as it is")
             )
             cells += f"   {what} {seconds * 1000:9.2f} ms, x {seconds / base:4.1f}"
         print(f"  {name:<24}{cells}", flush=True)

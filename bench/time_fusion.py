@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 import torch
+from time_headrace import TOLERANCE, median_seconds
 from torch import Tensor
 from workloads import FUSIONS, gpt
 
 import headrace as hr
-from time_headrace import TOLERANCE, median_seconds
 
 RUNS = 20  # as many as the peer's
 

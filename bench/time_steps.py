@@ -8,9 +8,10 @@ import time
 
 import torch
 import torch.distributed as dist
-from contenders import Contender, headrace, pytorch
 from torch.utils.flop_counter import FlopCounterMode
 from workloads import pipeline_workload
+
+from contenders import Contender, headrace, pytorch
 
 ROUNDS = 9
 TURN_SECONDS = 0.25  # so that the barriers around a turn count for nothing

@@ -77,7 +77,8 @@ class AttentionStep final : public Call {
       return;
     }
     Addresses addresses;
-    for (const graph::Ref* ref : operands_) addresses.inputs.push_back(first_element(machine, *ref));
+    for (const graph::Ref* ref : operands_)
+      addresses.inputs.push_back(first_element(machine, *ref));
     for (const graph::ValueId value : writes) {
       machine.set(value, machine.context().pool->allocate(graph_.type(value)));
       addresses.outputs.push_back(first_element(machine.get(value)));
@@ -94,7 +95,9 @@ class AttentionStep final : public Call {
   };
 
   void run_head(const Addresses& addresses, int64_t index) const {
-    const auto in = [&](size_t i) { return head_of(addresses.inputs[i], operands_[i]->type, index); };
+    const auto in = [&](size_t i) {
+      return head_of(addresses.inputs[i], operands_[i]->type, index);
+    };
     const auto out = [&](size_t i) {
       return head_of(addresses.outputs[i], graph_.type(writes[i]), index);
     };

@@ -79,10 +79,10 @@ void Product::run(Machine& machine, const at::Tensor& tensor, bool accumulates) 
   const linalg::Input a = matrix_at(first_element(machine, left_), left_.type);
   const linalg::Input b = matrix_at(first_element(machine, right_), right_.type);
   const linalg::Output c = matrix_at(first_element(tensor), target_);
-  linalg::routines()->multiply(
-      c.column_stride == 1 ? linalg::Product{rows, columns, depth, a, b, c, accumulates}
-                           : linalg::Product{columns, rows, depth, b.transposed(), a.transposed(),
-                                             c.transposed(), accumulates});
+  linalg::routines()->multiply(c.column_stride == 1
+                                   ? linalg::Product{rows, columns, depth, a, b, c, accumulates}
+                                   : linalg::Product{columns, rows, depth, b.transposed(),
+                                                     a.transposed(), c.transposed(), accumulates});
 }
 
 std::unique_ptr<Step> make_product(const graph::Graph& graph, const graph::Node& node,

@@ -10,8 +10,8 @@
 #include "headrace/compile/accumulation.h"
 #include "headrace/compile/attention.h"
 #include "headrace/compile/call.h"
-#include "headrace/compile/products.h"
 #include "headrace/compile/kernel_step.h"
+#include "headrace/compile/products.h"
 
 namespace headrace::compile {
 namespace {

@@ -73,8 +73,8 @@ struct Vectors {
     const Floats shifted = (x * 0x1.715476p0F) + kRounder;
     const Floats twos = shifted - kRounder;
     const Floats rest = x - (twos * 0x1.62e4p-1F) - (twos * 0x1.7f7d1cp-20F);
-    const Floats series =
-        polynomial(rest, 1.0F / 5040, 1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F);
+    const Floats series = polynomial(rest, 1.0F / 5040, 1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6,
+                                     0.5F, 1.0F, 1.0F);
     const Bits exponent = __builtin_bit_cast(Bits, shifted) + 127;
     return x < -87.0F ? Floats{} : series * __builtin_bit_cast(Floats, exponent << 23);
   }

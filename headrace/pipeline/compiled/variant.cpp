@@ -29,8 +29,7 @@ Variant::Variant(graph::Capture capture, const graph::Cut& cut, StageDevices dev
       is_verbatim_(is_verbatim) {
   const bool fuses = !is_verbatim && codegen::can_build_kernels();
   if (fuses) compile::decompose(capture_.graph);
-  for (compile::Program& program :
-       compile_stages(compile::partition(capture_, cut, fuses))) {
+  for (compile::Program& program : compile_stages(compile::partition(capture_, cut, fuses))) {
     if (dumping(Dump::graph)) {
       dump(concat("stage ", stages_.size()), program.text(graph::Printer(capture_)));
     }

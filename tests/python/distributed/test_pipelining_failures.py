@@ -8,17 +8,13 @@ import launch
 import pytest
 import torch
 import torch.nn.functional as F
-from pipelining_support import on_two
-from pipelining_support import WIDTH, Chain, batch, blocks, schedule_of, stage_count
+from pipelining_support import WIDTH, Chain, batch, blocks, on_two, schedule_of, stage_count
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import headrace as hr
 from headrace.compat import pipelining as ours
 from headrace.compat.pipelining import PipelineStage
-
-
-
 
 
 def on_call(module, number, action):

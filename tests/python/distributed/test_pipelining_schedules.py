@@ -11,7 +11,6 @@ import launch
 import pytest
 import torch
 import torch.nn.functional as F
-from pipelining_support import on_two
 from pipelining_support import (
     SCHEDULES,
     WIDTH,
@@ -19,6 +18,7 @@ from pipelining_support import (
     assert_same_gradients_of,
     batch,
     blocks,
+    on_two,
     seeded,
     stage_count,
 )
@@ -32,9 +32,6 @@ from headrace.compat.pipelining.schedules import get_schedule_class
 
 WHOLE_AND_SPLIT = ["Schedule1F1B", "ScheduleZBVZeroBubble"]
 SUM = functools.partial(F.mse_loss, reduction="sum")
-
-
-
 
 
 def test_it_has_the_originals_names_and_signatures():

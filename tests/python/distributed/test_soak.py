@@ -62,10 +62,6 @@ class Entrance(nn.Linear):
         return super().forward(x), offsets
 
 
-class Chain(nn.Sequential):
-    pass
-
-
 def class_loss(flow, target):
     return F.cross_entropy(flow[0], target)
 
@@ -122,7 +118,8 @@ class Soak:
 
     def take_step(self):
         x, offsets, target = self.draw_batch()
-        expected = class_loss([torch.cat([self.logits(each, offsets) for each in x.chunk(MICROBATCHES)])], target)
+        logits = [self.logits(each, offsets) for each in x.chunk(MICROBATCHES)]  # for BatchNorm
+        expected = F.cross_entropy(torch.cat(logits), target)
         expected.backward()
         assert_close(self.pipe.step(x, offsets, target=target), expected, "loss", 1e-9)
         for name, parameter in self.pipe.named_parameters():
@@ -144,7 +141,13 @@ class Soak:
 class Heap(ctypes.Structure):
     """glibc's mallinfo2."""
 
-    _fields_ = [("before", ctypes.c_size_t * 4), ("mapped", ctypes.c_size_t), ("between", ctypes.c_size_t * 2), ("used", ctypes.c_size_t), ("after", ctypes.c_size_t * 2)]
+    _fields_ = (
+        ("before", ctypes.c_size_t * 4),
+        ("mapped", ctypes.c_size_t),
+        ("between", ctypes.c_size_t * 2),
+        ("used", ctypes.c_size_t),
+        ("after", ctypes.c_size_t * 2),
+    )
 
 
 def memory():
