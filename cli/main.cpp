@@ -9,8 +9,8 @@
 #include "cli/schedule_command.h"
 #include "headrace/base/error.h"
 #include "headrace/base/version.h"
-#include "headrace/schedule/choose.h"
 #include "headrace/schedule/generate.h"
+#include "headrace/schedule/sizes.h"
 
 namespace headrace::cli {
 namespace {

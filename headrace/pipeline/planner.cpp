@@ -8,6 +8,7 @@
 #include "headrace/base/error.h"
 #include "headrace/schedule/choose.h"
 #include "headrace/schedule/simulate.h"
+#include "headrace/schedule/sizes.h"
 
 namespace headrace::pipeline {
 namespace {

@@ -21,8 +21,6 @@ namespace headrace::schedule {
 Schedule choose(int ranks, int microbatches, const Costs& costs,
                 std::optional<double> memory = std::nullopt, Objective objective = Objective::step);
 
-inline constexpr int kMostSearchedStagesPerRank = 4;
-
 struct SearchOptions {
   /// One micro-batch through one rank's whole share of the model.
   StageCost share = {};
@@ -30,7 +28,7 @@ struct SearchOptions {
   /// By default what 1F1B needs.
   std::optional<double> memory = std::nullopt;
   Objective objective = Objective::step;
-  /// By default the best from 1 to `kMostSearchedStagesPerRank`, and the fewest on ties.
+  /// By default the best from 1 to 4, and the fewest on ties.
   std::optional<int> stages_per_rank = std::nullopt;
 };
 

@@ -16,6 +16,8 @@ using TraceEvent = nlohmann::ordered_json;
 constexpr int kTraceProcess = 1;
 int thread_of(int rank) { return rank + 1; }
 
+constexpr size_t kMaxTraceEvents = 1'048'576;
+
 /// Viewers count nanoseconds in 64 bits.
 constexpr double kLongestTraceMicroseconds = 9e15;
 

@@ -10,6 +10,9 @@ inline constexpr std::int64_t kMaxStages = 65'536;
 /// Stages times micro-batches.
 inline constexpr std::int64_t kMaxForwards = 4'194'304;
 
+/// What "auto" tries unless it is told a number.
+inline constexpr int kMostSearchedStagesPerRank = 4;
+
 /// Throws `ArgumentError`, in the name of `call`, unless the sizes are positive, give each rank a
 /// stage and are within the limits.
 void check_sizes(std::string_view call, int ranks, std::int64_t stages, std::int64_t microbatches);

@@ -28,6 +28,10 @@ constexpr int kWidestPlot = 1760;
 constexpr double kCharacterWidth = 7;
 constexpr double kThinnestBox = 2;
 
+/// Past either, or if most boxes would be too thin to see, shares of time are drawn instead.
+constexpr size_t kMaxSvgBoxes = 20'000;
+constexpr int kMaxSvgRanks = 128;
+
 constexpr int kShareLanes = 32;
 constexpr int kShareSlices = 440;
 constexpr int kListedLabels = 64;

@@ -1,7 +1,6 @@
 // A simulated or measured timeline as a file: an SVG to look at, or JSON for Perfetto.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <string>
@@ -26,19 +25,12 @@ struct TraceOptions {
   Objective objective = Objective::step;
 };
 
-/// Past either, or if most boxes would be too thin to see, the SVG shows each pass's share of the
-/// time instead of a box per action. So it is bounded for any schedule.
-inline constexpr size_t kMaxSvgBoxes = 20'000;
-inline constexpr int kMaxSvgRanks = 128;
-
-/// `perfetto_json` refuses more.
-inline constexpr size_t kMaxTraceEvents = 1'048'576;
-
 // Of a timeline, these read only each rank's intervals, and `peak_memory` if it is not 0. Time
 // counts from the earliest start, so a clock's readings will do. They throw `ArgumentError` if the
 // timeline or the labels do not match the schedule.
 
-/// Has no background of its own, and reads on light and dark pages.
+/// Has no background of its own, and reads on light and dark pages. Its size is bounded: a large
+/// schedule shows each pass's share of the time instead of a box per action.
 std::string draw_svg(const Schedule& schedule, const Timeline& timeline,
                      const TraceOptions& options = {});
 
