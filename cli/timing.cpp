@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "headrace/base/error.h"
+#include "headrace/schedule/accounting.h"
 
 namespace headrace::cli {
 namespace {

@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "headrace/base/error.h"
-#include "headrace/schedule/costs.h"
+#include "headrace/schedule/accounting.h"
 
 namespace headrace::schedule {
 namespace {

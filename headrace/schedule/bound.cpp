@@ -5,6 +5,8 @@
 #include <limits>
 #include <vector>
 
+#include "headrace/schedule/accounting.h"
+
 namespace headrace::schedule {
 namespace {
 

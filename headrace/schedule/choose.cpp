@@ -10,8 +10,10 @@
 #include <vector>
 
 #include "headrace/base/error.h"
+#include "headrace/schedule/accounting.h"
 #include "headrace/schedule/bound.h"
 #include "headrace/schedule/generate.h"
+#include "headrace/schedule/named_rows.h"
 #include "headrace/schedule/placement.h"
 #include "headrace/schedule/polish.h"
 #include "headrace/schedule/problem.h"

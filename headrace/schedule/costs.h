@@ -1,7 +1,6 @@
 // What stages and messages cost, in time and in activation memory.
 #pragma once
 
-#include <string_view>
 #include <vector>
 
 #include "headrace/schedule/schedule.h"
@@ -60,18 +59,5 @@ struct Costs {
 
 /// Equal stages that together cost `ranks` times `share`.
 Costs even_costs(int ranks, int stages, const StageCost& share = {}, double latency = 0);
-
-/// Throws `ArgumentError`, in the name of `call`, unless `is_cost` holds throughout, each
-/// `kept_for_w` is a fraction and each skip joins two of the stages.
-void check_costs(std::string_view call, const Costs& costs);
-
-/// From 0 to 1e100, so that sums and squares stay finite.
-bool is_cost(double value);
-
-/// `amount <= limit`, forgiving the rounding of long sums.
-inline bool within(double amount, double limit) { return amount <= limit * (1 + 1e-9); }
-
-/// The most memory that a rank holds while it runs `row`.
-double peak_memory_of(const std::vector<Action>& row, const Costs& costs);
 
 }  // namespace headrace::schedule

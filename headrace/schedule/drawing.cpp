@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "headrace/base/error.h"
+#include "headrace/schedule/accounting.h"
 
 namespace headrace::schedule {
 namespace {

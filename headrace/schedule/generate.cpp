@@ -8,6 +8,7 @@
 
 #include "headrace/base/error.h"
 #include "headrace/schedule/looped.h"
+#include "headrace/schedule/named_rows.h"
 #include "headrace/schedule/sizes.h"
 #include "headrace/schedule/vee.h"
 

@@ -25,9 +25,5 @@ int stages_per_rank(std::string_view name);
 
 bool allows_stages_per_rank(std::string_view name, int count);
 
-/// The rows of `make_schedule`, not yet verified.
-std::vector<std::vector<Action>> named_rows(std::string_view name, int ranks, int microbatches,
-                                            std::optional<int> stages_per_rank = {});
-
 }  // namespace schedule
 }  // namespace headrace

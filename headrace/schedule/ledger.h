@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "headrace/schedule/accounting.h"
 #include "headrace/schedule/costs.h"
 
 namespace headrace::schedule {

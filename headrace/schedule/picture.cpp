@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "headrace/base/text.h"
+#include "headrace/schedule/accounting.h"
 #include "headrace/schedule/drawing.h"
 
 namespace headrace::schedule {

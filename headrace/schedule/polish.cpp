@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "headrace/schedule/accounting.h"
 #include "headrace/schedule/bound.h"
 #include "headrace/schedule/dice.h"
 

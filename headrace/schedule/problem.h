@@ -3,6 +3,7 @@
 
 #include <limits>
 
+#include "headrace/schedule/accounting.h"
 #include "headrace/schedule/costs.h"
 #include "headrace/schedule/placement.h"
 #include "headrace/schedule/simulate.h"

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "headrace/schedule/accounting.h"
 #include "headrace/schedule/balance.h"
 #include "headrace/schedule/simulate.h"
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "headrace/base/error.h"
+#include "headrace/schedule/accounting.h"
 #include "headrace/schedule/timer.h"
 
 namespace headrace::schedule {

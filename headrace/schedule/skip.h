@@ -2,8 +2,6 @@
 #pragma once
 
 #include <optional>
-#include <span>
-#include <string_view>
 
 namespace headrace::schedule {
 
@@ -15,8 +13,5 @@ struct Skip {
   /// of any other message, which the chain of stages always takes at least as long as.
   std::optional<double> latency = std::nullopt;
 };
-
-/// Throws `ArgumentError`, in the name of `call`, unless each leads to a later stage that exists.
-void check_skips(std::string_view call, std::span<const Skip> skips, int stages);
 
 }  // namespace headrace::schedule

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <utility>
 
+#include "headrace/schedule/accounting.h"
 #include "headrace/schedule/bound.h"
 #include "headrace/schedule/dice.h"
 #include "headrace/schedule/greedy.h"

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "headrace/base/error.h"
+#include "headrace/schedule/accounting.h"
 #include "headrace/schedule/sizes.h"
 
 namespace headrace::schedule {

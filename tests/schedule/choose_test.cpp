@@ -1,5 +1,6 @@
 // What "auto" picks.
 #include "headrace/schedule/choose.h"
+#include "headrace/schedule/accounting.h"
 
 #include <cstdlib>
 
