@@ -16,10 +16,6 @@
 
 #include "headrace/base/text.h"
 
-#ifdef __APPLE__
-extern "C" char** environ;
-#endif
-
 namespace headrace::codegen {
 namespace {
 

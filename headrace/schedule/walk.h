@@ -33,9 +33,8 @@ inline Action with_pass(Action action, Pass pass) {
 template <class Value>
 class ActionTable {
  public:
-  ActionTable(size_t stages, int microbatches, Value initial = {})
-      : stride_(microbatches + microbatches / 100),
-        values_(stages * kLanesPerStage * stride_, initial) {}
+  ActionTable(size_t stages, int microbatches)
+      : stride_(microbatches + microbatches / 100), values_(stages * kLanesPerStage * stride_) {}
 
   decltype(auto) operator[](const Action& action) { return values_[index(action)]; }
   decltype(auto) operator[](const Action& action) const { return values_[index(action)]; }
