@@ -23,7 +23,7 @@ const SkipName& declared(const std::vector<SkipName>& skips, const std::string& 
 
 class SkipChecker {
  public:
-  void add(const Skips& module) {
+  void add(const detail::Skips& module) {
     const auto note = [&](std::string_view verb, const SkipName& skip, std::string_view how) {
       faults_.push_back(concat('\'', module.module, "' ", verb, " '", skip.name, "' ", how));
     };
@@ -87,10 +87,10 @@ at::Tensor Skippable::pop(const std::string& name) const {
   return pipeline::Stash::current().take(declared(skips_.pop, name, "pop"));
 }
 
-SkipLayout::SkipLayout(const std::vector<std::vector<Skips>>& partitions) {
+SkipLayout::SkipLayout(const std::vector<std::vector<detail::Skips>>& partitions) {
   std::map<SkipName, int> sources;
   for (int partition = 0; partition < std::ssize(partitions); ++partition) {
-    for (const Skips& module : partitions[partition]) {
+    for (const detail::Skips& module : partitions[partition]) {
       for (const SkipName& skip : module.pop) {
         const auto source = sources.extract(skip);
         if (!source || source.mapped() == partition) continue;
@@ -108,9 +108,9 @@ std::vector<SkipRoute> SkipLayout::copy_policy(int partition) const {
   return routes;
 }
 
-void verify_skips(const std::vector<Skips>& modules) {
+void detail::verify_skips(const std::vector<detail::Skips>& modules) {
   SkipChecker checker;
-  for (const Skips& module : modules) checker.add(module);
+  for (const detail::Skips& module : modules) checker.add(module);
   const std::vector<std::string> faults = std::move(checker).faults();
   if (faults.empty()) return;
   fail<SkipError>("one or more pairs of stash and pop do not match:\n* ", join(faults, "\n* "),

@@ -35,12 +35,16 @@ struct SkipName {
   auto operator<=>(const SkipName&) const = default;
 };
 
+namespace detail {
+
 /// What one module declares.
 struct Skips {
   std::string module;  // for errors
   std::vector<SkipName> stash;
   std::vector<SkipName> pop;
 };
+
+}  // namespace detail
 
 /// A second base class for a module that stashes or pops. Such a model also runs with no pipeline.
 class Skippable {
@@ -55,7 +59,7 @@ class Skippable {
   /// Moves its names, or only some, into a namespace.
   void isolate(Namespace scope, const std::optional<std::vector<std::string>>& only = {});
 
-  [[nodiscard]] const Skips& skips() const { return skips_; }
+  [[nodiscard]] const detail::Skips& skips() const { return skips_; }
 
  protected:
   /// The tensor may be undefined. Both throw `SkipError` for a name that was not declared.
@@ -63,7 +67,7 @@ class Skippable {
   [[nodiscard]] at::Tensor pop(const std::string& name) const;
 
  private:
-  Skips skips_;
+  detail::Skips skips_;
 };
 
 struct SkipRoute {
@@ -78,7 +82,7 @@ struct SkipRoute {
 class SkipLayout {
  public:
   /// Takes each partition's declarations, in order.
-  explicit SkipLayout(const std::vector<std::vector<Skips>>& partitions);
+  explicit SkipLayout(const std::vector<std::vector<detail::Skips>>& partitions);
 
   /// Those between two partitions, by source.
   [[nodiscard]] const std::vector<SkipRoute>& routes() const { return routes_; }
@@ -88,6 +92,8 @@ class SkipLayout {
  private:
   std::vector<SkipRoute> routes_;
 };
+
+namespace detail {
 
 /// Throws `SkipError`, listing each fault, unless every name is stashed once and later popped once.
 void verify_skips(const std::vector<Skips>& modules);
@@ -104,16 +110,19 @@ std::vector<Skips> skips_of(const Module& module, const std::string& name = {}) 
   return all;
 }
 
+}  // namespace detail
+
+/// Throws `SkipError` unless every name is stashed once and later popped once.
 template <class Module>
 void verify_skippables(const Module& model) {
-  verify_skips(skips_of(model));
+  detail::verify_skips(detail::skips_of(model));
 }
 
 /// Reads the declarations of a list of modules, and runs nothing.
 template <class Modules>
 SkipLayout inspect_skip_layout(const Modules& partitions) {
-  std::vector<std::vector<Skips>> skips;
-  for (const auto& partition : partitions) skips.push_back(skips_of(partition));
+  std::vector<std::vector<detail::Skips>> skips;
+  for (const auto& partition : partitions) skips.push_back(detail::skips_of(partition));
   return SkipLayout(skips);
 }
 

@@ -39,7 +39,7 @@ std::shared_ptr<void> attach_thread() {
 detail::Layer to_layer(py::handle source) {
   detail::Layer layer{.name = source.attr("name").cast<std::string>(),
                       .parameters = source.attr("parameters").cast<detail::NamedTensors>(),
-                      .skips = source.attr("skips").cast<std::vector<Skips>>()};
+                      .skips = source.attr("skips").cast<std::vector<detail::Skips>>()};
   if (!source.attr("buffers")().cast<py::list>().empty()) {
     layer.buffers = method_of<detail::NamedTensors>(source, "buffers");
     layer.rebind_buffer = method_of<void>(source, "rebind_buffer");
@@ -57,10 +57,10 @@ void bind_skips(py::module_& module) {
       .def(py::pickle([](const Namespace& self) { return self.id(); },
                       [](uint64_t id) { return Namespace(id); }));
   py::class_<SkipName>(module, "SkipName").def(py::init<std::optional<Namespace>, std::string>());
-  py::class_<Skips>(module, "Skips")
+  py::class_<detail::Skips>(module, "Skips")
       .def(py::init<std::string, std::vector<SkipName>, std::vector<SkipName>>());
   py::class_<SkipLayout>(module, "SkipLayout", "Who sends what to whom.")
-      .def(py::init<const std::vector<std::vector<Skips>>&>())
+      .def(py::init<const std::vector<std::vector<detail::Skips>>&>())
       .def(
           "copy_policy",
           [](const SkipLayout& layout, int partition) {
@@ -71,7 +71,7 @@ void bind_skips(py::module_& module) {
             return policy;
           },
           "The source, namespace and name of each tensor that a partition must receive.");
-  module.def("verify_skips", &verify_skips);
+  module.def("verify_skips", &detail::verify_skips);
   module.def("stash", [](const SkipName& skip, const std::optional<at::Tensor>& tensor) {
     pipeline::Stash::current().put(skip, tensor.value_or(at::Tensor()));
   });

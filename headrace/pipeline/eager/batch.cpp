@@ -60,8 +60,8 @@ bool EagerBatch::runs(int stage) const {
 
 void EagerBatch::connect_stages() {
   const int count = context_.layout->stages();
-  std::vector<Skips> all;
-  std::vector<std::vector<Skips>> by_stage(count);
+  std::vector<detail::Skips> all;
+  std::vector<std::vector<detail::Skips>> by_stage(count);
   std::set<std::pair<int, int>> edges;
   for (int stage = 0; stage < count; ++stage) {
     for (const detail::Layer& layer : context_.layout->layers_of(context_.chain, stage)) {
@@ -70,7 +70,7 @@ void EagerBatch::connect_stages() {
     }
     if (stage > 0) edges.emplace(stage - 1, stage);
   }
-  verify_skips(all);
+  detail::verify_skips(all);
   context_.stages.resize(count);
   const SkipLayout skips(by_stage);
   for (const SkipRoute& route : skips.routes()) {

@@ -7,7 +7,7 @@ namespace headrace::pipeline {
 
 Postage::Postage(const detail::Chain& chain, int rank) : chain_(chain), rank_(rank) {
   for (const detail::Layer& layer : chain.layers) {
-    for (const Skips& skips : layer.skips)
+    for (const detail::Skips& skips : layer.skips)
       std::ranges::copy(skips.stash, std::back_inserter(skips_));
   }
 }
