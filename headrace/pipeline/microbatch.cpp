@@ -88,6 +88,16 @@ void assign_seeds(std::vector<Chunk>& chunks, uint64_t seed) {
   for (size_t i = 0; i < chunks.size(); ++i) chunks[i].seed = dispatch::mix_seed(seed, i);
 }
 
+std::vector<graph::NamedTensor> named_arguments(const Call& call,
+                                                const std::vector<at::Tensor>& tensors) {
+  std::vector<graph::NamedTensor> arguments;
+  arguments.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) {
+    arguments.push_back({.name = call.inputs[arguments.size()].name, .tensor = tensor});
+  }
+  return arguments;
+}
+
 std::vector<at::Tensor> first_rows(const Call& call, int64_t rows) {
   std::vector<at::Tensor> arguments;
   arguments.reserve(call.inputs.size());

@@ -7,13 +7,7 @@ namespace headrace::pipeline {
 namespace {
 
 std::vector<graph::NamedTensor> example_arguments(const Call& example) {
-  std::vector<graph::NamedTensor> arguments;
-  const Chunk whole = split(example, 1)[0];
-  arguments.reserve(whole.arguments.size());
-  for (const at::Tensor& tensor : whole.arguments) {
-    arguments.push_back({.name = example.inputs[arguments.size()].name, .tensor = tensor});
-  }
-  return arguments;
+  return named_arguments(example, split(example, 1)[0].arguments);
 }
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include "headrace/graph/relocation.h"
 #include "headrace/pipeline/compiled/batch.h"
 #include "headrace/pipeline/distributed/records.h"
+#include "headrace/pipeline/microbatch.h"
 #include "headrace/pipeline/placement.h"
 #include "headrace/pipeline/sharded.h"
 #include "headrace/pipeline/stash.h"
@@ -17,11 +18,7 @@ namespace {
 
 graph::Capture capture_call(const Call& call, graph::Goal goal, const graph::Tensors& tensors,
                             uint64_t seed, const std::vector<c10::Device>& devices) {
-  std::vector<graph::NamedTensor> arguments;
-  arguments.reserve(tensors.size());
-  for (const at::Tensor& tensor : tensors) {
-    arguments.push_back({.name = call.inputs[arguments.size()].name, .tensor = tensor});
-  }
+  const std::vector<graph::NamedTensor> arguments = named_arguments(call, tensors);
   try {
     const Stash stash;  // a capture that is refused midway leaves nothing stashed
     if (call.capture) return call.capture(arguments, seed);
