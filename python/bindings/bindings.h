@@ -31,6 +31,7 @@ inline py::handle borrow(const std::shared_ptr<const void>& shared) {
   return shared ? static_cast<PyObject*>(const_cast<void*>(shared.get())) : Py_None;
 }
 
+using detail::Tensors;
 using MaybeTensors = std::vector<std::optional<at::Tensor>>;
 
 /// None stands for an undefined tensor.
@@ -61,13 +62,15 @@ pipeline::Call to_call(py::handle source);
 graph::Subject to_subject(py::handle source);
 
 void bind_checkpoint(py::module_& module);
+void bind_clocked(py::module_& module);
 void bind_compile(py::module_& module);
-void bind_eager(py::module_& module);
 void bind_groups(py::module_& module);
 void bind_local_stages(py::module_& module);
 void bind_schedule(py::module_& module);
 void bind_pipeline(py::module_& module);
 void bind_shard(py::module_& module);
+void bind_skips(py::module_& module);
+void bind_stage_backward(py::module_& module);
 void bind_stages(py::module_& module);
 void bind_streams(py::module_& module);
 

@@ -40,7 +40,9 @@ PYBIND11_MODULE(_C, module) {
   headrace::python::bind_shard(module);
   headrace::python::bind_pipeline(module);
   headrace::python::bind_checkpoint(module);
-  headrace::python::bind_eager(module);
+  headrace::python::bind_skips(module);
+  headrace::python::bind_stage_backward(module);
+  headrace::python::bind_clocked(module);
   headrace::python::bind_stages(module);
   headrace::python::bind_local_stages(module);
   headrace::python::bind_streams(module);

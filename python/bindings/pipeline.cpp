@@ -10,52 +10,6 @@ namespace {
 
 using pipeline::Call;
 using pipeline::Engine;
-using Tensors = std::vector<at::Tensor>;
-
-graph::Result to_result(const py::object& result) {
-  return {
-      .outputs = result.attr("outputs").cast<Tensors>(),
-      .structure = share(result.attr("structure")),
-      .replaced = result.attr("replaced").cast<decltype(graph::Result::replaced)>(),
-      .kept = result.attr("kept").cast<std::vector<std::string>>(),
-      .repeatable = result.attr("repeatable").cast<bool>(),
-  };
-}
-
-}  // namespace
-
-Call to_call(py::handle source) {
-  Call call{
-      .name = source.attr("name").cast<std::string>(),
-      .subject = to_subject(source),
-      .arguments = source.attr("arguments").cast<std::string>(),
-      .attributes = source.attr("attributes").cast<std::string>(),
-      .is_whole = source.attr("is_whole").cast<bool>(),
-      .is_verbatim = source.attr("is_verbatim").cast<bool>(),
-  };
-  for (const py::handle input : source.attr("inputs")) {
-    auto [name, tensor, dim] =
-        input.cast<std::tuple<std::string, at::Tensor, std::optional<int64_t>>>();
-    call.inputs.push_back({.name = std::move(name), .tensor = std::move(tensor), .dim = dim});
-  }
-  call.outline = [source] {
-    const py::gil_scoped_acquire gil;
-    return source.attr("outline")().cast<std::string>();
-  };
-  call.stored = [source] {
-    const py::gil_scoped_acquire gil;
-    return source.attr("stored")().cast<detail::NamedTensors>();
-  };
-  call.unchained = source.attr("unchained").cast<std::string>();
-  if (!call.unchained.empty()) return call;
-  call.chain = [source] {
-    const py::gil_scoped_acquire gil;
-    return to_chain(source.attr("chain")());
-  };
-  return call;
-}
-
-namespace {
 
 template <class Method, class... Arguments>
 auto without_gil(Method method, Engine& engine, py::handle source, Arguments... arguments) {
@@ -84,20 +38,6 @@ void bind_options(py::module_& module) {
 }
 
 }  // namespace
-
-graph::Subject to_subject(py::handle source) {
-  graph::Subject subject{.state = to_named(source.attr("state"))};
-  subject.parameters = source.attr("parameter_count").cast<size_t>();
-  subject.run = [source](const Tensors& inputs) {
-    const py::gil_scoped_acquire gil;
-    return to_result(source.attr("run")(inputs));
-  };
-  subject.release = [source](bool thorough) {
-    const py::gil_scoped_acquire gil;
-    source.attr("release")(thorough);
-  };
-  return subject;
-}
 
 void bind_pipeline(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> released;

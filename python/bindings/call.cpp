@@ -1,0 +1,121 @@
+// Python's descriptions of a call, as the library's. Their functions take the GIL themselves.
+#include "bindings.h"
+
+namespace headrace::python {
+namespace {
+
+graph::Result to_result(const py::object& result) {
+  return {
+      .outputs = result.attr("outputs").cast<Tensors>(),
+      .structure = share(result.attr("structure")),
+      .replaced = result.attr("replaced").cast<decltype(graph::Result::replaced)>(),
+      .kept = result.attr("kept").cast<std::vector<std::string>>(),
+      .repeatable = result.attr("repeatable").cast<bool>(),
+  };
+}
+
+// Calls a method of a Python object, from any thread.
+template <class Result>
+auto method_of(py::handle object, const char* name) {
+  return [method = share(object.attr(name))](const auto&... arguments) {
+    const py::gil_scoped_acquire gil;
+    return borrow(method)(arguments...).template cast<Result>();
+  };
+}
+
+// Autograd leaves a Python exception in the thread's state until it gets to fetch it, so that state
+// must outlast each call.
+std::shared_ptr<void> attach_thread() {
+  const PyGILState_STATE before = PyGILState_Ensure();
+  return {PyEval_SaveThread(), [before](PyThreadState* state) {
+            PyEval_RestoreThread(state);
+            PyErr_Clear();
+            PyGILState_Release(before);
+          }};
+}
+
+// `source` is a `headrace._chain.Layer`.
+detail::Layer to_layer(py::handle source) {
+  detail::Layer layer{.name = source.attr("name").cast<std::string>(),
+                      .parameters = source.attr("parameters").cast<detail::NamedTensors>(),
+                      .skips = source.attr("skips").cast<std::vector<detail::Skips>>()};
+  if (!source.attr("buffers")().cast<py::list>().empty()) {
+    layer.buffers = method_of<detail::NamedTensors>(source, "buffers");
+    layer.rebind_buffer = method_of<void>(source, "rebind_buffer");
+  }
+  return layer;
+}
+
+}  // namespace
+
+graph::Subject to_subject(py::handle source) {
+  graph::Subject subject{.state = to_named(source.attr("state"))};
+  subject.parameters = source.attr("parameter_count").cast<size_t>();
+  subject.run = [source](const Tensors& inputs) {
+    const py::gil_scoped_acquire gil;
+    return to_result(source.attr("run")(inputs));
+  };
+  subject.release = [source](bool thorough) {
+    const py::gil_scoped_acquire gil;
+    source.attr("release")(thorough);
+  };
+  return subject;
+}
+
+detail::Chain to_chain(py::handle source) {
+  detail::Chain chain{.targets = source.attr("targets").cast<size_t>(),
+                      .attach_thread = attach_thread};
+  for (const py::handle layer : source.attr("layers")) chain.layers.push_back(to_layer(layer));
+  chain.run = [run = share(source.attr("run"))](size_t begin, size_t end,
+                                                const detail::Value& input) {
+    const py::gil_scoped_acquire gil;
+    const py::tuple output = borrow(run)(begin, end, input.tensors, borrow(input.structure));
+    return detail::Value{.tensors = output[0].cast<Tensors>(), .structure = share(output[1])};
+  };
+  chain.loss = [loss = method_of<Tensors>(source, "loss")](const detail::Value& output,
+                                                           const Tensors& targets) {
+    return loss(output.tensors, borrow(output.structure), targets);
+  };
+  chain.write_structure = [write = method_of<std::string>(source, "write_structure")](
+                              const std::shared_ptr<const void>& structure) {
+    return write(borrow(structure));
+  };
+  chain.read_structure = [read = share(source.attr("read_structure"))](const std::string& bytes) {
+    const py::gil_scoped_acquire gil;
+    return share(borrow(read)(py::bytes(bytes)));
+  };
+  return chain;
+}
+
+pipeline::Call to_call(py::handle source) {
+  pipeline::Call call{
+      .name = source.attr("name").cast<std::string>(),
+      .subject = to_subject(source),
+      .arguments = source.attr("arguments").cast<std::string>(),
+      .attributes = source.attr("attributes").cast<std::string>(),
+      .is_whole = source.attr("is_whole").cast<bool>(),
+      .is_verbatim = source.attr("is_verbatim").cast<bool>(),
+  };
+  for (const py::handle input : source.attr("inputs")) {
+    auto [name, tensor, dim] =
+        input.cast<std::tuple<std::string, at::Tensor, std::optional<int64_t>>>();
+    call.inputs.push_back({.name = std::move(name), .tensor = std::move(tensor), .dim = dim});
+  }
+  call.outline = [source] {
+    const py::gil_scoped_acquire gil;
+    return source.attr("outline")().cast<std::string>();
+  };
+  call.stored = [source] {
+    const py::gil_scoped_acquire gil;
+    return source.attr("stored")().cast<detail::NamedTensors>();
+  };
+  call.unchained = source.attr("unchained").cast<std::string>();
+  if (!call.unchained.empty()) return call;
+  call.chain = [source] {
+    const py::gil_scoped_acquire gil;
+    return to_chain(source.attr("chain")());
+  };
+  return call;
+}
+
+}  // namespace headrace::python
