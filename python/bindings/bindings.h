@@ -17,6 +17,8 @@ namespace headrace::python {
 
 namespace py = pybind11;
 
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
 /// An object that may be dropped by a thread that does not hold the GIL, or after Python has ended.
 inline std::shared_ptr<const void> share(py::object object) {
   return {object.release().ptr(), [](PyObject* pointer) {
@@ -67,6 +69,7 @@ void bind_compile(py::module_& module);
 void bind_groups(py::module_& module);
 void bind_local_stages(py::module_& module);
 void bind_schedule(py::module_& module);
+void bind_peers(py::module_& module);
 void bind_pipeline(py::module_& module);
 void bind_shard(py::module_& module);
 void bind_skips(py::module_& module);

@@ -1,74 +1,19 @@
-// Groups of ranks, meshes, and the messages between ranks.
+// Groups of ranks, the ways to start or join them, and meshes.
 #include "bindings.h"
 
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
-#include <torch/csrc/Exceptions.h>
-
 #include <set>
 
-#include "headrace/base/interrupt.h"
 #include "headrace/comm/c10d.h"
-#include "headrace/comm/collectives.h"
 #include "headrace/comm/launcher.h"
 #include "headrace/comm/memberships.h"
 #include "headrace/comm/mesh.h"
+#include "headrace/comm/peers.h"
 #include "headrace/comm/spawn.h"
 
 namespace headrace::python {
 namespace {
-
-using comm::Message;
-using comm::Peers;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
-
-// Only the main thread gets signals, so no other takes the GIL to ask.
-void heed_signals() {
-  const auto main =
-      py::module_::import("threading").attr("main_thread")().attr("ident").cast<unsigned long>();
-  set_interrupt_check([main] {
-    if (PyThread_get_thread_ident() != main || Py_IsInitialized() == 0) return;
-    const py::gil_scoped_acquire gil;
-    if (PyErr_CheckSignals() != 0) throw py::error_already_set();
-  });
-}
-
-// Bytes from another rank need not be UTF-8.
-py::object lenient_text(const std::string& text) {
-  return py::reinterpret_steal<py::object>(
-      PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
-}
-
-// On the rank that has failed, the Python exception that it failed with.
-py::object cause_of(const RankError& error) {
-  try {
-    std::rethrow_if_nested(error);
-  } catch (const py::error_already_set& cause) {
-    return cause.value();
-  } catch (python_error& cause) {  // from autograd's engine
-    cause.restore();
-    return py::error_already_set().value();
-  } catch (...) {  // NOLINT(bugprone-empty-catch): its text is in the error's own
-  }
-  return {};
-}
-
-void bind_rank_error(py::module_& module) {
-  static const py::handle type =
-      py::exception<RankError>(module, "RankError", module.attr("Error")).release();
-  type.attr("__module__") = "headrace";
-  type.attr("__doc__") = "Another rank has failed, died or fallen silent. `rank` is its number.";
-  py::register_local_exception_translator([](std::exception_ptr thrown) {
-    try {
-      std::rethrow_exception(std::move(thrown));
-    } catch (const RankError& error) {
-      const py::object raised = type(lenient_text(error.what()));
-      raised.attr("rank") = error.rank();
-      if (const py::object cause = cause_of(error)) raised.attr("__cause__") = cause;
-      py::set_error(type, raised);
-    }
-  });
-}
 
 // A `RankError` becomes C++'s again, so that it is not taken for this rank's own failure.
 py::object call_rank(const py::function& main, int rank) {
@@ -101,67 +46,6 @@ py::list spawn_in_python(int ranks, const py::function& main, bool ordered) {
     comm::spawn_with(ranks, run, {.is_ordered = ordered, .on_interrupt = interrupt});
   }
   return results;
-}
-
-void bind_message(py::module_& module) {
-  using Tensors = std::vector<std::optional<at::Tensor>>;
-  py::class_<Message>(module, "Message")
-      .def(py::init([](const Tensors& tensors, std::string text,
-                       const std::optional<std::string>& error, bool may_compact) {
-             Message message{.text = std::move(text), .may_compact = may_compact};
-             for (const auto& each : tensors)
-               message.tensors.push_back(each.value_or(at::Tensor()));
-             if (error) message.error = std::make_exception_ptr(Error(*error));
-             return message;
-           }),
-           py::arg("tensors") = Tensors(), py::arg("text") = "", py::arg("error") = py::none(),
-           py::arg("may_compact") = false)
-      .def_readonly("tensors", &Message::tensors)
-      .def_property_readonly("text", [](const Message& message) { return py::bytes(message.text); })
-      .def("check", [](const Message& message) {
-        if (message.error) std::rethrow_exception(message.error);
-      });
-}
-
-void bind_peers(py::module_& module) {
-  py::enum_<comm::Combine>(module, "Combine")
-      .value("sum", comm::Combine::sum)
-      .value("product", comm::Combine::product)
-      .value("minimum", comm::Combine::minimum)
-      .value("maximum", comm::Combine::maximum);
-  const auto follow = [](Peers& peers, const std::vector<std::tuple<int, comm::Tag, bool>>& order) {
-    std::vector<comm::Transfer> transfers;
-    transfers.reserve(order.size());
-    for (const auto& [peer, tag, is_sent] : order) transfers.push_back({peer, tag, is_sent});
-    peers.follow(std::move(transfers));
-  };
-  const auto while_busy = [](Peers& peers, const py::function& work) {
-    const std::shared_ptr<void> busy = peers.keep_busy();
-    return work();
-  };
-  const auto abandon = [](Peers& peers, const std::string& reason) {
-    peers.abandon(std::make_exception_ptr(Error(reason)));
-  };
-  py::class_<Peers, std::shared_ptr<Peers>>(module, "Peers")
-      .def_property_readonly("is_ordered", &Peers::is_ordered)
-      .def("world_rank", &Peers::world_rank)
-      .def("with_timeout",
-           [](const Peers& peers, double seconds) {
-             return peers.with_timeout(comm::Seconds(seconds));
-           })
-      .def("send", &Peers::send, WithoutGil())
-      .def("receive", &Peers::receive, WithoutGil())
-      .def("follow", follow, WithoutGil())
-      .def("flush", &Peers::flush, WithoutGil())
-      .def("raise_alarm", &Peers::raise_alarm, WithoutGil())
-      .def("is_alarmed", &Peers::is_alarmed)
-      .def("while_busy", while_busy)
-      .def("abandon", abandon, WithoutGil())
-      .def("all_to_all", &comm::all_to_all, WithoutGil())
-      .def("all_gather", &comm::all_gather, WithoutGil())
-      .def("broadcast", &comm::broadcast, WithoutGil())
-      .def("all_reduce", &comm::all_reduce, py::arg("tensor"),
-           py::arg("combine") = comm::Combine::sum, WithoutGil());
 }
 
 Mesh mesh_along(const Mesh& mesh, const std::vector<std::string>& names) {
@@ -222,10 +106,6 @@ void bind_processes(py::module_& module) {
 }  // namespace
 
 void bind_groups(py::module_& module) {
-  heed_signals();
-  bind_rank_error(module);
-  bind_message(module);
-  bind_peers(module);
   py::class_<Group>(module, "Group")
       .def_property_readonly("rank", &Group::rank)
       .def_property_readonly("size", &Group::size)
