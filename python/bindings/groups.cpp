@@ -109,7 +109,7 @@ void bind_groups(py::module_& module) {
   py::class_<Group>(module, "Group")
       .def_property_readonly("rank", &Group::rank)
       .def_property_readonly("size", &Group::size)
-      .def_property_readonly("peers", &Group::peers)
+      .def_property_readonly("_peers", &Group::peers)
       .def("subgroup", &Group::subgroup, py::arg("ranks"));
   bind_mesh(module);
   module.def("spawn", spawn_in_python, py::arg("ranks"), py::arg("main"),

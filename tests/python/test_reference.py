@@ -20,7 +20,7 @@ from manual import ROOT
 # Classes that a user gets from a call, and cannot name.
 RETURNED = {"Group": _C.Group, "SkipLayout": _C.SkipLayout, "Skippable": _skip.Skippable}
 NOT_CONSTRUCTED = {*RETURNED, "CompiledFunction", "CompiledModule", "Pass"}
-INTERNAL_MEMBERS = {"Group.peers", "Pass.name", "Pass.value"}
+INTERNAL_MEMBERS = {"Pass.name", "Pass.value"}
 
 
 def text_of(path):

@@ -230,7 +230,7 @@ def _answer(request, rank):
     except BaseException as error:
         error.add_note(f"On rank {rank}:\n{traceback.format_exc()}")
         with contextlib.suppress(_C.Error):  # as its exit would, so that no rank waits for it
-            _group.world().peers.abandon(f"{type(error).__name__}: {error}")
+            _group.world()._peers.abandon(f"{type(error).__name__}: {error}")
         try:
             return pickle.dumps(pickle.loads(pickle.dumps(error)))
         except Exception:

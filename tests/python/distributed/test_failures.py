@@ -28,7 +28,7 @@ def assert_all_name(culprit, errors, text):
 
 def wait_in_a_chain(rank, timeout):
     """Only the last rank but one waits for the last. Returns the error, which is the same later."""
-    peers = world().peers.with_timeout(timeout)
+    peers = world()._peers.with_timeout(timeout)
     with pytest.raises(hr.RankError) as first:
         peers.receive((rank + 1) % world().size, 0)
     with pytest.raises(hr.RankError) as later:
@@ -38,8 +38,8 @@ def wait_in_a_chain(rank, timeout):
 
 
 def last_rank_does(rank, deed, timeout=600):
-    world().peers.all_gather(Message())
-    world().peers.flush()
+    world()._peers.all_gather(Message())
+    world()._peers.flush()
     return deed() if rank == world().size - 1 else wait_in_a_chain(rank, timeout)
 
 
@@ -56,7 +56,7 @@ def get_stuck():
     while True:
         time.sleep(0.05)
         try:
-            world().peers.flush()
+            world()._peers.flush()
         except hr.RankError as error:
             return error
 
@@ -68,7 +68,7 @@ def throw():
 def get_interrupted():
     threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
-        world().peers.receive(0, 0)
+        world()._peers.receive(0, 0)
 
 
 @pytest.mark.parametrize("transport", launch.TRANSPORTS)
@@ -79,7 +79,7 @@ def test_a_stuck_rank_is_named_by_all(transport):
 
 
 def meet_and_wait_in_a_ring(rank):
-    world().peers.all_gather(Message())
+    world()._peers.all_gather(Message())
     return wait_in_a_chain(rank, TIMEOUT)
 
 
@@ -99,8 +99,8 @@ def test_a_thread_that_returns_or_raises_is_named_at_once(transport):
 
 
 def announce_and_return(rank):
-    world().peers.follow([(1 - rank, tag, rank == 0) for tag in (1, 2)])
-    return world().peers.receive(0, 2) if rank else world().peers.send(1, 2, Message())
+    world()._peers.follow([(1 - rank, tag, rank == 0) for tag in (1, 2)])
+    return world()._peers.receive(0, 2) if rank else world()._peers.send(1, 2, Message())
 
 
 def test_a_rank_that_ends_before_an_announced_send_is_named():
@@ -109,7 +109,7 @@ def test_a_rank_that_ends_before_an_announced_send_is_named():
 
 def queue_behind_a_third_rank(rank, third_is_busy):
     """Ranks 0 and 1 seem to wait for each other, but rank 1 has first to send to rank 2."""
-    peers = world().peers.with_timeout(0.5)
+    peers = world()._peers.with_timeout(0.5)
     if rank == 0:
         peers.send(1, 0, Message())
         peers.receive(1, 0)
@@ -154,13 +154,13 @@ def test_ctrl_c_ends_a_wait_and_tells_the_others(transport):
 
 def send_last_words(rank):
     if rank == 1:
-        world().peers.send(0, 3, Message([torch.ones(1 << 20)]))
+        world()._peers.send(0, 3, Message([torch.ones(1 << 20)]))
 
 
 def hear_last_words(rank):
-    total = world().peers.receive(1, 3).tensors[0].sum().item()
-    world().peers.send(1, 3, Message([torch.ones(1 << 20)]))
-    world().peers.flush()
+    total = world()._peers.receive(1, 3).tensors[0].sum().item()
+    world()._peers.send(1, 3, Message([torch.ones(1 << 20)]))
+    world()._peers.flush()
     return total, wait_in_a_chain(rank, 600)
 
 
@@ -177,7 +177,7 @@ def test_a_process_that_exits_fails_only_those_that_wait_for_more(transport):
 
 def sum_ranks(rank, group=None):
     total = torch.full((100_000,), rank + 1)
-    (group or world()).peers.all_reduce(total)
+    (group or world())._peers.all_reduce(total)
     return total.unique().item()
 
 
@@ -201,7 +201,7 @@ def share_and_renew_the_process_group(rank, store):
     if rank < 2:
         (dist.send, dist.recv)[rank](own, 1 - rank)
     pair = dist.new_group([1, 2])
-    assert rank == 0 or as_group(pair).peers.world_rank(0) == 1
+    assert rank == 0 or as_group(pair)._peers.world_rank(0) == 1
     totals += [own.item(), sum_ranks(rank, as_group(pair)) if rank else 5]
     dist.barrier()
     del pair

@@ -15,7 +15,7 @@ PROGRAM = """
 import os, torch, headrace as hr
 mesh = hr.Mesh((2,))
 total = torch.tensor(mesh.rank + 1)
-mesh.group.peers.all_reduce(total)
+mesh.group._peers.all_reduce(total)
 os.write(1, f"{mesh.rank}:{total.item()} ".encode())
 """
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]

@@ -52,7 +52,7 @@ def touch_a_new_group(rank, obstacle):
     process_group = dist.new_group()
     known, mapped = own_memories(), count_shared_memories()
     with obstacle() if rank == 2 else contextlib.nullcontext():
-        peers = as_group(process_group).peers
+        peers = as_group(process_group)._peers
     meet_twice(peers)
     for _ in range(20):
         heard = peers.all_gather(Message([noise(rank, 1 << 20)]))
@@ -106,7 +106,7 @@ def send_while_the_ranks_join(rank):
     for seed in range(5):
         process_group = dist.new_group()
         time.sleep(0.002 * ((rank + seed) % RANKS))
-        peers = as_group(process_group).peers
+        peers = as_group(process_group)._peers
         sizes = random.Random(seed).choices([0, 10, 50_000], k=300)
         for number, size in enumerate(sizes):
             peers.send((rank + 1) % RANKS, 0, Message([torch.empty(size)], str(number)))
@@ -119,7 +119,7 @@ def test_messages_keep_their_order_when_they_change_their_way():
 
 
 def overfill_every_ring(rank):
-    peers = meet_twice(world().peers)
+    peers = meet_twice(world()._peers)
     others = [peer for peer in range(RANKS) if peer != rank]
     sizes = [2 * RING + 1, 5, RING - 100, 40_000]
     sent = [noise(rank, size) for size in sizes]
@@ -141,7 +141,7 @@ def test_full_rings_in_both_directions_empty_with_nobody_receiving():
 
 
 def call_from_a_child(_rank):
-    peers = world().peers
+    peers = world()._peers
     if (child := os.fork()) == 0:
         refusals = 0
         for call in (lambda: peers.send(0, 0, Message()), lambda: peers.receive(0, 0)):
@@ -158,7 +158,7 @@ def test_a_forked_child_cannot_use_its_parents_group():
 
 
 def overfill_a_stopped_ranks_ring(rank, then):
-    peers = meet_twice(world().peers)
+    peers = meet_twice(world()._peers)
     other = int(peers.all_gather(Message(text=str(os.getpid())))[1 - rank].text)
     if rank == 1:
         os.kill(os.getpid(), signal.SIGSTOP)
@@ -177,7 +177,7 @@ def error_of(call, *args):
 
 
 def wait_for_room():
-    return error_of(world().peers.with_timeout(1).flush)
+    return error_of(world()._peers.with_timeout(1).flush)
 
 
 def get_killed():

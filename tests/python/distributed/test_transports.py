@@ -40,7 +40,7 @@ def specimens():
 
 
 def pass_specimens(rank):
-    peers = world().peers
+    peers = world()._peers
     text = bytes(range(256)) * 500
     given = [*specimens(), None, torch.empty(2, 3, device="meta")]
     for message in peers.all_gather(Message(given, text)):
@@ -56,7 +56,7 @@ def test_any_tensor_arrives_with_its_values_and_strides(run):
 
 
 def overwrite_after_flush(rank):
-    peers = world().peers
+    peers = world()._peers
     if rank == 0:
         tensors = [torch.ones(2), torch.ones(LARGE), torch.ones(LARGE, 4)[:, 0]]
         for peer in range(RANKS):
@@ -72,7 +72,7 @@ def test_a_receiver_has_its_own_compact_copy(run):
 
 
 def receive_by_tag(rank):
-    peers = world().peers
+    peers = world()._peers
     for number in range(100 if rank == 0 else 0):
         peers.send(1, number % 2, Message([torch.zeros(LARGE * (number % 7 == 0))], str(number)))
     return [int(peers.receive(0, tag).text) for tag in (1, 0) for _ in range(50 * (rank == 1))]
@@ -87,12 +87,12 @@ def gather_errors(rank):
         nested = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)])
     given = [Message(), Message(error="no data"), Message([nested])][rank]
     errors = []
-    for message in world().peers.all_gather(given)[1:] if rank == 0 else []:
+    for message in world()._peers.all_gather(given)[1:] if rank == 0 else []:
         with pytest.raises(hr.RankError) as caught:
             message.check()
         errors.append((caught.value.rank, str(caught.value)))
     if rank > 0:
-        world().peers.all_gather(given)
+        world()._peers.all_gather(given)
     return errors
 
 
@@ -104,7 +104,7 @@ def test_an_error_arrives_with_its_rank_and_breaks_nothing(run):
 
 
 def exchange_and_broadcast(rank):
-    peers = world().peers
+    peers = world()._peers
     got = peers.all_to_all([Message(text=f"{rank}>{peer}") for peer in range(RANKS)])
     told = peers.broadcast(1, Message([torch.full((LARGE,), rank)]))
     return [message.text.decode() for message in got], told.tensors[0].unique().tolist()
@@ -129,7 +129,7 @@ def reduce_everything(rank):
             for dtype in (torch.float32, torch.bfloat16, torch.int64, torch.bool):
                 terms = [noise(seed, *shape, dtype=dtype) for seed in range(RANKS)]
                 own = terms[rank].clone() if rank else terms[0].t().contiguous().t().clone()
-                world().peers.all_reduce(own, Combine.__members__[name])
+                world()._peers.all_reduce(own, Combine.__members__[name])
                 first = terms[0].float() if dtype.is_floating_point else terms[0]
                 wide = [term.to(first.dtype) for term in terms]
                 assert torch.equal(own, combine(combine(*wide[:2]), wide[2]).to(dtype))
@@ -141,7 +141,7 @@ def test_all_reduce_gives_the_bits_of_a_fold_in_rank_order(run):
 
 def reduce_unlike(rank):
     with pytest.raises(hr.ArgumentError) as caught:
-        world().peers.all_reduce(torch.ones(LARGE if rank == 2 else 4))
+        world()._peers.all_reduce(torch.ones(LARGE if rank == 2 else 4))
     return str(caught.value)
 
 
@@ -154,7 +154,7 @@ def test_all_reduce_refuses_unlike_tensors_on_every_rank(run):
 
 def reduce_in_pairs_at_once(rank):
     def count_up(pair):
-        peers = world_here.subgroup(pair).peers
+        peers = world_here.subgroup(pair)._peers
         for step in range(20):
             total = torch.full((LARGE if step % 5 == 0 else 2,), step + rank)
             peers.all_reduce(total)
@@ -175,7 +175,7 @@ def test_subgroups_work_at_once_on_different_threads(run):
 
 
 def send_around_a_ring(rank, announced):
-    peers = world().peers if announced else world().peers.with_timeout(0.3)
+    peers = world()._peers if announced else world()._peers.with_timeout(0.3)
     ring = [(each, (each + 1) % RANKS) for each in range(RANKS)]
     order = [
         (a + b - rank, 7, a == rank) for a, b in ring + [(b, a) for a, b in ring] if rank in (a, b)
@@ -200,9 +200,9 @@ def test_without_an_order_that_deadlocks_an_ordered_transport(transport):
 
 
 def raise_alarm(rank):
-    peers = world().peers
+    peers = world()._peers
     if rank == 2:
-        world().subgroup([2]).peers.raise_alarm(41)
+        world().subgroup([2])._peers.raise_alarm(41)
     while not peers.is_alarmed(41):
         time.sleep(0.001)
     return peers.is_alarmed(42)
@@ -213,7 +213,7 @@ def test_an_alarm_reaches_every_rank_that_does_not_wait(run):
 
 
 def work_past_the_timeout(rank):
-    peers = world().peers
+    peers = world()._peers
     peers.all_gather(Message())
     peers = peers.with_timeout(1)
     if rank == 0:
@@ -233,7 +233,7 @@ def broadcast_to_a_late_rank(rank, has_asked):
     if rank == 1:
         time.sleep(0.1)
         has_asked.set()
-    world().peers.broadcast(0, Message())
+    world()._peers.broadcast(0, Message())
     return has_asked.is_set()
 
 
