@@ -13,7 +13,7 @@ from headrace._C import ArgumentError
 from headrace._layers import obstacle
 from headrace._skip import verify_skippables
 from headrace.compat.sync import microbatch
-from headrace.compat.sync.pipeline import Ranks, Settings
+from headrace.compat.sync._ranks import Ranks, Settings
 
 __all__ = ["Pipe", "PipeSequential", "WithDevice"]
 
