@@ -7,7 +7,7 @@
 namespace headrace::python {
 namespace {
 
-// `source` is a `headrace._compile.FunctionCall`.
+// `source` is a `headrace._function_call.FunctionCall`.
 template <class Method>
 auto call_function(Method method, compile::Function& function, py::handle source) {
   compile::FunctionCall call{.subject = to_subject(source),

@@ -9,7 +9,7 @@ from torch import Tensor
 from headrace._call import Call
 from headrace._chain import Chain
 from headrace._checkpoint import Request
-from headrace._compile import FunctionCall
+from headrace._function_call import FunctionCall
 from headrace.compat.pipelining._batch import LocalBatch
 
 version: str

@@ -34,6 +34,7 @@ from headrace._C import (
 from headrace._checkpoint import load
 from headrace._compile import CompiledFunction, CompiledModule, compile
 from headrace._group import spawn
+from headrace._meta import meta_parameters
 from headrace._pipeline import Pipeline, pipe_split
 from headrace._shard import (
     count_collectives,
@@ -47,7 +48,6 @@ from headrace._shard import (
     to_local,
 )
 from headrace._skip import inspect_skip_layout, pop, skippable, stash, verify_skippables
-from headrace._weights import meta_parameters
 
 __version__ = _C.version
 __all__ = [

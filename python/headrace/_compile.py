@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import itertools
 import numbers
 from collections.abc import Callable
 from types import MethodType
@@ -10,36 +9,11 @@ from typing import Any, overload
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from headrace import _C
-from headrace._call import Invocation, describe
+from headrace._function_call import FunctionCall
 from headrace._signature import Signature
-from headrace._state import FunctionState
 from headrace._tree import with_tensors
-
-
-class _RefuseGradients(TorchFunctionMode):
-    """A graph would go on using the `.grad` that it met in the capture."""
-
-    _USES = frozenset(
-        {Tensor.backward, torch.autograd.backward}
-        | {getattr(vars(torch._C.TensorBase)["grad"], name) for name in ("__get__", "__set__")}
-    )
-
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        if func in self._USES:
-            raise _C.CaptureError(
-                "compile: the function calls backward() or uses .grad, which a graph cannot "
-                "follow. Do that outside it, or use torch.autograd.grad."
-            )
-        return func(*args, **(kwargs or {}))
 
 
 def _is_watched() -> bool:
@@ -53,60 +27,6 @@ def _is_watched() -> bool:
         or torch.compiler.is_exporting()
         or torch.is_anomaly_enabled()
     )
-
-
-class FunctionCall(Invocation):
-    """`watched` holds the callables, by name, whose state the function depends on."""
-
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        watched: list[tuple[str, Any]],
-        names: list[str],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> None:
-        self._function = function
-        self._watched = list(watched)
-        self._arguments = args, kwargs
-        self.inputs: list[tuple[str, Tensor]] = []  # each tensor once
-        self._known: dict[int, int] = {}
-        self._places: list[int] = []  # in `inputs`, of each tensor in the arguments
-        facts: list[Any] = [len(args), *kwargs]
-        positions = itertools.chain(names, (f"args[{i}]" for i in itertools.count()))
-        for name, argument in (*zip(positions, args, strict=False), *kwargs.items()):
-            if isinstance(argument, Tensor):  # as most are, and `describe` takes longer
-                self._add(name, argument)
-                facts.append(None)
-                continue
-            described, parts = describe("compile", name, argument)
-            facts.append(described)
-            for path, part in parts:
-                if isinstance(part, Tensor):
-                    self._add(path, part)
-                else:
-                    self._watched.append((path, part))
-        self.arguments = repr((facts, self._places))
-        super().__init__("compile", {})
-
-    def _add(self, name: str, tensor: Tensor) -> None:
-        kind = type(tensor)
-        if kind is not Tensor and kind.__torch_function__ is not nn.Parameter.__torch_function__:
-            raise _C.CaptureError(
-                f'compile: argument "{name}" is a {kind.__name__}, a subclass that handles '
-                "operators itself. Pass as_subclass(torch.Tensor), or call the original function."
-            )
-        self._places.append(self._known.setdefault(id(tensor), len(self.inputs)))
-        if self._places[-1] == len(self.inputs):
-            self.inputs.append((name, tensor))
-
-    def _read(self) -> FunctionState:
-        return FunctionState(*self._watched)
-
-    def _invoke(self, tensors: list[Tensor]) -> Any:
-        args, kwargs = with_tensors(self._arguments, (tensors[i] for i in self._places))
-        with _RefuseGradients():
-            return self._function(*args, **kwargs)
 
 
 class CompiledFunction:

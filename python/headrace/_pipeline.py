@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from headrace import _C
+from headrace._buffers import initialize_buffers
 from headrace._call import Call, Subject
 from headrace._checkpoint import Request
 from headrace._group import as_group, world
@@ -23,7 +24,6 @@ from headrace._options import (
 )
 from headrace._signature import signature_of
 from headrace._tree import with_tensors
-from headrace._weights import initialize_buffers
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

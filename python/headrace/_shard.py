@@ -1,9 +1,8 @@
 """The Python face of sharded tensors. docs/sharding.md describes them."""
 
-import copy
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias, TypeVar
 
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from headrace import _C
 from headrace._C import FactorShard, Mesh, Partial, Replicate, Shard
+from headrace._sharded_methods import teach_tensors
 
 Placement: TypeAlias = Replicate | Shard | Partial | FactorShard
 Module = TypeVar("Module", bound=nn.Module)
@@ -19,7 +19,7 @@ Module = TypeVar("Module", bound=nn.Module)
 
 def distribute_tensor(tensor: Tensor, mesh: Mesh, placements: Sequence[Placement]) -> Tensor:
     """A sharded copy of the first rank's values. A leaf that requires grad gives a new one."""
-    _teach_tensors()
+    teach_tensors()
     return _C.distribute_tensor(tensor, mesh, _checked("distribute_tensor", placements))
 
 
@@ -30,7 +30,7 @@ def from_local(
 
     The ranks compare their shapes, unless the whole `shape` is given.
     """
-    _teach_tensors()
+    teach_tensors()
     return _C.from_local(local, mesh, _checked("from_local", placements), shape)
 
 
@@ -64,7 +64,7 @@ def shard_module(module: Module, mesh: Mesh, plan: Mapping[str, Sequence[Placeme
     `plan` maps patterns of their names, in which `*` is any text, to placements. The others are
     replicated. A pattern that matches nothing is an error.
     """
-    _teach_tensors()
+    teach_tensors()
     named = itertools.chain(
         module.named_parameters(remove_duplicate=False),
         module.named_buffers(remove_duplicate=False),
@@ -115,54 +115,3 @@ def _checked(caller: str, given: Any) -> list[Placement]:
         f"{caller}: placements is {given!r}. Pass a list with a Shard, Replicate or Partial of "
         "Headrace's for each axis of the mesh."
     )
-
-
-def _describe(tensor: Tensor) -> str:
-    """It must not communicate, since one rank may print alone."""
-    piece = _C.stored_piece(tensor)
-    history = f", grad_fn=<{tensor.grad_fn.name()}>" if tensor.grad_fn else ""
-    history = history or ", requires_grad=True" * tensor.requires_grad
-    return (
-        f"sharded tensor(shape={tuple(tensor.shape)}, placements={list(placements(tensor))}"
-        f"{history}, local={'<fetched when read>' if piece is None else piece})"
-    )
-
-
-def _deep_copy(tensor: Tensor, memo: dict[int, Any]) -> Tensor:
-    if not tensor.is_leaf:
-        raise _C.Error("deepcopy: the sharded tensor is no leaf. Use clone(), or detach it first.")
-    if id(tensor) not in memo:
-        twin = memo[id(tensor)] = tensor.detach().clone().requires_grad_(tensor.requires_grad)
-        twin.grad = copy.deepcopy(tensor.grad, memo)
-        vars(twin).update(copy.deepcopy(vars(tensor), memo))
-    result: Tensor = memo[id(tensor)]
-    return result
-
-
-def _plain_like(tensor: Tensor) -> Tensor:
-    return torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-
-
-# The methods that look at a tensor's storage or dispatch key, and have no hook for a C++ kind.
-_SUBSTITUTES: dict[str, Callable[..., Any]] = {
-    "__repr__": lambda self, **_: _describe(self),
-    "__deepcopy__": _deep_copy,
-    "new": lambda self, *args, **kwargs: _plain_like(self).new(*args, **kwargs),
-    "new_tensor": lambda self, *args, **kwargs: _plain_like(self).new_tensor(*args, **kwargs),
-}
-
-
-def _substitute(name: str) -> None:
-    plain = getattr(Tensor, name)
-
-    @functools.wraps(plain)
-    def method(self: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-        return (_SUBSTITUTES[name] if _C.is_sharded(self) else plain)(self, *args, **kwargs)
-
-    setattr(Tensor, name, method)
-
-
-@functools.cache
-def _teach_tensors() -> None:
-    for name in _SUBSTITUTES:
-        _substitute(name)

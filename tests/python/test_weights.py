@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import headrace as hr
-from headrace._weights import initialize_buffers
+from headrace._buffers import initialize_buffers
 
 
 def llama(kind=transformers.LlamaForCausalLM):

@@ -1,53 +1,15 @@
-"""Models built on the meta device, and those of their buffers that no checkpoint holds."""
+"""Initializes those buffers of a model on the meta device that no checkpoint holds."""
 
-import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from headrace import _C
+from headrace._meta import meta_twin
 
 Initializer = Callable[[nn.Module], Any]
-
-# From each real parameter to its twin, so that one which is registered twice stays tied.
-_twins: ContextVar[Any] = ContextVar("headrace_meta_twins", default=None)
-
-
-@contextmanager
-def meta_parameters() -> Iterator[None]:
-    """Modules that this thread builds get their parameters on the meta device, and real buffers."""
-    _install_hook()
-    token = _twins.set(WeakIdKeyDictionary())
-    try:
-        yield
-    finally:
-        _twins.reset(token)
-
-
-@functools.cache
-def _install_hook() -> None:
-    """For good, since removing it would disturb a thread that is running the hooks."""
-    nn.modules.module.register_module_parameter_registration_hook(_to_meta)
-
-
-def _to_meta(_module: nn.Module, _name: str, parameter: Tensor) -> Any:
-    twins = _twins.get()
-    if twins is None or parameter.is_meta or nn.parameter.is_lazy(parameter):
-        return None
-    if parameter not in twins:
-        twins[parameter] = _meta_twin(parameter)
-    return twins[parameter]
-
-
-def _meta_twin(tensor: Tensor) -> Tensor:
-    twin = tensor.detach().to("meta").as_subclass(type(tensor))
-    vars(twin).update(vars(tensor))
-    return twin.requires_grad_(tensor.requires_grad)
 
 
 def initialize_buffers(model: nn.Module) -> None:
@@ -121,7 +83,7 @@ def _rehearse(
         for table, name, tensor in slots:
             is_wanted = id(tensor) in keys
             table[name] = (
-                torch.full_like(tensor, fill, device="cpu") if is_wanted else _meta_twin(tensor)
+                torch.full_like(tensor, fill, device="cpu") if is_wanted else meta_twin(tensor)
             )
         initialize(module)
         return {id(old): table[name].to(old.dtype) for table, name, old in slots if id(old) in keys}
