@@ -7,8 +7,8 @@
 
 namespace headrace::schedule {
 
-/// The best of up to `runs` runs of the list scheduler. Starts from
-/// `placements`, and from `model` if it has one of them. Stops on reaching the length `enough`.
+/// The best of up to `runs` runs of the list scheduler. Starts from `placements`, and from `model`
+/// if it has one of them. Stops on reaching the length `enough`.
 Draft tune(const Problem& problem, const std::vector<Placement>& placements, Draft model, int runs,
            double enough);
 

@@ -1,4 +1,4 @@
-"""`pipeline`, with today's signature and the earlier one, and the `Pipe` that it returns."""
+"""`pipeline`, with both of PyTorch's signatures, and the `Pipe` that it returns."""
 
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar, Token
