@@ -168,7 +168,7 @@ def test_a_file_of_another_kind_is_told_its_way_out(tmp_path):
     index.write_text(json.dumps({"weight_map": {"a": pointer.name}}))
     for file, advice in [(pointer, "git lfs pull"), (pickle, "convert"), (index, "the folder")]:
         with pytest.raises(ValueError, match=f"{file.name}.* no safetensors file.*{advice}"):
-            _C.read_weights(file, [("a", torch.ones(1))])
+            read_like(file, [("a", torch.ones(1))])
 
 
 def test_what_the_safetensors_package_writes_is_read(tmp_path):
@@ -177,10 +177,10 @@ def test_what_the_safetensors_package_writes_is_read(tmp_path):
         "empty": torch.ones(0, 3),
         "also empty": torch.ones(2, 0, dtype=torch.int64),
         'größe/"层\\\0[': torch.tensor([True, False, True]),
-        "half": torch.randn(3).half(),
+        "float16": torch.randn(3).half(),
     }
     save_file(stored, tmp_path / "w.safetensors", metadata={"note": '{["' * 100})
-    assert_equal(_C.read_weights(tmp_path, list(stored.items())), list(stored.values()))
+    assert_equal(read_like(tmp_path, list(stored.items())), list(stored.values()))
 
 
 def test_a_checkpoints_checksums_hold_for_weights(tmp_path):
