@@ -2,6 +2,7 @@
 
 import copy
 
+import launch
 import torch
 import torch.nn.functional as F
 from support import assert_close
