@@ -29,9 +29,9 @@ def print_times(workload: str, seconds: Seconds) -> None:
 
 
 def print_memory(workload: str, folder: Path) -> None:
+    command = [*TORCHRUN, HERE / "measure_memory.py", workload]
     peaks = [
-        f"{name} {measure([*TORCHRUN, HERE / 'measure_memory.py', workload, name], folder) / 1e6:.0f}"
-        for name in [*OURS, "Schedule1F1B"]
+        f"{name} {measure([*command, name], folder) / 1e6:.0f}" for name in [*OURS, "Schedule1F1B"]
     ]
     print(f"  Peak memory beyond the weights, in MB: {', '.join(peaks)}", flush=True)
 

@@ -17,7 +17,7 @@ std::string run_info() {
   const std::filesystem::path cache = codegen::cache_directory();
   return concat("Headrace           ", kVersion, '\n',                         //
                 "built for PyTorch  ", kTorchVersion, '\n',                    //
-                "devices            cpu\n",                                    //
+                "devices            cpu, and the GPUs of that PyTorch\n",      //
                 "transports         ", kTransports, '\n',                      //
                 "kernel compiler    ", codegen::compiler_description(), '\n',  //
                 "kernel cache       ", cache.string(), '\n');

@@ -1,5 +1,5 @@
-// Headrace's public interface, which docs/reference-cpp.md lists. Headers that this one does not
-// include are internal, but for comm/mpi.h, which needs MPI.
+// Headrace's public interface, which docs/reference-cpp.md lists. Any other name is internal.
+// Only comm/mpi.h is included apart, since it needs MPI.
 #pragma once
 
 #include "headrace/base/error.h"

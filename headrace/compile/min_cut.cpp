@@ -28,7 +28,7 @@ constexpr int64_t kHoistingCost = 1;
 constexpr int64_t kBudgetedByteCost = 4096;
 
 bool may_run_twice(const graph::Node& node) {
-  return !node.random && !node.has_effect && node.name().starts_with("aten::") &&
+  return !node.random && !node.has_effect && dispatch::is_aten(node.op) &&
          !node.op.hasTag(at::Tag::nondeterministic_bitwise);
 }
 

@@ -13,6 +13,8 @@ namespace headrace::dispatch {
 using Operator = c10::OperatorHandle;
 using Stack = std::vector<c10::IValue>;
 
+inline bool is_aten(const Operator& op) { return op.schema().name().starts_with("aten::"); }
+
 using Proceed = c10::function_ref<void()>;
 
 /// Its calls find exactly the operator's arguments on the stack, and leave its results there.

@@ -5,7 +5,6 @@
 #include <torch/csrc/autograd/saved_variable.h>
 
 #include <cctype>
-#include <map>
 #include <mutex>
 #include <utility>
 
@@ -66,19 +65,6 @@ class AliasNode : public autograd::Node {
   Tensors apply(Tensors&& gradients) override { return std::move(gradients); }
 };
 
-bool may_repeat_elements(const at::Tensor& tensor) {
-  std::multimap<int64_t, int64_t> sizes_by_stride;
-  for (int64_t d = 0; d < tensor.dim(); ++d) {
-    if (tensor.size(d) > 1) sizes_by_stride.emplace(tensor.stride(d), tensor.size(d));
-  }
-  int64_t last = 0;
-  for (const auto& [stride, size] : sizes_by_stride) {
-    if (stride <= last) return true;
-    last += (size - 1) * stride;
-  }
-  return false;
-}
-
 // PyTorch numbers its own nodes, as in ViewBackward0, and no custom function's.
 bool only_rearranges(autograd::Node& node) {
   return std::isdigit(static_cast<unsigned char>(node.name().back())) != 0 &&
@@ -105,7 +91,7 @@ bool is_strided_view(const at::Tensor& tensor) {
   const at::Tensor base(tensor._base());
   if (base.dtype() != tensor.dtype() || base.is_conj() != tensor.is_conj() ||
       base.is_neg() != tensor.is_neg() || base.requires_grad() != tensor.requires_grad() ||
-      may_repeat_elements(base)) {
+      may_repeat_elements(base.sizes(), base.strides())) {
     return false;
   }
   if (!base.requires_grad()) return true;

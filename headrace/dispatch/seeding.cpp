@@ -13,8 +13,6 @@ namespace {
 // That other ranks may have drawn between a checkpoint's start and its random operator.
 constexpr int kMostForeignTokens = 65'536;
 
-bool is_aten(const Operator& op) { return op.schema().name().starts_with("aten::"); }
-
 void proceed_unobserved(Proceed proceed) {
   const Unobserved unobserved;
   proceed();

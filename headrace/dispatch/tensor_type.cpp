@@ -6,6 +6,7 @@
 #include <c10/util/accumulate.h>
 #include <c10/util/strides.h>
 
+#include <algorithm>
 #include <map>
 #include <ostream>
 #include <utility>
@@ -170,6 +171,21 @@ bool overlap(const at::Tensor& left, const at::Tensor& right) {
     return begin(each) + TensorType::of(each).extent_bytes();
   };
   return begin(left) < end(right) && begin(right) < end(left);
+}
+
+bool may_repeat_elements(c10::IntArrayRef sizes, c10::IntArrayRef strides) {
+  c10::SmallVector<std::pair<int64_t, int64_t>, 6> dims;
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (sizes[dim] == 0) return false;
+    if (sizes[dim] > 1) dims.emplace_back(strides[dim], sizes[dim]);
+  }
+  std::ranges::sort(dims);
+  int64_t last = 0;
+  for (const auto& [stride, size] : dims) {
+    if (stride <= last) return true;
+    last += stride * (size - 1);
+  }
+  return false;
 }
 
 // Storages that copy on a write share their memory, and no count shows it.

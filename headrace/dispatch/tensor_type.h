@@ -67,6 +67,9 @@ bool is_wrapped_number(const at::Tensor& tensor);
 /// Whether two plain tensors' ranges of bytes meet. False for other tensors.
 bool overlap(const at::Tensor& left, const at::Tensor& right);
 
+/// False only if each index has a place in memory of its own.
+bool may_repeat_elements(c10::IntArrayRef sizes, c10::IntArrayRef strides);
+
 /// Whether nothing else can reach the tensor's memory.
 bool is_sole_owner(const at::Tensor& tensor);
 

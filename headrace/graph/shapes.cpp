@@ -20,8 +20,6 @@ namespace {
 
 constexpr size_t kMostRememberedShapes = 50'000;
 
-bool is_from_aten(const Operator& op) { return op.schema().name().starts_with("aten::"); }
-
 TensorType type_of(const at::Tensor& operand) { return TensorType::of(operand).at_offset(0); }
 
 // Holds `contents` if that is defined, else `filler` throughout.
@@ -60,7 +58,7 @@ Shapes run_on(const Operator& op, const Stack& arguments, Contents make_stand_in
   Shapes shapes;
   if (dispatch::is_random(op, stack)) {
     dispatch::call_seeded(op, stack, 0);
-  } else if (is_from_aten(op) || dispatch::is_move(op)) {
+  } else if (dispatch::is_aten(op) || dispatch::is_move(op)) {
     // They declare their draws, and the generator is all threads'.
     op.callBoxed(stack);
   } else {
@@ -92,7 +90,8 @@ c10::DimVector shrunk(c10::DimVector sizes) {
 // A pointwise operator treats contiguous operands of any size alike, so small ones spare the time
 // and the memory of a real run.
 std::optional<Shapes> run_on_miniatures(const Operator& op, const Stack& arguments) {
-  if (!is_from_aten(op) || !op.hasTag(at::Tag::pointwise) || op.schema().is_mutable()) return {};
+  if (!dispatch::is_aten(op) || !op.hasTag(at::Tag::pointwise) || op.schema().is_mutable())
+    return {};
   std::vector<TensorType> operands;
   c10::DimVector sizes;
   for (const at::Tensor& operand : operands_of(arguments)) {
@@ -182,7 +181,7 @@ Shapes shapes_from_types(const Operator& op, const Stack& arguments, Contents co
     return shapes_from_contents(op, arguments, contents);
   }
   // A library may replace its own operator under the same name.
-  if (!is_from_aten(op)) return shapes;
+  if (!dispatch::is_aten(op)) return shapes;
   const std::scoped_lock lock(mutex);
   if (remembered.size() >= kMostRememberedShapes) remembered.clear();
   return remembered[std::move(key)] = std::move(shapes);

@@ -19,7 +19,7 @@ bool is_view(const Operator& op) {
   return op.hasTag(at::Tag::inplace_view) ||
          is_one_of(op, {"_unsafe_view", "resize_", "resize_as_", "set_"}) ||
          (returns.size() == 1 && returns[0].alias_info() != nullptr && !op.schema().is_mutable() &&
-          op.schema().name().starts_with("aten::"));
+          dispatch::is_aten(op));
 }
 
 }  // namespace
@@ -51,7 +51,7 @@ bool writes_argument(const Operator& op, size_t index) {
 }
 
 bool ignores_contents(const Operator& op, size_t index) {
-  if (op.schema().arguments()[index].is_out()) return op.schema().name().starts_with("aten::");
+  if (op.schema().arguments()[index].is_out()) return dispatch::is_aten(op);
   return index == 0 && is_one_of(op, {"empty_like",   "zeros_like", "ones_like",
                                       "full_like",    "rand_like",  "randn_like",
                                       "randint_like", "new_empty",  "new_empty_strided",

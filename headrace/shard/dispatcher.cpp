@@ -24,7 +24,7 @@ class PlanKey {
     const c10::FunctionSchema& schema = op.schema();
     words_.append({reinterpret_cast<int64_t>(&schema), rules_version()});
     // A library may take its operator away, and another may get the address.
-    if (!schema.name().starts_with("aten::")) add_text(concat(schema));
+    if (!dispatch::is_aten(op)) add_text(concat(schema));
     for (size_t i = 0; i < stack.size(); ++i) {
       const bool is_scalar = schema.arguments()[i].type()->kind() == c10::TypeKind::NumberType;
       is_scalar&& stack[i].isInt() ? words_.push_back(int64_t{stack[i].toInt() != 0})

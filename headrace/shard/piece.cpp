@@ -8,25 +8,6 @@
 #include "headrace/dispatch/tensor_type.h"
 
 namespace headrace::shard {
-namespace {
-
-// False only if each element has a place of its own.
-bool may_overlap(const Spec& spec) {
-  c10::SmallVector<std::pair<int64_t, int64_t>, 6> dims;
-  for (size_t dim = 0; dim < spec.sizes.size(); ++dim) {
-    if (spec.sizes[dim] == 0) return false;
-    if (spec.sizes[dim] > 1) dims.emplace_back(spec.strides[dim], spec.sizes[dim]);
-  }
-  std::ranges::sort(dims);
-  int64_t last = 0;
-  for (const auto& [stride, size] : dims) {
-    if (stride <= last) return true;
-    last += stride * (size - 1);
-  }
-  return false;
-}
-
-}  // namespace
 
 at::Tensor Piece::wrap(std::shared_ptr<Grid> grid, SpecPointer spec, at::Tensor local,
                        bool is_exposed) {
@@ -86,7 +67,7 @@ at::Tensor Piece::read_as(const Layout& layout) const {
 
 void Piece::write(const at::Tensor& value, const Layout& layout) const {
   // Stale copies of an element would overwrite the new one.
-  if (may_overlap(*spec_)) {
+  if (dispatch::may_repeat_elements(spec_->sizes, spec_->strides)) {
     fail("A write that moves data cannot go through a sharded view whose elements overlap, of ",
          "shape [", join(spec_->sizes), "] and strides [", join(spec_->strides),
          "]. Write to a slice of its base, or to a clone().");
@@ -108,7 +89,7 @@ void Piece::write_to_parent(const at::Tensor& own) const {
   std::vector<const LocalView*> views{view_.get()};
   const Piece* target = parent_.get();
   while (target->parent_ && views.back()->input == target->layout() &&
-         may_overlap(*target->spec_)) {
+         dispatch::may_repeat_elements(target->spec_->sizes, target->spec_->strides)) {
     views.push_back(target->view_.get());
     target = target->parent_.get();
   }

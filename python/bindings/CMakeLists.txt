@@ -1,6 +1,6 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_library(LibTorch_PYTHON_LIBRARY torch_python HINTS "${LibTorch_PACKAGE_DIR}/lib" REQUIRED)
 
 # The whole version, which tells one nightly or source build from the next.

@@ -49,11 +49,10 @@ Facts facts_of(const MicroBatches& microbatches) {
 }
 
 bool runs_only_aten(const MicroBatches& microbatches) {
-  const auto is_aten = [](const graph::Node& node) { return node.name().starts_with("aten::"); };
   std::unordered_set<const Variant*> seen;
   return std::ranges::all_of(microbatches, [&](const MicroBatch& each) {
     return !seen.insert(&each.variant()).second ||
-           std::ranges::all_of(each.capture().graph.nodes, is_aten);
+           std::ranges::all_of(each.capture().graph.nodes, dispatch::is_aten, &graph::Node::op);
   });
 }
 

@@ -80,7 +80,7 @@ void cut_like(const at::Tensor& model, const Invocation& call) {
 Plan plan_random(const Call& call) {
   const std::string_view name = call.name();
   const bool writes = std::ranges::any_of(call.slots(), &Slot::is_written);
-  const bool is_aten = call.op.schema().name().starts_with("aten::");
+  const bool is_aten = dispatch::is_aten(call.op);
   if (is_aten && !writes && name.starts_with("rand") && name.ends_with("_like") &&
       dispatch::is_sharded(call.slots()[0].tensor)) {
     return composed(random_like);

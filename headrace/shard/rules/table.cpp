@@ -153,7 +153,7 @@ void Table::add(std::initializer_list<std::string_view> names, std::string_view 
 }
 
 const Planner* Table::find(const Call& call) const {
-  if (!call.op.schema().name().starts_with("aten::")) return nullptr;
+  if (!dispatch::is_aten(call.op)) return nullptr;
   for (const std::string_view name : {call.name(), without_underscore(call.name())}) {
     auto found = planners_.find(concat(name, '.', call.op.schema().overload_name()));
     if (found == planners_.end()) found = planners_.find(name);
