@@ -1,10 +1,11 @@
 // What "auto" picks.
 #include "headrace/schedule/choose.h"
-#include "headrace/schedule/accounting.h"
 
 #include <cstdlib>
 
+#include "headrace/schedule/accounting.h"
 #include "headrace/schedule/generate.h"
+#include "headrace/schedule/sizes.h"
 #include "tests/schedule/support.h"
 
 namespace headrace::schedule {

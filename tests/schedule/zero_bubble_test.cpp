@@ -1,6 +1,7 @@
 // The generators, the simulator and the search against published bubble rates.
 #include <cmath>
 
+#include "headrace/schedule/accounting.h"
 #include "headrace/schedule/choose.h"
 #include "headrace/schedule/generate.h"
 #include "tests/schedule/support.h"
