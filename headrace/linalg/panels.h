@@ -29,6 +29,19 @@ class Panels {
       pack_edge(b.from(0, whole), depth, columns - whole, panels + (whole * depth));
   }
 
+  /// Copies a matrix that lies by columns into one that lies by rows, which come in fours.
+  static void copy_turned(Input from, int64_t rows, int64_t columns, Output to) {
+    for (int64_t row = 0; row < rows; row += 4) {
+      int64_t column = 0;
+      for (; column + 8 <= columns; column += 8)
+        turn(from.from(row, column).data, from.column_stride, to.from(row, column));
+      for (; column < columns; ++column) {
+        for (int64_t i = row; i < row + 4; ++i)
+          *to.from(i, column).data = *from.from(i, column).data;
+      }
+    }
+  }
+
  private:
   // A few rows at a time, so that reads and writes both run along cache lines.
   static void pack_rows(Input b, int64_t depth, int64_t columns, float* panels) {
@@ -52,15 +65,16 @@ class Panels {
       const float* from = b.from(0, column).data;
       float* to = panels + (column / kColumns * kColumns * depth) + (column % kColumns);
       int64_t k = 0;
-      for (; k + 4 <= depth; k += 4) turn(from + k, b.column_stride, to + (k * kColumns));
+      for (; k + 4 <= depth; k += 4)
+        turn(from + k, b.column_stride, {to + (k * kColumns), kColumns});
       for (; k < depth; ++k) {
         for (int64_t i = 0; i < 8; ++i) to[(k * kColumns) + i] = from[(i * b.column_stride) + k];
       }
     }
   }
 
-  // Four elements of each of eight columns become eight of each of a panel's four rows.
-  [[gnu::always_inline]] static void turn(const float* from, int64_t stride, float* to) {
+  // Four elements of each of eight columns become eight of each of four rows.
+  [[gnu::always_inline]] static void turn(const float* from, int64_t stride, Output to) {
     const auto pair = [&](int64_t i) -> Eight {
       return __builtin_shufflevector(V::template load<Four>(from + (i * stride)),
                                      V::template load<Four>(from + ((i + 4) * stride)), 0, 1, 2, 3,
@@ -76,10 +90,10 @@ class Panels {
     const Eight even_back = back(pair(0), pair(2));
     const Eight odd_front = front(pair(1), pair(3));
     const Eight odd_back = back(pair(1), pair(3));
-    V::store(to, front(even_front, odd_front));
-    V::store(to + kColumns, back(even_front, odd_front));
-    V::store(to + (2 * kColumns), front(even_back, odd_back));
-    V::store(to + (3 * kColumns), back(even_back, odd_back));
+    V::store(to.data, front(even_front, odd_front));
+    V::store(to.from(1, 0).data, back(even_front, odd_front));
+    V::store(to.from(2, 0).data, front(even_back, odd_back));
+    V::store(to.from(3, 0).data, back(even_back, odd_back));
   }
 
   static void pack_edge(Input b, int64_t depth, int64_t columns, float* panel) {

@@ -18,29 +18,18 @@ class Multiplication {
   static constexpr int64_t kTurnedDepth = 128;
   static constexpr int64_t kTurnedBand = 48;
   static constexpr int64_t kStripFloats = (8 * kTurnedDepth) + kLineFloats;  // no power of two
+  static constexpr int64_t kBlockSpace = kBlockFloats + (kTurnedBand / kTileRows * kStripFloats);
+
+  // Of a transposed product, the part that is computed before it is turned back.
+  static constexpr int64_t kMostTransposedRows = 128;
+  static constexpr int64_t kTransposedColumns = 528;
 
  public:
   static void multiply(const Product& product) {
-    const int64_t depth = part_of(product.depth, is_turned(product) ? kTurnedDepth : kDepth, 4);
-    const int64_t width =
-        part_of(product.columns, kBlockFloats / depth / V::kColumns * V::kColumns, V::kColumns);
-    float* panels = scratch(kBlockFloats + (kTurnedBand / kTileRows * kStripFloats));
-    const auto block_at = [&](int64_t k, int64_t column) -> Product {
-      if (column >= product.columns) return {.b = product.b};
-      return {.rows = product.rows,
-              .columns = V::least(width, product.columns - column),
-              .depth = V::least(depth, product.depth - k),
-              .a = product.a.from(0, k),
-              .b = product.b.from(k, column),
-              .c = product.c.from(0, column),
-              .accumulates = product.accumulates || k > 0};
-    };
-    for (int64_t column = 0; column < product.columns; column += width) {
-      for (int64_t k = 0; k < product.depth; k += depth) {
-        const bool is_last = k + depth >= product.depth;
-        run_block(block_at(k, column),
-                  is_last ? block_at(0, column + width) : block_at(k + depth, column), panels);
-      }
+    if (pays_to_transpose(product)) {
+      multiply_transposed(product);
+    } else {
+      multiply_blocks(product, scratch(kBlockSpace));
     }
   }
 
@@ -97,6 +86,50 @@ class Multiplication {
   static int64_t stretches_in(int64_t rows, const Product& block) {
     return V::parts(rows, kTileRows) * V::parts(block.columns, V::kColumns) *
            (block.depth / kStretch);
+  }
+
+  // A few rows against a linear layer's weight: then the rows are packed, and the weight is not.
+  static bool pays_to_transpose(const Product& product) {
+    return !is_turned(product) && product.b.column_stride != 1 && !product.accumulates &&
+           product.rows % V::kColumns == 0 && product.rows <= kMostTransposedRows &&
+           4 * product.rows <= V::least(product.depth, product.columns);
+  }
+
+  static void multiply_transposed(const Product& product) {
+    float* space = scratch(kBlockSpace + (kTransposedColumns * product.rows));
+    const Output part{space + kBlockSpace, product.rows};
+    const int64_t width = part_of(product.columns, kTransposedColumns, kTileRows);
+    for (int64_t first = 0; first < product.columns; first += width) {
+      const int64_t columns = V::least(width, product.columns - first);
+      multiply_blocks({columns, product.rows, product.depth, product.b.from(0, first).transposed(),
+                       product.a.transposed(), part},
+                      space);
+      Panels<Isa>::copy_turned({part.data, 1, part.row_stride}, product.rows, columns,
+                               product.c.from(0, first));
+    }
+  }
+
+  static void multiply_blocks(const Product& product, float* panels) {
+    const int64_t depth = part_of(product.depth, is_turned(product) ? kTurnedDepth : kDepth, 4);
+    const int64_t width =
+        part_of(product.columns, kBlockFloats / depth / V::kColumns * V::kColumns, V::kColumns);
+    const auto block_at = [&](int64_t k, int64_t column) -> Product {
+      if (column >= product.columns) return {.b = product.b};
+      return {.rows = product.rows,
+              .columns = V::least(width, product.columns - column),
+              .depth = V::least(depth, product.depth - k),
+              .a = product.a.from(0, k),
+              .b = product.b.from(k, column),
+              .c = product.c.from(0, column),
+              .accumulates = product.accumulates || k > 0};
+    };
+    for (int64_t column = 0; column < product.columns; column += width) {
+      for (int64_t k = 0; k < product.depth; k += depth) {
+        const bool is_last = k + depth >= product.depth;
+        run_block(block_at(k, column),
+                  is_last ? block_at(0, column + width) : block_at(k + depth, column), panels);
+      }
+    }
   }
 
   static void run_block(const Product& block, const Product& next, float* panels) {

@@ -105,6 +105,20 @@ TEST_P(Linalg, MultipliesInEveryLayoutAndAcrossBlocks) {
   }
 }
 
+TEST_P(Linalg, MultipliesAFewRowsByALargeWeight) {
+  for (const auto [rows, columns, depth] : {std::array{16, 67, 70}, {64, 541, 259}}) {
+    Matrix a = matrix(rows, depth);
+    Matrix b = matrix(depth, columns, /*by_rows=*/false);
+    Matrix c = matrix(rows, columns);
+    routines_.multiply({rows, columns, depth, a.in(), b.in(), c.out()});
+    c.expect(
+        [&](int64_t i, int64_t j) {
+          return sum_over(depth, [&](int64_t k) { return double{a.at(i, k)} * b.at(k, j); });
+        },
+        2e-5);
+  }
+}
+
 TEST_P(Linalg, SumsRows) {
   for (int trial = 0; trial < 20; ++trial) {
     const int64_t rows = up_to(50);
