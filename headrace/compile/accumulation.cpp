@@ -62,7 +62,7 @@ Adder sum_adder(const Node& node, const TensorType& term, const TensorType& sum)
   const c10::IValue& dims = node.argument("dim")->constant;
   if (!has_routines(terms.type) || terms.type.dim() != 2 || terms.type.strides[1] != 1 ||
       terms.type.sizes[0] > kMostSummedRows || !dims.isIntList() ||
-      dims.toIntVector() != std::vector<int64_t>{0} || !term.is_contiguous() ||
+      dims.toIntVector() != std::vector<int64_t>{0} || !term.is_contiguous() || term.negative ||
       !sum.is_contiguous() || sum.dtype != c10::kFloat) {
     return {};
   }

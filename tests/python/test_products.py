@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compile_support import assert_same
-from support import Twins, assert_close, leaf
+from support import Twins, around, assert_close, leaf
 from torch import nn
 
 import headrace as hr
@@ -112,3 +112,37 @@ def test_a_query_that_is_nan_spoils_only_its_own_row():
     actual = hr.compile(F.scaled_dot_product_attention)(q, k, v)
     expected = (q @ k.mT / 4).softmax(-1) @ v
     torch.testing.assert_close(actual, expected, equal_nan=True)
+
+
+class NegatedGradient(torch.autograd.Function):
+    """Its gradient has the negative bit, which only says that its elements are to be negated."""
+
+    @staticmethod
+    def forward(ctx, x, weight, apply, gradient_of):
+        ctx.save_for_backward(x)
+        ctx.gradient_of = gradient_of
+        return x - apply(x.detach(), weight)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, torch._neg_view(ctx.gradient_of(*ctx.saved_tensors, gradient)), None, None
+
+
+@pytest.mark.parametrize(
+    ("shape", "apply", "gradient_of"),
+    [
+        ((6,), lambda x, weight: weight, lambda x, gradient: gradient.sum(0)),
+        ((2, 6), lambda x, weight: weight, lambda x, gradient: gradient * 1),
+        ((6, 6), torch.mm, lambda x, gradient: x.T @ gradient),
+    ],
+    ids=["sum", "plain", "product"],
+)
+def test_a_lazily_negated_gradient_keeps_its_sign(shape, apply, gradient_of):
+    def subtract(layer, x):
+        pairs = (
+            NegatedGradient.apply(each, layer.weight, apply, gradient_of) for each in x.split(2)
+        )
+        return torch.cat(list(pairs))
+
+    twins = Twins(around(subtract, weight=nn.Parameter(torch.randn(shape))))
+    twins.step(torch.randn(8, 6), target=torch.randn(8, 6))
