@@ -45,7 +45,9 @@ std::string_view alternative_to(const c10d::Backend& backend) {
   const std::string name = backend.getBackendName();
   if (name == "mpi") return "Use \"gloo\", or leave MPI to Headrace";
   if (backend.getSize() <= 2) return {};
-  if (name == "nccl2") return "Use the backend \"nccl-lazy\"";
+  if (name == "nccl2") {
+    return "Pass the default group, made with the backend \"nccl-lazy\", and divide it with a Mesh";
+  }
   if (name == "nccl" && backend.getBoundDeviceId()) {
     return "Make the process group without device_id, after setting the current device";
   }

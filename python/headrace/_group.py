@@ -62,10 +62,10 @@ def _join_torchrun() -> None:
     backend = "gloo"
     # NCCL refuses two ranks on one GPU.
     ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    if dist.is_nccl_available() and torch.cuda.device_count() >= ranks_here:
+    has_own_gpu = "LOCAL_RANK" in os.environ and torch.cuda.device_count() >= ranks_here
+    if has_own_gpu and dist.is_nccl_available():
         backend = f"cpu:gloo,cuda:{_pairwise_nccl()}"
-        if "LOCAL_RANK" in os.environ:
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     try:
         dist.init_process_group(backend)
     except (ValueError, RuntimeError) as error:
@@ -77,8 +77,9 @@ def _join_torchrun() -> None:
 
 def _pairwise_nccl() -> str:
     """The name of the NCCL backend that gives each pair of ranks a stream of its own."""
-    has_one_stream = dist.ProcessGroupNCCL is getattr(dist, "ProcessGroupNCCL2", None)
-    return "nccl-lazy" if has_one_stream else "nccl"
+    if not hasattr(dist, "ProcessGroupNCCL2"):
+        return "nccl"
+    return "nccl-lazy" if dist.ProcessGroupNCCL is dist.ProcessGroupNCCL2 else "nccl-legacy"
 
 
 def _companion(group: Any) -> Any:
