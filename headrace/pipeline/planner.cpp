@@ -15,6 +15,8 @@ namespace {
 
 // More stages mean more messages and less fusion than the costs show.
 constexpr double kWorthMoreStages = 0.97;
+// Stages are never quite equal, and without this a V that fills 1F1B's memory would not fit in it.
+constexpr double kMemorySlack = 1.03;
 
 schedule::Costs with_recomputation(schedule::Costs costs, const Settings& settings) {
   if (settings.checkpoint == Checkpoint::never) return costs;
@@ -24,7 +26,9 @@ schedule::Costs with_recomputation(schedule::Costs costs, const Settings& settin
 
 Schedule schedule_for(const schedule::Costs& costs, const Settings& settings) {
   if (settings.schedule) return *settings.schedule;
-  return schedule::choose(settings.ranks, settings.microbatches, costs, settings.memory);
+  const bool has_slack = !settings.memory && std::ssize(costs.stages) > settings.ranks;
+  return schedule::choose(settings.ranks, settings.microbatches, costs,
+                          has_slack ? kMemorySlack * settings.ranks : settings.memory);
 }
 
 // Returns the estimated step time too.

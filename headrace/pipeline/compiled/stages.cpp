@@ -1,5 +1,7 @@
 #include "headrace/pipeline/compiled/stages.h"
 
+#include <malloc.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -148,6 +150,8 @@ void CompiledStages::lay_out(const Call& call, const graph::Capture& capture) {
   }
   if (dumping(Dump::plan)) dump("plan", concat(layout.plan));
   layout_ = std::make_shared<const CompiledLayout>(std::move(layout));
+  // Capturing and timing ran real kernels, and left free memory in arenas that steps may not use.
+  malloc_trim(0);
 }
 
 Homes CompiledStages::homes_of_state(const Call& call) const {
