@@ -2,11 +2,11 @@
 
 import copy
 import threading
+import tomllib
 from importlib.metadata import entry_points
 from pathlib import Path
 
 import pytest
-import tomllib
 import torch
 from support import Apply, Around, Gpt, assert_close, assert_same_gradients, rows, tokens
 from torch import nn

@@ -80,8 +80,8 @@ def test_a_pipeline_plans_with_what_its_stages_save():
 
     pipe, x = hr.Pipeline(Around(chain), F.mse_loss, ranks=1, microbatches=1), rows()
     pipe.prepare(x, target=rows())
-    # The input, the target, and what enters and leaves the last layer and the chain.
-    assert pipe.plan.stages[0].saved_bytes == 5 * x.nbytes
+    # The input, the target, and what enters the chain and leaves the last layer.
+    assert pipe.plan.stages[0].saved_bytes == 4 * x.nbytes
 
 
 def test_products_run_again_only_under_a_budget():

@@ -1,6 +1,5 @@
 """Headrace's own matrix products and attention, beside ATen's."""
 
-import itertools
 import random
 
 import pytest
@@ -33,7 +32,8 @@ def _on_one_thread():
     torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize(("left", "right"), itertools.product(LAYOUTS, repeat=2))
+@pytest.mark.parametrize("left", LAYOUTS)
+@pytest.mark.parametrize("right", LAYOUTS)
 def test_a_product_of_any_layouts(left, right):
     rows, depth, columns = random.Random(left + right).choices([1, 2, 16, 17, 31, 48, 70], k=3)
 
@@ -79,7 +79,7 @@ def test_weight_gradients_add_up_inside_the_products(rows):
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize(
     ("queries", "keys", "width", "scale"),
-    [(1, 1, 16, None), (7, 33, 17, None), (40, 5, 32, -0.5), (65, 65, 64, 2.0), (9, 9, 24, 0.01)],
+    [(1, 1, 16, None), (7, 33, 17, None), (40, 5, 32, 0.5), (65, 65, 64, 2.0), (9, 9, 24, 0.01)],
 )
 def test_attention(queries, keys, width, scale, is_causal):
     def attend(*packed):

@@ -58,7 +58,8 @@ class Stage(nn.Module):
 
 
 class Entrance(nn.Linear):
-    def forward(self, x, offsets):
+    def forward(self, flow):
+        x, offsets = flow
         return super().forward(x), offsets
 
 
@@ -109,7 +110,7 @@ class Soak:
             way = "forward" if place in (FORWARD, LOSS) else "backward"
             patterns.append(f"{way} pass of stage {stage}.*, micro-batch {row // ROWS_EACH}")
         before = self.state()
-        error = error_of(self.pipe.step, x, offsets, target=target)
+        error = error_of(self.pipe.step, (x, offsets), target=target)
         assert "out of " in str(error)
         if isinstance(error, hr.RankError):  # on threads, an eager layer's comes as it is
             assert re.search("|".join(patterns), str(error))
@@ -118,17 +119,14 @@ class Soak:
 
     def take_step(self):
         x, offsets, target = self.draw_batch()
-        logits = [self.logits(each, offsets) for each in x.chunk(MICROBATCHES)]  # for BatchNorm
+        logits = [self.plain((each, offsets))[0] for each in x.chunk(MICROBATCHES)]  # for BatchNorm
         expected = F.cross_entropy(torch.cat(logits), target)
         expected.backward()
-        assert_close(self.pipe.step(x, offsets, target=target), expected, "loss", 1e-9)
+        assert_close(self.pipe.step((x, offsets), target=target), expected, "loss", 1e-9)
         for name, parameter in self.pipe.named_parameters():
             assert_close(parameter.grad, self.plain.get_parameter(name).grad, name, 1e-9)
         for name, buffer in self.model.named_buffers():
             assert_close(buffer, self.plain.get_buffer(name), name, 1e-9)
-
-    def logits(self, x, offsets):
-        return self.plain[1:](self.plain[0](x, offsets))[0]
 
     def descend(self):
         """Both follow the plain gradients, so that rounding cannot drive them apart."""
@@ -159,18 +157,21 @@ def memory():
     return heap.mapped + heap.used, sys.getallocatedblocks()
 
 
-def growth(_rank, early, later, options):
+def soak_and_stay_flat(_rank, options):
     soak = Soak(**options)
-    soak.run(early)
+    soak.run(200)
     before = memory()
-    soak.run(later)
-    return [now - then for now, then in zip(memory(), before, strict=True)]
+    soak.run(800)
+    heap, blocks = (now - then for now, then in zip(memory(), before, strict=True))
+    # The caches of malloc and of Python fill a little. One tensor or object a step would be more.
+    assert heap < 800 * 256
+    assert blocks < 800
 
 
 def test_threads(kind):
-    print(growth(0, 200, 800, {"ranks": 2, **kind}))
+    soak_and_stay_flat(0, {"ranks": 2, **kind})
 
 
-@pytest.mark.parametrize("transport", launch.PROCESSES)
-def test_processes(transport, kind):
-    print(launch.run(transport, 2, growth, 100, 200, kind))
+@pytest.mark.parametrize(("transport", "compiled"), [("gloo", True), ("mpi", False)])
+def test_processes(transport, compiled):
+    launch.run(transport, 2, soak_and_stay_flat, {"compile": compiled})
