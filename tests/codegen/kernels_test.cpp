@@ -146,8 +146,10 @@ TEST_F(Kernels, DamagedFilesAreBuiltAgain) {
       [this] { fs::permissions(cached(".so").at(0), fs::perms::all); },
       [this] { fs::resize_file(cached(".kernel").at(0), 10); },
   };
-  in_process(negate);
   for (const Body& damage : damages) {
+    // Where builds are not reproducible, each one leaves a library of another name.
+    fs::remove_all(cache);
+    in_process(negate);
     const size_t runs = compiler_runs();
     damage();
     in_process(negate);
