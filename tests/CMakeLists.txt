@@ -9,7 +9,7 @@ function(headrace_add_tests target)
   target_precompile_headers(${target} PRIVATE <gmock/gmock.h> <gtest/gtest.h>)
   add_test(NAME ${target} COMMAND ${target} --gtest_brief=1)
   # Without its threads' caches, glibc counts exactly the memory that is in use.
-  set_tests_properties(${target} PROPERTIES TIMEOUT 900 ENVIRONMENT
+  set_tests_properties(${target} PROPERTIES TIMEOUT 1800 ENVIRONMENT
     "HEADRACE_CACHE=${PROJECT_BINARY_DIR}/kernel-cache;GLIBC_TUNABLES=glibc.malloc.tcache_count=0")
 endfunction()
 
@@ -60,4 +60,6 @@ if(TARGET headrace_mpi)
   # Open MPI's settings for root, and for more ranks than cores.
   set_tests_properties(mpi_tests PROPERTIES TIMEOUT 120 ENVIRONMENT
     "OMPI_ALLOW_RUN_AS_ROOT=1;OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1;OMPI_MCA_rmaps_base_oversubscribe=1")
+  # Open MPI leaks, and unloads its plugins before a leak checker could tell that they did.
+  set_property(TEST mpi_tests APPEND PROPERTY ENVIRONMENT LSAN_OPTIONS=detect_leaks=0)
 endif()

@@ -8,7 +8,6 @@
 #include <optional>
 #include <set>
 #include <string_view>
-#include <tuple>
 #include <utility>
 
 #include "headrace/comm/memberships.h"
@@ -54,6 +53,14 @@ std::string_view alternative_to(const c10d::Backend& backend) {
   return {};
 }
 
+// The backend may still reach the memory of work that has not ended, even while the process exits.
+void keep_for_ever(WorkPointer work) {
+  static std::mutex mutex;
+  static auto* const kept = new std::vector<WorkPointer>;
+  const std::scoped_lock lock(mutex);
+  kept->push_back(std::move(work));
+}
+
 class C10dWire final : public Wire {
  public:
   C10dWire(BackendPointer backend, int tag)
@@ -88,9 +95,8 @@ class C10dWire final : public Wire {
    public:
     Posted(C10dWire& wire, WorkPointer work) : wire_(wire), work_(std::move(work)) {}
 
-    // The backend may still reach the memory of work that has not ended.
     ~Posted() override {
-      if (!has_ended_) std::ignore = work_.release();
+      if (!has_ended_) keep_for_ever(std::move(work_));
     }
 
     void wait() override {

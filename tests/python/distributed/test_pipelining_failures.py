@@ -4,7 +4,6 @@ import os
 import signal
 import time
 
-import launch
 import pytest
 import torch
 import torch.nn.functional as F
