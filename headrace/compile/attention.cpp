@@ -18,7 +18,7 @@ constexpr std::string_view kAttention = "aten::_scaled_dot_product_flash_attenti
 constexpr std::string_view kAttentionBackward =
     "aten::_scaled_dot_product_flash_attention_for_cpu_backward";
 // Each strip of queries reads all of a head's keys.
-constexpr int64_t kMostKeyElements = 1 << 16;
+constexpr int64_t kMostKeyElements = 65'536;
 // Tiles are at least so wide.
 constexpr int64_t kLeastWidth = 16;
 

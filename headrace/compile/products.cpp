@@ -15,7 +15,7 @@ namespace {
 // A BLAS has kernels of its own for thinner results, unless its call costs more than the product.
 constexpr int64_t kFewestRows = 16;
 constexpr int64_t kFewestColumns = 16;
-constexpr int64_t kSmallProduct = 1 << 16;  // multiply-adds
+constexpr int64_t kSmallProduct = 65'536;  // multiply-adds
 // Once every size is larger, copying the operands costs a BLAS next to nothing.
 constexpr int64_t kLongestShortSide = 512;
 

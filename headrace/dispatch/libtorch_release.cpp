@@ -14,7 +14,7 @@ namespace {
 [[gnu::constructor(101)]] void refuse_another_libtorch() {
   const uint64_t loaded = aoti_torch_abi_version();
   if (loaded == TORCH_ABI_VERSION) return;
-  const auto byte_at = [&](int shift) { return static_cast<int>((loaded >> shift) & 0xff); };
+  const auto byte_at = [&](unsigned shift) { return static_cast<int>((loaded >> shift) & 0xffU); };
   std::fprintf(stderr,
                "Headrace was built for PyTorch %s, but this program loaded %d.%d.%d. Put that "
                "release's lib folder first in LD_LIBRARY_PATH, or build Headrace and the program "

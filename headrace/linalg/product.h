@@ -55,25 +55,24 @@ class Multiplication {
       stride_ = by_rows ? matrix.row_stride : matrix.column_stride;
       lines_ = V::parts(by_rows ? columns : rows, kLineFloats);
       if (lines_ == 0 || calls == 0) return;
-      pace_ = V::least(((by_rows ? rows : columns) << kPoint) / calls, kOne / lines_);
+      pace_ = V::least((by_rows ? rows : columns) * kOne / calls, kOne / lines_);
     }
 
     [[gnu::always_inline]] void advance() {
-      const int64_t line = ((place_ & (kOne - 1)) * lines_) >> kPoint;
-      __builtin_prefetch(start_ + ((place_ >> kPoint) * stride_) + (line * kLineFloats));
+      const uint64_t line = place_ % kOne * lines_ / kOne;
+      __builtin_prefetch(start_ + (place_ / kOne * stride_) + (line * kLineFloats));
       place_ += pace_;
     }
 
    private:
     // `place_` and `pace_` count the matrix's contiguous runs, in fixed point.
-    static constexpr int kPoint = 32;
-    static constexpr int64_t kOne = int64_t{1} << kPoint;
+    static constexpr int64_t kOne = 0x1'0000'0000;
 
     const float* start_;
     int64_t stride_ = 0;
     int64_t lines_ = 0;  // in a run
     int64_t pace_ = 0;
-    int64_t place_ = 0;
+    uint64_t place_ = 0;
   };
 
   static bool is_turned(const Product& product) { return product.a.column_stride != 1; }

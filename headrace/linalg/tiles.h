@@ -45,7 +45,7 @@ class Tiles {
 
  private:
   struct Unit {
-    constexpr operator int64_t() const { return 1; }
+    constexpr operator int64_t() const { return 1; }  // NOLINT(*-explicit-constructor)
   };
 
   template <int64_t Rows>

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <numbers>
 
 namespace headrace::linalg {
 
@@ -70,8 +71,9 @@ struct Vectors {
   /// Of an x up to 88. It keeps NaN, and gives 0 in place of a denormal.
   static Floats exp(Floats x) {
     constexpr float kRounder = 0x1.8p23F;  // adding it leaves the nearest integer in the low bits
-    const Floats shifted = (x * 0x1.715476p0F) + kRounder;
+    const Floats shifted = (x * std::numbers::log2e_v<float>)+kRounder;
     const Floats twos = shifted - kRounder;
+    // NOLINTNEXTLINE(*-use-std-numbers): ln 2 in two parts, the first with exact multiples
     const Floats rest = x - (twos * 0x1.62e4p-1F) - (twos * 0x1.7f7d1cp-20F);
     const Floats series = polynomial(rest, 1.0F / 5040, 1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6,
                                      0.5F, 1.0F, 1.0F);

@@ -133,6 +133,7 @@ struct MailBackends {
   void run(const std::function<void(int, const Group&)>& main,
            const MailBackends* companions = nullptr) const {
     std::vector<std::jthread> threads;
+    threads.reserve(all.size());
     for (const auto& backend : all) {
       threads.emplace_back([&] {
         const int rank = backend->getRank();

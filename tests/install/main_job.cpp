@@ -26,7 +26,7 @@ at::Tensor squared_error(const at::Tensor& output, const at::Tensor& target) {
 
 }  // namespace
 
-int main() {
+int main() {  // NOLINT(bugprone-exception-escape): that fails the trial too
   at::manual_seed(0);
   const auto net = std::make_shared<Net>();
   const at::Tensor x = at::randn({16, 8});

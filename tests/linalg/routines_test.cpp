@@ -89,9 +89,9 @@ TEST_P(Linalg, MultipliesInEveryLayoutAndAcrossBlocks) {
     const int64_t columns = up_to(most_columns);
     const int64_t depth = up_to(most_depth);
     SCOPED_TRACE(testing::Message() << trial << ": " << rows << ' ' << columns << ' ' << depth);
-    const bool accumulates = (trial & 4) != 0;
-    Matrix a = matrix(rows, depth, (trial & 1) != 0);
-    Matrix b = matrix(depth, columns, (trial & 2) != 0);
+    const bool accumulates = trial % 8 >= 4;
+    Matrix a = matrix(rows, depth, trial % 2 != 0);
+    Matrix b = matrix(depth, columns, trial % 4 >= 2);
     Matrix c = matrix(rows, columns);
     Matrix before = c;
     if (!accumulates) c.at(rows - 1, columns - 1) = kUntouched;
