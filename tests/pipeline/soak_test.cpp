@@ -85,6 +85,7 @@ struct Entrance : nn::Module {
 };
 
 struct Exit : nn::Module {
+  // NOLINTNEXTLINE(*-function-const): nn::Sequential takes no const one
   Tensor forward(const Flow& flow) { return at::linear(std::get<0>(flow), weight); }
 
   Tensor weight;
