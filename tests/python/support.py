@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -19,6 +20,10 @@ FAMILIES = [
     "v-min",
     "dualpipe-v",
 ]
+
+needs_torchscript = pytest.mark.skipif(
+    not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript"
+)
 
 
 def assert_close(actual, expected, name="", tolerance=1e-4, scale=None):

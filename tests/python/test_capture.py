@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Around, Twins, assert_close, gradients, mlp, rows
+from support import Around, Twins, assert_close, gradients, mlp, needs_torchscript, rows
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -246,8 +246,12 @@ def test_a_custom_operator():
     Twins(Around(lambda _m, h, _x: cube(h))).step(rows(), target=rows())
 
 
+def scripted(module):
+    return torch.jit.script(module)
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
-@pytest.mark.parametrize("wrap", [torch.compile, torch.jit.script])
+@pytest.mark.parametrize("wrap", [torch.compile, pytest.param(scripted, marks=needs_torchscript)])
 def test_a_compiled_submodule(wrap):
     twins = Twins(mlp(3))
     twins.model[1] = wrap(twins.model[1])

@@ -6,7 +6,7 @@ import threading
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_close, assert_same_gradients, mlp, rows
+from support import assert_close, assert_same_gradients, mlp, needs_torchscript, rows
 from sync_support import Do, compare, each_mode, pipe_of
 from torch import nn
 
@@ -78,6 +78,7 @@ def test_a_parameters_hook_gets_the_whole_gradient():
     assert_close(gradient, pipe[0].weight.grad)
 
 
+@needs_torchscript
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_a_scripted_layer():
     model, x = mlp(2), rows()
