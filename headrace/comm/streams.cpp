@@ -25,6 +25,9 @@ std::vector<c10::Device> accelerators() {
   const std::optional<c10::DeviceType> type = at::getAccelerator();
   std::vector<c10::Device> devices;
   if (!type || !c10::impl::hasDeviceGuardImpl(*type)) return devices;
+  // Where there are none, fake tensors leave behind a guard that claims to have eight.
+  if ((type == c10::kCUDA && !at::hasCUDA()) || (type == c10::kXPU && !at::hasXPU()))
+    return devices;
   const c10::DeviceIndex count = c10::impl::VirtualGuardImpl(*type).deviceCount();
   for (c10::DeviceIndex index = 0; index < count; ++index) devices.emplace_back(*type, index);
   return devices;

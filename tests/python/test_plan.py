@@ -151,3 +151,13 @@ def test_the_last_step_is_traced(count, kind, tmp_path):
     assert slices["0F0"]["ts"] + slices["0F0"]["dur"] <= slices["1F0"]["ts"] < slices["0I0"]["ts"]
     with pytest.raises(ValueError, match=r"\.svg"):
         pipe.trace(tmp_path / "step.png")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has real GPUs")
+def test_the_gpus_that_fake_tensors_pretend_to_have_are_not_used():
+    """After torch.compile, a CUDA build of PyTorch with no GPU has a guard for eight."""
+    with torch._subclasses.FakeTensorMode():
+        torch.ones(1)
+    pipe = hr.Pipeline(mlp(), F.mse_loss, microbatches=4)
+    pipe.step(rows(), target=rows())
+    assert [stage.device.type for stage in pipe.plan.stages] == ["cpu"] * len(pipe.plan.stages)
