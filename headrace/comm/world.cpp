@@ -171,11 +171,14 @@ std::shared_ptr<void> World::keep_busy() {
           }};
 }
 
-Status World::status() const {
+Status World::status() {
+  const auto holdups = is_ordered() && !awaited_.empty() ? line_->holdups() : std::vector<int>();
+  // The line has moved on, though no wait has ended yet.
+  const auto is_over = [&](int peer) { return std::ranges::count(holdups, peer) == 0; };
+  if (std::ranges::any_of(std::exchange(last_holdups_, holdups), is_over))
+    last_active_ = Clock::now();
   Status own{.is_busy = busy_ > 0, .awaited = awaited_, .silence = Clock::now() - last_active_};
-  if (is_ordered() && !awaited_.empty()) {
-    std::ranges::copy(line_->holdups(), std::back_inserter(own.awaited));
-  }
+  std::ranges::copy(holdups, std::back_inserter(own.awaited));
   return own;
 }
 

@@ -79,7 +79,7 @@ class World final : public Listener, public std::enable_shared_from_this<World> 
   std::shared_ptr<void> receipt_for(int peer, bool is_lent);
   void await_last_words(int peer);
   void note_alarm(uint64_t occasion);
-  [[nodiscard]] Status status() const;
+  [[nodiscard]] Status status();
   void break_with(const std::exception_ptr& error);
   void tell_all(const Frame& frame);
   void say_farewell(const std::exception_ptr& error);
@@ -97,6 +97,7 @@ class World final : public Listener, public std::enable_shared_from_this<World> 
   std::vector<Traffic> traffic_;
   std::vector<Standing> standings_;
   std::vector<int> awaited_;
+  std::vector<int> last_holdups_;  // of the line, at the last status
   int busy_ = 0;
   Clock::time_point last_active_ = Clock::now();
   Seconds last_timeout_ = kDefaultTimeout;
