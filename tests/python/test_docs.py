@@ -232,7 +232,7 @@ def test_links_and_make_targets_exist(page):
     for file, anchor in links_of(page):
         assert file.exists()
         assert not anchor or anchor in anchors_of(file), file
-    targets = re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), re.M)
+    targets = " ".join(re.findall(r"^([\w -]+):", (ROOT / "Makefile").read_text(), re.M)).split()
     named = re.findall(r"(?:^|`)make ([\w-]+)(?=`|$| [ A-Z])", (ROOT / page).read_text(), re.M)
     assert set(named) <= set(targets)
 
