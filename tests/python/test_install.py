@@ -75,7 +75,7 @@ def test_the_public_headers_need_only_each_other_and_libtorch(prefix):
             text = (prefix / "include" / header).read_text()
             pending |= set(re.findall(r'#include ["<](.*?)[">]', text)) - seen
     libraries = {header.partition("/")[0] for header in seen if "/" in header}
-    assert {"headrace", "ATen"} <= libraries <= {"headrace", "ATen", "c10", "torch"}
+    assert libraries == {"headrace", "ATen", "c10"}
 
 
 def test_the_libraries_name_no_gpu_library_and_no_build_folder(prefix):
