@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
-BENCH ?= pipeline scaling fusion sharding
+BENCH ?= pipeline scaling fusion sharding step
 BENCH_FOLDER = $(if $(FOLDER),--folder "$(FOLDER)")
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
@@ -10,7 +10,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 unexport TEXT
 export DEMO_TEXT := $(value TEXT)
 
-.PHONY: build demo test asan tsan lint format bench clean packages library-packages
+.PHONY: build demo test asan tsan lint format bench gpu-check clean packages library-packages
 .NOTPARALLEL:
 
 build: .venv/dev.installed packages build/dev/build.ninja
@@ -42,6 +42,12 @@ bench: build
 	$(if $(filter scaling,$(BENCH)),$(BIN)/python bench/scaling.py $(BENCH_FOLDER))
 	$(if $(filter fusion,$(BENCH)),$(BIN)/python bench/fusion.py $(BENCH_FOLDER))
 	$(if $(filter sharding,$(BENCH)),$(BIN)/python bench/sharding.py $(BENCH_FOLDER))
+	$(if $(filter step,$(BENCH)),$(BIN)/python bench/step.py $(BENCH_FOLDER) $(STEP))
+
+# It sets nothing up, and uses PYTHON as it is.
+gpu-check:
+	$(PYTHON) tools/gpu_check.py $(PARTS) $(BENCH_FOLDER) $(if $(JSON),--json "$(JSON)") \
+		$(if $(REPORT),--report "$(REPORT)")
 
 clean:
 	rm -rf build python/headrace/_C.so $(BIN)/headrace

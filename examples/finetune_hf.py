@@ -1,11 +1,12 @@
 """Fine-tunes a Hugging Face language model, unmodified, on a text file.
 
-python examples/finetune_hf.py README.md --compare
+python examples/finetune_hf.py README.md --precision bfloat16 --compare
 torchrun --nproc-per-node 2 examples/finetune_hf.py README.md --checkpoint run
 """
 
 import argparse
 import os
+import time
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,9 +22,15 @@ def parse_arguments() -> tuple[argparse.Namespace, torch.Tensor]:
     """The options, and every window of tokens in the text."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("text", type=Path, help="a UTF-8 file")
-    parser.add_argument("--model", default="distilbert/distilgpt2", help="a name or a folder")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M", help="a name or a folder")
+    parser.add_argument(
+        "--precision",
+        choices=["float32", "bfloat16"],
+        default="float32",
+        help="of the arithmetic; the weights and the optimizer stay in float32",
+    )
     parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--length", type=int, default=64, help="tokens in each of the 8 rows")
+    parser.add_argument("--length", type=int, default=256, help="tokens in each of the 8 rows")
     parser.add_argument("--ranks", type=int, help="threads, if no launcher starts processes")
     parser.add_argument("--checkpoint", type=Path, help="a folder to save to and resume from")
     parser.add_argument("--save-every", type=int, default=10, metavar="STEPS")
@@ -58,37 +65,52 @@ def batch_of(tokens: torch.Tensor) -> dict[str, Any]:
 def main() -> None:
     options, windows = parse_arguments()
     say = partial(print, flush=True) if os.environ.get("RANK", "0") == "0" else lambda _: None
+    config = AutoConfig.from_pretrained(options.model)
     with hr.meta_parameters():  # each process will read only its own stages
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(options.model))
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     model.train(not options.compare)
-    plain = AutoModelForCausalLM.from_pretrained(options.model) if options.compare else None
     pipe = hr.Pipeline(
         model, ranks=options.ranks, microbatches=4, weights=weights_of(options.model)
     )
-    pipe.prepare(**batch_of(windows[[0] * 8]))
+    # The pipeline takes the machine's GPUs, unless it is told how many threads to be.
+    device = "cuda" if torch.cuda.is_available() and options.ranks is None else "cpu"
+    precision = partial(torch.autocast, device, torch.bfloat16, options.precision == "bfloat16")
+    with precision():
+        pipe.prepare(**batch_of(windows[[0] * 8]))
     say(pipe.plan)
-    optimizers = [torch.optim.AdamW(each.parameters(), 5e-5) for each in (pipe, plain) if each]
+    optimizer = torch.optim.AdamW(pipe.parameters(), 5e-5, fused=True)
+    if options.compare:
+        plain = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).to(device)
+        plain_optimizer = torch.optim.AdamW(plain.parameters(), 5e-5, fused=True)
 
     torch.manual_seed(0)  # so that all ranks draw the same batches
     if options.checkpoint and hr.is_checkpoint(options.checkpoint):
-        if plain:
-            hr.load(options.checkpoint, plain, optimizers[1])
-        say(f"resuming after {pipe.load(options.checkpoint, optimizers[0])} steps")
+        if options.compare:
+            hr.load(options.checkpoint, plain, plain_optimizer)
+        say(f"resuming after {pipe.load(options.checkpoint, optimizer)} steps")
 
     for step in range(pipe.steps, options.steps):
-        batch = batch_of(windows[torch.randint(len(windows), (8,))])
-        line = f"step {step:3}  loss {pipe.step(**batch):.4f}"
-        if plain:
-            loss = plain(**batch).loss
+        tokens = windows[torch.randint(len(windows), (8,))]
+        start = time.perf_counter()
+        with precision():
+            loss = pipe.step(**batch_of(tokens))
+        optimizer.step()
+        optimizer.zero_grad()
+        line = f"step {step:3}  loss {loss:.4f}"
+        if device == "cuda":
+            torch.cuda.synchronize()
+        rate = tokens.numel() / (time.perf_counter() - start)
+        if options.compare:
+            with precision():
+                loss = plain(**batch_of(tokens.to(device))).loss
             loss.backward()
+            plain_optimizer.step()
+            plain_optimizer.zero_grad()
             line += f"  unpipelined {loss.detach():.4f}"
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
         is_due = pipe.steps % options.save_every == 0 or pipe.steps == options.steps
         if options.checkpoint and is_due:
-            pipe.save(options.checkpoint, optimizers[0])
-        say(line)
+            pipe.save(options.checkpoint, optimizer)
+        say(f"{line}  {rate:,.0f} tokens/s")
 
 
 if __name__ == "__main__":

@@ -13,8 +13,15 @@ function(headrace_add_tests target)
     "HEADRACE_CACHE=${PROJECT_BINARY_DIR}/kernel-cache;GLIBC_TUNABLES=glibc.malloc.tcache_count=0")
 endfunction()
 
+# A GPU on the CPU. It switches stacks with longjmp, which a fortified C library refuses.
+add_library(emulator OBJECT emulator/emulator.cpp emulator/warps.cpp)
+target_include_directories(emulator PUBLIC "${PROJECT_SOURCE_DIR}")
+target_compile_options(emulator PRIVATE -U_FORTIFY_SOURCE -fno-sanitize=all)
+add_library(emulator_plugin MODULE emulator/plugin.cpp)
+target_link_libraries(emulator_plugin PRIVATE emulator Headrace::headrace nlohmann_json::nlohmann_json)
+
 headrace_add_tests(core_tests base schedule layout codegen linalg)
-target_link_libraries(core_tests PRIVATE headrace_core nlohmann_json::nlohmann_json)
+target_link_libraries(core_tests PRIVATE headrace_core emulator nlohmann_json::nlohmann_json)
 # It passes AVX-512's vectors between functions of its own, on any processor.
 set_source_files_properties(linalg/routines_test.cpp PROPERTIES COMPILE_OPTIONS -Wno-psabi)
 # Where requirements/dev.txt puts NVRTC.

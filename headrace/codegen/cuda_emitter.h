@@ -4,41 +4,31 @@
 #include <cstdint>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
-#include "headrace/codegen/loop.h"
+#include "headrace/codegen/cuda_prelude.h"
+#include "headrace/codegen/cuda_tiling.h"
 
 namespace headrace::codegen {
-
-/// Threads in a block: a power of two, and no more than this.
-inline constexpr int kCudaThreads = 256;
 
 struct CudaKernel {
   std::string name;        // unique to the definition and the prelude
   std::string definition;  // a `__global__` function whose one parameter is `cuda_arguments`
 };
 
-/// Any grid computes the whole nest, and gives the same bits. Throws `ArgumentError` for a
-/// malformed loop.
-CudaKernel emit_cuda(const Loop& loop);
+/// It writes each part's column sums, and does not add to what is there. Throws `ArgumentError`
+/// for a malformed loop.
+CudaKernel emit_cuda(const Loop& loop, const CudaTiling& tiling);
 
 /// A whole source file. It must be compiled with contraction off.
-std::string cuda_source_file(std::span<const CudaKernel> kernels);
+std::string cuda_source_file(std::span<const CudaKernel> kernels,
+                             std::string_view intrinsics = cuda_intrinsics());
 
-/// As for a `KernelFunction`. The outermost loops count the `terms` of any column sums, and the
-/// sums of block b of them go `b * block_bytes[i]` past `data[i]`.
-struct CudaCall {
-  std::span<void* const> data;
-  std::span<const std::int64_t> block_bytes;
-  std::span<const std::int64_t> sizes;
-  std::span<const std::int64_t> strides;
-  std::span<const double> scalars;
-  std::int64_t terms = 1;
-};
-
-std::vector<std::int64_t> cuda_arguments(const CudaCall& call);
-
-/// How many blocks of `kCudaThreads` the call can keep busy.
-unsigned cuda_blocks(const Loop& loop, const CudaCall& call);
+/// The first are the operands' offsets in bytes, to which the caller adds their buffers' addresses.
+/// An iota has no buffer.
+std::vector<std::int64_t> cuda_arguments(const Loop& loop, const CudaShape& shape,
+                                         const CudaTiling& tiling, const CudaTasks& tasks,
+                                         std::span<const double> scalars);
 
 }  // namespace headrace::codegen

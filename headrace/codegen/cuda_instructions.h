@@ -14,7 +14,4 @@ std::string_view cuda_element_type(Type type);
 /// As `cpp_expression`.
 std::string cuda_expression(const Instruction& instruction);
 
-/// The types and functions that those use.
-std::string cuda_prelude();
-
 }  // namespace headrace::codegen

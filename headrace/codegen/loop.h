@@ -20,6 +20,8 @@ enum class Access : std::uint8_t {
 struct Operand {
   Type type = Type::f32;
   Access access = Access::contiguous;
+  /// Its buffer holds 0, 1, 2..., so a kernel may compute an element in place of loading it.
+  bool is_iota = false;
 };
 
 /// Arithmetic is IEEE and never contracted, so a value computed twice is the same both times.
@@ -72,8 +74,8 @@ struct Loop {
   std::vector<Output> outputs;
 };
 
-/// A column's terms are added up in blocks of this many, each into a sum of its own, so that the
-/// error stays small and no two threads add to one sum.
+/// On the CPU a column's terms are added up in blocks of this many, each into a sum of its own, so
+/// that the error stays small and no two threads add to one sum.
 inline constexpr std::int64_t kTermsPerBlock = 32;
 
 constexpr std::int64_t count_blocks(std::int64_t terms) {

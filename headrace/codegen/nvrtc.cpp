@@ -58,8 +58,6 @@ void destroy_program(void* program) { nvrtc().call("nvrtcDestroyProgram", &progr
 
 }  // namespace
 
-bool has_nvrtc() { return nvrtc().is_loaded(); }
-
 std::string nvrtc_identity(int architecture) {
   return concat("NVRTC ", nvrtc_version(), " sm_", architecture, ' ', join(kNvrtcOptions));
 }
@@ -74,10 +72,8 @@ std::string compile_cuda(const std::string& source, int architecture) {
   options.push_back(target.c_str());
   if (nvrtc().call("nvrtcCompileProgram", program, static_cast<int>(options.size()),
                    options.data()) != 0) {
-    fail<CompilerError>(
-        "load_cuda_kernels: NVRTC could not build for sm_", architecture,
-        ". Set HEADRACE_NVRTC to one that can, or unset HEADRACE_CUDA_KERNELS. It said:\n",
-        output_of(program, "nvrtcGetProgramLogSize", "nvrtcGetProgramLog").c_str());
+    fail<CompilerError>("NVRTC could not build for sm_", architecture, ". It said:\n",
+                        output_of(program, "nvrtcGetProgramLogSize", "nvrtcGetProgramLog").c_str());
   }
   return output_of(program, "nvrtcGetCUBINSize", "nvrtcGetCUBIN");
 }

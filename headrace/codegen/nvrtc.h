@@ -5,8 +5,7 @@
 
 namespace headrace::codegen {
 
-/// Looks at HEADRACE_NVRTC, else for a library that PyTorch has loaded or the loader can find.
-bool has_nvrtc();
+// It is the one in HEADRACE_NVRTC, else one that PyTorch has loaded or the loader can find.
 
 /// Changes with its version and the options that it is given.
 std::string nvrtc_identity(int architecture);

@@ -167,6 +167,10 @@ bool reduces_rows(std::span<const Instruction> body) {
   return std::ranges::any_of(body, is_reduction, &Instruction::opcode);
 }
 
+bool sums_columns(const Loop& loop) {
+  return std::ranges::any_of(loop.outputs, &Output::accumulates);
+}
+
 bool is_well_typed(std::span<const Instruction> body) {
   return std::ranges::all_of(body, [&](const Instruction& instruction) {
     std::vector<Type> types;

@@ -37,6 +37,7 @@ bool is_floating(Type type);
 bool is_costly(Opcode opcode);
 bool is_reduction(Opcode opcode);
 bool reduces_rows(std::span<const Instruction> body);
+bool sums_columns(const Loop& loop);
 
 /// Whether the types of each instruction's arguments and result suit its opcode.
 bool is_well_typed(std::span<const Instruction> body);

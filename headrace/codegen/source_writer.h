@@ -45,6 +45,9 @@ struct NamedOperand {
   int index = 0;  // in the launch's data
   Type type = Type::f32;
   Access access = Access::contiguous;
+  bool is_input = false;
+  bool is_iota = false;
+  bool accumulates = false;
 
   [[nodiscard]] std::string stride(int depth, int loop) const {
     return concat("strides[", (index * depth) + loop, "]");
@@ -82,14 +85,16 @@ std::string spell(std::string_view pattern, const Instruction& instruction,
 /// The inputs `in0`, `in1`... and then the outputs `out0`, `out1`...
 inline std::vector<NamedOperand> named_operands(const Loop& loop) {
   std::vector<NamedOperand> operands;
-  const auto add = [&](std::string_view prefix, size_t number, Type type, Access access) {
-    operands.push_back({concat(prefix, number), static_cast<int>(operands.size()), type, access});
-  };
-  for (size_t i = 0; i < loop.inputs.size(); ++i)
-    add("in", i, loop.inputs[i].type, loop.inputs[i].access);
-  for (size_t i = 0; i < loop.outputs.size(); ++i) {
-    const Output& output = loop.outputs[i];
-    add("out", i, loop.body[static_cast<size_t>(output.value)].type, output.access);
+  for (const auto& [type, access, is_iota] : loop.inputs) {
+    const auto index = static_cast<int>(operands.size());
+    operands.push_back({concat("in", index), index, type, access, true, is_iota});
+  }
+  for (const auto& [value, access, accumulates] : loop.outputs) {
+    operands.push_back({.name = concat("out", operands.size() - loop.inputs.size()),
+                        .index = static_cast<int>(operands.size()),
+                        .type = loop.body[static_cast<size_t>(value)].type,
+                        .access = access,
+                        .accumulates = accumulates});
   }
   return operands;
 }

@@ -3,8 +3,8 @@
 #include <functional>
 #include <utility>
 
+#include "headrace/compile/matmul.h"
 #include "headrace/compile/matrices.h"
-#include "headrace/compile/products.h"
 
 namespace headrace::compile {
 namespace {
@@ -71,20 +71,24 @@ Adder sum_adder(const Node& node, const TensorType& term, const TensorType& sum)
 
 bool is_embedding_gradient(const Node& node) {
   return node.name() == "aten::embedding_dense_backward" && node.arguments.size() == 5 &&
-         node.operand(0)->type.device.is_cpu() &&
          !node.argument("scale_grad_by_freq")->constant.toBool();
 }
 
 Adder embedding_adder(const Node& node, const TensorType& table) {
   return [&node, table](Machine& machine, const at::Tensor& sum, bool accumulates) {
-    const at::Tensor target = graph::read_as(sum, table);
+    at::Tensor target = graph::read_as(sum, table);
     if (!accumulates) target.zero_();
     const at::Tensor indices = machine.read(*node.operand(1)).reshape(-1);
     at::Tensor rows = machine.read(*node.operand(0)).reshape({indices.size(0), target.size(1)});
     if (const int64_t padding = node.argument("padding_idx")->constant.toInt(); padding >= 0) {
       rows = rows.masked_fill(indices.eq(padding).unsqueeze(1), 0);
     }
-    target.index_add_(0, indices, rows);
+    rows = rows.to(target.scalar_type());
+    // On a GPU the first adds with atomics, in no fixed order, and the second sorts.
+    target.is_cpu()
+        ? target.index_add_(0, indices, rows)
+        : target.index_put_(c10::List<std::optional<at::Tensor>>({indices.to(c10::kLong)}), rows,
+                            /*accumulate=*/true);
   };
 }
 
@@ -105,11 +109,11 @@ std::optional<TensorType> target_in(const TensorType& sum, const TensorType& res
 Adder direct_adder(const Node& node, const TensorType& result, const TensorType& term,
                    const TensorType& sum) {
   if (sum.dtype != result.dtype || !term.covers(result)) return {};
-  if (!Product::is(node) && !is_embedding_gradient(node)) return sum_adder(node, term, sum);
+  if (!Matmul::is(node) && !is_embedding_gradient(node)) return sum_adder(node, term, sum);
   const std::optional<TensorType> target = target_in(sum, result, term);
   if (!target) return {};
-  if (!Product::is(node)) return embedding_adder(node, *target);
-  return std::bind_front(&Product::run, Product(node, *target));
+  if (!Matmul::is(node)) return embedding_adder(node, *target);
+  return std::bind_front(&Matmul::run, Matmul(node, *target));
 }
 
 Adder plain_adder(const graph::Ref& term, const TensorType& sum) {

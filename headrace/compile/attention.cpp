@@ -1,6 +1,8 @@
 #include "headrace/compile/attention.h"
 
 #include <ATen/Parallel.h>
+#include <ATen/native/CPUBlas.h>
+#include <ATen/ops/sum.h>
 
 #include <algorithm>
 #include <cmath>
@@ -26,15 +28,19 @@ const graph::Ref& tensor_named(const graph::Node& node, std::string_view name) {
   return node.argument(name)->refs.at(0);
 }
 
-// Of a tensor whose dimensions are batch, head and position, and then perhaps width.
-template <class Element>
-linalg::Strided<Element> head_of(Element* data, const TensorType& type, int64_t index) {
-  const int64_t heads = type.sizes[1];
-  return {data + (index / heads * type.strides[0]) + (index % heads * type.strides[1]),
-          type.strides[2]};
+// Of a tensor whose dimensions are batch, head and position, and then perhaps width. With fewer
+// heads than the queries have, neighbours share one.
+linalg::Output head_of(const at::Tensor& tensor, int64_t heads, int64_t index) {
+  const int64_t head = index % heads / (heads / tensor.size(1));
+  return {static_cast<float*>(const_cast<void*>(tensor.const_data_ptr())) +
+              (index / heads * tensor.stride(0)) + (head * tensor.stride(1)),
+          tensor.stride(2)};
 }
 
-bool has_heads(const TensorType& type) {
+// ATen is quicker on bfloat16 only with matrix instructions, for which it packs.
+bool has_heads(TensorType type) {
+  if (type.dtype == c10::kBFloat16 && !at::native::cpublas::could_pack(type.dtype))
+    type.dtype = c10::kFloat;
   return has_routines(type) && (type.dim() == 3 || (type.dim() == 4 && type.strides[3] == 1));
 }
 
@@ -49,7 +55,7 @@ bool suits_heads(const graph::Graph& graph, const graph::Node& node) {
   const c10::DimVector& key = tensor_named(node, "key").type.sizes;
   return node.argument("attn_mask")->refs.empty() &&
          node.argument("dropout_p")->constant.toDouble() == 0 && query[0] == key[0] &&
-         query[1] == key[1] && key == tensor_named(node, "value").type.sizes &&
+         query[1] % key[1] == 0 && key == tensor_named(node, "value").type.sizes &&
          key[3] >= kLeastWidth && key[2] * key[3] <= kMostKeyElements;
 }
 
@@ -76,30 +82,53 @@ class AttentionStep final : public Call {
       Call::run(machine);  // which divides the queries too
       return;
     }
-    Addresses addresses;
-    for (const graph::Ref* ref : operands_)
-      addresses.inputs.push_back(first_element(machine, *ref));
-    for (const graph::ValueId value : writes) {
-      machine.set(value, machine.context().pool->allocate(graph_.type(value)));
-      addresses.outputs.push_back(first_element(machine.get(value)));
+    BufferPool& pool = *machine.context().pool;
+    Tensors tensors;
+    for (const graph::Ref* ref : operands_) {
+      const at::Tensor& own = tensors.emplace_back(machine.read(*ref));
+      if (own.scalar_type() != c10::kFloat)
+        tensors.back() = pool.allocate(in_float(ref->type, own.size(1))).copy_(own);
     }
+    for (const graph::ValueId value : writes)
+      tensors.push_back(pool.allocate(in_float(graph_.type(value), query_heads())));
     at::parallel_for(0, heads_, 1, [&](int64_t begin, int64_t end) {
-      for (int64_t index = begin; index < end; ++index) run_head(addresses, index);
+      for (int64_t index = begin; index < end; ++index) run_head(tensors, index);
     });
+    for (size_t i = 0; i < writes.size(); ++i) {
+      machine.set(writes[i],
+                  finish(std::move(tensors[operands_.size() + i]), graph_.type(writes[i]), pool));
+    }
   }
 
  private:
-  struct Addresses {
-    c10::SmallVector<const float*, 6> inputs;
-    c10::SmallVector<float*, 3> outputs;
-  };
+  using Tensors = c10::SmallVector<at::Tensor, 9>;  // the operands, and then the results
 
-  void run_head(const Addresses& addresses, int64_t index) const {
-    const auto in = [&](size_t i) {
-      return head_of(addresses.inputs[i], operands_[i]->type, index);
+  [[nodiscard]] int64_t query_heads() const { return operands_[0]->type.sizes[1]; }
+
+  // As the routines take it.
+  static TensorType in_float(TensorType type, int64_t heads) {
+    const bool keeps_layout = std::exchange(type.sizes[1], heads) == heads && type.is_dense();
+    type.dtype = c10::kFloat;
+    return keeps_layout ? type.at_offset(0)
+                        : TensorType::contiguous(type.sizes, type.dtype, type.device);
+  }
+
+  // A key's gradient is the sum of those from the heads that share it.
+  static at::Tensor finish(at::Tensor result, const TensorType& type, BufferPool& pool) {
+    if (result.size(1) != type.sizes[1]) {
+      at::Tensor sum = pool.allocate(in_float(type, type.sizes[1]));
+      result = at::sum_out(sum, result.unflatten(1, {type.sizes[1], -1}), 2);
+    }
+    return type.describes(result) ? result : pool.allocate(type).copy_(result);
+  }
+
+  void run_head(const Tensors& tensors, int64_t index) const {
+    const auto in = [&](size_t i) -> linalg::Input {
+      const linalg::Output head = head_of(tensors[i], query_heads(), index);
+      return {head.data, head.row_stride};
     };
     const auto out = [&](size_t i) {
-      return head_of(addresses.outputs[i], graph_.type(writes[i]), index);
+      return head_of(tensors[operands_.size() + i], query_heads(), index);
     };
     linalg::Attention head = shape_;
     head.query = in(0);

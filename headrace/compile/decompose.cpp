@@ -3,6 +3,7 @@
 #include <array>
 #include <utility>
 
+#include "headrace/compile/backends.h"
 #include "headrace/compile/batch_norm.h"
 #include "headrace/compile/formulas.h"
 #include "headrace/compile/replacement.h"
@@ -49,12 +50,12 @@ bool split_group_norm_gradients(graph::Graph& graph, const Node& node) {
   return true;
 }
 
-// Only the draw is left to ATen. On the CPU its own dropout makes the same one.
+// Only the draw is left to ATen. `dispatch::run_seeded` makes the same one.
 bool split_dropout(graph::Graph& graph, const Node& node) {
   if (node.name() != "aten::native_dropout" || node.outputs().size() != 2) return false;
   const graph::TensorType type = graph.type(node.results[0]);
   const double kept = 1 - node.arguments[1].constant.toDouble();
-  if (!type.device.is_cpu() || !c10::isFloatingType(type.dtype) || kept == 0 ||
+  if (!c10::isFloatingType(type.dtype) || kept == 0 ||
       !node.arguments[2].constant.toOptional<bool>().value_or(true)) {
     return false;
   }
@@ -91,10 +92,14 @@ bool split_mask(graph::Graph& graph, const Node& node) {
 void decompose(graph::Graph& graph) {
   ChannelMoments moments;
   graph.rebuild([&](Node node) {
-    for (const auto split : {split_bias, split_group_norm_gradients, split_dropout, split_mask}) {
-      if (split(graph, node)) return;
+    const std::vector<graph::ValueId> outputs = node.outputs();
+    if (!outputs.empty() && has_kernels(graph.type(outputs[0]).device)) {
+      for (const auto split : {split_bias, split_group_norm_gradients, split_dropout, split_mask}) {
+        if (split(graph, node)) return;
+      }
+      if (split_batch_norm(graph, node, moments)) return;
     }
-    if (!split_batch_norm(graph, node, moments)) graph.add_node(std::move(node));
+    graph.add_node(std::move(node));
   });
 }
 

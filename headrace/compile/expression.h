@@ -12,7 +12,7 @@ namespace headrace::compile {
 /// A set of a formula's dimensions. Operators with more are left to ATen.
 using Dims = std::bitset<32>;
 
-/// In place of a value: the int64 numbers 0, 1, 2...
+/// In place of a value: the int32 numbers 0, 1, 2...
 inline constexpr graph::ValueId kPositions = -2;
 
 /// An index map: where a buffer is read or written at each point of a space, in elements.
@@ -27,7 +27,7 @@ struct Walk {
 /// One operator as straight-line code, run at each point of a space.
 struct Formula {
   struct Result {
-    Walk walk;  // reaches all of a dense value; its stride is 0 where the result does not vary
+    Walk walk;  // reaches all of a value; its stride is 0 where the result does not vary
     std::vector<int> pieces;  // the instruction that gives it, between each two `bounds`
     /// The instruction gives terms, which are summed wherever the stride is 0 and then divided.
     bool sums_columns = false;

@@ -5,7 +5,7 @@
 #include <unordered_map>
 #include <utility>
 
-#include "headrace/codegen/cuda_kernels.h"
+#include "headrace/compile/backends.h"
 #include "headrace/compile/formulas/rules.h"
 
 namespace headrace::compile {
@@ -43,8 +43,10 @@ std::vector<graph::Ref> results_of(const graph::Graph& graph, const graph::Node&
   return results;
 }
 
-bool has_kernels(c10::Device device) {
-  return device.is_cpu() || (device.is_cuda() && codegen::uses_cuda_kernels());
+// A new matrix with gaps between its rows.
+bool is_padded(const graph::Node& node, const graph::TensorType& type) {
+  return !node.op.schema().is_mutable() && type.dim() == 2 && type.strides[1] == 1 &&
+         type.strides[0] > type.sizes[1];
 }
 
 bool suits_kernels(const graph::TensorType& type, c10::Device device) {
@@ -73,8 +75,9 @@ std::optional<Formula> formula_of(const graph::Graph& graph, const graph::Node& 
     if (result.value == graph::kBlank) continue;
     const graph::TensorType& whole = graph.type(result.value);
     device = device.value_or(whole.device);
-    if (!suits_kernels(result.type, *device) || !result.type.covers(whole) ||
-        result.type.dtype != whole.dtype) {
+    if (!suits_kernels(result.type, *device) || result.type.dtype != whole.dtype ||
+        (!result.type.covers(whole) && !is_padded(node, whole)) ||
+        graph.values[result.value].is_weight_cast) {
       return std::nullopt;
     }
   }

@@ -4,8 +4,8 @@
 #include <unordered_map>
 #include <utility>
 
-#include "headrace/codegen/kernels.h"
 #include "headrace/compile/decompose.h"
+#include "headrace/compile/passes.h"
 #include "headrace/compile/writes.h"
 #include "headrace/dispatch/copies.h"
 #include "headrace/dispatch/saving_node.h"
@@ -48,10 +48,10 @@ FunctionVariant::FunctionVariant(graph::Capture capture, const CompileOptions& o
     : Variant(std::move(capture)) {
   check_updates();
   find_homes();
-  const bool fuses = codegen::can_build_kernels();
-  if (fuses) decompose(capture_.graph);
+  optimize_function(capture_);
+  decompose(capture_.graph);
   if (options.partition == "min-cut") {
-    recompute_in_backward(capture_, {.fuses = fuses, .budget = options.memory_budget.value_or(1)});
+    recompute_in_backward(capture_, {.budget = options.memory_budget.value_or(1)});
   }
   Sections backward = backward_sections(capture_);
   saved_ = backward[0].receives[0].values;

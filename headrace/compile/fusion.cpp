@@ -6,6 +6,7 @@
 #include <ranges>
 #include <set>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 
 #include "headrace/compile/formulas.h"
@@ -159,11 +160,49 @@ class Fuser {
   std::unordered_map<graph::ValueId, std::vector<size_t>> siblings_;  // the members that read it
 };
 
+// Each comes as soon as its operands exist, so that they can be freed.
+std::vector<Group> with_matmuls(const graph::Graph& graph, std::vector<Group> groups,
+                                std::span<const graph::NodeId> matmuls) {
+  std::unordered_map<graph::ValueId, size_t> groups_before;
+  for (size_t i = 0; i < groups.size(); ++i) {
+    for (const graph::NodeId id : groups[i].nodes) {
+      for (const graph::ValueId output : graph.nodes[id].outputs()) groups_before[output] = i + 1;
+    }
+  }
+  std::vector<std::vector<graph::NodeId>> ready(groups.size() + 1);
+  for (const graph::NodeId id : matmuls) {
+    size_t place = 0;
+    for (const graph::ValueId input : graph.nodes[id].inputs())
+      place = std::max(place, groups_before[input]);
+    ready[place].push_back(id);
+  }
+  std::vector<Group> all;
+  for (size_t i = 0; i < ready.size(); ++i) {
+    if (i > 0) all.push_back(std::move(groups[i - 1]));
+    for (const graph::NodeId id : ready[i]) all.push_back({.nodes = {id}});
+  }
+  return all;
+}
+
 }  // namespace
 
 std::vector<Group> fuse(const graph::Graph& graph, std::span<const graph::NodeId> nodes,
                         c10::function_ref<int(graph::ValueId)> count_reads) {
-  return Fuser(graph, nodes, count_reads).run();
+  std::unordered_set<graph::ValueId> read;
+  for (const graph::NodeId id : nodes) {
+    for (const graph::ValueId input : graph.nodes[id].inputs()) read.insert(input);
+  }
+  // A weight's gradient would keep the kernel that makes its operand again from joining a later
+  // one.
+  std::vector<graph::NodeId> loose;
+  std::vector<graph::NodeId> others;
+  for (const graph::NodeId id : nodes) {
+    const graph::Node& node = graph.nodes[id];
+    const bool is_loose =
+        node.backward && node.name() == "aten::mm" && !read.contains(node.results[0]);
+    (is_loose ? loose : others).push_back(id);
+  }
+  return with_matmuls(graph, Fuser(graph, others, count_reads).run(), loose);
 }
 
 // A sum's rounding depends on the loops that it shares.

@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "headrace/codegen/opcodes.h"
 #include "headrace/codegen/staging.h"
@@ -25,9 +26,16 @@ HostLaunch::HostLaunch(const Launch& launch, int64_t terms, codegen::KernelFunct
       points_(c10::multiply_integers(launch.sizes)),
       unit_(codegen::reduces_rows(launch.loop.body) ? launch.row_size() : 1),
       terms_(terms) {
-  if (std::ranges::any_of(launch.loop.outputs, &codegen::Output::accumulates)) {
+  if (codegen::sums_columns(launch.loop))
     tile_ = std::min(points_ / terms_, at::divup(kTilePoints, unit_) * unit_);
+  for (const Walk& walk : launch.operands) {
+    if (walk.value != kPositions) continue;
+    int64_t last = walk.offset;
+    for (size_t d = 0; d < launch.sizes.size(); ++d)
+      last += (launch.sizes[d] - 1) * walk.strides[d];
+    positions_.resize(std::max<size_t>(positions_.size(), last + 1));
   }
+  std::iota(positions_.begin(), positions_.end(), 0);
 }
 
 void HostLaunch::run(std::span<const Buffer> buffers, BufferPool& pool) const {
@@ -41,7 +49,7 @@ void HostLaunch::run(std::span<const Buffer> buffers, BufferPool& pool) const {
               pool.allocate(graph::TensorType::contiguous({scratch_bytes_}, c10::kByte, c10::kCPU));
         }
         const auto addresses = [&](int64_t block) {
-          Addresses data = launch_->addresses(buffers, block);
+          Addresses data = launch_->addresses(buffers, block, positions_.data());
           if (scratch.defined()) data.push_back(scratch.mutable_data_ptr());
           return data;
         };

@@ -28,6 +28,7 @@ class HostLaunch {
   int64_t points_;
   int64_t unit_;  // how many points cannot be parted
   int64_t terms_;
+  std::vector<int32_t> positions_;  // the buffer of `kPositions`
   int64_t tile_ = 0;  // if it sums columns, how many points of each term one task takes
 };
 

@@ -21,8 +21,9 @@ constexpr size_t kMostOperands = 24;
 // Vectors are mostly empty in shorter lines, which matters in a kernel with more points than this.
 constexpr int64_t kShortLine = 4;
 constexpr int64_t kFewPoints = 4096;
-// One thread takes a whole row, where ATen would share out a few long ones.
+// One thread or block takes a whole row, where ATen would share out a few long ones.
 constexpr int64_t kFewRows = 4;
+constexpr int64_t kFewGpuRows = 64;
 constexpr int64_t kLongRow = 1U << 18U;
 
 bool has_costly(std::span<const codegen::Instruction> body) {
@@ -58,10 +59,12 @@ class Inliner {
     if (result->sums_columns) {
       placement = nest_.locate(nest_.flat(true, true), formula->sizes, formula->order);
     } else {
-      const int64_t count = graph_.type(result->walk.value).numel();
-      const bool is_whole = count == nest_.points();
-      if (!is_whole && count * nest_.count(LoopNest::Role::row) != nest_.points()) return false;
-      placement = nest_.locate(nest_.flat(true, is_whole), formula->sizes, result->walk.strides);
+      const graph::TensorType& type = graph_.type(result->walk.value);
+      const bool is_whole = type.numel() == nest_.points();
+      if (!is_whole && type.numel() * nest_.count(LoopNest::Role::row) != nest_.points())
+        return false;
+      placement = nest_.locate(nest_.flat(true, is_whole), formula->sizes,
+                               type.is_dense() ? result->walk.strides : formula->order);
     }
     const int value = placement ? compute(origin, *placement) : kUnplanned;
     if (value == kUnplanned) return false;
@@ -123,7 +126,8 @@ class Inliner {
     const auto found = origins_.find(walk.value);
     if (found == origins_.end()) return builder_.load(walk, type);
     const auto& [formula, result] = found->second;
-    if (result->sums_columns || kernel_type(graph_.type(walk.value).dtype) != type)
+    const graph::TensorType& stored = graph_.type(walk.value);
+    if (result->sums_columns || kernel_type(stored.dtype) != type || !stored.is_dense())
       return kUnplanned;
     const auto placement = nest_.locate(walk, formula->sizes, result->walk.strides);
     return placement ? compute(found->second, *placement) : kUnplanned;
@@ -168,17 +172,18 @@ class Inliner {
 };
 
 // Whether the loop suits the emitters, and is not known to be slower than its operators apart.
-bool is_worthwhile(const Launch& launch, std::span<const Formula* const> formulas) {
+bool is_worthwhile(const Launch& launch, std::span<const Formula* const> formulas,
+                   c10::Device device) {
   const codegen::Loop& loop = launch.loop;
   const auto is_strided = [](const auto& each) { return each.access == codegen::Access::strided; };
   const bool gathers =
       std::ranges::any_of(loop.inputs, is_strided) || std::ranges::any_of(loop.outputs, is_strided);
   const int64_t points = c10::multiply_integers(launch.sizes);
   const bool is_short = launch.sizes.back() < kShortLine && points > kFewPoints;
-  const bool sums_columns = std::ranges::any_of(loop.outputs, &codegen::Output::accumulates);
   if (loop.body.size() > kMostInstructions || launch.operands.size() > kMostOperands) return false;
-  if (codegen::reduces_rows(loop.body) || sums_columns) {
-    const bool is_serial = launch.row_size() > kLongRow && points < kFewRows * launch.row_size();
+  if (codegen::reduces_rows(loop.body) || codegen::sums_columns(loop)) {
+    const int64_t few = device.is_cpu() ? kFewRows : kFewGpuRows;
+    const bool is_serial = launch.row_size() > kLongRow && points < few * launch.row_size();
     return !gathers && !is_short && !is_serial &&
            std::ranges::none_of(loop.outputs, [](const codegen::Output& output) {
              return output.accumulates && output.access != codegen::Access::contiguous;
@@ -249,10 +254,11 @@ class KernelPlanner {
       }
     }
     if (repeats_work(inliners)) return std::nullopt;
+    const c10::Device device = graph_.type(stored_[0].result->walk.value).device;
     KernelPlan plan{.terms = nest.count(LoopNest::Role::summed)};
     for (Inliner& inliner : inliners) {
       plan.launches.push_back(std::move(inliner).finish());
-      if (!is_worthwhile(plan.launches.back(), formulas_)) return std::nullopt;
+      if (!is_worthwhile(plan.launches.back(), formulas_, device)) return std::nullopt;
     }
     for (const auto& [formula, result] : stored_) {
       plan.stored.push_back({result->walk.value, result->sums_columns, result->divisor});
@@ -266,7 +272,8 @@ class KernelPlanner {
     for (const Inliner& inliner : inliners) inliner.count_work(work);
     return std::ranges::any_of(work, [](const auto& entry) {
       const auto& [formula, points] = entry;
-      return !formula->inputs.empty() &&
+      const auto positions = std::ranges::count(formula->inputs, kPositions, &Walk::value);
+      return std::ssize(formula->inputs) > positions &&
              points > formula->points() * (has_costly(formula->body) ? 1 : 2);
     });
   }

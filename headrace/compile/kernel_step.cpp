@@ -1,18 +1,18 @@
 #include "headrace/compile/kernel_step.h"
 
 #include <ATen/OpMathType.h>
-#include <ATen/ops/arange.h>
 #include <ATen/ops/sum.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
+#include <mutex>
 #include <unordered_map>
 #include <utility>
 
 #include "headrace/codegen/kernels.h"
 #include "headrace/codegen/opcodes.h"
-#include "headrace/compile/cuda_launch.h"
-#include "headrace/dispatch/interceptor.h"
+#include "headrace/compile/backends.h"
 
 namespace headrace::compile {
 namespace {
@@ -20,14 +20,8 @@ namespace {
 using graph::TensorType;
 using graph::ValueId;
 
-int64_t last_element(const Walk& walk, const Launch& launch) {
-  int64_t last = walk.offset;
-  for (size_t d = 0; d < launch.sizes.size(); ++d) last += (launch.sizes[d] - 1) * walk.strides[d];
-  return last;
-}
-
-size_t index_in(const std::vector<ValueId>& values, ValueId value) {
-  return std::ranges::find(values, value) - values.begin();
+char* address_of(const at::Tensor& tensor) {
+  return static_cast<char*>(const_cast<void*>(tensor.const_data_ptr()));
 }
 
 }  // namespace
@@ -35,19 +29,11 @@ size_t index_in(const std::vector<ValueId>& values, ValueId value) {
 KernelStep::KernelStep(const graph::Graph& graph, std::vector<graph::NodeId> nodes, KernelPlan plan)
     : graph_(graph), nodes_(std::move(nodes)), plan_(std::move(plan)) {
   for (const KernelPlan::Stored& stored : plan_.stored) writes.push_back(stored.value);
-  int64_t positions = 0;
   for (const Launch& launch : plan_.launches) {
     for (const Walk& input : std::span(launch.operands).first(launch.loop.inputs.size())) {
-      if (input.value == kPositions) {
-        positions = std::max(positions, last_element(input, launch) + 1);
-      } else if (index_in(reads, input.value) == reads.size()) {
+      if (input.value != kPositions && std::ranges::count(reads, input.value) == 0)
         reads.push_back(input.value);
-      }
     }
-  }
-  if (positions > 0) {
-    const dispatch::Bypass bypass;
-    positions_ = at::arange(positions, at::dtype(c10::kLong).device(device()));
   }
   for (const ValueId output : writes) {
     std::ranges::copy_if(reads, std::back_inserter(donors_.emplace_back()),
@@ -56,30 +42,35 @@ KernelStep::KernelStep(const graph::Graph& graph, std::vector<graph::NodeId> nod
 }
 
 void KernelStep::link(std::span<KernelStep* const> steps) {
-  std::unordered_map<c10::Device, std::vector<KernelStep*>> by_device;
-  for (KernelStep* step : steps) by_device[step->device()].push_back(step);
-  for (const auto& [device, own] : by_device) link_on(device, own);
+  std::unordered_map<codegen::Gpu*, std::vector<KernelStep*>> by_gpu;
+  for (KernelStep* step : steps) by_gpu[gpu_of(step->device())].push_back(step);
+  for (const auto& [gpu, own] : by_gpu) gpu != nullptr ? link_on(*gpu, own) : link_on_host(own);
 }
 
-void KernelStep::link_on(c10::Device device, std::span<KernelStep* const> steps) {
+void KernelStep::link_on_host(std::span<KernelStep* const> steps) {
   std::vector<codegen::Loop> loops;
-  std::vector<KernelStep*> owners;
   for (KernelStep* step : steps) {
     for (const Launch& launch : step->plan_.launches) loops.push_back(launch.loop);
-    owners.resize(loops.size(), step);
   }
-  auto owner = owners.begin();
-  if (device.is_cuda()) {
-    for (const codegen::CudaFunction& function :
-         codegen::load_cuda_kernels(loops, device.index())) {
-      (*owner++)->gpu_functions_.push_back(function);
-    }
-    return;
+  const std::vector<codegen::KernelFunction> functions = codegen::load_kernels(loops);
+  auto function = functions.begin();
+  for (KernelStep* step : steps) {
+    step->verdict_ = Verdict::agrees;
+    for (const Launch& launch : step->plan_.launches)
+      step->host_launches_.emplace_back(launch, step->plan_.terms, *function++);
   }
-  for (const codegen::KernelFunction function : codegen::load_kernels(loops)) {
-    KernelStep& step = **owner++;
-    step.launches_.emplace_back(step.plan_.launches[step.launches_.size()], step.plan_.terms,
-                                function);
+}
+
+void KernelStep::link_on(codegen::Gpu& gpu, std::span<KernelStep* const> steps) {
+  std::vector<codegen::CudaKernel> kernels;
+  for (KernelStep* step : steps) {
+    step->gpu_launches_ = GpuLaunch::of(step->graph_, step->plan_, gpu.limits());
+    for (const GpuLaunch& launch : step->gpu_launches_) kernels.push_back(launch.kernel());
+  }
+  const std::vector<const codegen::CudaFunction*> functions = gpu.load(kernels);
+  auto function = functions.begin();
+  for (KernelStep* step : steps) {
+    for (GpuLaunch& launch : step->gpu_launches_) launch.link(*function++);
   }
 }
 
@@ -102,32 +93,61 @@ bool KernelStep::may_overwrite(ValueId input, ValueId output) const {
   });
 }
 
-// For a column sum, zeros to gather each block of its terms in.
-at::Tensor KernelStep::make_output(Machine& machine, size_t index) const {
-  const TensorType& type = graph_.type(writes[index]);
-  if (plan_.stored[index].sums_columns) {
-    at::Tensor partial = machine.context().pool->allocate(
-        TensorType::contiguous({codegen::count_blocks(plan_.terms), type.numel()},
-                               at::toOpMathType(type.dtype), type.device));
-    if (!type.device.is_cpu()) return partial.zero_();
-    std::memset(partial.mutable_data_ptr(), 0, partial.nbytes());
-    return partial;
-  }
-  for (const ValueId value : donors_[index]) {
-    if (machine.get(value).defined() && machine.can_reuse(value)) {
-      return graph::read_as(machine.take(value), type);
-    }
-  }
-  return machine.context().pool->allocate(type);
+// A column sum has a row for each part of its terms.
+TensorType KernelStep::buffer_type(size_t output) const {
+  const TensorType& type = graph_.type(writes[output]);
+  if (!plan_.stored[output].sums_columns) return type;
+  const int64_t parts =
+      gpu_launches_.empty() ? codegen::count_blocks(plan_.terms) : gpu_launches_[0].parts();
+  return TensorType::contiguous({parts, type.numel()}, at::toOpMathType(type.dtype), type.device);
 }
 
-at::Tensor KernelStep::finish_sum(Machine& machine, size_t index, const at::Tensor& partial) const {
-  const TensorType& type = graph_.type(writes[index]);
+bool KernelStep::is_aligned(const at::Tensor& tensor) const {
+  return gpu_launches_.empty() ||
+         std::bit_cast<intptr_t>(address_of(tensor)) % codegen::kCudaAlignment == 0;
+}
+
+// An argument may be a view that starts anywhere.
+Buffer KernelStep::buffer_of(ValueId value, const at::Tensor& tensor, Outputs& copies) const {
+  return {value, address_of(is_aligned(tensor) ? tensor
+                                               : copies.emplace_back(dispatch::snapshot(tensor)))};
+}
+
+at::Tensor KernelStep::make_output(Machine& machine, size_t index) const {
   BufferPool& pool = *machine.context().pool;
-  at::Tensor sum = partial;
-  if (partial.size(0) > 1) {
-    sum = pool.allocate(TensorType::contiguous({type.numel()}, partial.scalar_type(), type.device));
-    at::sum_out(sum, partial, 0);
+  if (plan_.stored[index].sums_columns) {
+    at::Tensor parts = pool.allocate(buffer_type(index));
+    if (gpu_launches_.empty()) std::memset(parts.mutable_data_ptr(), 0, parts.nbytes());
+    return parts;
+  }
+  const TensorType& type = graph_.type(writes[index]);
+  for (const ValueId value : donors_[index]) {
+    if (machine.get(value).defined() && machine.can_reuse(value) && is_aligned(machine.get(value)))
+      return graph::read_as(machine.take(value), type);
+  }
+  return pool.allocate(type);
+}
+
+// Replaces each of `outputs` that is the parts of a column sum with that sum.
+void KernelStep::launch(Buffers buffers, Outputs& outputs, BufferPool& pool) const {
+  for (size_t i = 0; i < writes.size(); ++i) {
+    const at::Tensor& output = outputs[i];
+    buffers.push_back({writes[i], address_of(output),
+                       plan_.stored[i].sums_columns ? output.size(1) * output.element_size() : 0});
+  }
+  for (const HostLaunch& launch : host_launches_) launch.run(buffers, pool);
+  for (const GpuLaunch& launch : gpu_launches_) launch.run(buffers, device());
+  for (size_t i = 0; i < writes.size(); ++i) {
+    if (plan_.stored[i].sums_columns) outputs[i] = finish_sum(i, outputs[i], pool);
+  }
+}
+
+at::Tensor KernelStep::finish_sum(size_t index, const at::Tensor& parts, BufferPool& pool) const {
+  const TensorType& type = graph_.type(writes[index]);
+  at::Tensor sum = parts;
+  if (parts.size(0) > 1) {
+    sum = pool.allocate(TensorType::contiguous({type.numel()}, parts.scalar_type(), type.device));
+    at::sum_out(sum, parts, 0);
   }
   if (plan_.stored[index].divisor != 1) sum.div_(plan_.stored[index].divisor);
   TensorType wide = type;
@@ -136,28 +156,57 @@ at::Tensor KernelStep::finish_sum(Machine& machine, size_t index, const at::Tens
   return wide == type ? sum : pool.allocate(type).copy_(sum);
 }
 
+// Identical layers share one check.
+KernelStep::Verdict KernelStep::check(const graph::Tensors& inputs, BufferPool& pool) const {
+  static std::mutex mutex;
+  static std::unordered_map<std::string, Verdict> verdicts;
+  std::string identity;
+  for (const GpuLaunch& launch : gpu_launches_) identity += launch.identity();
+  std::unique_lock lock(mutex);
+  Verdict& known = verdicts[identity];
+  if (known != Verdict::unchecked) return known;
+  const bool agrees = agrees_with_aten(fused(), inputs, [&](const graph::Tensors& given) {
+    Buffers buffers;
+    Outputs copies;
+    Outputs outputs;
+    for (size_t i = 0; i < reads.size(); ++i)
+      buffers.push_back(buffer_of(reads[i], given[i], copies));
+    for (size_t i = 0; i < writes.size(); ++i) {  // what is not written then shows, as NaN or -1
+      dispatch::bytes_of(outputs.emplace_back(pool.allocate(buffer_type(i)))).fill_(255);
+    }
+    launch(std::move(buffers), outputs, pool);
+    return graph::Tensors(outputs.begin(), outputs.end());
+  });
+  const Verdict verdict = known = agrees ? Verdict::agrees : Verdict::differs;
+  lock.unlock();  // the warning handler may wait for a lock of its own, such as Python's
+  if (!agrees) {
+    std::vector<std::string_view> names;
+    for (const graph::NodeId id : nodes_) names.push_back(graph_.nodes[id].name());
+    warn(concat("The generated kernel for ", join(names), " differs from ATen on ", device(),
+                ", so ATen will run these operators, unfused and slower. Please report it."));
+  }
+  return verdict;
+}
+
 void KernelStep::run(Machine& machine) const {
-  c10::SmallVector<Buffer, 16> buffers;
-  const auto add = [&](ValueId value, const at::Tensor& tensor, int64_t block_bytes = 0) {
-    buffers.push_back(
-        {value, static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())), block_bytes});
-  };
-  for (const ValueId value : reads) add(value, machine.get(value));
-  if (positions_.defined()) add(kPositions, positions_);
-  for (size_t i = 0; i < writes.size(); ++i) {
-    at::Tensor output = make_output(machine, i);
-    add(writes[i], output,
-        plan_.stored[i].sums_columns ? output.size(1) * output.element_size() : 0);
-    machine.set(writes[i], std::move(output));
+  BufferPool& pool = *machine.context().pool;
+  if (verdict_ != Verdict::agrees) {
+    graph::Tensors inputs;
+    for (const ValueId value : reads) inputs.push_back(machine.get(value));
+    if (verdict_ == Verdict::unchecked) verdict_ = check(inputs, pool);
+    if (verdict_ == Verdict::differs) {
+      graph::Tensors outputs = fused().run_unfused(inputs);
+      for (size_t i = 0; i < writes.size(); ++i) machine.set(writes[i], std::move(outputs[i]));
+      return;
+    }
   }
-  for (const HostLaunch& launch : launches_) launch.run(buffers, *machine.context().pool);
-  for (size_t i = 0; i < gpu_functions_.size(); ++i) {
-    launch_on_gpu(gpu_functions_[i], plan_.launches[i], plan_.terms, buffers, device().index());
-  }
-  for (size_t i = 0; i < writes.size(); ++i) {
-    if (plan_.stored[i].sums_columns)
-      machine.set(writes[i], finish_sum(machine, i, machine.take(writes[i])));
-  }
+  Buffers buffers;
+  Outputs copies;
+  Outputs outputs;
+  for (const ValueId value : reads) buffers.push_back(buffer_of(value, machine.get(value), copies));
+  for (size_t i = 0; i < writes.size(); ++i) outputs.push_back(make_output(machine, i));
+  launch(std::move(buffers), outputs, pool);
+  for (size_t i = 0; i < writes.size(); ++i) machine.set(writes[i], std::move(outputs[i]));
 }
 
 std::string KernelStep::text(const graph::Printer& print) const {

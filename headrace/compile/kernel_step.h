@@ -1,16 +1,20 @@
 // A step that runs a group of operators as one generated kernel.
 #pragma once
 
+#include <atomic>
 #include <span>
 #include <vector>
 
-#include "headrace/codegen/cuda_kernels.h"
 #include "headrace/compile/fusion.h"
+#include "headrace/compile/gpu_launch.h"
 #include "headrace/compile/host_launch.h"
+#include "headrace/compile/kernel_check.h"
 #include "headrace/compile/step.h"
 
 namespace headrace::compile {
 
+/// On a GPU, a kernel's first launch is checked against ATen. If they differ it warns, and ATen
+/// runs the operators from then on.
 class KernelStep final : public Step {
  public:
   KernelStep(const graph::Graph& graph, std::vector<graph::NodeId> nodes, KernelPlan plan);
@@ -22,19 +26,30 @@ class KernelStep final : public Step {
   [[nodiscard]] std::string text(const graph::Printer& print) const override;
 
  private:
-  static void link_on(c10::Device device, std::span<KernelStep* const> steps);
+  using Buffers = c10::SmallVector<Buffer, 16>;
+  using Outputs = c10::SmallVector<at::Tensor, 4>;
+  enum class Verdict : std::uint8_t { unchecked, agrees, differs };
+
+  static void link_on_host(std::span<KernelStep* const> steps);
+  static void link_on(codegen::Gpu& gpu, std::span<KernelStep* const> steps);
   [[nodiscard]] c10::Device device() const { return graph_.type(writes[0]).device; }
+  [[nodiscard]] FusedNodes fused() const { return {graph_, nodes_, reads, writes}; }
   [[nodiscard]] bool may_overwrite(graph::ValueId input, graph::ValueId output) const;
+  [[nodiscard]] graph::TensorType buffer_type(size_t output) const;
+  [[nodiscard]] bool is_aligned(const at::Tensor& tensor) const;
+  Buffer buffer_of(graph::ValueId value, const at::Tensor& tensor, Outputs& copies) const;
   at::Tensor make_output(Machine& machine, size_t index) const;
-  at::Tensor finish_sum(Machine& machine, size_t index, const at::Tensor& partial) const;
+  void launch(Buffers buffers, Outputs& outputs, BufferPool& pool) const;
+  at::Tensor finish_sum(size_t index, const at::Tensor& parts, BufferPool& pool) const;
+  [[nodiscard]] Verdict check(const graph::Tensors& inputs, BufferPool& pool) const;
 
   const graph::Graph& graph_;
   std::vector<graph::NodeId> nodes_;
   KernelPlan plan_;
-  std::vector<HostLaunch> launches_;
-  std::vector<codegen::CudaFunction> gpu_functions_;  // in their place, on a GPU
-  std::vector<std::vector<graph::ValueId>> donors_;   // for each output, whose buffer it could take
-  at::Tensor positions_;
+  std::vector<HostLaunch> host_launches_;
+  std::vector<GpuLaunch> gpu_launches_;              // in their place
+  std::vector<std::vector<graph::ValueId>> donors_;  // for each output, whose buffer it could take
+  mutable std::atomic<Verdict> verdict_ = Verdict::unchecked;
 };
 
 }  // namespace headrace::compile

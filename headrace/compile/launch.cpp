@@ -33,10 +33,15 @@ std::vector<int64_t> Launch::strides() const {
   return all;
 }
 
-Addresses Launch::addresses(std::span<const Buffer> buffers, int64_t block) const {
+Addresses Launch::addresses(std::span<const Buffer> buffers, int64_t block,
+                            const int32_t* positions) const {
   Addresses all;
   const auto add = [&](codegen::Type type) {
     const Walk& walk = operands[all.size()];
+    if (walk.value == kPositions) {
+      all.push_back(const_cast<int32_t*>(positions) + walk.offset);
+      return;
+    }
     const Buffer& buffer = *std::ranges::find(buffers, walk.value, &Buffer::value);
     all.push_back(buffer.data + (block * buffer.block_bytes) +
                   (walk.offset * codegen::bytes_of(type)));
@@ -53,7 +58,7 @@ int LaunchBuilder::load(const Walk& walk, codegen::Type type) {
     ++input;
   if (input == inputs.size()) {
     launch_.operands.push_back(walk);
-    inputs.push_back({.type = type});
+    inputs.push_back({.type = type, .is_iota = walk.value == kPositions});
   }
   return add({.opcode = codegen::Opcode::load, .type = type, .a = static_cast<int>(input)});
 }

@@ -30,7 +30,8 @@ struct Launch {
   /// Each operand's in turn.
   [[nodiscard]] std::vector<int64_t> strides() const;
   /// Of each operand's first element.
-  [[nodiscard]] Addresses addresses(std::span<const Buffer> buffers, int64_t block) const;
+  [[nodiscard]] Addresses addresses(std::span<const Buffer> buffers, int64_t block,
+                                    const int32_t* positions) const;
 };
 
 /// Makes equal instructions one, and returns their indices.

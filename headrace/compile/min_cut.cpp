@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "headrace/base/max_flow.h"
+#include "headrace/compile/formulas.h"
 #include "headrace/compile/fusion.h"
 #include "headrace/graph/cost.h"
 #include "headrace/graph/traits.h"
@@ -50,6 +51,14 @@ class Cutter {
       : graph_(graph), circumstances_(values), recomputation_(recomputation) {
     for (const graph::NodeId id : boundary.early) add_operator(id, false);
     for (const graph::NodeId id : boundary.late) add_operator(id, true);
+    // A link of a residual stream would take all the earlier ones, and so be made long before it
+    // is read.
+    const auto skips = [&](int buffer) { return buffers_[buffer].skips; };
+    for (Operation& operation : operations_) {
+      if (std::ranges::any_of(operation.inputs, skips) &&
+          std::ranges::any_of(operation.outputs, skips))
+        operation.may_move = false;
+    }
   }
 
   Division run() {
@@ -81,8 +90,10 @@ class Cutter {
     graph::ValueId id;
     int producer = -1;         // into `operations_`
     int depth = 0;             // the most operators that do not fuse on a way to it
+    int layer = 0;             // the same for those that are in no kernel at all
     bool is_available = true;  // to the early pass
     bool is_written = true;    // to memory by the early pass, whether or not it is kept
+    bool skips = false;        // an early operator joins it to something of a later layer
     bool is_pinned = false;    // it is not to be computed again
   };
 
@@ -94,12 +105,15 @@ class Cutter {
 
   void add_operator(graph::NodeId id, bool is_late) {
     const graph::Node& node = graph_.nodes[id];
-    const bool fuses = recomputation_.fuses && fuses_cheaply(graph_, node);
+    const bool fuses = fuses_cheaply(graph_, node);
+    const bool is_in_kernel = fuses || formula_of(graph_, node);
     Operation operation{.id = id, .is_late = is_late, .may_move = fuses && may_run_twice(node)};
     int depth = 0;
+    int layer = 0;
     for (const graph::ValueId input : node.inputs()) {
       const Buffer& buffer = buffers_[operation.inputs.emplace_back(buffer_of(input))];
       depth = std::max(depth, buffer.depth);
+      layer = std::max(layer, buffer.layer);
       operation.may_move &= buffer.is_available;
     }
     // A kernel and ATen may round differently, and an equality would then miss its maximum.
@@ -108,6 +122,7 @@ class Cutter {
     for (const int input : operation.inputs) {
       Buffer& buffer = buffers_[input];
       buffer.is_written |= !is_late && (!fuses || buffer.depth < depth);
+      buffer.skips |= !is_late && fuses && buffer.layer < layer && buffer.layer > 0;
       buffer.is_pinned |= is_late && pins && !is_made_late(buffer);
     }
     const std::vector<graph::ValueId> outputs = node.outputs();
@@ -120,6 +135,7 @@ class Cutter {
           .id = output,
           .producer = static_cast<int>(operations_.size()),
           .depth = depth + (fuses ? 0 : 1),
+          .layer = layer + (is_in_kernel ? 0 : 1),
           .is_available = !is_late || operation.may_move,
           .is_written = !fuses || leaves(output)};
     }

@@ -10,8 +10,6 @@
 namespace headrace::compile {
 
 struct Recomputation {
-  /// Whether kernels will be generated. Without them nothing is cheap to compute again.
-  bool fuses = true;
   /// Whether to compute again what must then be written to memory, as a matrix product's operand
   /// must. That saves bytes and costs time.
   bool writes_again = true;

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <limits>
 #include <numeric>
 #include <ranges>
 #include <utility>
@@ -159,7 +160,8 @@ Expression Operands::constant(double value, c10::ScalarType common) {
 Expression Operands::position(int64_t dim) {
   c10::DimVector strides = repeated(code_.sizes.size(), 0);
   strides[dim] = 1;
-  return Expression::load(code_, {.value = kPositions, .strides = strides}, Type::i64);
+  if (code_.sizes[dim] > std::numeric_limits<int32_t>::max()) refuse();
+  return Expression::load(code_, {.value = kPositions, .strides = strides}, Type::i32);
 }
 
 Expression Operands::load(const graph::Ref& ref, c10::DimVector strides, int64_t shift) {

@@ -41,9 +41,10 @@ class Operands {
   Expression over(size_t index, Dims dims) { return raw_over(index, dims).to(type_); }
   Expression raw_over(size_t index, Dims dims);
   Expression constant(double value);
-  /// The coordinate along a dimension, as an i64.
+  /// The coordinate along a dimension, as an i32.
   Expression position(int64_t dim);
 
+  [[nodiscard]] std::string_view overload() const { return node_.op.schema().overload_name(); }
   [[nodiscard]] bool has(size_t index) const;
   [[nodiscard]] const c10::IValue& option(size_t index) const;
   /// Nothing unless the argument is a number.

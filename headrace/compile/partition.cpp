@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "headrace/compile/fusion.h"
 #include "headrace/graph/passes.h"
 
 namespace headrace::compile {
@@ -38,8 +39,10 @@ class Partitioner {
   // W takes the unbranched chains that end in a gradient. All else in the backward pass is on the
   // way to another stage or to several gradients, and makes up I. So do the values that are
   // computed again, from `first_remade` on, since I's kernels read what they are made from.
+  // A lone stage has no bubble for W to fill, and would only hold its operands for longer.
   void split_backward(size_t first_remade) {
-    std::vector<bool> in_input_gradient(graph_.nodes.size());
+    if (stages_.size() == 1) return;
+    std::vector<bool> in_input_gradient = near_deferred_work();
     std::vector<NodeId> reader(graph_.nodes.size(), kNoNode);
     for (NodeId id = static_cast<NodeId>(graph_.nodes.size()) - 1; id >= 0; --id) {
       const Node& node = graph_.nodes[id];
@@ -59,6 +62,7 @@ class Partitioner {
         reader[from] = id;
       }
     }
+    fuse_into_input_gradient();
   }
 
   std::vector<Sections> run() && {
@@ -80,6 +84,44 @@ class Partitioner {
  private:
   [[nodiscard]] NodeId producer(ValueId value) const { return graph_.values[value].producer; }
   Section& section_of(NodeId id) { return stages_[places_[id].stage][places_[id].pass]; }
+
+  // The pointwise start of a chain, and a sum of that, join the kernel in I that reads the same
+  // values. So a norm's backward is one pass over them.
+  void fuse_into_input_gradient() {
+    std::vector<bool> has_moved(graph_.nodes.size());
+    for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) {
+      if (!places_[id].is_staged || places_[id].pass != kWeightGradient) continue;
+      const Node& node = graph_.nodes[id];
+      bool is_ready = true;
+      bool sums_moved = false;
+      for (const ValueId input : node.inputs()) {
+        if (producer(input) == kNoNode) continue;
+        is_ready &= places_[producer(input)].pass != kWeightGradient;
+        sums_moved |= has_moved[producer(input)] && node.name() == "aten::sum";
+      }
+      has_moved[id] = is_ready && (sums_moved || fuses_cheaply(graph_, node));
+      if (has_moved[id]) places_[id].pass = kInputGradient;
+    }
+  }
+
+  // The nodes that read what deferred ones read or make. In W they would hold the very activations
+  // that deferring spares.
+  [[nodiscard]] std::vector<bool> near_deferred_work() const {
+    std::vector<bool> is_spared(graph_.values.size());
+    for (const Node& node : graph_.nodes) {
+      if (!node.is_deferred) continue;
+      for (const auto& values : {node.inputs(), node.outputs()}) {
+        for (const ValueId value : values) is_spared[value] = graph_.values[value].depends_on_batch;
+      }
+    }
+    std::vector<bool> is_near;
+    for (const Node& node : graph_.nodes) {
+      is_near.push_back(node.is_deferred || std::ranges::any_of(node.inputs(), [&](ValueId v) {
+                          return is_spared[v];
+                        }));
+    }
+    return is_near;
+  }
 
   Section& section_for(const graph::Term& term) {
     const NodeId id = producer(term.ref.value);
@@ -157,7 +199,7 @@ class Partitioner {
   }
 
   [[nodiscard]] bool is_held_after(size_t pass, ValueId value) const {
-    if (producer(value) != kNoNode) return true;
+    if (producer(value) != kNoNode) return !graph_.values[value].is_weight_cast;
     const graph::Source& source = capture_.sources[source_.at(value)];
     if (source.kind == graph::Source::Kind::cotangent) return pass != kForward;
     return !outlives_call(source);
@@ -180,13 +222,13 @@ std::vector<Sections> partition(const graph::Capture& capture, const graph::Cut&
   return std::move(partitioner).run();
 }
 
-std::vector<Sections> partition(graph::Capture& capture, const graph::Cut& cut, bool fuses) {
+std::vector<Sections> partition_with_min_cut(graph::Capture& capture, const graph::Cut& cut) {
   Partitioner partitioner(capture, cut);
   const size_t captured = capture.graph.values.size();
-  partitioner.cut_before(kInputGradient, capture, {.fuses = fuses});
+  partitioner.cut_before(kInputGradient, capture, {});
   partitioner.split_backward(captured);
   // In W it would cost a pass over memory.
-  partitioner.cut_before(kWeightGradient, capture, {.fuses = fuses, .writes_again = false});
+  partitioner.cut_before(kWeightGradient, capture, {.writes_again = false});
   return std::move(partitioner).run();
 }
 

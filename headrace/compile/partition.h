@@ -39,8 +39,8 @@ using Sections = std::array<Section, 3>;
 std::vector<Sections> partition(const graph::Capture& capture, const graph::Cut& cut);
 
 /// The same, where a min-cut decides what F saves and what I keeps for W. It adds to the graph the
-/// nodes that compute the rest again. `fuses` is as in `Recomputation`.
-std::vector<Sections> partition(graph::Capture& capture, const graph::Cut& cut, bool fuses);
+/// nodes that compute the rest again.
+std::vector<Sections> partition_with_min_cut(graph::Capture& capture, const graph::Cut& cut);
 
 /// Rewrites the graph of a capture that runs whole, with one backward pass, as the min-cut decides.
 void recompute_in_backward(graph::Capture& capture, const Recomputation& recomputation);

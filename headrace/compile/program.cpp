@@ -6,12 +6,12 @@
 #include <unordered_map>
 #include <utility>
 
-#include "headrace/codegen/kernels.h"
 #include "headrace/compile/accumulation.h"
 #include "headrace/compile/attention.h"
 #include "headrace/compile/call.h"
 #include "headrace/compile/kernel_step.h"
-#include "headrace/compile/products.h"
+#include "headrace/compile/matmul.h"
+#include "headrace/compile/weight_casts.h"
 
 namespace headrace::compile {
 namespace {
@@ -85,13 +85,7 @@ class Lowering {
         return;
       }
     }
-    add(step_for(node));
-  }
-
-  [[nodiscard]] std::unique_ptr<Step> step_for(const graph::Node& node) const {
-    if (Product::is(node)) return make_product(graph_, node, is_verbatim_);
-    std::unique_ptr<Step> step = is_verbatim_ ? nullptr : make_attention(graph_, node);
-    return step ? std::move(step) : std::make_unique<Call>(graph_, node);
+    add(make_step(graph_, node, is_verbatim_));
   }
 
   void add_group(Group group) {
@@ -115,6 +109,16 @@ class Lowering {
 };
 
 }  // namespace
+
+std::unique_ptr<Step> make_step(const graph::Graph& graph, const graph::Node& node,
+                                bool is_verbatim) {
+  if (Matmul::is(node) || Matmul::is_added(graph, node))
+    return make_matmul(graph, node, is_verbatim);
+  if (node.name() == "aten::_to_copy" && graph.values[node.results[0]].is_weight_cast)
+    return make_weight_cast(graph, node);
+  std::unique_ptr<Step> step = is_verbatim ? nullptr : make_attention(graph, node);
+  return step ? std::move(step) : std::make_unique<Call>(graph, node);
+}
 
 Program::Program(const graph::Capture& capture, Sections sections,
                  std::vector<KernelStep*>* kernels, bool is_verbatim)
@@ -156,8 +160,7 @@ void Program::plan_memory(size_t values) {
 std::vector<Program> Program::compile(const graph::Capture& capture, std::vector<Sections> stages,
                                       bool is_verbatim) {
   std::vector<KernelStep*> kernels;
-  std::vector<KernelStep*>* const wanted =
-      !is_verbatim && codegen::can_build_kernels() ? &kernels : nullptr;
+  std::vector<KernelStep*>* const wanted = is_verbatim ? nullptr : &kernels;
   std::vector<Program> programs;
   programs.reserve(stages.size());
   for (Sections& sections : stages)

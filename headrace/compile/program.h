@@ -13,6 +13,10 @@ namespace headrace::compile {
 
 class KernelStep;
 
+/// The step that runs a node which is in no kernel.
+std::unique_ptr<Step> make_step(const graph::Graph& graph, const graph::Node& node,
+                                bool is_verbatim);
+
 class Program {
  public:
   /// One per stage, with all their kernels built at once. They refer to `capture`. With

@@ -25,6 +25,8 @@ std::vector<Circumstances> circumstances_of(const graph::Capture& capture,
         .is_free = outlives_call(source),
         .arrives_late = source.kind == graph::Source::Kind::cotangent && !in_backward};
   }
+  for (size_t id = 0; id < values.size(); ++id)
+    values[id].is_free |= graph.values[id].is_weight_cast;
   for (const ValueId result : results) values[result].leaves = true;
   // I can add to a gradient as well as W can, and F cannot.
   for (const graph::Term& term : capture.gradients) values[term.ref.value].leaves |= !in_backward;
@@ -127,15 +129,11 @@ class Rewriter {
     Node node = old_[id];
     node.backward = true;
     read_copies(node, places_[id].stage);
+    std::map<ValueId, ValueId> renamed;
     for (const ValueId output : node.outputs()) {
-      copies_[output] = graph_.add_value(graph::TensorType(graph_.type(output)));
+      renamed[output] = copies_[output] = graph_.add_value(graph::TensorType(graph_.type(output)));
     }
-    const auto rename = [&](ValueId& value) {
-      if (value != graph::kBlank) value = copies_.at(value);
-    };
-    std::ranges::for_each(node.results, rename);
-    for (graph::Argument& argument : node.arguments)
-      std::ranges::for_each(argument.updates, rename);
+    node.rename(renamed);
     add(std::move(node), {.stage = places_[id].stage, .pass = late_});
   }
 

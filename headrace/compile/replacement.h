@@ -21,6 +21,13 @@ class Replacement {
   /// Makes `result` from a tensor of any dtype and layout.
   graph::Ref copy(graph::ValueId result, const graph::Ref& from);
 
+  /// These make a new value.
+  graph::Ref make(const graph::TensorType& type, const char* name, const char* overload,
+                  std::vector<graph::Argument> arguments);
+  graph::Ref filled(const graph::TensorType& type, const c10::Scalar& value);
+  /// `from` itself if it has that dtype.
+  graph::Ref cast(const graph::Ref& from, c10::ScalarType dtype);
+
  private:
   graph::Graph* graph_;
   const graph::Node* old_;

@@ -26,9 +26,12 @@ graph::TensorType accumulator_type(const graph::TensorType& tensor);
 /// One micro-batch's values in one stage, from the start of F to the end of W.
 using Frame = std::vector<at::Tensor>;
 
+class WeightCasts;
+
 struct Context {
   uint64_t seed = 0;
   BufferPool* pool = nullptr;
+  WeightCasts* casts = nullptr;
   std::span<Accumulator* const> accumulators;  // by source
   /// If set, it is told of each term once that has been added.
   std::function<void(size_t source)> on_term;

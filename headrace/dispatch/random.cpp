@@ -2,6 +2,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
+#include <ATen/ops/empty_like.h>
 
 #include <algorithm>
 #include <mutex>
@@ -21,6 +22,20 @@ c10::Device device_of(const Stack& arguments) {
     }
   }
   return device;
+}
+
+// An accelerator's own dropout draws inside its kernel, in an order that no other operator has.
+// Drawing the mask apart gives the numbers that a dropout gets when it is fused.
+bool drop_out_by_mask(const Operator& op, Stack& stack, uint64_t seed) {
+  if (op.schema().name() != "aten::native_dropout" || op.schema().is_mutable()) return false;
+  const at::Tensor input = stack[0].toTensor();
+  const double kept = 1 - stack[1].toDouble();
+  if (input.is_cpu() || !input.is_floating_point() || kept == 0) return false;
+  const Unobserved unobserved;
+  const at::Tensor mask =
+      at::empty_like(input, c10::kBool).bernoulli_(kept, new_generator(stack, seed));
+  stack = {input.mul(mask).mul(1 / kept), mask};
+  return true;
 }
 
 std::mutex swapping;  // held while a default generator has an operator's seed
@@ -55,6 +70,7 @@ at::Generator new_generator(const Stack& arguments, uint64_t seed) {
 }
 
 void run_seeded(const Operator& op, Stack& stack, uint64_t seed, Proceed proceed) {
+  if (drop_out_by_mask(op, stack, seed)) return;
   if (const std::optional<int> index = op.schema().argumentIndexWithName("generator")) {
     stack[*index] = new_generator(stack, seed);
     proceed();

@@ -60,6 +60,7 @@ double cost_of(const Graph& graph, const Node& node) {
     for (const Ref& ref : argument.refs) read += transfer_cost(ref.type);
   }
   if (node.name() == "aten::embedding") read = written;  // only some rows of its table
+  if (node.name() == "aten::embedding_dense_backward") written = read;
   return kCallSeconds + read + written + (multiply_adds(graph, node) / kMultiplyAddsPerSecond);
 }
 

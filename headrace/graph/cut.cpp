@@ -19,13 +19,14 @@ std::vector<Mark> first_reads(const Capture& capture) {
   }
   std::vector<Mark> reads;
   for (const Node& node : capture.graph.nodes) {
-    if (node.backward) continue;
+    if (!node.is_forward()) continue;
     for (const ValueId input : node.inputs()) {
       if (const auto source = unread.extract(input)) {
         reads.push_back({.name = source.mapped()->name, .position = node.position});
       }
     }
   }
+  std::ranges::stable_sort(reads, {}, &Mark::position);
   return reads;
 }
 

@@ -58,6 +58,17 @@ std::vector<ValueId> Node::outputs() const {
   return values;
 }
 
+void Node::rename(const std::map<ValueId, ValueId>& names) {
+  const auto replace = [&](ValueId& value) {
+    if (const auto found = names.find(value); found != names.end()) value = found->second;
+  };
+  std::ranges::for_each(results, replace);
+  for (Argument& each : arguments) {
+    std::ranges::for_each(each.refs, replace, &Ref::value);
+    std::ranges::for_each(each.updates, replace);
+  }
+}
+
 ValueId Graph::add_value(const TensorType& type) {
   values.push_back({.type = type.at_offset(0)});
   return static_cast<ValueId>(values.size()) - 1;
@@ -80,6 +91,7 @@ void Graph::add_node(Node node) {
 }
 
 void Graph::rebuild(c10::function_ref<void(Node)> emit) {
+  for (Value& value : values) value.producer = kNoNode;
   for (Node& node : std::exchange(nodes, {})) emit(std::move(node));
 }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <span>
 #include <string_view>
@@ -33,6 +34,8 @@ struct Value {
   bool depends_on_weights = false;
   bool depends_on_buffers = false;
   bool depends_on_batch = false;  // or on random numbers
+  /// A weight in half precision, which is made once for all the micro-batches of a call.
+  bool is_weight_cast = false;
 
   [[nodiscard]] bool varies() const {
     return depends_on_weights || depends_on_buffers || depends_on_batch;
@@ -56,14 +59,21 @@ struct Argument {
 struct Node {
   Operator op;
   std::vector<Argument> arguments;
-  std::vector<ValueId> results;    // one per returned tensor
+  /// One per returned tensor. One that is float32 where the operator gives half precision should
+  /// not be rounded on the way.
+  std::vector<ValueId> results;
   std::optional<uint64_t> random;  // which of the micro-batch's random streams it draws from
   bool backward = false;
+  /// Of a backward node: it does the forward pass's work, so that the results are not held. A
+  /// checkpoint's recomputation does, and so does a chunked loss.
+  bool is_deferred = false;
   bool has_effect = false;  // an assertion, say: kept though nothing reads it
   /// The position in the forward pass of this operator, or of the one it differentiates.
   int position = 0;
 
   [[nodiscard]] std::string_view name() const { return op.schema().name(); }
+  /// Whether it belongs to the model's forward pass, whenever it runs.
+  [[nodiscard]] bool is_forward() const { return !backward || is_deferred; }
   /// The single tensor at argument `index`, or null.
   [[nodiscard]] const Ref* operand(size_t index) const;
   /// Null if the operator has no such argument.
@@ -71,6 +81,8 @@ struct Node {
   /// What it reads, with repeats.
   [[nodiscard]] std::vector<ValueId> inputs() const;
   [[nodiscard]] std::vector<ValueId> outputs() const;
+  /// Replaces the values that it reads or writes, as far as `names` has them.
+  void rename(const std::map<ValueId, ValueId>& names);
 };
 
 /// Nodes are in an order in which they can run.

@@ -1,5 +1,7 @@
 #include "headrace/graph/interpreter.h"
 
+#include <ATen/OpMathType.h>
+
 #include <set>
 #include <utility>
 
@@ -9,7 +11,9 @@ namespace headrace::graph {
 namespace {
 
 at::Tensor conform(const Node& node, const at::Tensor& result, const TensorType& type) {
-  if (result.sizes() != c10::IntArrayRef(type.sizes) || result.scalar_type() != type.dtype) {
+  const c10::ScalarType dtype = result.scalar_type();
+  if (result.sizes() != c10::IntArrayRef(type.sizes) ||
+      (dtype != type.dtype && at::toOpMathType(dtype) != type.dtype)) {
     fail<ShapeChanged>(node.name(), " returned ", TensorType::of(result), " where the capture saw ",
                        type, ". Its shape depends on its operands' values: give it the tag ",
                        "dynamic_output_shape, or use an operator with a fixed shape.");

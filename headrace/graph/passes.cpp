@@ -20,16 +20,41 @@ const Node* sum_behind(const Graph& graph, const Ref& ref) {
   return unscaled && is_addend(node->operand(0)) && is_addend(node->operand(1)) ? node : nullptr;
 }
 
-// A tied weight's terms then stay in their own stages, and meet once per step.
+// The same elements before a cast that is exact, or that only rounds them to their weight's dtype.
+std::optional<Ref> before_cast(const Graph& graph, const Ref& ref, c10::ScalarType weight) {
+  const Node* node = graph.producer(ref.value);
+  if (node == nullptr || !node->backward || node->name() != "aten::_to_copy") return std::nullopt;
+  const Ref& from = *node->operand(0);
+  TensorType cast = graph.type(ref.value).at_offset(from.type.offset);
+  const c10::ScalarType to = std::exchange(cast.dtype, from.type.dtype);
+  const auto is_half = [](c10::ScalarType each) {
+    return each == c10::kBFloat16 || each == c10::kHalf;
+  };
+  const bool widens = is_half(from.type.dtype) && to == c10::kFloat;
+  const bool narrows = from.type.dtype == c10::kFloat && is_half(to) && to == weight;
+  if (cast != from.type || ref.type.dtype != to || !(widens || narrows)) return std::nullopt;
+  Ref before{from.value, ref.type.at_offset(ref.type.offset + from.type.offset)};
+  before.type.dtype = from.type.dtype;
+  return before;
+}
+
+// A tied weight's terms then stay in their own stages, and meet once per step. Their accumulators
+// make the casts.
 void split_gradient_sums(Capture& capture) {
   std::vector<Term>& terms = capture.gradients;
   const size_t most =
       terms.size() + capture.graph.nodes.size();  // a sum of shared sums can explode
   for (size_t i = 0; i < terms.size(); ++i) {
-    while (const Node* sum = sum_behind(capture.graph, terms[i].ref)) {
-      if (terms.size() >= most) return;
-      terms[i].ref = *sum->operand(0);
-      terms.push_back({.source = terms[i].source, .ref = *sum->operand(1)});
+    const c10::ScalarType weight = capture.graph.type(capture.sources[terms[i].source].value).dtype;
+    while (terms.size() < most) {
+      if (const Node* sum = sum_behind(capture.graph, terms[i].ref)) {
+        terms[i].ref = *sum->operand(0);
+        terms.push_back({.source = terms[i].source, .ref = *sum->operand(1)});
+      } else if (std::optional<Ref> before = before_cast(capture.graph, terms[i].ref, weight)) {
+        terms[i].ref = std::move(*before);
+      } else {
+        break;
+      }
     }
   }
 }

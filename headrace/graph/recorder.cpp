@@ -1,6 +1,7 @@
 #include "headrace/graph/recorder.h"
 
 #include <ATen/SequenceNumber.h>
+#include <c10/core/GradMode.h>
 
 #include <algorithm>
 #include <utility>
@@ -239,7 +240,10 @@ Stack Recorder::add_results(Node& node, const Tensors& operands, const Shapes& s
 
 void Recorder::record(const Operator& op, Stack& stack, bool has_effect) {
   Node node{
-      .op = op, .backward = backward_, .has_effect = has_effect || dispatch::is_collective(op)};
+      .op = op,
+      .backward = backward_,
+      .is_deferred = backward_ && c10::GradMode::is_enabled(),  // which a checkpoint turns back on
+      .has_effect = has_effect || dispatch::is_collective(op)};
   if (dispatch::is_random(op, stack)) node.random = streams_.next(op, stack);
   bool guard_results = false;
   const Shapes shapes = has_effect ? Shapes() : infer(op, stack, guard_results);

@@ -1,9 +1,8 @@
 #include "headrace/graph/shapes.h"
 
-#include <ATen/ExpandUtils.h>
-
 #include <algorithm>
 #include <iomanip>
+#include <map>
 #include <mutex>
 #include <sstream>
 #include <string>
@@ -14,11 +13,14 @@
 #include "headrace/dispatch/modes.h"
 #include "headrace/dispatch/random.h"
 #include "headrace/dispatch/sharded.h"
+#include "headrace/graph/traits.h"
 
 namespace headrace::graph {
 namespace {
 
 constexpr size_t kMostRememberedShapes = 50'000;
+// A miniature hides gaps and overlaps, so operands with no size this long keep theirs.
+constexpr int64_t kLongSize = 1024;
 
 TensorType type_of(const at::Tensor& operand) { return TensorType::of(operand).at_offset(0); }
 
@@ -78,41 +80,73 @@ Shapes run_on(const Operator& op, const Stack& arguments, Contents make_stand_in
   return shapes;
 }
 
-TensorType contiguous_like(const TensorType& type, c10::IntArrayRef sizes) {
-  return TensorType::contiguous(sizes, type.dtype, type.device);
+// The same layout at other sizes, with no gaps.
+TensorType resized(const TensorType& type, const std::map<int64_t, int64_t>& sizes) {
+  TensorType result = type;
+  for (int64_t& size : result.sizes) size = sizes.at(size);
+  for (int64_t d = 0; d < type.dim(); ++d) {
+    result.strides[d] = std::min<int64_t>(type.strides[d], 1);
+    for (int64_t e = 0; e < type.dim(); ++e) {
+      if (type.strides[e] > 0 && type.strides[e] < type.strides[d])
+        result.strides[d] *= result.sizes[e];
+    }
+  }
+  return result;
 }
 
-c10::DimVector shrunk(c10::DimVector sizes) {
-  for (int64_t& size : sizes) size = std::min<int64_t>(size, 2);
-  return sizes;
+// Its results' sizes are among its operands', and their layouts follow from the order of theirs.
+bool is_alike_at_any_size(const Operator& op) {
+  return (dispatch::is_aten(op) && op.hasTag(at::Tag::pointwise)) ||
+         is_one_of(op, {"_log_softmax", "_log_softmax_backward_data", "_softmax",
+                        "_softmax_backward_data", "_to_copy", "addmm", "amax", "argmax",
+                        "logsumexp", "mm", "nll_loss2d_backward", "nll_loss2d_forward",
+                        "nll_loss_backward", "nll_loss_forward", "sum"});
 }
 
-// A pointwise operator treats contiguous operands of any size alike, so small ones spare the time
-// and the memory of a real run.
+// Small operands spare the time and the memory of a real run, and logits may fit in none. Each size
+// stands for one of the real ones.
 std::optional<Shapes> run_on_miniatures(const Operator& op, const Stack& arguments) {
-  if (!dispatch::is_aten(op) || !op.hasTag(at::Tag::pointwise) || op.schema().is_mutable())
+  if (!is_alike_at_any_size(op) ||
+      std::ranges::any_of(op.schema().arguments(), &c10::Argument::is_out))
     return {};
   std::vector<TensorType> operands;
-  c10::DimVector sizes;
+  std::map<int64_t, int64_t> small{{0, 0}, {1, 1}};
   for (const at::Tensor& operand : operands_of(arguments)) {
-    const TensorType& type = operands.emplace_back(type_of(operand));
-    if (type != contiguous_like(type, type.sizes)) return {};
-    sizes = at::infer_size_dimvector(sizes, type.sizes);
+    for (const int64_t size : operands.emplace_back(type_of(operand)).sizes) small[size];
   }
-  Shapes shapes = run_on(op, arguments, [](const at::Tensor& operand) {
-    const TensorType type = type_of(operand);
-    return stand_in(contiguous_like(type, shrunk(type.sizes)), 0);
+  std::map<int64_t, int64_t> large;
+  for (auto& [size, miniature] : small) large[miniature = std::ssize(large)] = size;
+  const auto has_gaps = [](const TensorType& type) { return !type.is_dense(); };
+  if (small.rbegin()->first < kLongSize &&
+      (op.schema().is_mutable() || std::ranges::any_of(operands, has_gaps)))
+    return {};
+  if (std::ranges::any_of(operands, [](const TensorType& type) { return type.numel() == 0; }))
+    return {};
+  Shapes shapes = run_on(op, arguments, [&](const at::Tensor& operand) {
+    return stand_in(resized(type_of(operand), small), 0);
   });
   for (Returned& result : shapes.tensors) {
-    if (!result.type || result.alias || result.type != contiguous_like(*result.type, shrunk(sizes)))
-      return {};
-    result.type = contiguous_like(*result.type, sizes);
+    if (!result.type || (result.alias && !result.is_operand)) return {};
+    result.type = result.alias ? operands[*result.alias] : resized(*result.type, large);
   }
   shapes.operands = std::move(operands);
   return shapes;
 }
 
+// The logits' gradient, where the loss leaves some of them out.
+Shapes of_slice_backward(const Stack& arguments) {
+  const TensorType gradient = type_of(arguments[0].toTensor());
+  Shapes shapes;
+  shapes.returns = {placeholder()};
+  shapes.tensors = {{.type = TensorType::contiguous(arguments[1].toIntVector(), gradient.dtype,
+                                                    gradient.device)}};
+  shapes.operands = {gradient};
+  return shapes;
+}
+
 Shapes run_on_zeros(const Operator& op, const Stack& arguments) {
+  if (is_one_of(op, {"slice_backward"}) && !op.schema().is_mutable())
+    return of_slice_backward(arguments);
   if (std::optional<Shapes> shapes = run_on_miniatures(op, arguments)) return std::move(*shapes);
   return run_on(op, arguments,
                 [](const at::Tensor& operand) { return stand_in(type_of(operand), 0); });

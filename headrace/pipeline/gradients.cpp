@@ -164,6 +164,7 @@ void Gradients::commit(c10::function_ref<void(const comm::ThreadGroup::Job&)> on
       } else {
         gradient = entry.total(factor);
       }
+      entry.by_stage.clear();  // or a half-precision model's gradients would all exist twice
     }
   });
 }

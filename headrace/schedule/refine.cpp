@@ -1,6 +1,7 @@
 #include "headrace/schedule/refine.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <utility>
 
@@ -12,7 +13,9 @@ namespace headrace::schedule {
 namespace {
 
 constexpr int64_t kMostSimulatedActions = 2'000'000;
-constexpr double kWorthMoving = 0.99;
+constexpr double kWorthMoving = 0.995;
+// In layers. One layer of a deep model is too little to be worth moving.
+constexpr auto kCutMoves = std::to_array<int>({-1, 1, -3, 3, -8, 8});
 
 bool is_better_cut(const Timeline& moved, const Timeline& before, double memory) {
   if (!within(before.peak_memory, memory)) return moved.peak_memory < before.peak_memory;
@@ -71,10 +74,10 @@ std::vector<size_t> refine_cuts(const Layers& layers, std::vector<size_t> cuts,
   int64_t trials = kMostSimulatedActions / effort;
   Timeline best = time(cuts);
   for (bool has_moved = true; std::exchange(has_moved, false);) {
-    for (size_t move = 0; move < 2 * cuts.size() && trials-- > 0; ++move) {
+    for (size_t move = 0; move < kCutMoves.size() * cuts.size() && trials-- > 0; ++move) {
       std::vector<size_t> moved = cuts;
-      move % 2 == 0 ? --moved[move / 2] : ++moved[move / 2];
-      if (!is_proper(moved, move / 2, layers.costs.stages.size())) continue;
+      moved[move % cuts.size()] += kCutMoves.at(move / cuts.size());
+      if (!is_proper(moved, move % cuts.size(), layers.costs.stages.size())) continue;
       Timeline timeline = time(moved);
       if (!is_better_cut(timeline, best, memory)) continue;
       best = std::move(timeline);

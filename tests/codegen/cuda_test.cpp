@@ -1,121 +1,201 @@
-// CUDA source with no GPU: NVRTC must accept it, and run on threads it must agree with the C++.
+// CUDA source with no GPU: NVRTC must accept it, and on the emulator it must agree with the C++.
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include <array>
-#include <barrier>
+#include <bit>
 #include <cmath>
-#include <thread>
+#include <cstring>
+#include <deque>
+#include <random>
 #include <vector>
 
-#include "headrace/codegen/cuda_emitter.h"
 #include "headrace/codegen/host_compiler.h"
 #include "headrace/codegen/nvrtc.h"
 #include "headrace/codegen/shared_library.h"
 #include "headrace/codegen/staging.h"
+#include "tests/codegen/interpreter.h"
 #include "tests/codegen/samples.h"
+#include "tests/emulator/emulator.h"
 
 namespace headrace::codegen {
 namespace {
 
-TEST(Cuda, EveryShapeOpcodeAndTypeCompilesForSm90) {
+emulator::EmulatedGpu& emulated_gpu() {
+  static emulator::EmulatedGpu gpu;
+  return gpu;
+}
+
+struct CudaRun {
+  Loop loop;
+  CudaShape shape;
+  CudaTiling tiling;
+
+  CudaRun(Loop given, CudaShape sizes) : loop(std::move(given)), shape(std::move(sizes)) {
+    shape.offsets.resize(loop.inputs.size() + loop.outputs.size());
+    shape.part_strides.resize(shape.offsets.size());
+    shape.parts = choose_parts(loop, shape, emulated_gpu().limits());
+    tiling = choose_tiling(loop, shape, emulated_gpu().limits());
+  }
+
+  [[nodiscard]] CudaKernel kernel() const { return emit_cuda(loop, tiling); }
+
+  void launch(const std::vector<void*>& data, std::span<const double> scalars = {}) const {
+    const CudaTasks tasks = tasks_of(loop, shape, tiling, emulated_gpu().limits());
+    std::vector<std::int64_t> words = cuda_arguments(loop, shape, tiling, tasks, scalars);
+    for (size_t i = 0; i < data.size(); ++i) words[i] += std::bit_cast<std::int64_t>(data[i]);
+    emulated_gpu().load(std::array{kernel()})[0]->launch(tasks.grid, words, nullptr);
+  }
+};
+
+// For `shape_loop`, with rows that are `stride` apart.
+CudaRun matrix_run(const Loop& loop, std::int64_t rows, std::int64_t columns, std::int64_t stride) {
+  CudaShape shape{.sizes = {rows, columns}, .strides = {stride, 1, 1, 0, stride, 1, 1, 0}};
+  if (sums_columns(loop)) {
+    shape.strides.insert(shape.strides.end(), {0, 1});
+    shape.part_strides = {0, 0, 0, 0, stride};
+    shape.terms = rows;
+  }
+  return {loop, shape};
+}
+
+TEST(Cuda, EveryShapeOpcodeAndTypeCompilesForOldAndNewGpus) {
 #ifdef WHEEL_NVRTC
   const SharedLibrary from_wheel({WHEEL_NVRTC});
 #endif
-  ASSERT_TRUE(has_nvrtc()) << "Install requirements/dev.txt, or set HEADRACE_NVRTC.";
+  std::map<std::string, CudaKernel> named;
+  const auto add = [&](const CudaKernel& kernel) { named[kernel.name] = kernel; };
+  for (const Loop& loop : every_kind_of_loop()) add(emit_cuda(loop, {.width = 2, .lanes = 256}));
+  for (const Loop& loop : four_shapes()) {
+    for (const std::int64_t columns : {5, 4096, 50'257})
+      add(matrix_run(loop, 70'000, columns, (columns + 7) / 8 * 8).kernel());
+  }
   std::vector<CudaKernel> kernels;
-  for (const Loop& loop : every_kind_of_loop()) kernels.push_back(emit_cuda(loop));
-  const std::string cubin = compile_cuda(cuda_source_file(kernels), 90);
-  for (const CudaKernel& kernel : kernels) EXPECT_NE(cubin.find(kernel.name), std::string::npos);
+  for (const auto& [name, kernel] : named) kernels.push_back(kernel);
+  for (const int architecture : {75, 90}) {
+    const std::string cubin = compile_cuda(cuda_source_file(kernels), architecture);
+    for (const CudaKernel& kernel : kernels) EXPECT_NE(cubin.find(kernel.name), std::string::npos);
+  }
   EXPECT_THAT([] { compile_cuda("no such code", 90); },
               testing::ThrowsMessage<CompilerError>(testing::HasSubstr("kernels.cu(1)")));
 }
 
-constexpr std::string_view kCudaOnThreads = R"(
-#include <math.h>
-#define __device__
-#define __global__
-#define __forceinline__ inline
-#define __shared__ static
-#define __syncthreads() wait(barrier)
-#define __uint_as_float(x) __builtin_bit_cast(float, (unsigned)(x))
-#define __float_as_uint(x) __builtin_bit_cast(unsigned, x)
-#define __longlong_as_double(x) __builtin_bit_cast(double, x)
-struct Index { unsigned x; };
-static __thread Index threadIdx, blockIdx, blockDim, gridDim;
-static __thread void (*wait)(void*);
-static __thread void* barrier;
-template <class A> void call(void (*kernel)(A), void* words) { kernel(*(A*)words); }
-#define ENTRY(kernel) extern "C" void run_##kernel(void* words, unsigned* at, void (*w)(void*), void* b) { \
-  threadIdx.x = at[0], blockIdx.x = at[1], blockDim.x = at[2], gridDim.x = at[3], wait = w, barrier = b;   \
-  call(kernel, words); }
-)";
-
-/// Three blocks of four threads, one block at a time.
-void run_on_threads(const SharedLibrary& library, const CudaKernel& kernel, const CudaCall& call) {
-  std::vector<std::int64_t> words = cuda_arguments(call);
-  const auto wait = [](void* barrier) { static_cast<std::barrier<>*>(barrier)->arrive_and_wait(); };
-  for (unsigned block = 0; block < 3; ++block) {
-    std::barrier<> barrier(4);
-    std::vector<std::jthread> threads;
-    threads.reserve(4);
-    for (unsigned thread = 0; thread < 4; ++thread) {
-      threads.emplace_back([&, thread] {
-        std::array place{thread, block, 4U, 3U};
-        library.call<void>(("run_" + kernel.name).c_str(), words.data(), place.data(), +wait,
-                           &barrier);
-      });
+// Each buffer ends at an unreadable page, less than a vector after its last element.
+void expect_like_cpp(const CudaRun& run, KernelFunction function) {
+  const std::int64_t rows = run.shape.sizes[0];
+  const std::int64_t columns = run.shape.sizes[1];
+  const std::int64_t stride = run.shape.strides[0];
+  const std::array counts{rows * stride, rows, rows * stride, rows, run.shape.parts * stride};
+  std::array<std::deque<Buffer>, 2> buffers;
+  std::array<std::vector<void*>, 2> data;
+  for (size_t side = 0; side < 2; ++side) {
+    for (size_t i = 0; i < run.shape.offsets.size(); ++i) {
+      Buffer& buffer = buffers.at(side).emplace_back(Type::f32, (counts.at(i) + 3) / 4 * 4);
+      for (std::int64_t k = 0; k < counts.at(i) && i < 2; ++k) buffer.set(k, std::sin(k + i));
+      data.at(side).push_back(buffer.data());
     }
+  }
+  const std::array scalars{0.25};
+  run.launch(data[0], scalars);
+  const Buffer scratch(Type::f32, 16 + (scratch_bytes(run.loop, run.shape.sizes) / 64 * 16));
+  data[1].push_back(scratch.data());
+  function(data[1].data(), run.shape.sizes.data(), run.shape.strides.data(), scalars.data(), 0,
+           rows * columns);
+  for (const size_t i : {2, 3}) {
+    for (std::int64_t k = 0; k < counts.at(i); ++k) {
+      const double expected = buffers[1][i].get(k);
+      ASSERT_NEAR(buffers[0][i].get(k), expected, 1e-5 * std::abs(expected)) << i << ' ' << k;
+    }
+  }
+  for (std::int64_t k = 0; k < columns && sums_columns(run.loop); ++k) {
+    double sum = 0;
+    for (std::int64_t part = 0; part < run.shape.parts; ++part)
+      sum += buffers[0][4].get((part * stride) + k);
+    ASSERT_NEAR(sum, buffers[1][4].get(k), 1e-4 * sum) << "column " << k;
   }
 }
 
-TEST(Cuda, TheFourShapesAgreeWithTheirCppWhenRunOnThreads) {
-  constexpr std::int64_t kRows = kTermsPerBlock + 3;
-  constexpr std::int64_t kColumns = 11;
+TEST(Cuda, TheFourShapesAgreeWithTheirCppAtAwkwardSizes) {
+  constexpr auto kSizes = std::to_array<std::array<std::int64_t, 3>>({{1, 2, 2},
+                                                                      {300, 3, 3},
+                                                                      {1000, 6, 6},
+                                                                      {77, 11, 12},
+                                                                      {130, 100, 104},
+                                                                      {67, 577, 577},
+                                                                      {210, 1026, 1028},
+                                                                      {60, 8192, 8192},
+                                                                      {53, 9001, 9004},
+                                                                      {3, 70'001, 70'004}});
   const std::vector<Loop> loops = four_shapes();
-  std::vector<CudaKernel> kernels;
-  std::string entries;
-  for (const Loop& loop : loops)
-    entries += concat("ENTRY(", kernels.emplace_back(emit_cuda(loop)).name, ")\n");
-  const ScratchFolder folder(std::filesystem::temp_directory_path());
-  write_file(folder.path() / "cuda.cpp",
-             concat(kCudaOnThreads, cuda_source_file(kernels), entries));
-  HostCompiler::from_environment().build(folder.path() / "cuda.cpp", folder.path() / "cuda.so");
-  const SharedLibrary library({(folder.path() / "cuda.so").string()});
   const std::vector<KernelFunction> functions = build_afresh(loops);
-
-  using Floats = std::vector<float>;
-  Floats x(kRows * kColumns);
-  for (size_t i = 0; i < x.size(); ++i) x[i] = std::sin(static_cast<float>(i));
-  const std::array sizes{kRows, kColumns};
-  const std::array<std::int64_t, 10> strides{kColumns, 1, 1, 0, kColumns, 1, 1, 0, 0, 1};
-  const std::array<std::int64_t, 5> block_bytes{0, 0, 0, 0, kColumns * sizeof(float)};
-  const std::array scalars{0.25};
-  for (size_t k = 0; k < loops.size(); ++k) {
-    const size_t count = 2 + loops[k].outputs.size();
-    std::array cpp{Floats(x.size()), Floats(kRows), Floats(2 * kColumns)};
-    std::array cuda = cpp;
-    alignas(64) std::array<char, 64> scratch{};
-    ASSERT_LE(scratch_bytes(loops[k], sizes), std::ssize(scratch));
-    std::vector<void*> data{x.data(), x.data(), cuda[0].data(), cuda[1].data(), cuda[2].data()};
-    data.resize(count);
-    run_on_threads(library, kernels[k],
-                   {data, std::span(block_bytes).first(count), sizes,
-                    std::span(strides).first(2 * count), scalars, count == 5 ? kRows : 1});
-    for (const std::int64_t block : {0, 1}) {
-      data = {x.data(), x.data(), cpp[0].data(), cpp[1].data(), &cpp[2][block * kColumns]};
-      data.resize(count);
-      data.push_back(scratch.data());
-      functions[k](data.data(), sizes.data(), strides.data(), scalars.data(),
-                   block * kTermsPerBlock * kColumns,
-                   (block == 0 ? kTermsPerBlock : kRows) * kColumns);
-    }
-    EXPECT_GT(cpp[0].back(), 0);
-    for (size_t i = 0; i < cpp.size(); ++i) {
-      EXPECT_THAT(cuda.at(i), testing::Pointwise(testing::FloatNear(1e-5F), cpp.at(i)))
-          << "shape " << k;
+  std::vector<CudaRun> runs;
+  std::vector<CudaKernel> kernels;
+  for (size_t i = 0; i < kSizes.size(); ++i) {
+    for (const Loop& loop : loops) {
+      CudaRun& run = runs.emplace_back(matrix_run(loop, kSizes[i][0], kSizes[i][1], kSizes[i][2]));
+      EXPECT_FALSE(std::exchange(run.tiling.has_long_indices, i % 3 == 1));
+      kernels.push_back(run.kernel());
     }
   }
+  emulated_gpu().load(kernels);
+  for (size_t i = 0; i < runs.size(); ++i) {
+    SCOPED_TRACE(concat("shape ", i % 4, " of ", join(runs[i].shape.sizes)));
+    expect_like_cpp(runs[i], functions[i % 4]);
+  }
+  EXPECT_TRUE(runs.back().tiling.streams);
+}
+
+TEST(Cuda, IndicesAreLongOnlyWhereTheyMustBe) {
+  const Loop loop = shape_loop(true, false);
+  EXPECT_FALSE(matrix_run(loop, 16'000, 128'256, 128'256).tiling.has_long_indices);
+  EXPECT_TRUE(matrix_run(loop, 17'000, 128'256, 128'256).tiling.has_long_indices);
+  EXPECT_TRUE(matrix_run(loop, 2, 8, std::int64_t{1} << 31U).tiling.has_long_indices);
+}
+
+std::vector<float> emulate_unary(const Loop& loop, std::vector<float> input) {
+  std::vector<float> output(input.size());
+  CudaRun(loop, {.sizes = {std::ssize(input)}, .strides = {1, 1}})
+      .launch({input.data(), output.data()});
+  return output;
+}
+
+std::vector<float> floats_of_every_binade() {
+  std::vector<float> all{0.0F, -0.0F, INFINITY, -INFINITY, NAN, 1, 4, 9, 3.14159274F, 1.57079637F};
+  std::mt19937 dice(1);  // NOLINT(*-msc51-cpp, *-msc32-c, *-random-generator-seed)
+  while (all.size() < 100'000) all.push_back(std::bit_cast<float>(static_cast<unsigned>(dice())));
+  return all;
+}
+
+TEST(Cuda, SinesAndRootsAreWithinTheirBounds) {
+  const std::vector<float> x = floats_of_every_binade();
+  const auto expect = [&](Opcode opcode, double (*exact)(double), double ulps) {
+    const std::vector<float> y = emulate_unary(unary_loop(opcode), x);
+    for (size_t i = 0; i < x.size(); ++i) {
+      const double wanted = exact(x[i]);
+      if (!std::isfinite(wanted) || x[i] == 0 || wanted == 1) {
+        ASSERT_TRUE(identical(y[i], wanted)) << name_of(opcode) << ' ' << x[i] << ' ' << y[i];
+      } else {
+        const double ulp = std::ldexp(1, std::max(std::ilogb(wanted), -126) - 23);
+        ASSERT_NEAR(y[i], wanted, ulps * ulp) << name_of(opcode) << ' ' << x[i];
+      }
+    }
+  };
+  expect(Opcode::sin, std::sin, 4);
+  expect(Opcode::cos, std::cos, 4);
+  expect(Opcode::sqrt, std::sqrt, 2);
+}
+
+TEST(Cuda, AQuotientOrRootThatIsAFloatComesOutExactly) {
+  Loop loop;
+  const int x = append_input(loop, Type::f32);
+  const int root =
+      append(loop, Opcode::sqrt, Type::f32, append(loop, Opcode::mul, Type::f32, x, x));
+  const int cube =
+      append(loop, Opcode::mul, Type::f32, append(loop, Opcode::mul, Type::f32, x, x), x);
+  loop.outputs = {{append(loop, Opcode::div, Type::f32, cube, root)}};
+  std::vector<float> whole(255);
+  std::iota(whole.begin(), whole.end(), 1.0F);
+  const std::vector<float> squares = emulate_unary(loop, whole);
+  for (size_t i = 0; i < whole.size(); ++i) ASSERT_EQ(squares[i], whole[i] * whole[i]);
 }
 
 }  // namespace

@@ -76,9 +76,7 @@ TEST(Program, CountsWhatEachPassHolds) {
   EXPECT_EQ(matrices(all[0][kInputGradient]), 2);  // and the gradient of y
   EXPECT_EQ(matrices(all[1][kForward]), 4);        // y and the three sines
   EXPECT_EQ(all[1][kWeightGradient].held_bytes, 0);
-  graph::Capture copy = capture;
-  EXPECT_LT(matrices(partition(copy, cut, /*fuses=*/false)[1][kForward]), 5);
-  EXPECT_EQ(matrices(partition(capture, cut, /*fuses=*/true)[1][kForward]), 1);
+  EXPECT_EQ(matrices(partition_with_min_cut(capture, cut)[1][kForward]), 1);
 }
 
 TEST(Program, SendsNoGradientOfATiedWeight) {

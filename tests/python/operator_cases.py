@@ -65,7 +65,7 @@ def classes(reduction):
     target = torch.tensor([3, -100, 18, 0] * 6)
     return rows(
         lambda a, _b: F.cross_entropy(a.flatten(0, 1), target.to(a.device), reduction=reduction),
-        aten=("nll_loss_forward",),
+        aten=("fill_", "nll_loss_forward"),  # the check of the targets
     )
 
 

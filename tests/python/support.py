@@ -21,6 +21,8 @@ FAMILIES = [
     "dualpipe-v",
 ]
 
+needs_gpu = pytest.mark.gpu
+on_each_device = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 needs_torchscript = pytest.mark.skipif(
     not hasattr(torch.jit, "script"), reason="this PyTorch has no TorchScript"
 )
@@ -140,6 +142,24 @@ class Gpt(nn.Module):
         for block in self.blocks:
             x = block(x)
         return self.head(x)
+
+
+def llama_twins(width=32, hidden=None, heads=4, layers=2, vocabulary=64):
+    """Two equal ones, with grouped keys and a tied head."""
+    import transformers as hf  # which takes seconds, in each process that a test starts
+
+    config = hf.LlamaConfig(
+        hidden_size=width,
+        intermediate_size=hidden or 2 * width,
+        num_attention_heads=heads,
+        num_key_value_heads=heads // 2,
+        num_hidden_layers=layers,
+        vocab_size=vocabulary,
+        tie_word_embeddings=True,
+        use_cache=False,
+    )
+    model = hf.LlamaForCausalLM(config)
+    return model, copy.deepcopy(model)
 
 
 def layered_gpt(depth=3, width=16, vocabulary=31):

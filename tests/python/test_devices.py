@@ -12,6 +12,7 @@ from support import (
     assert_close,
     gradients,
     mlp,
+    needs_gpu,
     rows,
     token_loss,
     tokens,
@@ -23,8 +24,7 @@ import headrace as hr
 from headrace import _C
 
 GPUS = torch.accelerator.device_count() if torch.accelerator.is_available() else 0
-needs_gpu = pytest.mark.skipif(GPUS < 1, reason="needs a GPU, and this machine has none")
-needs_two_gpus = pytest.mark.skipif(GPUS < 2, reason=f"needs two GPUs, and this machine has {GPUS}")
+needs_two_gpus = [needs_gpu, pytest.mark.skipif(GPUS == 1, reason="needs two GPUs")]
 
 
 @pytest.fixture(

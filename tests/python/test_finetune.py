@@ -26,12 +26,13 @@ def finetune(tmp_path, monkeypatch):
     return run
 
 
-def test_the_loss_follows_an_unpipelined_run(finetune, capsys):
-    finetune(ROOT / "README.md", "--compare", "--steps=8")
-    losses = re.findall(r"loss (\S+)  unpipelined (\S+)", capsys.readouterr().out)
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 1e-3)])
+def test_the_loss_follows_an_unpipelined_run(finetune, capsys, precision, tolerance):
+    finetune(ROOT / "README.md", "--compare", "--steps=8", f"--precision={precision}")
+    losses = re.findall(r"loss (\S+)  unpipelined (\S+)  [\d,]+ tokens/s", capsys.readouterr().out)
     assert len(losses) == 8
     for pipelined, plain in losses:
-        assert float(pipelined) == pytest.approx(float(plain), rel=1e-4)
+        assert float(pipelined) == pytest.approx(float(plain), rel=tolerance)
 
 
 @pytest.mark.parametrize(("content", "message"), [(b"", "--length must"), (b"\xff", "UTF-8")])

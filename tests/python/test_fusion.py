@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from kernel_support import assert_alike, steps_of, together, values_and_gradients
+from kernel_support import assert_alike, rope, steps_of, together, values_and_gradients
 from torch import nn
 
 import headrace as hr
@@ -30,11 +30,6 @@ def steps(function, *inputs):
     """Of its forward and then its backward pass."""
     report = hr.compile(function).explain(*inputs)
     return steps_of(report.forward) + steps_of(report.backward)
-
-
-def rope(x, cos, sin):
-    low, high = x.chunk(2, -1)
-    return x * cos + torch.cat((-high, low), -1) * sin
 
 
 ROWS, WIDE = (70, 40), (40,)

@@ -185,9 +185,24 @@ def test_other_dtypes(dtype, kind):
     twins.step(torch.randn(8, 6, dtype=dtype), target=torch.randn(8, 6, dtype=dtype))
 
 
+def leave_gradients_unrounded(linear):
+    """As compiled stages do, where autocast would round each micro-batch's to bfloat16."""
+    terms = {}
+
+    def note(_, inputs, output):
+        x = inputs[0].detach().bfloat16().float()
+        output.register_hook(lambda g: terms.update(weight=g.float().T @ x, bias=g.float().sum(0)))
+
+    linear.register_forward_hook(note)
+    for name, parameter in linear.named_parameters():
+        parameter.register_hook(lambda _, name=name: terms[name])
+
+
 def test_autocast_and_a_scaled_loss(kind):
     model, x, y = mlp(4), rows(), rows()
     reference = copy.deepcopy(model)
+    for layer in reference if kind["compile"] else ():
+        leave_gradients_unrounded(layer[0])
     for part, target in zip(x.chunk(2), y.chunk(2), strict=True):
         with torch.autocast("cpu", torch.bfloat16):
             loss = F.mse_loss(reference(part), target)

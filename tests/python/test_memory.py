@@ -1,6 +1,10 @@
-"""A stage's live activation bytes are what its schedule predicts."""
+"""A stage's live activation bytes are what its schedule predicts, and a step's peak is small."""
 
 import collections
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -83,3 +87,17 @@ def test_live_activations(schedule, recompute, expected, kind):
     assert [predicted(pipe.plan.schedule, rank, recomputed) for rank in range(3)] == expected
     assert [peaks[stage] for stage in range(3)] == [count * BYTES for count in expected]
     assert all(ref.expired() for refs in alive.values() for ref, _ in refs)
+
+
+def peak_megabytes(case, contender):
+    """glibc then returns each large tensor as it is freed, which favours plain PyTorch."""
+    script = Path(__file__).with_name("peak_memory.py")
+    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}
+    return int(subprocess.check_output([sys.executable, script, case, contender], env=environment))
+
+
+@pytest.mark.parametrize(
+    ("case", "share"), [("deep", 0.25), ("checkpointed", 1), ("vocabulary", 0.15)]
+)
+def test_the_peak_beside_plain_pytorchs(case, share):
+    assert peak_megabytes(case, "headrace") <= share * peak_megabytes(case, "plain")

@@ -23,11 +23,14 @@ Computed scaling(Operands& x) {
   return left.apply(Code, x.factor(1));
 }
 
-// The third argument scales the second.
+// The third argument scales the second. Only the CPU rounds a number to half precision first.
 template <Opcode Code, size_t Left = 0>
 Computed scaled(Operands& x) {
-  const Expression left = x.compared(Left);
-  const Expression right = x.compared(1 - Left);
+  const auto side = [&](size_t i) {
+    return x.result_type().device.is_cpu() ? x.compared(i) : x[i];
+  };
+  const Expression left = side(Left);
+  const Expression right = side(1 - Left);
   return left.apply(Code, x.number(2) == 1 ? right : x[2].to(right.type()) * right);
 }
 

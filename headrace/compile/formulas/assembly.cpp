@@ -21,6 +21,14 @@ Computed filled_from(Operands& x) {
   return x[Index];
 }
 
+// From 0, by 1.
+Computed count_up(Operands& x) {
+  if (!x.overload().empty() || !c10::isIntegralType(x.result_type().dtype, /*includeBool=*/false))
+    return std::nullopt;
+  x.loses_alone();
+  return x.position(0);
+}
+
 graph::Ref unsqueezed(graph::Ref ref, int64_t dim) {
   ref.type.sizes.insert(ref.type.sizes.begin() + dim, 1);
   ref.type.strides.insert(ref.type.strides.begin() + dim, 0);
@@ -91,6 +99,7 @@ Rules assembly_rules() {
       {"fill", filled_from<1>},
       {"full", filled_from<1>},
       {"full_like", filled_from<1>},
+      {"arange", count_up},
       {"cat", concatenate<false>},
       {"stack", concatenate<true>},
       {"slice_backward", slice_backward},

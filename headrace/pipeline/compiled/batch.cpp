@@ -177,12 +177,14 @@ bool CompiledBatch::runs(size_t stage) const {
 
 void CompiledBatch::make_tasks(Buckets* buckets) {
   tasks_.clear();
+  casts_.assign(site().pools.size(), {});
   for (MicroBatch& microbatch : microbatches_) {
     const bool recompute = site().settings.recomputes(tasks_.size(), microbatches_.size());
     auto& row = tasks_.emplace_back();
     for (const Variant::Stage& stage : microbatch.variant().stages()) {
       const int rank = layout_->plan.schedule.rank_of(static_cast<int>(row.size()));
-      compile::Context context{.seed = microbatch.chunk().seed, .pool = &site().pools[rank]};
+      compile::Context context{
+          .seed = microbatch.chunk().seed, .pool = &site().pools[rank], .casts = &casts_[rank]};
       if (buckets != nullptr) {
         context.on_term = [buckets, &microbatch](size_t source) {
           buckets->note_term(microbatch.origins()[source]);
@@ -268,7 +270,10 @@ void CompiledBatch::share_results(Passes passes) {
 
 void CompiledBatch::run(Passes passes, Gradients* gradients, Buckets* buckets) {
   if (passes != Passes::backward) make_tasks(buckets);
-  auto drop_tasks = c10::make_scope_exit([this] { tasks_.clear(); });
+  auto drop_tasks = c10::make_scope_exit([this] {
+    tasks_.clear();
+    casts_.clear();
+  });
   bring_sources(passes);
   if (passes != Passes::forward) bind_accumulators(*gradients);
   if (buckets != nullptr) expect_terms(*buckets);

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "headrace/compile/weight_casts.h"
 #include "headrace/pipeline/batch.h"
 #include "headrace/pipeline/compiled/binding.h"
 #include "headrace/pipeline/compiled/planner.h"
@@ -50,7 +51,8 @@ class CompiledBatch final : public Batch {
   std::optional<Loan> loan_;
   std::vector<bool> is_split_;  // by argument
   MicroBatches microbatches_;
-  Tasks tasks_;  // kept between a forward pass and its backward pass
+  Tasks tasks_;                              // kept between a forward pass and its backward pass
+  std::vector<compile::WeightCasts> casts_;  // by rank, for as long as the tasks
   std::deque<std::vector<compile::Accumulator*>> accumulators_;
   std::vector<Write> writes_;
 };

@@ -2,13 +2,13 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 #include <utility>
 
-#include "headrace/codegen/kernels.h"
 #include "headrace/compile/decompose.h"
+#include "headrace/compile/node_times.h"
 #include "headrace/compile/partition.h"
 #include "headrace/graph/cost.h"
-#include "headrace/graph/timing.h"
 #include "headrace/pipeline/planner.h"
 
 namespace headrace::pipeline {
@@ -19,17 +19,23 @@ using compile::Sections;
 
 // The stages as `Variant` will compile them, for the bytes that they hold.
 std::vector<Sections> as_compiled(graph::Capture capture, const graph::Cut& cut) {
-  const bool fuses = codegen::can_build_kernels();
-  if (fuses) compile::decompose(capture.graph);
-  return compile::partition(capture, cut, fuses);
+  compile::decompose(capture.graph);
+  return compile::partition_with_min_cut(capture, cut);
 }
 
 std::vector<std::string> parameters_of(const graph::Capture& capture, const Sections& sections) {
   std::vector<std::string> names;
-  for (const size_t index : sections[compile::kForward].sources) {
-    const graph::Source& source = capture.sources[index];
-    if (source.is_parameter && source.kind == graph::Source::Kind::state)
-      names.push_back(source.name);
+  std::set<graph::ValueId> seen;
+  for (const Section& section : sections) {
+    for (const graph::NodeId id : section.nodes) {
+      if (!capture.graph.nodes[id].is_forward()) continue;
+      for (const graph::ValueId input : capture.graph.nodes[id].inputs()) {
+        if (capture.graph.producer(input) != nullptr || !seen.insert(input).second) continue;
+        const graph::Source& source = capture.source_of(input);
+        if (source.is_parameter && source.kind == graph::Source::Kind::state)
+          names.push_back(source.name);
+      }
+    }
   }
   return names;
 }
@@ -37,7 +43,7 @@ std::vector<std::string> parameters_of(const graph::Capture& capture, const Sect
 class Surveyor {
  public:
   explicit Surveyor(const graph::Capture& capture)
-      : capture_(capture), times_(capture.graph.nodes.size()) {}
+      : capture_(capture), times_(compile::node_times(capture)) {}
 
   Outline outline(const graph::Cut& cut, bool with_messages = true) {
     Outline outline{.costs = {.latency = graph::kMessageLatency}};
@@ -75,10 +81,7 @@ class Surveyor {
   double time_of(const Section& section, bool with_messages) {
     const graph::Graph& graph = capture_.graph;
     double time = 0;
-    for (const graph::NodeId id : section.nodes) {
-      if (times_[id] == 0) times_[id] = graph::measured_cost(graph, graph.nodes[id]);
-      time += times_[id];
-    }
+    for (const graph::NodeId id : section.nodes) time += times_[id];
     for (const compile::Edge& edge : section.receives) {
       for (const graph::ValueId value : edge.values)
         time += with_messages ? graph::transfer_cost(graph.type(value)) : 0;
@@ -87,7 +90,7 @@ class Surveyor {
   }
 
   const graph::Capture& capture_;
-  std::vector<double> times_;  // by node, once measured
+  std::vector<double> times_;  // by node
 };
 
 }  // namespace

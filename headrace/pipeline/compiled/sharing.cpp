@@ -12,8 +12,10 @@ std::vector<const graph::Source*> read_by_caller(const Variant& variant) {
   const graph::Capture& capture = variant.capture();
   std::unordered_set<graph::ValueId> seen;
   for (const Variant::Stage& stage : variant.stages()) {
-    const std::vector<graph::ValueId>& results = stage.program.section(compile::kForward).results;
-    seen.insert(results.begin(), results.end());
+    for (size_t pass = compile::kForward; pass <= compile::kWeightGradient; ++pass) {
+      const std::vector<graph::ValueId>& results = stage.program.section(pass).results;
+      seen.insert(results.begin(), results.end());
+    }
   }
   std::vector<graph::ValueId> open;
   open.reserve(capture.outputs.size());

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "headrace/base/dump.h"
-#include "headrace/graph/passes.h"
+#include "headrace/compile/passes.h"
 #include "headrace/graph/relocation.h"
 #include "headrace/pipeline/compiled/batch.h"
 #include "headrace/pipeline/distributed/records.h"
@@ -108,7 +108,7 @@ std::shared_ptr<const Variant> CompiledStages::make_variant(const Call& call, gr
   for (const std::string& warning : capture.warnings) site_->warn_once("Pipeline: " + warning);
   if (site_->settings.deferred_batch_norm && first_sharded(call) != nullptr)
     check_deferrable(call, capture);
-  if (!call.is_verbatim) graph::clean_up(capture);
+  if (!call.is_verbatim) compile::optimize_microbatch(capture, goal);
   if (dumping(Dump::graph)) dump("graph", concat(capture));
   if (!layout_) lay_out(call, capture);
   if (const std::vector<c10::Device>& devices = layout_->devices.by_stage; !devices.empty()) {

@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "headrace/base/dump.h"
-#include "headrace/codegen/kernels.h"
 #include "headrace/comm/streams.h"
 #include "headrace/compile/decompose.h"
 #include "headrace/graph/passes.h"
@@ -27,9 +26,11 @@ Variant::Variant(graph::Capture capture, const graph::Cut& cut, StageDevices dev
     : compile::Variant(std::move(capture)),
       devices_(std::move(devices)),
       is_verbatim_(is_verbatim) {
-  const bool fuses = !is_verbatim && codegen::can_build_kernels();
-  if (fuses) compile::decompose(capture_.graph);
-  for (compile::Program& program : compile_stages(compile::partition(capture_, cut, fuses))) {
+  if (!is_verbatim) compile::decompose(capture_.graph);
+  std::vector<compile::Sections> stages = is_verbatim
+                                              ? compile::partition(capture_, cut)
+                                              : compile::partition_with_min_cut(capture_, cut);
+  for (compile::Program& program : compile_stages(std::move(stages))) {
     if (dumping(Dump::graph)) {
       dump(concat("stage ", stages_.size()), program.text(graph::Printer(capture_)));
     }

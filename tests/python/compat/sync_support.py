@@ -13,7 +13,6 @@ from headrace.compat.sync.skip import Namespace, pop, skippable, stash
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 each_mode = pytest.mark.parametrize("checkpoint", ["always", "except_last", "never"])
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 class Do(nn.Module):

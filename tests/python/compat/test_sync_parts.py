@@ -4,7 +4,8 @@ import threading
 
 import pytest
 import torch
-from sync_support import CPU, needs_gpu
+from support import needs_gpu
+from sync_support import CPU
 
 from headrace.compat.sync import stream
 from headrace.compat.sync.microbatch import Batch, gather, scatter

@@ -8,8 +8,8 @@ from collections import OrderedDict
 
 import pytest
 import torch
-from support import assert_close, mlp, rows
-from sync_support import CPU, META, Do, each_mode, needs_gpu, pipe_of
+from support import assert_close, mlp, needs_gpu, rows
+from sync_support import CPU, META, Do, each_mode, pipe_of
 from torch import nn
 
 from headrace.compat.sync import NoChunk, Pipe, WithDevice

@@ -88,6 +88,7 @@ class Workers:
         self.requests, self.replies = (self._pipes(name) for name in ("request", "reply"))
         command = [sys.executable, __file__, transport, str(self.folder), str(ranks)]
         environment = {**os.environ, "GLOO_SOCKET_IFNAME": interface, "OMP_NUM_THREADS": "1"}
+        environment["NCCL_SOCKET_IFNAME"] = interface
         environment["HEADRACE_SHARED_MEMORY"] = "0" if transport == "gloo-plain" else "1"
         if transport == "mpi":
             commands = [[*MPIRUN, "--mca", "btl", "self,vader", "-n", str(ranks), *command]]
@@ -96,7 +97,11 @@ class Workers:
             commands = [[*prefixes[rank], *command, str(rank)] for rank in range(ranks)]
         with (self.folder / "log").open("ab") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
-            self.processes = [subprocess.Popen(c, env=environment, **streams) for c in commands]
+            # NCCL takes several ranks on one GPU if it believes them to be on different machines.
+            self.processes = [
+                subprocess.Popen(each, env={**environment, "NCCL_HOSTID": f"host{i}"}, **streams)
+                for i, each in enumerate(commands)
+            ]
         self.handles = []  # of the ranks' own processes, which under mpirun are not our children
         try:
             self.handles = [os.pidfd_open(pid) for pid in self.collect(range(ranks))]
@@ -212,9 +217,13 @@ def _on_threads(ranks, function, args, ordered, deadline):
 
 
 def _join(transport, folder, ranks, rank):
+    backend = "gloo"
+    if transport == "nccl":
+        backend = f"cpu:gloo,cuda:{_group._pairwise_nccl()}"
+        torch.cuda.set_device(0)
     if transport != "mpi":
         torch.distributed.init_process_group(
-            "gloo", init_method=f"file://{folder}/store", rank=rank, world_size=ranks
+            backend, init_method=f"file://{folder}/store", rank=rank, world_size=ranks
         )
     if transport == "gloo-ordered":
         _group.as_group(torch.distributed.group.WORLD, ordered=True)

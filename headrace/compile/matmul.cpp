@@ -1,4 +1,4 @@
-#include "headrace/compile/products.h"
+#include "headrace/compile/matmul.h"
 
 #include <ATen/Parallel.h>
 #include <ATen/ops/mm.h>
@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "headrace/compile/call.h"
+#include "headrace/compile/half_matmul.h"
 #include "headrace/compile/matrices.h"
 
 namespace headrace::compile {
@@ -15,7 +16,7 @@ namespace {
 // A BLAS has kernels of its own for thinner results, unless its call costs more than the product.
 constexpr int64_t kFewestRows = 16;
 constexpr int64_t kFewestColumns = 16;
-constexpr int64_t kSmallProduct = 65'536;  // multiply-adds
+constexpr int64_t kSmallMatmul = 65'536;  // multiply-adds
 // Once every size is larger, copying the operands costs a BLAS next to nothing.
 constexpr int64_t kLongestShortSide = 512;
 
@@ -24,34 +25,42 @@ bool has_unit_stride(const graph::TensorType& matrix) {
   return strides.row_stride == 1 || strides.column_stride == 1;
 }
 
-class ProductStep final : public Call {
+class MatmulStep final : public Call {
  public:
-  ProductStep(const graph::Graph& graph, const graph::Node& node, bool is_verbatim)
-      : Call(graph, node), product_(node, graph.type(writes[0]), is_verbatim) {}
+  MatmulStep(const graph::Graph& graph, const graph::Node& node, bool is_verbatim)
+      : Call(graph, node), matmul_(node, graph.type(writes[0]), is_verbatim) {}
 
   void run(Machine& machine) const override {
-    at::Tensor result = machine.context().pool->allocate(graph_.type(writes[0]));
-    product_.run(machine, result, /*accumulates=*/false);
+    const bool accumulates = !Matmul::is(node_);
+    at::Tensor result = machine.writable(accumulates ? node_.operand(0)->value : graph::kBlank,
+                                         graph_.type(writes[0]));
+    matmul_.run(machine, result, accumulates);
     machine.set(writes[0], std::move(result));
   }
 
  private:
-  Product product_;
+  Matmul matmul_;
 };
 
 }  // namespace
 
-bool Product::is(const graph::Node& node) {
+bool Matmul::is(const graph::Node& node) {
   return node.name() == "aten::mm" && node.op.schema().overload_name().empty();
 }
 
-Product::Product(const graph::Node& node, graph::TensorType target, bool is_verbatim)
-    : left_(*node.operand(0)),
-      right_(*node.operand(1)),
+bool Matmul::is_added(const graph::Graph& graph, const graph::Node& node) {
+  const auto is_one = [&](size_t i) { return node.arguments[i].constant.toScalar().equal(1); };
+  return node.name() == "aten::addmm_" && is_one(3) && is_one(4) &&
+         node.operand(0)->type == graph.type(node.outputs()[0]);
+}
+
+Matmul::Matmul(const graph::Node& node, graph::TensorType target, bool is_verbatim)
+    : left_(*node.operand(is(node) ? 0 : 1)),
+      right_(*node.operand(is(node) ? 1 : 2)),
       target_(std::move(target)),
       suits_routines_(!is_verbatim && suits_routines()) {}
 
-bool Product::suits_routines() const {
+bool Matmul::suits_routines() const {
   for (const graph::TensorType* type : {&left_.type, &right_.type, &target_}) {
     if (!has_routines(*type) || !has_unit_stride(*type)) return false;
   }
@@ -60,16 +69,18 @@ bool Product::suits_routines() const {
   int64_t columns = target_.sizes[1];
   if (matrix_at<float>(nullptr, target_).column_stride != 1) std::swap(rows, columns);
   return columns >= kFewestColumns && std::min({rows, columns, depth}) <= kLongestShortSide &&
-         (rows >= kFewestRows || rows * columns * depth <= kSmallProduct);
+         (rows >= kFewestRows || rows * columns * depth <= kSmallMatmul);
 }
 
-void Product::run(Machine& machine, const at::Tensor& tensor, bool accumulates) const {
+void Matmul::run(Machine& machine, const at::Tensor& tensor, bool accumulates) const {
   const int64_t rows = target_.sizes[0];
   const int64_t columns = target_.sizes[1];
   const int64_t depth = left_.type.sizes[1];
-  if (!suits_routines_ || (rows * columns * depth > kSmallProduct && at::get_num_threads() > 1)) {
+  if (!suits_routines_ || (rows * columns * depth > kSmallMatmul && at::get_num_threads() > 1)) {
     at::Tensor target = graph::read_as(tensor, target_);
-    if (accumulates) {
+    if (target_.dtype != left_.type.dtype) {
+      multiply_halves(machine.read(left_), machine.read(right_), target, accumulates);
+    } else if (accumulates) {
       target.addmm_(machine.read(left_), machine.read(right_));
     } else {
       at::mm_out(target, machine.read(left_), machine.read(right_));
@@ -85,9 +96,9 @@ void Product::run(Machine& machine, const at::Tensor& tensor, bool accumulates) 
                                                      a.transposed(), c.transposed(), accumulates});
 }
 
-std::unique_ptr<Step> make_product(const graph::Graph& graph, const graph::Node& node,
-                                   bool is_verbatim) {
-  return std::make_unique<ProductStep>(graph, node, is_verbatim);
+std::unique_ptr<Step> make_matmul(const graph::Graph& graph, const graph::Node& node,
+                                  bool is_verbatim) {
+  return std::make_unique<MatmulStep>(graph, node, is_verbatim);
 }
 
 }  // namespace headrace::compile

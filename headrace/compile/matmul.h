@@ -7,13 +7,16 @@
 
 namespace headrace::compile {
 
-/// `aten::mm`, as something that can write anywhere.
-class Product {
+/// `aten::mm`, or the product that an `addmm_` adds, as something that can write anywhere. The
+/// result may be float32 where the operands are in half precision.
+class Matmul {
  public:
   static bool is(const graph::Node& node);
+  /// Whether it adds a product to the whole of a value.
+  static bool is_added(const graph::Graph& graph, const graph::Node& node);
 
   /// `target` is a view of the tensors that it will be given. With `is_verbatim`, ATen does it all.
-  Product(const graph::Node& node, graph::TensorType target, bool is_verbatim = false);
+  Matmul(const graph::Node& node, graph::TensorType target, bool is_verbatim = false);
 
   void run(Machine& machine, const at::Tensor& tensor, bool accumulates) const;
 
@@ -27,7 +30,7 @@ class Product {
 };
 
 /// Writes to a buffer from the pool.
-std::unique_ptr<Step> make_product(const graph::Graph& graph, const graph::Node& node,
-                                   bool is_verbatim);
+std::unique_ptr<Step> make_matmul(const graph::Graph& graph, const graph::Node& node,
+                                  bool is_verbatim);
 
 }  // namespace headrace::compile

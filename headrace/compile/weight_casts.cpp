@@ -1,0 +1,40 @@
+#include "headrace/compile/weight_casts.h"
+
+#include "headrace/compile/call.h"
+
+namespace headrace::compile {
+namespace {
+
+class WeightCastStep final : public Call {
+ public:
+  using Call::Call;
+
+  void run(Machine& machine) const override {
+    const Context& context = machine.context();
+    machine.set(writes[0], context.casts->get(machine.read(*node_.operand(0)),
+                                              graph_.type(writes[0]), *context.pool));
+  }
+
+  [[nodiscard]] std::string text(const graph::Printer& print) const override {
+    return Call::text(print) + " once";
+  }
+};
+
+}  // namespace
+
+at::Tensor WeightCasts::get(const at::Tensor& weight, const graph::TensorType& type,
+                            BufferPool& pool) {
+  const void* address = weight.const_data_ptr();
+  for (auto [known, end] = by_address_.equal_range(address); known != end; ++known) {
+    const auto& [earlier, cast] = known->second;
+    if (graph::TensorType::of(earlier).describes(weight) && type.describes(cast)) return cast;
+  }
+  return by_address_.emplace(address, Entry{weight, pool.allocate(type).copy_(weight)})
+      ->second.cast;
+}
+
+std::unique_ptr<Step> make_weight_cast(const graph::Graph& graph, const graph::Node& node) {
+  return std::make_unique<WeightCastStep>(graph, node);
+}
+
+}  // namespace headrace::compile
