@@ -33,7 +33,10 @@ constexpr int64_t kPackedDepth = 512;
 constexpr int64_t kPackedColumns = 768;
 // `brgemm` generates code for each size, so depths are filled up with zeros to a multiple of this.
 constexpr int64_t kDepthUnit = 32;
-constexpr int64_t kFetchedAhead = 24;
+constexpr int64_t kLineHalves = 32;
+constexpr int64_t kBandStride = kPackedDepth + kLineHalves;  // no power of two
+
+int64_t padded_depth(int64_t depth) { return at::divup(depth, kDepthUnit) * kDepthUnit; }
 
 EightHalves load_eight(const Bits* from) {
   EightHalves x;
@@ -67,23 +70,34 @@ void transpose_eight(const Bits* from, int64_t from_stride, Bits* to, int64_t to
   for (int64_t i = 0; i < 8; ++i) store_eight(to + (i * to_stride), rows[i]);
 }
 
-// By rows, `padded` apart. A weight's gradient has a left matrix that lies by columns.
+// A weight's gradient has a left matrix that lies by columns.
 void pack_band(Halves from, int64_t rows, int64_t depth, int64_t padded, Bits* to) {
   const int64_t whole_rows = from.row_stride == 1 ? rows / 8 * 8 : 0;
   const int64_t whole_depth = depth / 8 * 8;
   for (int64_t k = 0; k < whole_depth; k += 8) {
-    // Columns are too far apart for the processor to fetch them ahead.
-    for (int64_t ahead = k + kFetchedAhead; ahead < std::min(k + kFetchedAhead + 8, depth);
-         ++ahead) {
-      for (int64_t row = 0; row < whole_rows; row += 32)
-        __builtin_prefetch(from.from(row, ahead).data);
+    for (int64_t row = 0; row < whole_rows; row += 8) {
+      transpose_eight(from.from(row, k).data, from.column_stride, to + (row * kBandStride) + k,
+                      kBandStride);
     }
-    for (int64_t row = 0; row < whole_rows; row += 8)
-      transpose_eight(from.from(row, k).data, from.column_stride, to + (row * padded) + k, padded);
   }
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t k = row < whole_rows ? whole_depth : 0; k < padded; ++k)
-      to[(row * padded) + k] = k < depth ? *from.from(row, k).data : 0;
+      to[(row * kBandStride) + k] = k < depth ? *from.from(row, k).data : 0;
+  }
+}
+
+// Such a band's columns are too far apart for the processor to fetch them ahead.
+void prefetch_band(Halves from, int64_t rows, int64_t first, int64_t end) {
+  for (int64_t k = first; k < end; ++k) {
+    for (int64_t row = 0; row < rows; row += kLineHalves)
+      __builtin_prefetch(from.from(row, k).data, /*rw=*/0, /*locality=*/2);
+  }
+}
+
+void prefetch_sums(linalg::Output from, int64_t rows) {
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t column = 0; column < kPanelColumns; column += kLineHalves / 2)
+      __builtin_prefetch(from.from(row, column).data, /*rw=*/1, /*locality=*/2);
   }
 }
 
@@ -108,36 +122,46 @@ void pack_panels(Halves from, int64_t depth, int64_t padded, int64_t columns, Bi
   }
 }
 
-void multiply_block(int64_t rows, int64_t columns, int64_t depth, Halves a, const Bits* b,
-                    linalg::Output c, bool accumulates) {
-  at::native::cpublas::brgemm(rows, columns, depth, a.row_stride, kPanelColumns, c.row_stride,
-                              accumulates, reinterpret_cast<const at::BFloat16*>(a.data),
-                              reinterpret_cast<const at::BFloat16*>(b), c.data, /*is_vnni=*/true);
+// `c` += `a` times the packed `panels`, or = unless it `accumulates`.
+void multiply_bands(int64_t rows, int64_t columns, int64_t depth, Halves a, const Bits* panels,
+                    linalg::Output c, bool accumulates, Bits* band) {
+  const int64_t padded = padded_depth(depth);
+  const int64_t share = at::divup(depth, at::divup(columns, kPanelColumns));
+  for (int64_t top = 0; top < rows; top += kBandRows) {
+    const int64_t height = std::min(kBandRows, rows - top);
+    const int64_t later = std::min(kBandRows, rows - top - height);
+    pack_band(a.from(top, 0), height, depth, padded, band);
+    for (int64_t column = 0; column < columns; column += kPanelColumns) {
+      const int64_t fetched = column / kPanelColumns * share;
+      prefetch_band(a.from(top + height, 0), later, fetched,
+                    std::min(fetched + share, depth));
+      const bool is_last = column + kPanelColumns >= columns;
+      prefetch_sums(is_last ? c.from(top + height, 0) : c.from(top, column + kPanelColumns),
+                    is_last ? later : height);
+      for (int64_t k = 0; k < padded; k += kBlockDepth) {
+        at::native::cpublas::brgemm(
+            height, std::min(kPanelColumns, columns - column), std::min(kBlockDepth, padded - k),
+            kBandStride, kPanelColumns, c.row_stride, accumulates || k > 0,
+            reinterpret_cast<const at::BFloat16*>(band + k),
+            reinterpret_cast<const at::BFloat16*>(panels + (column * padded) + (k * kPanelColumns)),
+            c.from(top, column).data, /*is_vnni=*/true);
+      }
+    }
+  }
 }
 
 void multiply_rows(int64_t rows, int64_t columns, int64_t depth, Halves a, Halves b,
                    linalg::Output c, bool accumulates) {
+  constexpr int64_t kPanelHalves = kPackedColumns * kPackedDepth;
   auto* const panels =
-      reinterpret_cast<Bits*>(linalg::scratch((kPackedColumns + kBandRows) * kPackedDepth / 2));
-  Bits* const band = panels + (kPackedColumns * kPackedDepth);
+      reinterpret_cast<Bits*>(linalg::scratch((kPanelHalves + (kBandRows * kBandStride)) / 2));
   for (int64_t left = 0; left < columns; left += kPackedColumns) {
     const int64_t width = std::min(kPackedColumns, columns - left);
     for (int64_t k = 0; k < depth; k += kPackedDepth) {
       const int64_t taken = std::min(kPackedDepth, depth - k);
-      const int64_t padded = at::divup(taken, kDepthUnit) * kDepthUnit;
-      pack_panels(b.from(k, left), taken, padded, width, panels);
-      for (int64_t top = 0; top < rows; top += kBandRows) {
-        const int64_t height = std::min(kBandRows, rows - top);
-        pack_band(a.from(top, k), height, taken, padded, band);
-        for (int64_t column = 0; column < width; column += kPanelColumns) {
-          for (int64_t i = 0; i < padded; i += kBlockDepth) {
-            multiply_block(height, std::min(kPanelColumns, width - column),
-                           std::min(kBlockDepth, padded - i), {band + i, padded},
-                           panels + (column * padded) + (i * kPanelColumns),
-                           c.from(top, left + column), accumulates || k + i > 0);
-          }
-        }
-      }
+      pack_panels(b.from(k, left), taken, padded_depth(taken), width, panels);
+      multiply_bands(rows, width, taken, a.from(0, k), panels, c.from(0, left),
+                     accumulates || k > 0, panels + kPanelHalves);
     }
   }
   at::native::cpublas::brgemm_release();

@@ -102,13 +102,20 @@ ChosenCut choose_cut(const schedule::Layers& layers,
   const int most = is_free ? std::min(count, least * schedule::kMostSearchedStagesPerRank) : least;
   const schedule::Layers recomputed{.costs = with_recomputation(layers.costs, settings),
                                     .cut_costs = layers.cut_costs};
+  // A stage that saves little for its work, as a head does, leaves the others more than their share.
+  Settings with_more_stages = settings;
+  if (most > least && !settings.memory) {
+    const schedule::Costs costs = recomputed.cut_at(recomputed.balanced_cuts(least), least);
+    with_more_stages.memory = kMemorySlack * schedule::default_memory(least, costs);
+  }
   std::optional<ChosenCut> best;
   double shortest = 0;
   std::exception_ptr too_little_memory;
   for (int stages = least; stages <= most; stages += least) {
     try {
-      std::vector<size_t> cuts = cuts_for(recomputed, stages, settings);
-      auto [plan, step] = lay_out(outline(cuts), settings);
+      const Settings& own = stages > least ? with_more_stages : settings;
+      std::vector<size_t> cuts = cuts_for(recomputed, stages, own);
+      auto [plan, step] = lay_out(outline(cuts), own);
       if (best && step > kWorthMoreStages * shortest) continue;
       best = {.cuts = std::move(cuts), .plan = std::move(plan)};
       shortest = step;

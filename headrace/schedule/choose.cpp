@@ -52,20 +52,6 @@ struct Entry {
   std::string name = "auto";
 };
 
-/// One micro-batch through the whole model, or more if 1F1B's early stages are the heavy ones.
-double default_memory(int ranks, const Costs& costs) {
-  double total = 0;
-  for (const StageCost& stage : costs.stages) {
-    total += stage.memory;
-  }
-  if (std::cmp_equal(costs.stages.size(), ranks)) {
-    for (int rank = 0; rank < ranks; ++rank) {
-      total = std::max(total, (ranks - rank) * costs.stages[rank].memory);
-    }
-  }
-  return total;
-}
-
 /// The most promising come first. Among them are those of all named schedules.
 std::vector<Placement> candidate_placements(int ranks, const Costs& costs) {
   const int stages = static_cast<int>(costs.stages.size());
@@ -185,6 +171,19 @@ Problem even_problem(int ranks, int microbatches, const SearchOptions& options, 
 }
 
 }  // namespace
+
+double default_memory(int ranks, const Costs& costs) {
+  double total = 0;
+  for (const StageCost& stage : costs.stages) {
+    total += stage.memory;
+  }
+  if (std::cmp_equal(costs.stages.size(), ranks)) {
+    for (int rank = 0; rank < ranks; ++rank) {
+      total = std::max(total, (ranks - rank) * costs.stages[rank].memory);
+    }
+  }
+  return total;
+}
 
 Schedule choose(int ranks, int microbatches, const Costs& costs, std::optional<double> memory,
                 Objective objective) {

@@ -36,4 +36,7 @@ struct SearchOptions {
 /// time the result, use `even_costs(ranks, result.stages(), options.share, options.latency)`.
 Schedule search(int ranks, int microbatches, const SearchOptions& options = {});
 
+/// One micro-batch through the whole model, or more if 1F1B's early stages are the heavy ones.
+double default_memory(int ranks, const Costs& costs);
+
 }  // namespace headrace::schedule
