@@ -54,8 +54,6 @@ class CurrentContext {
   }
 };
 
-// Machine code, which is loaded at its first launch. So a process that builds the stages of other
-// ranks takes no memory on their devices.
 struct Module {
   int device = 0;
   std::string image;
@@ -66,18 +64,21 @@ struct Module {
 
 class DriverFunction final : public CudaFunction {
  public:
-  DriverFunction(Module& code, std::string name) : module_(code), name_(std::move(name)) {}
+  /// Loading may wait for all that the device is doing, so it comes before any step. But a process
+  /// that builds the stages of other ranks should take no memory on their devices.
+  DriverFunction(Module& code, std::string name) : module_(code), name_(std::move(name)) {
+    unsigned flags = 0;
+    int is_in_use = 0;
+    call_driver("cuDevicePrimaryCtxGetState", code.device, &flags, &is_in_use);
+    const std::scoped_lock lock(module_.mutex);
+    if (is_in_use != 0) load();
+  }
 
   void launch(const CudaGrid& grid, std::span<const std::int64_t> arguments,
               void* stream) const override {
     const std::scoped_lock lock(module_.mutex);
-    if (module_.context == nullptr)
-      call_driver("cuDevicePrimaryCtxRetain", &module_.context, module_.device);
+    if (handle_ == nullptr) load();
     const CurrentContext current(module_.context);
-    if (module_.handle == nullptr)
-      call_driver("cuModuleLoadData", &module_.handle, module_.image.data());
-    if (handle_ == nullptr)
-      call_driver("cuModuleGetFunction", &handle_, module_.handle, name_.c_str());
     if (grid.shared_bytes > shared_bytes_) {
       call_driver("cuFuncSetAttribute", handle_, kMostDynamicSharedBytes,
                   static_cast<int>(grid.shared_bytes));
@@ -89,6 +90,15 @@ class DriverFunction final : public CudaFunction {
   }
 
  private:
+  void load() const {
+    if (module_.context == nullptr)
+      call_driver("cuDevicePrimaryCtxRetain", &module_.context, module_.device);
+    const CurrentContext current(module_.context);
+    if (module_.handle == nullptr)
+      call_driver("cuModuleLoadData", &module_.handle, module_.image.data());
+    call_driver("cuModuleGetFunction", &handle_, module_.handle, name_.c_str());
+  }
+
   Module& module_;
   std::string name_;
   mutable void* handle_ = nullptr;

@@ -5,9 +5,9 @@
 
 namespace headrace::compile {
 
-/// Has the operators that read equal casts of an activation, as autocast makes one for each linear
-/// layer, read the first.
-void share_casts(graph::Graph& graph);
+/// Has the operators that read equal casts, as autocast makes one for each linear layer, read the
+/// first. In a pipeline a weight's would then travel between stages.
+void share_casts(graph::Graph& graph, bool of_weights);
 
 /// Marks each cast of a weight to half precision that a matmul or the like reads, so that it runs
 /// once for all micro-batches.

@@ -104,23 +104,29 @@ class Partitioner {
     }
   }
 
-  // The nodes that read what deferred ones read or make. In W they would hold the very activations
-  // that deferring spares.
+  // The nodes that share an activation with deferred ones, as a weight's gradient does, and those
+  // that share one with these, as its bias's does. In W they would hold what deferring spares.
   [[nodiscard]] std::vector<bool> near_deferred_work() const {
-    std::vector<bool> is_spared(graph_.values.size());
-    for (const Node& node : graph_.nodes) {
-      if (!node.is_deferred) continue;
-      for (const auto& values : {node.inputs(), node.outputs()}) {
-        for (const ValueId value : values) is_spared[value] = graph_.values[value].depends_on_batch;
+    std::vector<bool> is_near;
+    for (const Node& node : graph_.nodes) is_near.push_back(node.is_deferred);
+    for (int hop = 0; hop < 2; ++hop) {
+      std::vector<bool> is_spared(graph_.values.size());
+      for (size_t id = 0; id < is_near.size(); ++id) {
+        if (!is_near[id]) continue;
+        const Node& node = graph_.nodes[id];
+        for (const ValueId value : node.inputs()) is_spared[value] = is_activation(value);
+        for (const ValueId value : node.outputs()) is_spared[value] = node.is_deferred && is_activation(value);
+      }
+      for (size_t id = 0; id < is_near.size(); ++id) {
+        const std::vector<ValueId> inputs = graph_.nodes[id].inputs();
+        is_near[id] = is_near[id] || std::ranges::any_of(inputs, [&](ValueId v) { return is_spared[v]; });
       }
     }
-    std::vector<bool> is_near;
-    for (const Node& node : graph_.nodes) {
-      is_near.push_back(node.is_deferred || std::ranges::any_of(node.inputs(), [&](ValueId v) {
-                          return is_spared[v];
-                        }));
-    }
     return is_near;
+  }
+
+  [[nodiscard]] bool is_activation(ValueId value) const {
+    return graph_.values[value].depends_on_batch;
   }
 
   Section& section_for(const graph::Term& term) {

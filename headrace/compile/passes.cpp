@@ -24,13 +24,13 @@ void optimize_losses(graph::Capture& capture, graph::Goal goal) {
 }  // namespace
 
 void optimize_function(graph::Capture& capture) {
-  share_casts(capture.graph);
+  share_casts(capture.graph, /*of_weights=*/true);
   optimize_losses(capture, graph::Goal::outputs);
 }
 
 void optimize_microbatch(graph::Capture& capture, graph::Goal goal) {
   graph::clean_up(capture);
-  share_casts(capture.graph);
+  share_casts(capture.graph, /*of_weights=*/false);
   mark_weight_casts(capture);
   optimize_losses(capture, goal);
   widen_gradients(capture);

@@ -14,6 +14,7 @@ namespace at::autocast {
 TORCH_API bool is_autocast_enabled(at::DeviceType device_type);
 TORCH_API at::ScalarType get_autocast_dtype(at::DeviceType device_type);
 TORCH_API void clear_cache();
+TORCH_API bool is_autocast_cache_enabled();
 TORCH_API void set_autocast_cache_enabled(bool enabled);
 }  // namespace at::autocast
 
@@ -38,7 +39,11 @@ std::string describe_modes() {
 
 void clear_autocast_cache() { at::autocast::clear_cache(); }
 
-void disable_autocast_cache() { at::autocast::set_autocast_cache_enabled(false); }
+bool set_autocast_cache(bool is_enabled) {
+  const bool was_enabled = at::autocast::is_autocast_cache_enabled();
+  at::autocast::set_autocast_cache_enabled(is_enabled);
+  return was_enabled;
+}
 
 bool has_saved_tensor_hooks() {
   return !at::SavedTensorDefaultHooks::get_tls_state().stack.empty();

@@ -13,8 +13,9 @@ std::string describe_modes();
 /// Autocast keeps casts of the weights, which must neither enter nor leave a capture.
 void clear_autocast_cache();
 
-/// For this thread, so that no cast of a weight is shared between micro-batches.
-void disable_autocast_cache();
+/// Whether this thread uses them, which would share a cast with other micro-batches and threads.
+/// Returns what it was.
+bool set_autocast_cache(bool is_enabled);
 
 /// Whether saved tensors pass through hooks, as they do inside torch.utils.checkpoint.
 bool has_saved_tensor_hooks();

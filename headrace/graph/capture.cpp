@@ -63,8 +63,13 @@ class Session {
 
   /// Returns the attributes in which the model kept tensors.
   std::vector<std::string> record(Goal goal) {
+    // All threads share autocast's cache, so what it held would decide the graph. The model may
+    // still turn it on.
     dispatch::clear_autocast_cache();
-    const auto clear = c10::make_scope_exit(dispatch::clear_autocast_cache);
+    const auto restore = c10::make_scope_exit([was_enabled = dispatch::set_autocast_cache(false)] {
+      dispatch::set_autocast_cache(was_enabled);
+      dispatch::clear_autocast_cache();
+    });
     try {
       std::vector<std::string> kept = record_passes(goal);
       recorder_.rethrow_refusal();

@@ -25,9 +25,10 @@ void check_sharded(const at::Tensor& tensor) {
                      "earlier and requires grad. Pass it as an argument, or detach it.");
 }
 
-void check_plain(const Operator& op, const Stack& arguments) {
+// What a checkpoint hands to the backward pass only seems to have been computed earlier.
+void check_plain(const Operator& op, const Stack& arguments, bool in_backward) {
   for (const at::Tensor& operand : operands_of(arguments)) {
-    if (dispatch::is_sharded(operand)) check_sharded(operand);
+    if (dispatch::is_sharded(operand) && !in_backward) check_sharded(operand);
     if (dispatch::is_plain(operand) || dispatch::is_sharded(operand)) continue;
     fail<CaptureError>("a sparse, nested, quantized or subclassed tensor passes through ",
                        op.schema().name(), ". Use plain dense tensors.");
@@ -63,11 +64,11 @@ void Recorder::rethrow_refusal() const {
 
 void Recorder::observe(const Operator& op, Stack& stack, c10::function_ref<void()> proceed) {
   remembering_refusal([&] {
-    check_plain(op, stack);
+    check_plain(op, stack, backward_);
     const bool is_followed = counts_sharded_targets_ || dispatch::first_payload(stack) == nullptr;
     const auto loss = backward_ || !is_followed ? std::nullopt : as_loss_call(op, stack);
     onlooker_ != nullptr ? onlooker_->observe(stack, proceed) : proceed();
-    check_plain(op, stack);
+    check_plain(op, stack, backward_);
     if (loss && !stack.empty() && stack[0].isTensor()) note_loss(*loss, stack[0].toTensor());
   });
 }

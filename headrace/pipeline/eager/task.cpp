@@ -113,7 +113,7 @@ Messages EagerTask::forward(Messages received) {
 
 EagerTask::Ran EagerTask::run_layers(Messages& inputs, ScalarTracker& scalars, Run run) {
   const RunGuard guard(run);
-  dispatch::disable_autocast_cache();
+  dispatch::set_autocast_cache(false);
   tape_.emplace();
   Stash stash;
   std::vector<detail::Value> values;

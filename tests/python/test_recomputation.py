@@ -1,0 +1,68 @@
+"""A model's own activation checkpointing, with autocast and sharded weights."""
+
+import copy
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import assert_close
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import headrace as hr
+
+
+class Checkpointed(nn.Module):
+    """The last of its blocks is not."""
+
+    def __init__(self):
+        super().__init__()
+        blocks = (nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8)) for _ in range(4))
+        self.blocks = nn.ModuleList(blocks)
+
+    def forward(self, x):
+        for block in self.blocks[:-1]:
+            x = x + checkpoint(block, x, use_reentrant=False)
+        return x + self.blocks[-1](x)
+
+
+def test_no_pass_holds_what_a_checkpoint_computes_again(monkeypatch, capfd):
+    monkeypatch.setenv("HEADRACE_DUMP", "graph")
+    pipe = hr.Pipeline(Checkpointed(), F.mse_loss, ranks=2, microbatches=1, split=["blocks.2"])
+    pipe.prepare(torch.randn(4, 8), target=torch.randn(4, 8))
+    assert pipe.plan.stages[0].saved_bytes == 2 * 4 * 8 * 4  # each block's input
+    in_w = "".join(re.findall(r"\nW:\n(?:  .*\n)*", capfd.readouterr().err))
+    assert set(re.findall(r"grad %blocks\.(\d)", in_w)) == {"3"}
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("is_sharded", [False, True])
+@pytest.mark.parametrize("interface", ["pipeline", "compile"])
+def test_under_spawn(interface, is_sharded, autocast):
+    original, (x, y) = Checkpointed(), torch.randn(2, 8, 8)
+
+    def main(_rank):
+        model, plain = copy.deepcopy(original), copy.deepcopy(original)
+        mesh = hr.Mesh((2, 2), ("pp", "tp")) if is_sharded else None
+        if is_sharded:
+            placements = {"blocks.*.0.*": [hr.Shard(0)], "blocks.*.2.weight": [hr.Shard(1)]}
+            hr.shard_module(model, mesh["tp"], placements)
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            losses = [F.mse_loss(plain(x), y)]
+            if interface == "pipeline":
+                hr.Pipeline(model, F.mse_loss, mesh=mesh, microbatches=2).step(x, target=y)
+            else:
+                losses.append(F.mse_loss(hr.compile(model)(x), y))
+            assert torch.is_autocast_cache_enabled()
+        for loss in losses:
+            loss.backward()
+        pairs = zip(model.parameters(), plain.parameters(), strict=True)
+        held = [(ours.grad, theirs.grad) for ours, theirs in pairs if ours.grad is not None]
+        for ours, theirs in held:
+            whole = hr.full_tensor(ours) if is_sharded else ours
+            assert_close(whole, theirs, tolerance=3e-2 if autocast else 1e-4)
+        return len(held)
+
+    for _ in range(3):
+        assert sum(hr.spawn(4 if is_sharded else 2, main)) >= 16
