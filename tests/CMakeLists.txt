@@ -25,7 +25,7 @@ target_link_libraries(core_tests PRIVATE headrace_core emulator nlohmann_json::n
 # It passes AVX-512's vectors between functions of its own, on any processor.
 set_source_files_properties(linalg/routines_test.cpp PROPERTIES COMPILE_OPTIONS -Wno-psabi)
 # Where requirements/dev.txt puts NVRTC.
-set_source_files_properties(codegen/cuda_test.cpp PROPERTIES COMPILE_DEFINITIONS
+set_source_files_properties(codegen/cuda_test.cpp codegen/cuda_driver_test.cpp PROPERTIES COMPILE_DEFINITIONS
   "WHEEL_NVRTC=\"${LibTorch_PACKAGE_DIR}/../nvidia/cu13/lib/libnvrtc.so.13\"")
 
 headrace_add_tests(torch_tests support dispatch comm graph compile shard checkpoint pipeline)

@@ -133,8 +133,7 @@ void multiply_bands(int64_t rows, int64_t columns, int64_t depth, Halves a, cons
     pack_band(a.from(top, 0), height, depth, padded, band);
     for (int64_t column = 0; column < columns; column += kPanelColumns) {
       const int64_t fetched = column / kPanelColumns * share;
-      prefetch_band(a.from(top + height, 0), later, fetched,
-                    std::min(fetched + share, depth));
+      prefetch_band(a.from(top + height, 0), later, fetched, std::min(fetched + share, depth));
       const bool is_last = column + kPanelColumns >= columns;
       prefetch_sums(is_last ? c.from(top + height, 0) : c.from(top, column + kPanelColumns),
                     is_last ? later : height);

@@ -32,7 +32,8 @@ void share_casts(graph::Graph& graph, bool of_weights) {
   std::map<graph::ValueId, graph::ValueId> firsts;
   for (graph::Node& node : graph.nodes) {
     node.rename(firsts);
-    if (node.name() != "aten::_to_copy" || !(of_weights || graph.values[node.results[0]].depends_on_batch))
+    if (node.name() != "aten::_to_copy" ||
+        !(of_weights || graph.values[node.results[0]].depends_on_batch))
       continue;
     const graph::Ref& from = *node.operand(0);
     const auto [begin, end] = casts.equal_range(from.value);

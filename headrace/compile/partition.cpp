@@ -115,11 +115,13 @@ class Partitioner {
         if (!is_near[id]) continue;
         const Node& node = graph_.nodes[id];
         for (const ValueId value : node.inputs()) is_spared[value] = is_activation(value);
-        for (const ValueId value : node.outputs()) is_spared[value] = node.is_deferred && is_activation(value);
+        for (const ValueId value : node.outputs())
+          is_spared[value] = node.is_deferred && is_activation(value);
       }
       for (size_t id = 0; id < is_near.size(); ++id) {
         const std::vector<ValueId> inputs = graph_.nodes[id].inputs();
-        is_near[id] = is_near[id] || std::ranges::any_of(inputs, [&](ValueId v) { return is_spared[v]; });
+        is_near[id] =
+            is_near[id] || std::ranges::any_of(inputs, [&](ValueId v) { return is_spared[v]; });
       }
     }
     return is_near;

@@ -102,7 +102,8 @@ ChosenCut choose_cut(const schedule::Layers& layers,
   const int most = is_free ? std::min(count, least * schedule::kMostSearchedStagesPerRank) : least;
   const schedule::Layers recomputed{.costs = with_recomputation(layers.costs, settings),
                                     .cut_costs = layers.cut_costs};
-  // A stage that saves little for its work, as a head does, leaves the others more than their share.
+  // A stage that saves little for its work, as a head does, leaves the others more than their
+  // share.
   Settings with_more_stages = settings;
   if (most > least && !settings.memory) {
     const schedule::Costs costs = recomputed.cut_at(recomputed.balanced_cuts(least), least);
