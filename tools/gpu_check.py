@@ -41,6 +41,8 @@ def run(command: Sequence[str | Path], seconds: float) -> Outcome:
         for name, first in paths.items()
     }
     environment |= {"PYTHONUNBUFFERED": "1", "HEADRACE_CACHE": str(BUILD / "kernel-cache")}
+    # Or ATen would stand in for a wrong kernel, and be tested and timed in its place.
+    environment["PYTHONWARNINGS"] = "error:The generated kernel,error:Operators on cuda"
     with subprocess.Popen(
         command,
         cwd=ROOT,
@@ -121,7 +123,8 @@ def table(rows: Sequence[dict[str, Any]]) -> str:
 
 
 def verdict(what: str, value: float, target: float) -> str:
-    return f"\n- {what}: {value:.2f}. The target is {target}: {'met' if value >= target else 'MISSED'}."
+    outcome = "met" if value >= target else "MISSED"
+    return f"\n- {what}: {value:.2f}. The target is {target}: {outcome}."
 
 
 def is_right(error: float | str) -> bool:

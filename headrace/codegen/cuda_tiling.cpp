@@ -29,8 +29,6 @@ constexpr int64_t kStreamedRegisters = 16;
 constexpr int64_t kBusyThreads = 1024;
 // Writing and reading the parts' sums adds at most one byte to so many.
 constexpr int64_t kBytesPerPartByte = 25;
-// Left for what warps exchange.
-constexpr int64_t kStaticSharedBytes = 1024;
 
 int64_t divide_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit; }
 
@@ -71,14 +69,14 @@ class Tiler {
 
   [[nodiscard]] CudaTasks tasks(const CudaTiling& tiling) const {
     CudaTasks tasks = count_tasks(tiling.width);
-    const int64_t per_block = !reduces_ ? tiling.lanes : sums_columns(loop_) ? 1 : tiling.groups;
-    tasks.tiles = divide_up(tasks.per_term, per_block);
+    const int64_t rows_per_block = sums_columns(loop_) ? 1 : tiling.groups;
+    tasks.tiles = divide_up(tasks.per_term, reduces_ ? rows_per_block : tiling.lanes);
     tasks.terms_per_part = divide_up(shape_.terms, shape_.parts);
     int64_t bytes = 0;
     for (const int input : tiling.stashed)
       bytes += tiling.width * bytes_of(loop_.inputs[input].type);
     if (bytes > 0) {  // a multiple of the alignment, so that each input's stash is aligned
-      const int64_t room = (limits_.shared_bytes - kStaticSharedBytes) / bytes / kCudaAlignment;
+      const int64_t room = (limits_.shared_bytes - exchanged_bytes()) / bytes / kCudaAlignment;
       const int64_t rest =
           std::max<int64_t>(tasks.row_vectors - (tiling.vectors * tiling.lanes), 0);
       tasks.stashed_vectors = kCudaAlignment * std::min(room, divide_up(rest, kCudaAlignment));
@@ -112,6 +110,16 @@ class Tiler {
   }
   [[nodiscard]] int64_t stride(const NamedOperand& operand, int loop) const {
     return shape_.strides[(operand.index * loop_.depth) + loop];
+  }
+
+  // The shared memory through which a block's warps reduce a row.
+  [[nodiscard]] int64_t exchanged_bytes() const {
+    int64_t bytes = kCudaAlignment;
+    for (const Instruction& instruction : loop_.body) {
+      if (is_reduction(instruction.opcode))
+        bytes += kLargestBlockThreads / kWarp * bytes_of(instruction.type);
+    }
+    return bytes;
   }
 
   // For one vector of each input and each column sum.

@@ -27,6 +27,8 @@ class RegionMover {
     for (const LogitsRegion::Member& member : region.members) {
       if (!member.is_copy) results.push_back(member.result());
       has_gradients_ |= member.node.backward;
+      if (!member.node.backward)
+        chunking_.model.position = std::max(chunking_.model.position, member.node.position);
     }
     own_ = {results.begin(), results.end()};
     follows_ = graph_.descendants(results);
@@ -35,7 +37,7 @@ class RegionMover {
   }
 
   bool run() && {
-    if (has_gradients_ && !is_late_ && !find_cotangent()) return false;
+    if (moves_layers() || (has_gradients_ && !is_late_ && !find_cotangent())) return false;
     const std::vector<bool> live = graph::live_nodes(capture_);
     choose_outputs(live);
     const auto comes_before = [&](const Node& node) {
@@ -63,6 +65,25 @@ class RegionMover {
   [[nodiscard]] bool is_own(const Node& node) const {
     const std::vector<ValueId> outputs = node.outputs();
     return outputs.size() == 1 && own_.contains(outputs[0]);
+  }
+
+  // Into another stage than the user's cut, or into the backward pass.
+  [[nodiscard]] bool moves_layers() const {
+    const auto is_inside = [&](const graph::Mark& mark) {
+      return mark.position > region_.members[0].node.position &&
+             mark.position <= chunking_.model.position;
+    };
+    const auto is_weight = [&](ValueId value) {
+      return graph_.producer(value) == nullptr && graph_.type(value).numel() > 1 &&
+             capture_.source_of(value).is_parameter;
+    };
+    const auto is_later_layer = [&](const Node& node) {
+      const std::vector<ValueId> inputs = node.inputs();
+      return !node.backward && !is_own(node) && std::ranges::any_of(inputs, is_weight) &&
+             std::ranges::any_of(inputs, [&](ValueId value) { return follows_[value]; });
+    };
+    return std::ranges::any_of(capture_.marks, is_inside) ||
+           (is_late_ && std::ranges::any_of(graph_.nodes, is_later_layer));
   }
 
   // The gradients must be linear in one number. In float16 they could underflow before it has

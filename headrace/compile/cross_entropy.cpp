@@ -212,7 +212,7 @@ class RowWriter {
   // Picking from the logits takes no pass over the row after the softmax's two.
   Ref pick(const Targets& targets, const LogSoftmax* softmax) {
     const Ref& from = softmax != nullptr ? softmax->logits : *node_.operand(0);
-    const Ref picked = row_sum(masked(from, misses(targets), 0));
+    Ref picked = row_sum(masked(from, misses(targets), 0));
     if (softmax == nullptr) return picked;
     const Ref shifted = minus(rows(wide_), picked, softmax->most);
     return nodes_.cast(masked(minus(rows(wide_), shifted, softmax->log_sum), targets.is_ignored, 0),

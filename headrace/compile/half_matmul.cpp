@@ -230,10 +230,11 @@ Method method_for(const at::Tensor& left, const at::Tensor& right, const at::Ten
 
 }  // namespace
 
-void multiply_halves(const at::Tensor& left, const at::Tensor& right, at::Tensor target,
+void multiply_halves(const at::Tensor& left, const at::Tensor& right, at::Tensor& target,
                      bool accumulates) {
   if (target.stride(1) != 1 && target.stride(0) == 1) {
-    multiply_halves(right.t(), left.t(), target.t(), accumulates);
+    at::Tensor turned = target.t();
+    multiply_halves(right.t(), left.t(), turned, accumulates);
   } else {
     method_for(left, right, target)(left, right, target, accumulates);
   }

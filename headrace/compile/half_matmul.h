@@ -6,7 +6,7 @@
 namespace headrace::compile {
 
 /// `target` = or += `left` times `right`.
-void multiply_halves(const at::Tensor& left, const at::Tensor& right, at::Tensor target,
+void multiply_halves(const at::Tensor& left, const at::Tensor& right, at::Tensor& target,
                      bool accumulates);
 
 }  // namespace headrace::compile

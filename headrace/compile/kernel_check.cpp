@@ -52,8 +52,14 @@ double tolerance_of(const FusedNodes& fused) {
 // Within a share of each element and of the tensor's typical size. A result whose terms cancel is
 // all rounding, which the last term allows for.
 bool is_close(const at::Tensor& actual, const at::Tensor& expected, double tolerance) {
-  if (!expected.is_floating_point()) return actual.equal(expected);
-  constexpr int64_t kAtOnce = 1 << 24;  // which bounds the memory that comparing takes
+  // A few of many comparisons are within a rounding of their threshold.
+  constexpr int64_t kElementsPerFlip = 100'000;
+  if (!expected.is_floating_point()) {
+    const int64_t flips =
+        expected.scalar_type() == c10::kBool ? expected.numel() / kElementsPerFlip : 0;
+    return actual.ne(expected).count_nonzero().item<int64_t>() <= flips;
+  }
+  constexpr int64_t kAtOnce = 1U << 24U;  // which bounds the memory that comparing takes
   const int64_t step = std::max<int64_t>(1, kAtOnce / (expected.numel() / expected.size(0)));
   const c10::ScalarType wide = at::toOpMathType(expected.scalar_type());
   for (int64_t first = 0; first < expected.size(0); first += step) {

@@ -42,9 +42,12 @@ KernelStep::KernelStep(const graph::Graph& graph, std::vector<graph::NodeId> nod
 }
 
 void KernelStep::link(std::span<KernelStep* const> steps) {
-  std::unordered_map<codegen::Gpu*, std::vector<KernelStep*>> by_gpu;
-  for (KernelStep* step : steps) by_gpu[gpu_of(step->device())].push_back(step);
-  for (const auto& [gpu, own] : by_gpu) gpu != nullptr ? link_on(*gpu, own) : link_on_host(own);
+  std::unordered_map<c10::Device, std::vector<KernelStep*>> by_device;
+  for (KernelStep* step : steps) by_device[step->device()].push_back(step);
+  for (const auto& [device, own] : by_device) {
+    codegen::Gpu* gpu = gpu_of(device);
+    gpu != nullptr ? link_on(*gpu, own) : link_on_host(own);
+  }
 }
 
 void KernelStep::link_on_host(std::span<KernelStep* const> steps) {
@@ -192,6 +195,7 @@ void KernelStep::run(Machine& machine) const {
   BufferPool& pool = *machine.context().pool;
   if (verdict_ != Verdict::agrees) {
     graph::Tensors inputs;
+    inputs.reserve(reads.size());
     for (const ValueId value : reads) inputs.push_back(machine.get(value));
     if (verdict_ == Verdict::unchecked) verdict_ = check(inputs, pool);
     if (verdict_ == Verdict::differs) {

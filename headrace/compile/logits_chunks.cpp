@@ -28,8 +28,8 @@ struct ChunkSize {
   int64_t fewest_rows;
   int64_t bytes;
 };
-constexpr ChunkSize kCpuChunk{.fewest_rows = 256, .bytes = int64_t{16} << 20};
-constexpr ChunkSize kGpuChunk{.fewest_rows = 1024, .bytes = int64_t{128} << 20};
+constexpr ChunkSize kCpuChunk{.fewest_rows = 256, .bytes = 16U << 20U};
+constexpr ChunkSize kGpuChunk{.fewest_rows = 1024, .bytes = 128U << 20U};
 // A GPU's matmuls and kernels are quick only on rows that start at multiples of 16 bytes.
 constexpr int64_t kRowAlignment = 8;
 
@@ -204,11 +204,13 @@ class Chunker {
     for (size_t i = 0; i < arguments.size(); ++i) {
       Argument& argument = arguments[i];
       const std::string& name = schema.arguments()[i].name();
+      const bool is_hidden = i == (schema.name() == "aten::mm" ? 0 : 1);
       for (Ref& ref : argument.refs) {
-        const bool is_hidden = i == (schema.name() == "aten::mm" ? 0 : 1);
-        ref = member.kind != RegionKind::head ? operand(member, ref)
-              : is_hidden                     ? rows_of(ref)
-                                              : outer(ref);
+        if (member.kind == RegionKind::head) {
+          ref = is_hidden ? rows_of(ref) : outer(ref);
+        } else {
+          ref = operand(member, ref);
+        }
       }
       if (!argument.updates.empty()) argument.updates = {result};
       if (name == "dim")

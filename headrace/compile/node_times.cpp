@@ -18,6 +18,7 @@
 #include "headrace/graph/cost.h"
 #include "headrace/graph/passes.h"
 #include "headrace/graph/shapes.h"
+#include "headrace/graph/traits.h"
 
 namespace headrace::compile {
 namespace {
@@ -109,7 +110,7 @@ double call_time(const graph::Graph& graph, const Node& node) {
   if (remembered.size() >= kMostRememberedTimes) remembered.clear();
   const auto [entry, is_new] = remembered.try_emplace(timing_key(graph, node));
   // An embedding's gradient is added to only some rows of its accumulator.
-  if (is_new && node.name() != "aten::embedding_dense_backward")
+  if (is_new && !graph::rejects_zeros(node.op) && node.name() != "aten::embedding_dense_backward")
     entry->second = time_on_zeros(graph, node);
   if (entry->second > kShortestTimed) return entry->second;
   const double estimate = graph::cost_of(graph, node);

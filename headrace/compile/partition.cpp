@@ -108,6 +108,7 @@ class Partitioner {
   // that share one with these, as its bias's does. In W they would hold what deferring spares.
   [[nodiscard]] std::vector<bool> near_deferred_work() const {
     std::vector<bool> is_near;
+    is_near.reserve(graph_.nodes.size());
     for (const Node& node : graph_.nodes) is_near.push_back(node.is_deferred);
     for (int hop = 0; hop < 2; ++hop) {
       std::vector<bool> is_spared(graph_.values.size());

@@ -157,13 +157,13 @@ std::vector<int> assign_stages(const Capture& capture, const Cut& cut) {
   std::vector<int> stages;
   stages.reserve(graph.nodes.size());
   for (const Node& node : graph.nodes) {
-    // For a backward node the position is a hint, and the flow of gradients is the rule.
+    // The position is a hint, and the flow of values and gradients is the rule.
     int stage = stage_at(starts, node.position);
     for (const ValueId input : node.inputs()) {
       const NodeId producer = graph.values[input].producer;
-      if (producer != kNoNode && graph.nodes[producer].backward) {
-        stage = std::min(stage, stages[producer]);
-      }
+      if (producer == kNoNode) continue;
+      if (!node.backward) stage = std::max(stage, stages[producer]);
+      if (graph.nodes[producer].backward) stage = std::min(stage, stages[producer]);
     }
     stages.push_back(stage);
   }

@@ -148,8 +148,9 @@ Shapes run_on_zeros(const Operator& op, const Stack& arguments) {
   if (is_one_of(op, {"slice_backward"}) && !op.schema().is_mutable())
     return of_slice_backward(arguments);
   if (std::optional<Shapes> shapes = run_on_miniatures(op, arguments)) return std::move(*shapes);
-  return run_on(op, arguments,
-                [](const at::Tensor& operand) { return stand_in(type_of(operand), 0); });
+  return run_on(op, arguments, [&](const at::Tensor& operand) {
+    return stand_in(type_of(operand), rejects_zeros(op) ? 1 : 0);
+  });
 }
 
 // Its shape function sends nothing.

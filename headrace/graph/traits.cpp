@@ -61,6 +61,8 @@ bool ignores_contents(const Operator& op, size_t index) {
                                       "exponential_", "random_"});
 }
 
+bool rejects_zeros(const Operator& op) { return is_one_of(op, {"multinomial"}); }
+
 bool has_dynamic_shape(const Operator& op) {
   return op.hasTag(at::Tag::dynamic_output_shape) || is_one_of(op, {"_pack_padded_sequence"});
 }

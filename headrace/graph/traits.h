@@ -28,6 +28,10 @@ bool writes_argument(const Operator& op, size_t index);
 /// the target of `copy_`.
 bool ignores_contents(const Operator& op, size_t index);
 
+/// Whether zeros are no valid operands for it. On a GPU they fail an assertion, which ends the
+/// process's use of the device.
+bool rejects_zeros(const Operator& op);
+
 /// Whether its results' shapes may depend on its operands' values.
 bool has_dynamic_shape(const Operator& op);
 

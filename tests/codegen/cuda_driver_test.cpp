@@ -49,7 +49,7 @@ TEST(CudaDriver, LoadsAndLaunchesInThePrimaryContextAndWarnsOfWhatItCannotUse) {
   const SharedLibrary from_wheel({WHEEL_NVRTC});
 #endif
   const ScratchFolder folder(std::filesystem::temp_directory_path());
-  write_file(folder.path() / "mock.cpp", std::string(kMockDriver));
+  write_file(folder.path() / "mock.cpp", kMockDriver);
   HostCompiler("c++ -Wl,-soname,libcuda.so.1")
       .build(folder.path() / "mock.cpp", folder.path() / "mock.so");
   const SharedLibrary mock({(folder.path() / "mock.so").string()});

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 #include <deque>
+#include <numbers>
 #include <random>
 #include <vector>
 
@@ -70,6 +71,7 @@ TEST(Cuda, EveryShapeOpcodeAndTypeCompilesForOldAndNewGpus) {
       add(matrix_run(loop, 70'000, columns, (columns + 7) / 8 * 8).kernel());
   }
   std::vector<CudaKernel> kernels;
+  kernels.reserve(named.size());
   for (const auto& [name, kernel] : named) kernels.push_back(kernel);
   for (const int architecture : {75, 90}) {
     const std::string cubin = compile_cuda(cuda_source_file(kernels), architecture);
@@ -148,7 +150,20 @@ TEST(Cuda, IndicesAreLongOnlyWhereTheyMustBe) {
   const Loop loop = shape_loop(true, false);
   EXPECT_FALSE(matrix_run(loop, 16'000, 128'256, 128'256).tiling.has_long_indices);
   EXPECT_TRUE(matrix_run(loop, 17'000, 128'256, 128'256).tiling.has_long_indices);
-  EXPECT_TRUE(matrix_run(loop, 2, 8, std::int64_t{1} << 31U).tiling.has_long_indices);
+  EXPECT_TRUE(matrix_run(loop, 2, 8, 1UL << 31U).tiling.has_long_indices);
+}
+
+TEST(Cuda, ALongRowLeavesSharedMemoryForAllItsReductions) {
+  Loop loop{.depth = 2};
+  int x = append_input(loop, Type::f64);
+  for (int i = 0; i < 9; ++i)
+    x = append(loop, Opcode::sub, Type::f64, x, append(loop, Opcode::row_max, Type::f64, x));
+  loop.outputs = {{x}};
+  const CudaRun run(loop, {.sizes = {4, 80'000}, .strides = {80'000, 1, 80'000, 1}});
+  const GpuLimits limits = emulated_gpu().limits();
+  const std::int64_t stashed = tasks_of(loop, run.shape, run.tiling, limits).grid.shared_bytes;
+  EXPECT_GT(stashed, 200'000);
+  EXPECT_LE(stashed + (9 * 32 * 8), limits.shared_bytes);
 }
 
 std::vector<float> emulate_unary(const Loop& loop, std::vector<float> input) {
@@ -159,7 +174,8 @@ std::vector<float> emulate_unary(const Loop& loop, std::vector<float> input) {
 }
 
 std::vector<float> floats_of_every_binade() {
-  std::vector<float> all{0.0F, -0.0F, INFINITY, -INFINITY, NAN, 1, 4, 9, 3.14159274F, 1.57079637F};
+  constexpr float kPi = std::numbers::pi_v<float>;
+  std::vector<float> all{0.0F, -0.0F, INFINITY, -INFINITY, NAN, 1, 4, 9, kPi, kPi / 2};
   std::mt19937 dice(1);  // NOLINT(*-msc51-cpp, *-msc32-c, *-random-generator-seed)
   while (all.size() < 100'000) all.push_back(std::bit_cast<float>(static_cast<unsigned>(dice())));
   return all;

@@ -138,7 +138,7 @@ class Gpt(nn.Module):
         self.head.weight = self.embed.weight
 
     def forward(self, tokens):
-        x = self.embed(tokens) + self.positions(torch.arange(tokens.size(1)))
+        x = self.embed(tokens) + self.positions(torch.arange(tokens.size(1), device=tokens.device))
         for block in self.blocks:
             x = block(x)
         return self.head(x)

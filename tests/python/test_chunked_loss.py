@@ -1,4 +1,4 @@
-"""A linear layer and its cross-entropy run in chunks, and give plain PyTorch's loss and gradients."""
+"""A linear layer and its cross-entropy run in chunks, with plain PyTorch's loss and gradients."""
 
 import copy
 import math
@@ -192,8 +192,59 @@ def test_frozen_layers(device, frozen, stages):
     assert head_rows(stages()) == 2 * inputs[0].numel()
 
 
+class Further(Model):
+    """Its loss also gets the model, which has more layers."""
+
+    def __init__(self, loss):
+        super().__init__(lambda logits, labels: loss(self, logits, labels))
+        self.temperature, self.again = nn.Parameter(torch.tensor(0.3)), nn.Embedding(CLASSES, 4)
+        self.last = nn.Linear(4, 1)
+
+
+def cut_after_the_head(_model, logits, labels):
+    hr.pipe_split()
+    return flat(logits, labels)
+
+
+def feed_later_layers(model, logits, labels):
+    loss, guesses = flat(logits, labels.clamp(min=0)), logits.argmax(-1)
+    hr.pipe_split()
+    return loss + model.last(model.again(guesses)).square().mean()
+
+
+def weigh_by_later_layers(model, logits, labels):
+    losses = flat(logits, labels, reduction="none")
+    return (losses * model.last(model.again(labels.clamp(min=0))).detach().flatten()).mean()
+
+
+@pytest.mark.parametrize(
+    ("loss", "ranks", "last_stage"),
+    [
+        (cut_after_the_head, 2, []),
+        (feed_later_layers, 2, ["again.weight", "last.weight", "last.bias"]),
+        (lambda model, z, t: flat(z / model.temperature.exp(), t), 3, None),
+        (weigh_by_later_layers, 4, None),
+    ],
+)
+def test_a_loss_that_spans_stages(device, loss, ranks, last_stage):
+    model, inputs = Further(loss).to(device), batch(device, 3)
+    expected = model(*inputs)
+    weights = list(model.parameters())
+    wanted = torch.autograd.grad(expected, weights, allow_unused=True)
+    for is_step in (True, False):
+        model.zero_grad()
+        pipe = hr.Pipeline(model, ranks=ranks, microbatches=1)
+        actual = pipe.step(*inputs) if is_step else pipe(*inputs)
+        if not is_step:
+            actual.backward()
+        assert_close(actual, expected)
+        for weight, gradient in zip(weights, wanted, strict=True):
+            assert_close(weight.grad, gradient)
+        assert last_stage is None or sorted(pipe.plan.stages[-1].parameters) == sorted(last_stage)
+
+
 class Penalised(torch.autograd.Function):
-    """Its gradient is not linear in the cotangent, nor zero in the rows that the loss leaves out."""
+    """Its gradient is not linear in the cotangent, nor zero in rows that the loss leaves out."""
 
     @staticmethod
     def forward(ctx, logits):

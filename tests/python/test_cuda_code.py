@@ -1,4 +1,4 @@
-"""What can be known of the CUDA kernels' speed with no GPU: their machine code and their traffic."""
+"""What can be known of the CUDA kernels' speed with no GPU: their machine code and traffic."""
 
 import pytest
 import torch
@@ -7,8 +7,6 @@ from kernel_support import FUSIONS
 from support import llama_twins
 
 import headrace as hr
-
-pytestmark = pytest.mark.filterwarnings("error:The generated kernel")
 
 # The tensors as large as the first input that a forward and a backward pass must read or write.
 LEAST_TENSORS = {

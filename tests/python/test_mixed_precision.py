@@ -79,8 +79,7 @@ def test_64_micro_batches_are_no_further_from_float64_than_the_whole_batch(devic
             self.inner = inner
 
         def forward(self, tokens):
-            with torch.device(device):
-                return loss_of(self.inner, tokens)
+            return loss_of(self.inner, tokens)
 
     inner = Gpt(width=32) if architecture == "gpt" else llama_twins(vocabulary=31)[0]
     model = Whole(inner).to(device, torch.bfloat16)
@@ -162,4 +161,5 @@ def test_a_weights_gradient_at_any_size_and_layout(device, layout, rows, inputs,
         pipe.step(x, target=factors)
     torch.set_num_threads(before)
     (exact(x.double()) * factors).sum().backward()
-    assert_close(model.weight.grad, exact.weight.grad.float(), tolerance=1e-6)
+    tolerance = 1e-6 if device == "cpu" else 1e-5  # tensor cores truncate as they add
+    assert_close(model.weight.grad, exact.weight.grad.float(), tolerance=tolerance)

@@ -45,6 +45,11 @@ Expression between(Expression v, Expression low, Expression high) {
 
 Expression hard_gate(Expression v) { return between(3 + v, v.number(0), v.number(6)); }
 
+// ATen divides on the CPU, and on a GPU multiplies by a float, in double precision too.
+Expression sixth(Operands& x, Expression v) {
+  return x.result_type().device.is_cpu() ? v / v.number(6) : 1.0F / 6 * v;
+}
+
 Computed hardtanh_backward(Operands& x) {
   return (x[2] < x[1]).apply(Opcode::logical_and, x[1] < x[3]).select(x[0], x.constant(0));
 }
@@ -109,9 +114,9 @@ Rules activation_rules() {
       {"gelu_backward", gelu_backward},
       {"hardtanh", [](X x) -> Computed { return between(x[0], x[1], x[2]); }},
       {"hardtanh_backward", hardtanh_backward},
-      {"hardsigmoid", [](X x) -> Computed { return hard_gate(x[0]) / x.constant(6); }},
+      {"hardsigmoid", [](X x) -> Computed { return sixth(x, hard_gate(x[0])); }},
       {"hardsigmoid_backward", hardsigmoid_backward},
-      {"hardswish", [](X x) -> Computed { return x[0] * hard_gate(x[0]) / x.constant(6); }},
+      {"hardswish", [](X x) -> Computed { return sixth(x, x[0] * hard_gate(x[0])); }},
       {"hardswish_backward", hardswish_backward},
       {"elu", elu},
       {"elu_backward", elu_backward},
