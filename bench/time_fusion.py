@@ -1,20 +1,27 @@
 """Headrace's side of fusion.py. Each measurement prints one line of JSON."""
 
 import json
+import statistics
 import sys
 import time
+import timeit
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
-from time_headrace import TOLERANCE, median_seconds
 from torch import Tensor
 from workloads import FUSIONS, gpt
 
 import headrace as hr
+from contenders import TOLERANCE
 
 RUNS = 20  # as many as the peer's
+
+
+def median_seconds(call: Callable[[], object]) -> float:
+    """Of `RUNS` calls, after two that warm up."""
+    return statistics.median(timeit.repeat(call, number=1, repeat=2 + RUNS)[2:])
 
 
 def both_passes(
@@ -43,7 +50,7 @@ def moving_seconds(inputs: Sequence[Tensor], cotangent: Tensor) -> float:
     writing the gradients, at the speed of a copy between buffers of that total size."""
     elements = 3 * sum(each.numel() for each in inputs) + 2 * cotangent.numel()
     source, target = torch.ones(2, elements // 2)
-    return median_seconds(partial(target.copy_, source), runs=RUNS)
+    return median_seconds(partial(target.copy_, source))
 
 
 def steady_calls() -> dict[str, dict[str, float]]:
@@ -53,7 +60,7 @@ def steady_calls() -> dict[str, dict[str, float]]:
         run = partial(both_passes, hr.compile(function), inputs, cotangent)
         check(name, run(), both_passes(function, inputs, cotangent))
         seconds[name] = {
-            "headrace": median_seconds(run, runs=RUNS),
+            "headrace": median_seconds(run),
             "bytes": moving_seconds(inputs, cotangent),
         }
     return seconds

@@ -21,6 +21,8 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[1]
 BUILD = ROOT / "build/gpu"
 SITE = BUILD / "site"  # all that the later parts need of the build
+# By workload, the GiB of its weights and their gradients: 1,236M in bfloat16 and 124M in float32.
+STEP_WORKLOADS = {"llama-1b": 4.60, "gpt2": 0.93}
 MACHINE = (
     "import torch; p = torch.cuda.get_device_properties(0); "
     "print(f'{p.name}, {p.total_memory >> 30} GiB, PyTorch {torch.__version__}')"
@@ -145,7 +147,7 @@ def fusion(options: argparse.Namespace) -> Outcome:
 
 def steps(options: argparse.Namespace) -> Outcome:
     """They warm up together, and the script has each time its steps alone."""
-    pairs = [(w, c) for w in ("llama-1b", "gpt2") for c in ("inductor", "headrace:1")]
+    pairs = [(w, c) for w in STEP_WORKLOADS for c in ("inductor", "headrace:1")]
     script = options.folder / "gpu_steps.py"
     outcomes = run_together([[sys.executable, script, *pair] for pair in pairs], 240)
     rows = records(outcomes)
@@ -154,6 +156,9 @@ def steps(options: argparse.Namespace) -> Outcome:
     for (workload, contender), ours in found.items():
         if contender != "inductor" and (theirs := found.get((workload, "inductor"))):
             text += verdict(f"{workload}, times as fast", theirs["ms"] / ours["ms"], 1.15)
+            above = [row["peak GiB"] - STEP_WORKLOADS[workload] for row in (theirs, ours)]
+            what = f"{workload}, Inductor's memory above weights and gradients over ours"
+            text += verdict(what, above[0] / above[1], 2)
     result = summary(outcomes, text)
     result.passed &= all(is_right(row["gradient error"]) for row in rows)
     return result

@@ -25,8 +25,8 @@ class Gradients {
 
   explicit Gradients(GradientBuffers& buffers);
 
-  /// Each stage has its own, so that the sum does not depend on the schedule or on timing. It is
-  /// on `device`, and the stages' sums meet on the tensor's.
+  /// Stages that may run at once each have their own, so that the sum does not depend on timing. It
+  /// is on `device`, and the stages' sums meet on the tensor's.
   compile::Accumulator* accumulator(const at::Tensor& tensor, int stage, int rank,
                                     c10::Device device);
 

@@ -28,6 +28,14 @@ std::vector<bool> follow_batch(const std::vector<bool>& is_split, const graph::C
   return capture.graph.descendants(roots);
 }
 
+// Of those on its rank. They take turns, and so add to one accumulator for a weight that they
+// share.
+int first_stage_of(const Schedule& schedule, int stage) {
+  int first = 0;
+  while (schedule.rank_of(first) != schedule.rank_of(stage)) ++first;
+  return first;
+}
+
 }  // namespace
 
 CompiledBatch::CompiledBatch(std::shared_ptr<Site> site,
@@ -223,11 +231,12 @@ void CompiledBatch::bind_accumulators(Gradients& gradients) {
     for (int stage = 0; stage < schedule.stages() && !shares; ++stage) {
       auto& accumulators = accumulators_.emplace_back(microbatch.origins().size());
       if (!runs(stage)) continue;
+      const int first = first_stage_of(schedule, stage);
       const compile::Program& program = microbatch.variant().stages()[stage].program;
       for (const size_t pass : {compile::kInputGradient, compile::kWeightGradient}) {
         for (const graph::Term& term : program.section(pass).terms) {
           accumulators[term.source] = gradients.accumulator(
-              microbatch.origins()[term.source], stage, schedule.rank_of(stage),
+              microbatch.origins()[term.source], first, schedule.rank_of(stage),
               microbatch.variant().device_of(term.source, stage));
         }
       }
