@@ -42,7 +42,7 @@ def bars(seconds: Seconds) -> Seconds:
         "PyTorch, no pipeline": best(seconds, "no pipeline"),
         "Headrace, processes": seconds["processes"],
         "Headrace, threads": seconds["threads"],
-        "Matrix products alone": seconds["floor"],
+        "MKL's matmuls alone": seconds["floor"],
     }
 
 
