@@ -184,6 +184,7 @@ KernelStep::Verdict KernelStep::check(const graph::Tensors& inputs, BufferPool& 
   lock.unlock();  // the warning handler may wait for a lock of its own, such as Python's
   if (!agrees) {
     std::vector<std::string_view> names;
+    names.reserve(nodes_.size());
     for (const graph::NodeId id : nodes_) names.push_back(graph_.nodes[id].name());
     warn(concat("The generated kernel for ", join(names), " differs from ATen on ", device(),
                 ", so ATen will run these operators, unfused and slower. Please report it."));

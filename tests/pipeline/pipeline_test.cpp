@@ -310,8 +310,13 @@ TEST(Pipeline, ABadIndexInALateMicroBatchChangesNoGradient) {
     SCOPED_TRACE(schedule);
     Pipeline pipe(gpt, token_loss, {.microbatches = 4, .schedule = schedule});
     const Snapshot before = gradients_of(*gpt);
-    EXPECT_THAT([&] { pipe.step({bad}, x); },
-                ThrowsMessage<c10::IndexError>(HasSubstr("stage 0 on rank 0, micro-batch 3")));
+    pipe.prepare({x}, x);
+    // A cut by cost may leave the first stage only the positions.
+    const int stage =
+        std::ranges::count(pipe.plan().stages[0].parameters, "embedding.weight") > 0 ? 0 : 1;
+    const std::string place =
+        concat("stage ", stage, " on rank ", pipe.plan().stages[stage].rank, ", micro-batch 3");
+    EXPECT_THAT([&] { pipe.step({bad}, x); }, ThrowsMessage<c10::IndexError>(HasSubstr(place)));
     EXPECT_THROW(pipe.step({x}, bad), c10::IndexError);
     expect_same(gradients_of(*gpt), before, 0);
     expect_same_step(
