@@ -312,8 +312,8 @@ TEST(Pipeline, ABadIndexInALateMicroBatchChangesNoGradient) {
     const Snapshot before = gradients_of(*gpt);
     pipe.prepare({x}, x);
     // A cut by cost may leave the first stage only the positions.
-    const int stage =
-        std::ranges::count(pipe.plan().stages[0].parameters, "embedding.weight") > 0 ? 0 : 1;
+    const std::vector<std::string> positions{"positions.weight"};
+    const int stage = pipe.plan().stages[0].parameters == positions ? 1 : 0;
     const std::string place =
         concat("stage ", stage, " on rank ", pipe.plan().stages[stage].rank, ", micro-batch 3");
     EXPECT_THAT([&] { pipe.step({bad}, x); }, ThrowsMessage<c10::IndexError>(HasSubstr(place)));
