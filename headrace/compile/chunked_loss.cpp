@@ -52,9 +52,10 @@ class RegionMover {
       const bool waits = std::ranges::any_of(node.inputs(), [&](ValueId v) { return follows_[v]; });
       if (is_own(node)) {
         if (scaled_.contains(node.outputs()[0])) scale(node);
-      } else if (live[count] || !waits) {
-        waits&& count < place ? waiting.push_back(std::move(node))
-                              : graph_.add_node(std::move(node));
+      } else if (!waits || (live[count] && count >= place)) {
+        graph_.add_node(std::move(node));
+      } else if (live[count]) {
+        waiting.push_back(std::move(node));
       }
       if (++count == place) add_region(std::move(waiting));
     });

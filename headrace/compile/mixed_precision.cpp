@@ -12,17 +12,13 @@
 namespace headrace::compile {
 namespace {
 
-bool is_half_precision(const graph::TensorType& type) {
-  return type.dtype == c10::kBFloat16 || type.dtype == c10::kHalf;
-}
-
 bool casts_weight(const graph::Capture& capture, const graph::Node& node) {
   if (node.name() != "aten::_to_copy") return false;
   const graph::Ref& weight = *node.operand(0);
   const graph::TensorType& cast = capture.graph.type(node.results[0]);
   return capture.graph.producer(weight.value) == nullptr &&
          outlives_call(capture.source_of(weight.value)) && weight.type.dtype == c10::kFloat &&
-         is_half_precision(cast) && cast.device == weight.type.device;
+         graph::is_half_precision(cast.dtype) && cast.device == weight.type.device;
 }
 
 }  // namespace
@@ -76,7 +72,7 @@ void widen_gradients(graph::Capture& capture) {
   for (graph::Term& term : capture.gradients) {
     graph::Value& value = graph.values[term.ref.value];
     if (value.producer == graph::kNoNode || read.contains(term.ref.value) ||
-        !is_half_precision(term.ref.type))
+        !graph::is_half_precision(term.ref.type.dtype))
       continue;
     graph::Node& node = graph.nodes[value.producer];
     const bool is_affine = node.results[0] != term.ref.value &&

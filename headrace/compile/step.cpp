@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <utility>
 
+#include "headrace/graph/passes.h"
+
 namespace headrace::compile {
 
 graph::TensorType accumulator_type(const graph::TensorType& tensor) {
-  const bool is_half = tensor.dtype == c10::kHalf || tensor.dtype == c10::kBFloat16;
+  const bool is_half = graph::is_half_precision(tensor.dtype);
   auto type = graph::TensorType::contiguous(tensor.sizes, is_half ? c10::kFloat : tensor.dtype,
                                             tensor.device);
   if (tensor.is_dense()) type.strides = tensor.strides;

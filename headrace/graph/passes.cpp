@@ -27,11 +27,8 @@ std::optional<Ref> before_cast(const Graph& graph, const Ref& ref, c10::ScalarTy
   const Ref& from = *node->operand(0);
   TensorType cast = graph.type(ref.value).at_offset(from.type.offset);
   const c10::ScalarType to = std::exchange(cast.dtype, from.type.dtype);
-  const auto is_half = [](c10::ScalarType each) {
-    return each == c10::kBFloat16 || each == c10::kHalf;
-  };
-  const bool widens = is_half(from.type.dtype) && to == c10::kFloat;
-  const bool narrows = from.type.dtype == c10::kFloat && is_half(to) && to == weight;
+  const bool widens = is_half_precision(from.type.dtype) && to == c10::kFloat;
+  const bool narrows = from.type.dtype == c10::kFloat && is_half_precision(to) && to == weight;
   if (cast != from.type || ref.type.dtype != to || !(widens || narrows)) return std::nullopt;
   Ref before{from.value, ref.type.at_offset(ref.type.offset + from.type.offset)};
   before.type.dtype = from.type.dtype;

@@ -6,6 +6,10 @@
 
 namespace headrace::graph {
 
+constexpr bool is_half_precision(c10::ScalarType dtype) {
+  return dtype == c10::kBFloat16 || dtype == c10::kHalf;
+}
+
 void clean_up(Capture& capture);
 
 /// Leaves out what flows back from the outputs that are `unused`. Zeros in their place would give
