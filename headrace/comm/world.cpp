@@ -67,6 +67,8 @@ void World::check_process() const {
 
 void World::send(int peer, Tag tag, const Message& message) {
   check_process();
+  // A peer that has not heard yet would take it for the message that it is waiting for.
+  if (const Lock lock(mutex_); failure_) std::rethrow_exception(failure_);
   Frame frame = pack(tag, message, name_of(rank_));
   if (peer == rank_) {
     copy_bodies(frame);
@@ -265,8 +267,10 @@ void World::say_farewell(const std::exception_ptr& error) {
   const int name = name_of(rank_);
   const RankError ended(name, concat("Rank ", name, " has ended while another rank waits for it. ",
                                      "Every rank must make the same calls in the same order."));
-  Frame farewell =
-      frame_of_error(Frame::Kind::farewell, error ? error : std::make_exception_ptr(ended), name);
+  std::exception_ptr cause = error;
+  // It may overtake another rank's word of why the group is broken.
+  if (const Lock lock(mutex_); !cause) cause = failure_ ? failure_ : std::make_exception_ptr(ended);
+  Frame farewell = frame_of_error(Frame::Kind::farewell, cause, name);
   if (line_->owes_frames()) abandon(unpack(farewell).error);
   for (int peer = 0; control_line() != nullptr && peer < ranks(); ++peer) {
     if (peer == rank_) continue;

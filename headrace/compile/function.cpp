@@ -18,9 +18,6 @@ namespace {
 
 constexpr std::string_view kCaller = "compile";
 
-// A capture draws from the default generator and rewinds it, so no other function may meanwhile.
-std::recursive_mutex generator_in_use;
-
 CompileOptions checked(CompileOptions options) {
   if (options.partition != "min-cut" && options.partition != "save-all") {
     fail<ArgumentError>(kCaller, ": partition is \"", options.partition,
@@ -77,7 +74,6 @@ graph::Capture capture_function(const Request& request, uint64_t seed) {
   inner.run = [&](const graph::Tensors& pieces) { return run_on_pieces(request.given, pieces); };
   subject.run = [&](const graph::Tensors& pieces) { return run_without_aliases(inner, pieces); };
   const dispatch::NoSavedTensorHooks no_hooks;  // they are for the tensors that a real call saves
-  const std::scoped_lock lock(generator_in_use);
   return graph::capture(subject, request.local().inputs, graph::Goal::outputs, seed);
 }
 
@@ -86,7 +82,7 @@ const Assembly& assembly_of(const FunctionVariant& variant) {
 }
 
 uint64_t draw_seed() {
-  const std::scoped_lock lock(generator_in_use);
+  const auto turn = dispatch::lock_generator();
   return dispatch::draw(dispatch::default_generator());
 }
 

@@ -5,6 +5,7 @@
 #include <ATen/ops/empty_like.h>
 
 #include <algorithm>
+#include <chrono>
 #include <mutex>
 #include <utility>
 
@@ -108,6 +109,11 @@ uint64_t draw(at::Generator generator) {
 }
 
 uint64_t next_seed() { return draw(copy_of(default_generator())); }
+
+std::unique_lock<std::recursive_timed_mutex> lock_generator() {
+  static std::recursive_timed_mutex mutex;
+  return {mutex, std::chrono::system_clock::now() + std::chrono::seconds(5)};
+}
 
 RandomStreams::RandomStreams() {
   const std::scoped_lock lock(swapping);

@@ -4,6 +4,7 @@
 #include <ATen/core/Generator.h>
 
 #include <cstdint>
+#include <mutex>
 #include <unordered_map>
 
 #include "headrace/dispatch/interceptor.h"
@@ -37,6 +38,10 @@ uint64_t draw(at::Generator generator);
 /// The default generator's next number, which it leaves to be drawn.
 uint64_t next_seed();
 
+/// Held by whoever will put the default generator back to an earlier state, so that such threads
+/// take turns. A model's code may wait for another thread, so the wait for it is bounded.
+[[nodiscard]] std::unique_lock<std::recursive_timed_mutex> lock_generator();
+
 /// Numbers the random operators of one forward and backward pass. Each draws once from the default
 /// generator, so that a model which rewinds it, as torch.utils.checkpoint does, gets the same
 /// stream. Other threads may draw meanwhile.
@@ -54,6 +59,7 @@ class RandomStreams {
  private:
   bool catch_up(uint64_t drawn);
 
+  std::unique_lock<std::recursive_timed_mutex> turn_ = lock_generator();
   at::Generator start_;
   at::Generator expected_;
   bool is_shared_ = false;                          // another thread has drawn

@@ -250,7 +250,11 @@ at::Tensor Engine::step(const Call& call, double loss_scale) {
 void Engine::verify(const Call& call) {
   Site& site = *state_->site;
   state_->together(call, Scope::pipeline, [&] {
-    const dispatch::GeneratorRewind rewind(dispatch::default_generator());
+    std::optional<dispatch::GeneratorRewind> rewind(dispatch::default_generator());
+    const auto rewind_in_turn = c10::make_scope_exit([&] {
+      const auto turn = dispatch::lock_generator();
+      rewind.reset();
+    });
     Call own = call;  // the model may write to its arguments
     for (Input& input : own.inputs) input.tensor = independent_copy(input.tensor);
     const std::shared_ptr<Batch> batch = state_->bind(own, Goal::loss);

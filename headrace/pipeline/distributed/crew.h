@@ -81,8 +81,11 @@ class Crew {
   void begin_run();
   /// Where this rank has failed.
   void note_place(const std::string& place) { place_ = ' ' + place; }
-  /// Tells the others to stop computing.
-  void raise_alarm() const { all_->raise_alarm(occasion_); }
+  /// Tells the others to stop computing. With several axes for sharding `confer` does, and gives
+  /// the cause: a rank that merely stopped would break the group first, with none.
+  void raise_alarm() const {
+    if (sharding_axes_ <= 1) all_->raise_alarm(occasion_);
+  }
   /// As `Oversight::confer`, with the ranks that hold the other shards.
   std::exception_ptr confer(const std::exception_ptr& error, bool is_from_task);
   [[nodiscard]] bool is_alarmed() const { return all_->is_alarmed(occasion_); }
