@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
-BENCH ?= pipeline scaling fusion sharding step
+BENCH ?= pipeline scaling fusion sharding step tracing
 BENCH_FOLDER = $(if $(FOLDER),--folder "$(FOLDER)")
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
@@ -43,6 +43,7 @@ bench: build
 	$(if $(filter fusion,$(BENCH)),$(BIN)/python bench/fusion.py $(BENCH_FOLDER))
 	$(if $(filter sharding,$(BENCH)),$(BIN)/python bench/sharding.py $(BENCH_FOLDER))
 	$(if $(filter step,$(BENCH)),$(BIN)/python bench/step.py $(BENCH_FOLDER) $(STEP))
+	$(if $(filter tracing,$(BENCH)),$(BIN)/python bench/tracing.py $(BENCH_FOLDER))
 
 # It sets nothing up, and uses PYTHON as it is.
 gpu-check:

@@ -48,6 +48,7 @@ def main() -> None:
         ours = {key: (before[name][key] + after[name][key]) / 2 for key in before[name]}
         steady[name] = {
             "Headrace": ours["headrace"],
+            "static": ours["static"],
             "Inductor": theirs["inductor"],
             "eager": theirs["eager"],
             "moving": ours["bytes"],
@@ -58,6 +59,7 @@ def main() -> None:
             "Inductor": theirs["inductor first call"],
         }
     speed_ups = {f"x {other}": (other, "Headrace") for other in ("Inductor", "eager", "moving")}
+    speed_ups["static x Ind."] = "Inductor", "static"
     print_table("ms a call", steady, speed_ups)
     print_table("ms, first call", first, {"x Inductor": ("Inductor", "empty cache")})
     print("\nbytes saved for backward by a gpt block, for one micro-batch, without its weights")

@@ -58,9 +58,11 @@ def steady_calls() -> dict[str, dict[str, float]]:
     for name in FUSIONS:
         function, inputs, cotangent = prepared(name)
         run = partial(both_passes, hr.compile(function), inputs, cotangent)
+        static = partial(both_passes, hr.compile(function, static=True), inputs, cotangent)
         check(name, run(), both_passes(function, inputs, cotangent))
         seconds[name] = {
             "headrace": median_seconds(run),
+            "static": median_seconds(static),
             "bytes": moving_seconds(inputs, cotangent),
         }
     return seconds

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "headrace/base/text.h"
+#include "headrace/dispatch/withholding.h"
 
 namespace headrace::checkpoint {
 
@@ -34,6 +35,7 @@ const Entry* EntryFinder::operator()(const at::Tensor& tensor) const {
 }
 
 void overwrite(at::Tensor to, at::Tensor from) {
+  dispatch::give_back(to);
   const c10::InferenceMode inference(to.is_inference());
   const c10::NoGradGuard no_grad;
   for (int64_t dim = 0; dim < to.dim(); ++dim) {

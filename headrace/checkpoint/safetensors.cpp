@@ -51,10 +51,20 @@ std::string_view bytes_of(const at::Tensor& contiguous) {
   return {static_cast<const char*>(contiguous.const_data_ptr()), contiguous.nbytes()};
 }
 
-// PyTorch's own zero tensors have a shape and no memory.
-at::Tensor as_stored(const at::Tensor& tensor) {
+// Copies share the `staging` bytes. With a block for each, the heap can grow by all of them.
+at::Tensor as_stored(const at::Tensor& tensor, at::Tensor& staging) {
+  // PyTorch's own zero tensors have a shape and no memory.
   if (tensor._is_zerotensor()) return at::zeros(tensor.sizes(), tensor.scalar_type());
-  return tensor.detach().cpu().contiguous().resolve_conj().resolve_neg();
+  if (tensor.is_cpu() && tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg())
+    return tensor;
+  const auto bytes = static_cast<int64_t>(tensor.nbytes());
+  if (!staging.defined() || staging.numel() < bytes) {
+    staging.reset();
+    staging = at::empty({bytes}, at::device(c10::kCPU).dtype(c10::kByte));
+  }
+  return at::empty({0}, tensor.options().device(c10::kCPU))
+      .set_(staging.storage(), 0, tensor.sizes())
+      .copy_(tensor.detach());
 }
 
 // The strides of an empty tensor must not overflow either.
@@ -149,9 +159,10 @@ std::map<std::string, uint32_t> write_safetensors(
   const File file = File::create(path);
   file.append(header);
   std::map<std::string, uint32_t> checksums;
+  at::Tensor staging;
   for (const auto& [name, tensor] : ordered) {
     check_interrupt();
-    const at::Tensor plain = as_stored(tensor);
+    const at::Tensor plain = as_stored(tensor, staging);
     checksums[name] = crc32(bytes_of(plain));
     file.append(bytes_of(plain));
   }

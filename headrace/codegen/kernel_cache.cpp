@@ -4,7 +4,6 @@
 #include <dlfcn.h>
 
 #include <algorithm>
-#include <iterator>
 #include <stdexcept>
 #include <string_view>
 #include <unordered_set>
@@ -22,6 +21,17 @@ constexpr std::string_view kCacheAdvice =
     "Set HEADRACE_CACHE to a folder that only you can write to, on a file system that lets programs"
     " run.";
 
+// All that its source follows from.
+std::vector<int> numbers_in(const Loop& loop) {
+  std::vector<int> numbers;
+  const auto add = [&](auto... each) { (numbers.push_back(static_cast<int>(each)), ...); };
+  add(loop.depth, loop.row_depth, loop.inputs.size(), loop.body.size());
+  for (const auto& [type, access, is_iota] : loop.inputs) add(type, access, is_iota);
+  for (const auto& [opcode, type, a, b, c] : loop.body) add(opcode, type, a, b, c);
+  for (const auto& [value, access, accumulates] : loop.outputs) add(value, access, accumulates);
+  return numbers;
+}
+
 }  // namespace
 
 KernelCache::KernelCache(HostCompiler compiler, std::filesystem::path folder)
@@ -30,17 +40,24 @@ KernelCache::KernelCache(HostCompiler compiler, std::filesystem::path folder)
       folder_(std::move(folder)) {}
 
 std::vector<KernelFunction> KernelCache::load(std::span<const Loop> loops) {
-  std::vector<CppKernel> kernels;
-  std::ranges::transform(loops, std::back_inserter(kernels), emit_cpp);
   std::unique_lock lock(mutex_);
+  std::vector<CppKernel> kernels;  // of the loops that this process has not loaded
+  std::vector<const std::string*> names;
+  std::unordered_set<const std::string*> emitted;
+  for (const Loop& loop : loops) {
+    std::string& name = names_[numbers_in(loop)];
+    if (!functions_.contains(name) && emitted.insert(&name).second)
+      name = kernels.emplace_back(emit_cpp(loop)).name;
+    names.push_back(&name);
+  }
   const std::vector<CppKernel> missing = not_in_memory(kernels);
   if (dumping(Dump::kernels)) {
     for (const CppKernel& kernel : missing) dump(kernel.name, kernel.definition);
   }
   const std::string warning = missing.empty() ? "" : fetch(missing);
   std::vector<KernelFunction> functions;
-  functions.reserve(kernels.size());
-  for (const CppKernel& kernel : kernels) functions.push_back(functions_.at(kernel.name));
+  functions.reserve(names.size());
+  for (const std::string* name : names) functions.push_back(functions_.at(*name));
   lock.unlock();  // the warning handler may wait for a lock of its own, such as Python's
   if (!warning.empty()) warn(warning);
   return functions;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <mutex>
 #include <span>
 #include <string>
@@ -39,6 +40,7 @@ class KernelCache {
   // Held during a build, so ranks that want the same kernels wait and do not build them again.
   std::mutex mutex_;
   std::unordered_map<std::string, KernelFunction> functions_;
+  std::map<std::vector<int>, std::string> names_;  // by loop, which saves writing its source
   bool warned_ = false;
 };
 

@@ -44,16 +44,39 @@ bool has_heads(TensorType type) {
   return has_routines(type) && (type.dim() == 3 || (type.dim() == 4 && type.strides[3] == 1));
 }
 
+bool is_mask_for(const TensorType& mask, int64_t keys) {
+  return c10::isFloatingType(mask.dtype) && !mask.negative &&
+         (mask.dim() == 2 || mask.dim() == 4) && mask.sizes.back() == keys &&
+         mask.strides.back() == 1;
+}
+
+// In float32 and with four dimensions, none of which is broadcast unless its size is 1.
+at::Tensor compact_mask(at::Tensor mask, BufferPool& pool) {
+  while (mask.dim() < 4) mask = mask.unsqueeze(0);
+  for (int64_t dim = 0; dim < 3; ++dim) {
+    if (mask.stride(dim) == 0) mask = mask.narrow(dim, 0, 1);
+  }
+  if (mask.scalar_type() == c10::kFloat) return mask;
+  return pool.allocate(TensorType::contiguous(mask.sizes(), c10::kFloat, c10::kCPU)).copy_(mask);
+}
+
+linalg::Input mask_of(const at::Tensor& mask, int64_t row, int64_t head) {
+  const auto step = [&](int64_t dim) { return mask.size(dim) > 1 ? mask.stride(dim) : 0; };
+  return {mask.const_data_ptr<float>() + (row * step(0)) + (head * step(1)), step(2)};
+}
+
 bool suits_heads(const graph::Graph& graph, const graph::Node& node) {
+  const graph::Argument* mask = node.argument("attn_mask");
   for (const graph::Argument& argument : node.arguments) {
-    if (!std::ranges::all_of(argument.refs, has_heads, &graph::Ref::type)) return false;
+    if (&argument != mask && !std::ranges::all_of(argument.refs, has_heads, &graph::Ref::type))
+      return false;
   }
   for (const graph::ValueId result : node.results) {
     if (result == graph::kBlank || !has_heads(graph.type(result))) return false;
   }
   const c10::DimVector& query = tensor_named(node, "query").type.sizes;
   const c10::DimVector& key = tensor_named(node, "key").type.sizes;
-  return node.argument("attn_mask")->refs.empty() &&
+  return (mask->refs.empty() || is_mask_for(mask->refs[0].type, key[2])) &&
          node.argument("dropout_p")->constant.toDouble() == 0 && query[0] == key[0] &&
          query[1] % key[1] == 0 && key == tensor_named(node, "value").type.sizes &&
          key[3] >= kLeastWidth && key[2] * key[3] <= kMostKeyElements;
@@ -66,6 +89,7 @@ class AttentionStep final : public Call {
     for (const std::string_view name : {"query", "key", "value", "out", "logsumexp", "grad_out"}) {
       if (node.argument(name) != nullptr) operands_.push_back(&tensor_named(node, name));
     }
+    if (!node.argument("attn_mask")->refs.empty()) mask_ = &tensor_named(node, "attn_mask");
     const c10::DimVector& query = operands_[0]->type.sizes;
     const double scale = node.argument("scale")->constant.toOptional<double>().value_or(
         1 / std::sqrt(static_cast<double>(query[3])));
@@ -91,8 +115,10 @@ class AttentionStep final : public Call {
     }
     for (const graph::ValueId value : writes)
       tensors.push_back(pool.allocate(in_float(graph_.type(value), query_heads())));
+    const at::Tensor mask =
+        mask_ != nullptr ? compact_mask(machine.read(*mask_), pool) : at::Tensor();
     at::parallel_for(0, heads_, 1, [&](int64_t begin, int64_t end) {
-      for (int64_t index = begin; index < end; ++index) run_head(tensors, index);
+      for (int64_t index = begin; index < end; ++index) run_head(tensors, mask, index);
     });
     for (size_t i = 0; i < writes.size(); ++i) {
       machine.set(writes[i],
@@ -122,7 +148,7 @@ class AttentionStep final : public Call {
     return type.describes(result) ? result : pool.allocate(type).copy_(result);
   }
 
-  void run_head(const Tensors& tensors, int64_t index) const {
+  void run_head(const Tensors& tensors, const at::Tensor& mask, int64_t index) const {
     const auto in = [&](size_t i) -> linalg::Input {
       const linalg::Output head = head_of(tensors[i], query_heads(), index);
       return {head.data, head.row_stride};
@@ -134,6 +160,7 @@ class AttentionStep final : public Call {
     head.query = in(0);
     head.key = in(1);
     head.value = in(2);
+    if (mask.defined()) head.mask = mask_of(mask, index / query_heads(), index % query_heads());
     if (is_backward_) {
       linalg::routines()->attend_backward(head, {in(3), in(4), in(5), out(0), out(1), out(2)});
     } else {
@@ -143,6 +170,7 @@ class AttentionStep final : public Call {
 
   bool is_backward_;
   std::vector<const graph::Ref*> operands_;
+  const graph::Ref* mask_ = nullptr;
   int64_t heads_ = 0;
   linalg::Attention shape_;
 };

@@ -7,8 +7,8 @@
 
 namespace headrace::compile {
 
-/// Null unless the node is ATen's attention for the CPU or its backward pass, in float32, with no
-/// mask but the causal one, and with heads that fit the cache.
+/// Null unless the node is ATen's attention for the CPU or its backward pass, with no dropout and
+/// with heads that fit the cache.
 std::unique_ptr<Step> make_attention(const graph::Graph& graph, const graph::Node& node);
 
 }  // namespace headrace::compile

@@ -2,20 +2,20 @@
 
 namespace headrace::compile {
 
-Binding::Binding(const graph::Capture& capture, const std::vector<graph::NamedTensor>& state,
-                 const graph::Tensors& arguments, uint64_t seed)
+Binding::Binding(const graph::Capture& capture, const graph::Inputs& inputs, uint64_t seed)
     : capture_(capture),
       values_(
           capture.graph,
           [this](graph::ValueId value) {
-            return sources_[&capture_.source_of(value) - capture_.sources.data()];
+            const at::Tensor& source =
+                sources_[&capture_.source_of(value) - capture_.sources.data()];
+            return source.defined() ? source : laid_out_as({}, capture_.graph.type(value));
           },
           seed) {
   origins_.reserve(capture.sources.size());
   for (const graph::Source& source : capture.sources) {
-    origins_.push_back(source.kind == graph::Source::Kind::cotangent
-                           ? at::Tensor()
-                           : graph::tensor_of(source, state, arguments));
+    origins_.push_back(source.kind == graph::Source::Kind::cotangent ? at::Tensor()
+                                                                     : inputs[source]);
   }
   sources_ = origins_;
 }

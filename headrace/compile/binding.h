@@ -13,8 +13,7 @@ namespace headrace::compile {
 class Binding {
  public:
   /// Refers to `capture`.
-  Binding(const graph::Capture& capture, const std::vector<graph::NamedTensor>& state,
-          const graph::Tensors& arguments, uint64_t seed);
+  Binding(const graph::Capture& capture, const graph::Inputs& inputs, uint64_t seed);
 
   [[nodiscard]] const graph::Capture& capture() const { return capture_; }
   /// The caller's own tensor for each source, and undefined for cotangents.

@@ -1,5 +1,5 @@
 // Reuses a rank's buffers across micro-batches and steps, most recently freed first, so that they
-// are neither mapped anew nor cold.
+// are neither mapped anew nor cold. Batches of other lengths take over each other's.
 #pragma once
 
 #include <cstdint>

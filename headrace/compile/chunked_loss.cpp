@@ -8,6 +8,7 @@
 #include "headrace/compile/logits_chunks.h"
 #include "headrace/compile/replacement.h"
 #include "headrace/graph/passes.h"
+#include "headrace/graph/traits.h"
 
 namespace headrace::compile {
 namespace {
@@ -106,7 +107,8 @@ class RegionMover {
       const std::vector<ValueId> outputs = node.outputs();
       if (!node.backward || std::ranges::none_of(outputs, [&](ValueId v) { return feeds[v]; }))
         continue;
-      if (node.has_effect || (std::ranges::any_of(outputs, varies) && !is_linear(node, varies)))
+      if (node.has_effect ||
+          (std::ranges::any_of(outputs, varies) && !graph::is_linear(node, varies)))
         return false;
       if (std::ranges::none_of(outputs, [&](ValueId v) { return follows_[v]; }))
         seeds_.push_back(node);
@@ -121,10 +123,8 @@ class RegionMover {
       if (!live[id] || is_own(graph_.nodes[id])) continue;
       for (const ValueId input : graph_.nodes[id].inputs()) read.insert(input);
     }
-    for (const graph::Output& output : capture_.outputs) {
-      read.insert(output.ref.value);
-      for (const ValueId count : output.counts()) read.insert(count);
-    }
+    for (const graph::Output& output : capture_.outputs) read.insert(output.ref.value);
+    read.insert(capture_.kept.begin(), capture_.kept.end());
     for (const graph::Update& update : capture_.updates) read.insert(update.ref.value);
     for (const LogitsRegion::Member& member : region_.members) {
       const ValueId value = member.result();

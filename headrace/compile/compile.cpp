@@ -7,12 +7,11 @@ namespace headrace {
 class Compiled::Adapter {
  public:
   Adapter(detail::Callable callable, const CompileOptions& options)
-      : callable(std::move(callable)), function(options) {}
+      : callable(std::move(callable)), function(options), is_static(options.is_static) {}
 
   [[nodiscard]] compile::FunctionCall make_call(const detail::Tensors& arguments) const {
     compile::FunctionCall call{.subject = detail::subject_of(callable),
-                               .arguments = std::to_string(arguments.size()),
-                               .attributes = callable.attributes()};
+                               .key = is_static ? callable.attributes() : ""};
     for (const at::Tensor& tensor : arguments) {
       std::string name = "argument" + std::to_string(call.inputs.size());
       if (!tensor.defined()) {
@@ -29,6 +28,7 @@ class Compiled::Adapter {
 
   detail::Callable callable;
   compile::Function function;
+  bool is_static;
 };
 
 Compiled::Compiled(detail::Callable callable, const CompileOptions& options)

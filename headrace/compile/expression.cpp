@@ -18,7 +18,7 @@ Expression Expression::load(Formula& code, Walk walk, Type type) {
           {.opcode = Opcode::load, .type = type, .a = static_cast<int>(code.inputs.size()) - 1}};
 }
 
-Expression Expression::scalar(Formula& code, double value, Type type) {
+Expression Expression::scalar(Formula& code, Scalar value, Type type) {
   code.scalars.push_back(value);
   return {code,
           {.opcode = Opcode::scalar, .type = type, .a = static_cast<int>(code.scalars.size()) - 1}};

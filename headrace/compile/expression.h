@@ -24,6 +24,12 @@ struct Walk {
   bool operator==(const Walk&) const = default;
 };
 
+/// A number that a kernel is given at its launch.
+struct Scalar {
+  double constant = 0;
+  graph::ValueId value = graph::kBlank;  // in place of that, a source that `is_number`
+};
+
 /// One operator as straight-line code, run at each point of a space.
 struct Formula {
   struct Result {
@@ -40,7 +46,7 @@ struct Formula {
   int64_t joined = 0;     // the dimension along which a result is made of pieces
   c10::DimVector bounds;  // where each piece but the last ends
   std::vector<Walk> inputs;
-  std::vector<double> scalars;
+  std::vector<Scalar> scalars;
   std::vector<codegen::Instruction> body;
   std::vector<Result> results;
   /// False if ATen's kernel is as good as one that holds nothing but this operator.
@@ -55,12 +61,14 @@ class Expression {
   Expression(Formula& code, codegen::Instruction instruction);
 
   static Expression load(Formula& code, Walk walk, codegen::Type type);
-  static Expression scalar(Formula& code, double value, codegen::Type type);
+  static Expression scalar(Formula& code, Scalar value, codegen::Type type);
 
   [[nodiscard]] codegen::Type type() const { return code_->body[index_].type; }
   [[nodiscard]] int index() const { return index_; }
   /// A number of the same type.
-  [[nodiscard]] Expression number(double value) const { return scalar(*code_, value, type()); }
+  [[nodiscard]] Expression number(double value) const {
+    return scalar(*code_, {.constant = value}, type());
+  }
   [[nodiscard]] Expression to(codegen::Type type) const;
   [[nodiscard]] Expression apply(codegen::Opcode opcode) const;
   [[nodiscard]] Expression apply(codegen::Opcode opcode, Expression other) const;

@@ -60,7 +60,7 @@ bool suits_kernels(const graph::Argument& argument, c10::Device device) {
       value.isComplexDouble() ||
       (value.isTensor() && value.toTensor().defined() && value.toTensor().is_complex());
   return !is_complex && std::ranges::all_of(argument.refs, [&](const graph::Ref& ref) {
-    return suits_kernels(ref.type, device);
+    return ref.type.is_number || suits_kernels(ref.type, device);
   });
 }
 

@@ -1,13 +1,12 @@
 #include "headrace/compile/function.h"
 
 #include <mutex>
-#include <set>
 #include <utility>
 
 #include "headrace/base/dump.h"
 #include "headrace/compile/function_variant.h"
 #include "headrace/compile/pieces.h"
-#include "headrace/compile/variant_cache.h"
+#include "headrace/compile/tracer.h"
 #include "headrace/compile/writes.h"
 #include "headrace/dispatch/random.h"
 #include "headrace/dispatch/saving_node.h"
@@ -68,17 +67,25 @@ class Request {
   graph::Tensors arguments_;
 };
 
-graph::Capture capture_function(const Request& request, uint64_t seed) {
+graph::Trace trace_function(const Request& request, const graph::Tracing& tracing) {
   graph::Subject inner = request.given.subject;
   graph::Subject subject = inner;
   inner.run = [&](const graph::Tensors& pieces) { return run_on_pieces(request.given, pieces); };
   subject.run = [&](const graph::Tensors& pieces) { return run_without_aliases(inner, pieces); };
   const dispatch::NoSavedTensorHooks no_hooks;  // they are for the tensors that a real call saves
-  return graph::capture(subject, request.local().inputs, graph::Goal::outputs, seed);
+  return graph::trace(subject, request.local().inputs, tracing);
 }
 
-const Assembly& assembly_of(const FunctionVariant& variant) {
-  return *static_cast<const Assembly*>(variant.aliases().structure.get());
+const Aliases& aliases_of(const Traced& traced) {
+  return *static_cast<const Aliases*>(traced.structure.get());
+}
+
+const Assembly& assembly_of(const Traced& traced) {
+  return *static_cast<const Assembly*>(aliases_of(traced).structure.get());
+}
+
+const FunctionVariant& variant_of(const Traced& traced) {
+  return *static_cast<const FunctionVariant*>(traced.known->compiled.get());
 }
 
 uint64_t draw_seed() {
@@ -92,50 +99,43 @@ class Function::State {
  public:
   explicit State(CompileOptions options) : options_(checked(std::move(options))) {}
 
-  // One whose guards hold for that seed.
-  std::shared_ptr<const FunctionVariant> choose(const Request& request, uint64_t seed) {
+  Traced trace(const Request& request, uint64_t seed) {
     const FunctionCall& call = request.local();
-    const graph::Tensors& arguments = request.arguments();
-    const CallKey key(call.subject.state, call.arguments, call.attributes, graph::Goal::outputs);
     const std::scoped_lock lock(mutex_);
-    variants_.begin_call();
-    auto variant = variants_.find<FunctionVariant>(key, call.subject.state, arguments, seed);
-    if (!variant) {
-      variant = make_variant(request, seed);
-      variants_.add(key, arguments, variant);
+    try {
+      const auto run = [&](const graph::Tracing& tracing) {
+        return trace_function(request, tracing);
+      };
+      Traced traced = tracer_.trace({.state = call.subject.state,
+                                     .arguments = request.arguments(),
+                                     .tracing = {.seed = seed},
+                                     .trace = run,
+                                     .key = call.key});
+      if (!traced.known->compiled) {
+        traced.known->compiled =
+            std::make_shared<FunctionVariant>(traced.capture(), aliases_of(traced), options_);
+        if (dumping(Dump::graph)) dump("graph", concat(variant_of(traced).report(), '\n'));
+      }
+      // Calls of one kind ask for the same buffers, however many come before their backward pass.
+      if (std::exchange(latest_, traced.known.get()) != traced.known.get()) pool->age();
+      return traced;
+    } catch (const CaptureError& error) {
+      fail<CaptureError>(kCaller, ": ", error.what());
     }
-    // Calls of one kind ask for the same buffers, however many come before their backward pass.
-    if (std::exchange(latest_, variant.get()) != variant.get()) pool->age();
-    return variant;
   }
 
   void forget_captures() {
     const std::scoped_lock lock(mutex_);
-    variants_.clear();
+    tracer_.clear();
   }
 
   const std::shared_ptr<BufferPool> pool = std::make_shared<BufferPool>();
 
  private:
-  std::shared_ptr<const FunctionVariant> make_variant(const Request& request, uint64_t seed) {
-    std::shared_ptr<const FunctionVariant> variant;
-    try {
-      variant = std::make_shared<FunctionVariant>(capture_function(request, seed), options_);
-    } catch (const CaptureError& error) {
-      fail<CaptureError>(kCaller, ": ", error.what());
-    }
-    for (const std::string& warning : variant->capture().warnings) {
-      if (warnings_.insert(warning).second) warn(concat(kCaller, ": ", warning));
-    }
-    if (dumping(Dump::graph)) dump("graph", concat(variant->report(), '\n'));
-    return variant;
-  }
-
   const CompileOptions options_;
   std::recursive_mutex mutex_;
-  VariantCache variants_{kCaller};
+  Tracer tracer_{options_.is_static};
   const void* latest_ = nullptr;
-  std::set<std::string> warnings_;
 };
 
 bool is_capturing() { return graph::Recorder::current() != nullptr; }
@@ -147,23 +147,30 @@ Function::~Function() = default;
 graph::Result Function::call(const FunctionCall& call) {
   const Request request(call);
   uint64_t seed = dispatch::next_seed();
-  std::shared_ptr<const FunctionVariant> variant = state_->choose(request, seed);
-  const bool has_guards = !variant->capture().guards.empty();
-  if (const auto& mesh = assembly_of(*variant).random) {
+  Traced traced = state_->trace(request, seed);
+  // What the code has read of its random numbers came from this seed.
+  const bool has_guards = !traced.capture().guards.empty();
+  if (const auto mesh = assembly_of(traced).random) {
     seed = mesh->draw_seed();
-    if (has_guards) variant = state_->choose(request, seed);
-  } else if (variant->is_random()) {
+    if (has_guards) {
+      call.subject.rewind();
+      traced = state_->trace(request, seed);
+    }
+  } else if (variant_of(traced).is_random()) {
     const uint64_t drawn = draw_seed();  // the same, unless another thread has taken that one
     if (!has_guards) seed = drawn;
   }
-  check_unshared(kCaller, variant->capture(), request.local().inputs,
-                 request.local().subject.state);
-  return assembly_of(*variant).restore(
-      variant->call(request.arguments(), request.local().subject.state, seed, state_->pool));
+  const FunctionCall& local = request.local();
+  check_unshared(kCaller, traced.capture(), local.inputs, local.subject.state, traced.constants);
+  const graph::Inputs inputs{.state = local.subject.state,
+                             .arguments = request.arguments(),
+                             .constants = traced.constants};
+  return assembly_of(traced).restore(
+      variant_of(traced).call(inputs, aliases_of(traced), traced.survivors, seed, state_->pool));
 }
 
 CompileReport Function::explain(const FunctionCall& call) {
-  return state_->choose(Request(call), dispatch::next_seed())->report();
+  return variant_of(state_->trace(Request(call), dispatch::next_seed())).report();
 }
 
 void Function::recapture() { state_->forget_captures(); }

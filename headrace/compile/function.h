@@ -15,10 +15,8 @@ namespace headrace::compile {
 struct FunctionCall {
   graph::Subject subject;
   std::vector<graph::NamedTensor> inputs;
-  /// Two texts that must differ whenever the function might do something else with the same
-  /// tensors: one for the other arguments, and one for the modules' own flags and numbers.
-  std::string arguments;
-  std::string attributes;
+  /// For a static function: the other arguments, and the modules' training flags.
+  std::string key;
 };
 
 /// Whether this thread is being captured, so that a compiled function should run as it was written.

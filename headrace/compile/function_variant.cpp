@@ -44,8 +44,9 @@ Tensors gradients_from(const graph::Capture& capture, const Tensors& buffers) {
 
 }  // namespace
 
-FunctionVariant::FunctionVariant(graph::Capture capture, const CompileOptions& options)
-    : Variant(std::move(capture)) {
+FunctionVariant::FunctionVariant(graph::Capture capture, const Aliases& aliases,
+                                 const CompileOptions& options)
+    : Variant(std::move(capture)), written_(aliases.written) {
   check_updates();
   find_homes();
   optimize_function(capture_);
@@ -59,10 +60,6 @@ FunctionVariant::FunctionVariant(graph::Capture capture, const CompileOptions& o
   programs_ = Program::compile(capture_, {forward_sections(capture_, saved_), std::move(backward)});
 }
 
-const Aliases& FunctionVariant::aliases() const {
-  return *static_cast<const Aliases*>(capture_.structure.get());
-}
-
 const graph::Source* FunctionVariant::source_behind(ValueId value) const {
   return capture_.graph.producer(value) == nullptr ? &capture_.source_of(value) : nullptr;
 }
@@ -74,7 +71,7 @@ bool FunctionVariant::is_cotangent(ValueId value) const {
 
 bool FunctionVariant::is_written_by_autograd(const graph::Update& update) const {
   const graph::Source& source = capture_.sources[update.source];
-  return source.kind == SourceKind::argument && aliases().written[source.index];
+  return source.kind == SourceKind::argument && written_[source.index];
 }
 
 void FunctionVariant::check_updates() const {
@@ -83,6 +80,13 @@ void FunctionVariant::check_updates() const {
     if (source.kind == SourceKind::cotangent) cotangents.push_back(source.value);
   }
   const std::vector<bool> is_late = capture_.graph.descendants(cotangents);
+  for (const ValueId value : capture_.kept) {
+    const graph::Node* producer = capture_.graph.producer(value);
+    if (!is_late[value] && (producer == nullptr || !producer->backward)) continue;
+    fail<CaptureError>(
+        "its backward pass keeps a tensor, as retain_grad() and a hook that logs do. ",
+        "Do that outside the compiled function.");
+  }
   for (const graph::Update& update : capture_.updates) {
     if (!is_late[update.ref.value]) continue;
     fail<CaptureError>("its backward pass writes to \"", capture_.sources[update.source].name,
@@ -92,7 +96,7 @@ void FunctionVariant::check_updates() const {
 
 // A constant that only the graph holds, or the old contents of a buffer that was replaced.
 bool FunctionVariant::must_copy(const graph::Source& source) const {
-  return (source.constant.defined() && dispatch::is_sole_owner(source.constant)) ||
+  return source.is_temporary ||
          std::ranges::any_of(capture_.updates, [&](const graph::Update& update) {
            return &capture_.sources[update.source] == &source;
          });
@@ -103,17 +107,17 @@ void FunctionVariant::find_homes() {
     const graph::Source* source = source_behind(output.ref.value);
     is_copied_.push_back(source != nullptr && must_copy(*source));
     std::optional<size_t>& home = homes_.emplace_back();
-    if (std::ranges::count(aliases().written, std::optional(homes_.size() - 1)) > 0) continue;
+    if (std::ranges::count(written_, std::optional(homes_.size() - 1)) > 0) continue;
     for (const graph::Update& update : capture_.updates) {
       if (update.ref.value == output.ref.value) home = update.source;
     }
   }
 }
 
-Tensors FunctionVariant::call(const Tensors& arguments,
-                              const std::vector<graph::NamedTensor>& state, uint64_t seed,
+Tensors FunctionVariant::call(const graph::Inputs& given, const Aliases& aliases,
+                              const std::vector<graph::Survivor>& survivors, uint64_t seed,
                               const std::shared_ptr<BufferPool>& pool) const {
-  Binding binding(capture_, state, arguments, seed);
+  Binding binding(capture_, given, seed);
   const Section& section = only_section(programs_[0]);
   Tensors inputs;
   inputs.reserve(section.sources.size());
@@ -124,8 +128,10 @@ Tensors FunctionVariant::call(const Tensors& arguments,
   }
   const Tensors outputs = make_outputs(binding);
   attach(binding, outputs, seed, pool);
+  for (const graph::Survivor& survivor : survivors)
+    survivor.fill(binding.evaluate(capture_.graph.ref(survivor.value)));
   write(binding, outputs);
-  return aliases().restore(arguments, state, outputs);
+  return aliases.restore(given.arguments, given.state, outputs);
 }
 
 // Each is a tensor of its own, since a saved buffer that led to the node would keep both alive.
@@ -177,8 +183,8 @@ void FunctionVariant::write(Binding& binding, const Tensors& outputs) const {
     writes.push_back(
         {.target = binding.origins()[update.source], .contents = binding.evaluate(update.ref)});
   }
-  for (size_t i = 0; i < aliases().written.size(); ++i) {  // the first sources are the arguments
-    if (const auto& output = aliases().written[i]) binding.origins()[i].copy_(outputs[*output]);
+  for (size_t i = 0; i < written_.size(); ++i) {  // the first sources are the arguments
+    if (const auto& output = written_[i]) binding.origins()[i].copy_(outputs[*output]);
   }
   apply_updates(writes);
 }

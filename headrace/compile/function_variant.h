@@ -19,14 +19,13 @@ namespace headrace::compile {
 class FunctionVariant final : public Variant, public std::enable_shared_from_this<FunctionVariant> {
  public:
   /// `capture` is of `run_without_aliases`. Throws `CaptureError` if its backward pass writes
-  /// gradients to a buffer.
-  FunctionVariant(graph::Capture capture, const CompileOptions& options);
-
-  [[nodiscard]] const Aliases& aliases() const;
+  /// gradients to a buffer or keeps them.
+  FunctionVariant(graph::Capture capture, const Aliases& aliases, const CompileOptions& options);
 
   /// Runs the forward pass, makes its writes, and returns what the function does.
-  graph::Tensors call(const graph::Tensors& arguments, const std::vector<graph::NamedTensor>& state,
-                      uint64_t seed, const std::shared_ptr<BufferPool>& pool) const;
+  graph::Tensors call(const graph::Inputs& given, const Aliases& aliases,
+                      const std::vector<graph::Survivor>& survivors, uint64_t seed,
+                      const std::shared_ptr<BufferPool>& pool) const;
 
   [[nodiscard]] CompileReport report() const;
 
@@ -53,8 +52,9 @@ class FunctionVariant final : public Variant, public std::enable_shared_from_thi
   [[nodiscard]] graph::Tensors backward(const graph::Tensors& given, graph::Tensors saved,
                                         const Context& context) const;
 
-  std::vector<Program> programs_;  // forward and backward
-  std::vector<ValueId> saved_;     // in ascending order
+  std::vector<std::optional<size_t>> written_;  // as in `Aliases`
+  std::vector<Program> programs_;               // forward and backward
+  std::vector<ValueId> saved_;                  // in ascending order
   /// By output, the source whose memory it must share because it views what is written there.
   std::vector<std::optional<size_t>> homes_;
   std::vector<bool> is_copied_;  // by output: it views a source that the caller must not be given

@@ -52,22 +52,26 @@ std::vector<GpuLaunch> GpuLaunch::of(const graph::Graph& graph, const KernelPlan
 
 GpuLaunch::GpuLaunch(const Launch& launch, const codegen::CudaShape& shape,
                      const codegen::GpuLimits& limits)
-    : launch_(&launch), parts_(shape.parts), tiling_(choose_tiling(launch.loop, shape, limits)) {
-  const codegen::CudaTasks tasks = tasks_of(launch.loop, shape, tiling_, limits);
-  grid_ = tasks.grid;
-  arguments_ = cuda_arguments(launch.loop, shape, tiling_, tasks, launch.scalars);
-}
+    : launch_(&launch),
+      shape_(shape),
+      tiling_(choose_tiling(launch.loop, shape, limits)),
+      tasks_(tasks_of(launch.loop, shape, tiling_, limits)),
+      arguments_(cuda_arguments(launch.loop, shape, tiling_, tasks_, launch.numbers({}))) {}
 
 std::string GpuLaunch::identity() const { return concat(function_, ' ', join(arguments_), ';'); }
 
 void GpuLaunch::run(std::span<const Buffer> buffers, c10::Device device) const {
-  std::vector<int64_t> words = arguments_;
+  const bool has_numbers = std::ranges::any_of(
+      launch_->scalars, [](const Scalar& each) { return each.value != graph::kBlank; });
+  std::vector<int64_t> words = has_numbers ? cuda_arguments(launch_->loop, shape_, tiling_, tasks_,
+                                                            launch_->numbers(buffers))
+                                           : arguments_;
   for (size_t i = 0; i < launch_->operands.size(); ++i) {
     const graph::ValueId value = launch_->operands[i].value;
     if (value != kPositions)
       words[i] += std::bit_cast<int64_t>(std::ranges::find(buffers, value, &Buffer::value)->data);
   }
-  function_->launch(grid_, words, current_stream_of(device));
+  function_->launch(tasks_.grid, words, current_stream_of(device));
 }
 
 }  // namespace headrace::compile

@@ -21,7 +21,7 @@ class GpuLaunch {
   /// To that of `kernel`, before it runs.
   void link(const codegen::CudaFunction* function) { function_ = function; }
 
-  [[nodiscard]] int64_t parts() const { return parts_; }
+  [[nodiscard]] int64_t parts() const { return shape_.parts; }
   /// The same for launches that compute the same on the same device, wherever their buffers are.
   [[nodiscard]] std::string identity() const;
 
@@ -33,9 +33,9 @@ class GpuLaunch {
             const codegen::GpuLimits& limits);
 
   const Launch* launch_;
-  int64_t parts_;
+  codegen::CudaShape shape_;
   codegen::CudaTiling tiling_;
-  codegen::CudaGrid grid_;
+  codegen::CudaTasks tasks_;
   std::vector<int64_t> arguments_;
   const codegen::CudaFunction* function_ = nullptr;
 };

@@ -39,6 +39,7 @@ HostLaunch::HostLaunch(const Launch& launch, int64_t terms, codegen::KernelFunct
 }
 
 void HostLaunch::run(std::span<const Buffer> buffers, BufferPool& pool) const {
+  const Numbers numbers = launch_->numbers(buffers);
   const int64_t tiles = tile_ > 0 ? at::divup(points_ / terms_, tile_) : 0;
   const int64_t tasks = tile_ > 0 ? tiles * codegen::count_blocks(terms_) : points_ / unit_;
   at::parallel_for(
@@ -54,29 +55,30 @@ void HostLaunch::run(std::span<const Buffer> buffers, BufferPool& pool) const {
           return data;
         };
         if (tile_ == 0) {
-          run_points(addresses(0), begin * unit_, end * unit_);
+          run_points(addresses(0), numbers, begin * unit_, end * unit_);
           return;
         }
         for (int64_t task = begin; task < end; ++task)
-          run_tile(addresses(task / tiles), task / tiles, task % tiles);
+          run_tile(addresses(task / tiles), numbers, task / tiles, task % tiles);
       });
 }
 
-void HostLaunch::run_points(const Addresses& data, int64_t begin, int64_t end) const {
-  function_(data.data(), launch_->sizes.data(), strides_.data(), launch_->scalars.data(), begin,
-            end);
+void HostLaunch::run_points(const Addresses& data, const Numbers& numbers, int64_t begin,
+                            int64_t end) const {
+  function_(data.data(), launch_->sizes.data(), strides_.data(), numbers.data(), begin, end);
 }
 
-void HostLaunch::run_tile(const Addresses& data, int64_t block, int64_t tile) const {
+void HostLaunch::run_tile(const Addresses& data, const Numbers& numbers, int64_t block,
+                          int64_t tile) const {
   const int64_t width = points_ / terms_;
   const int64_t first = block * codegen::kTermsPerBlock;
   const int64_t last = std::min(first + codegen::kTermsPerBlock, terms_);
   if (tile_ == width) {
-    run_points(data, first * width, last * width);
+    run_points(data, numbers, first * width, last * width);
     return;
   }
   for (int64_t term = first; term < last; ++term) {
-    run_points(data, (term * width) + (tile * tile_),
+    run_points(data, numbers, (term * width) + (tile * tile_),
                (term * width) + std::min((tile + 1) * tile_, width));
   }
 }

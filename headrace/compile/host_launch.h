@@ -18,8 +18,8 @@ class HostLaunch {
   void run(std::span<const Buffer> buffers, BufferPool& pool) const;
 
  private:
-  void run_points(const Addresses& data, int64_t begin, int64_t end) const;
-  void run_tile(const Addresses& data, int64_t block, int64_t tile) const;
+  void run_points(const Addresses& data, const Numbers& numbers, int64_t begin, int64_t end) const;
+  void run_tile(const Addresses& data, const Numbers& numbers, int64_t block, int64_t tile) const;
 
   const Launch* launch_;
   codegen::KernelFunction function_;

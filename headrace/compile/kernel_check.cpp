@@ -142,7 +142,8 @@ bool agrees_with_aten(const FusedNodes& fused, Tensors inputs, Kernel kernel) {
   for (const bool is_positive : {false, true}) {
     for (size_t i = 0; i < inputs.size(); ++i) {
       const TensorType& type = fused.graph.type(fused.reads[i]);
-      if (c10::isFloatingType(type.dtype)) inputs[i] = noise(type, is_positive, generator);
+      if (c10::isFloatingType(type.dtype) && !type.is_number)
+        inputs[i] = noise(type, is_positive, generator);
     }
     const Tensors expected = fused.run_unfused(inputs);
     const Tensors actual = kernel(inputs);

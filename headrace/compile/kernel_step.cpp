@@ -39,6 +39,12 @@ KernelStep::KernelStep(const graph::Graph& graph, std::vector<graph::NodeId> nod
     std::ranges::copy_if(reads, std::back_inserter(donors_.emplace_back()),
                          [&](ValueId input) { return may_overwrite(input, output); });
   }
+  for (const Launch& launch : plan_.launches) {
+    for (const Scalar& scalar : launch.scalars) {
+      if (scalar.value != graph::kBlank && std::ranges::count(reads, scalar.value) == 0)
+        reads.push_back(scalar.value);
+    }
+  }
 }
 
 void KernelStep::link(std::span<KernelStep* const> steps) {

@@ -63,10 +63,23 @@ int LaunchBuilder::load(const Walk& walk, codegen::Type type) {
   return add({.opcode = codegen::Opcode::load, .type = type, .a = static_cast<int>(input)});
 }
 
-int LaunchBuilder::scalar(double value, codegen::Type type) {
-  const auto bits = [](double each) { return std::bit_cast<uint64_t>(each); };
-  std::vector<double>& scalars = launch_.scalars;
-  const auto index = std::ranges::find(scalars, bits(value), bits) - scalars.begin();
+Numbers Launch::numbers(std::span<const Buffer> buffers) const {
+  Numbers all;
+  for (const auto& [constant, value] : scalars) {
+    const auto found =
+        value == graph::kBlank ? buffers.end() : std::ranges::find(buffers, value, &Buffer::value);
+    all.push_back(found != buffers.end() ? *reinterpret_cast<const double*>(found->data)
+                                         : constant);
+  }
+  return all;
+}
+
+int LaunchBuilder::scalar(Scalar value, codegen::Type type) {
+  const auto key = [](const Scalar& each) {
+    return std::pair(std::bit_cast<uint64_t>(each.constant), each.value);
+  };
+  std::vector<Scalar>& scalars = launch_.scalars;
+  const auto index = std::ranges::find(scalars, key(value), key) - scalars.begin();
   if (index == std::ssize(scalars)) scalars.push_back(value);
   return add({.opcode = codegen::Opcode::scalar, .type = type, .a = static_cast<int>(index)});
 }

@@ -20,15 +20,19 @@ struct Buffer {
 
 using Addresses = c10::SmallVector<void*, 16>;
 
+using Numbers = c10::SmallVector<double, 8>;
+
 struct Launch {
   codegen::Loop loop;
   c10::DimVector sizes;
   std::vector<Walk> operands;  // the inputs and then the outputs
-  std::vector<double> scalars;
+  std::vector<Scalar> scalars;
 
   [[nodiscard]] int64_t row_size() const;
   /// Each operand's in turn.
   [[nodiscard]] std::vector<int64_t> strides() const;
+  /// With those that are values read from their buffers, or 0 if there are no buffers.
+  [[nodiscard]] Numbers numbers(std::span<const Buffer> buffers) const;
   /// Of each operand's first element.
   [[nodiscard]] Addresses addresses(std::span<const Buffer> buffers, int64_t block,
                                     const int32_t* positions) const;
@@ -42,7 +46,7 @@ class LaunchBuilder {
   [[nodiscard]] const c10::DimVector& sizes() const { return sizes_; }
 
   int load(const Walk& walk, codegen::Type type);
-  int scalar(double value, codegen::Type type);
+  int scalar(Scalar value, codegen::Type type);
   int add(const codegen::Instruction& instruction);
   void store(const Walk& walk, int value, bool accumulates);
 

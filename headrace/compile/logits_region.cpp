@@ -216,7 +216,7 @@ class RegionFinder {
     const bool has_classes = member.class_dim >= 0 && type.sizes == member.space &&
                              member.kind <= MemberKind::along_classes;
     const bool is_zero =
-        is_linear(member.node, [&](ValueId value) { return is_zero_elsewhere(value); });
+        graph::is_linear(member.node, [&](ValueId value) { return is_zero_elsewhere(value); });
     const int64_t rows =
         c10::multiply_integers(member.space) / (member.class_dim >= 0 ? region_.classes : 1);
     if (!type.covers(graph_.type(result)) || type.device != device_ ||
@@ -240,6 +240,7 @@ class RegionFinder {
     return std::ranges::none_of(capture_.outputs, is_logits) &&
            std::ranges::none_of(capture_.gradients, is_logits) &&
            std::ranges::none_of(capture_.updates, is_logits) &&
+           std::ranges::none_of(capture_.kept, [&](ValueId v) { return logits_.contains(v); }) &&
            (!region_.selection || std::ranges::none_of(leaving_, [&](ValueId value) {
              return needs_all_rows_.contains(value);
            }));
@@ -296,26 +297,6 @@ std::vector<ValueId> find_logits(const graph::Graph& graph) {
 
 std::optional<LogitsRegion> find_region(const graph::Capture& capture, ValueId logits) {
   return RegionFinder(capture, logits).run();
-}
-
-bool is_linear(const Node& node, c10::function_ref<bool(ValueId)> varies) {
-  const auto count = std::ranges::count_if(node.inputs(), varies);
-  const auto is_at = [&](size_t index) {
-    const Ref* ref = index < node.arguments.size() ? node.operand(index) : nullptr;
-    return ref != nullptr && ref->value != graph::kBlank && varies(ref->value);
-  };
-  if (is_one_of(node.op, {"add", "add_", "sub", "sub_"})) return is_at(0) && is_at(1);
-  if (count != 1) return false;
-  if (is_one_of(node.op, {"mul", "mul_", "mm"})) return true;
-  if (is_one_of(node.op, {"copy_"})) return is_at(1) && node.operand(0)->value == graph::kBlank;
-  if (is_one_of(node.op, {"masked_fill", "masked_fill_"})) {
-    const c10::IValue& filler = node.arguments[2].constant;
-    return is_at(0) && filler.isScalar() && filler.toScalar().equal(0);
-  }
-  return is_at(0) && node.argument("rounding_mode") == nullptr &&
-         is_one_of(node.op, {"_log_softmax_backward_data", "_softmax_backward_data", "_to_copy",
-                             "clone", "div", "div_", "mean", "neg", "select_backward",
-                             "sigmoid_backward", "slice_backward", "sum", "tanh_backward"});
 }
 
 }  // namespace headrace::compile

@@ -70,7 +70,4 @@ std::vector<graph::ValueId> find_logits(const graph::Graph& graph);
 /// Nothing if the logits are needed whole.
 std::optional<LogitsRegion> find_region(const graph::Capture& capture, graph::ValueId logits);
 
-/// Whether the result is a linear function of the operands for which `varies` holds.
-bool is_linear(const graph::Node& node, c10::function_ref<bool(graph::ValueId)> varies);
-
 }  // namespace headrace::compile

@@ -60,7 +60,8 @@ void mark_weight_casts(graph::Capture& capture) {
 void widen_gradients(graph::Capture& capture) {
   graph::Graph& graph = capture.graph;
   const std::vector<bool> live = graph::live_nodes(capture);
-  std::set<graph::ValueId> read;
+  std::set<graph::ValueId> read(capture.kept.begin(), capture.kept.end());
+  for (const graph::Output& output : capture.outputs) read.insert(output.ref.value);
   for (size_t id = 0; id < live.size(); ++id) {
     if (!live[id]) continue;
     for (const graph::ValueId input : graph.nodes[id].inputs()) read.insert(input);

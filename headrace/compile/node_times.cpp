@@ -18,6 +18,7 @@
 #include "headrace/graph/cost.h"
 #include "headrace/graph/passes.h"
 #include "headrace/graph/shapes.h"
+#include "headrace/graph/signature.h"
 #include "headrace/graph/traits.h"
 
 namespace headrace::compile {
@@ -56,14 +57,8 @@ double kernel_time(const graph::Graph& graph, const KernelPlan& plan) {
 }
 
 std::string timing_key(const graph::Graph& graph, const Node& node) {
-  graph::Stack arguments;
-  for (const graph::Argument& argument : node.arguments) {
-    auto ref = argument.refs.begin();
-    arguments.push_back(graph::map_tensors(argument.constant, [&](const at::Tensor& tensor) {
-      return tensor.is_same(graph::placeholder()) ? dispatch::make_phantom((ref++)->type) : tensor;
-    }));
-  }
-  return concat(graph::key_of(node.op, arguments), graph.type(node.outputs()[0]));
+  return concat(graph::key_of(node.op, graph::phantom_arguments(node)),
+                graph.type(node.outputs()[0]));
 }
 
 // Of the step that will run the node. 0 if that fails.

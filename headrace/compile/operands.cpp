@@ -61,7 +61,8 @@ at::native::ResultTypeState tensors_promoted(const graph::Node& node) {
   at::native::ResultTypeState state;
   for (const graph::Argument& argument : node.arguments) {
     for (const graph::Ref& ref : argument.refs) {
-      promote(ref.type.dim() > 0 ? state.dimResult : state.zeroResult, ref.type.dtype);
+      if (!ref.type.is_number)
+        promote(ref.type.dim() > 0 ? state.dimResult : state.zeroResult, ref.type.dtype);
     }
   }
   return state;
@@ -114,7 +115,8 @@ Operands::Operands(const graph::Node& node, std::vector<graph::Ref> results)
 }
 
 Expression Operands::operator[](size_t index) {
-  return node_.operand(index) == nullptr ? raw(index) : converted(raw(index), common_);
+  const graph::Ref* ref = node_.operand(index);
+  return ref == nullptr || ref->type.is_number ? raw(index) : converted(raw(index), common_);
 }
 
 Expression Operands::factor(size_t index) {
@@ -124,6 +126,7 @@ Expression Operands::factor(size_t index) {
 
 Expression Operands::raw(size_t index) {
   if (const graph::Ref* ref = node_.operand(index)) {
+    if (ref->type.is_number) return Expression::scalar(code_, {.value = ref->value}, type_);
     return load(*ref, broadcast_strides(ref->type, code_.sizes.size()));
   }
   if (!number(index)) refuse();
@@ -154,7 +157,7 @@ Expression Operands::constant(double value, c10::ScalarType common) {
   const KernelDtype& range = kernel_dtype(common);
   const bool is_held = value >= range.least && value <= range.most && value == std::trunc(value);
   if (!c10::isFloatingType(common) && !is_held) refuse();
-  return Expression::scalar(code_, value, computing_type(common));
+  return Expression::scalar(code_, {.constant = value}, computing_type(common));
 }
 
 Expression Operands::position(int64_t dim) {

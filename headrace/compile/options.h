@@ -13,6 +13,9 @@ struct CompileOptions {
   /// From 0 to 1, the share of min-cut's bytes to save. Costlier operators are then computed again
   /// too, cheapest first.
   std::optional<double> memory_budget;
+  /// Promises that the code does the same for the same shapes, so that it need not run in each
+  /// call.
+  bool is_static = false;
 };
 
 }  // namespace headrace

@@ -147,10 +147,8 @@ class Partitioner {
       results_.insert(update.ref.value);
       if (update.chained) chained.push_back(capture_.sources[update.source].value);
     }
-    for (const graph::Output& output : capture_.outputs) {
-      results_.insert(output.ref.value);
-      for (const ValueId count : output.counts()) results_.insert(count);
-    }
+    for (const graph::Output& output : capture_.outputs) results_.insert(output.ref.value);
+    results_.insert(capture_.kept.begin(), capture_.kept.end());
     const std::vector<bool> continues_chain = graph_.descendants(chained);
     for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) {
       const std::vector<ValueId> inputs = graph_.nodes[id].inputs();

@@ -76,6 +76,7 @@ graph::Result Assembly::restore(std::vector<at::Tensor> pieces) const {
   for (size_t i = 0; i < pieces.size(); ++i) {
     if (outputs[i]) pieces[i] = outputs[i]->assemble(pieces[i]);
   }
+  dispatch::guard_links(pieces, links);
   return {.outputs = std::move(pieces), .structure = structure};
 }
 
@@ -83,12 +84,18 @@ std::optional<FunctionCall> with_pieces(const FunctionCall& call) {
   if (!holds_sharded(call.inputs) && !holds_sharded(call.subject.state)) return std::nullopt;
   check_inputs_apart(call);
   FunctionCall local = call;
+  const auto& holder = holds_sharded(call.inputs) ? call.inputs : call.subject.state;
+  const auto mesh = distribution_of(
+      std::ranges::find_if(holder, dispatch::is_sharded, &graph::NamedTensor::tensor)->tensor);
+  for (const auto& [name, tensor] : call.inputs) {
+    if (!dispatch::is_sharded(tensor)) mesh->expect_replicated(tensor);
+  }
   for (auto& [name, tensor] : local.inputs) {
-    if (const auto whole = distribution_of(tensor)) local.arguments += name + '@' + whole->key();
+    if (const auto whole = distribution_of(tensor)) local.key += name + '@' + whole->key();
     tensor = dispatch::piece_of(tensor);
   }
   for (auto& [name, tensor] : local.subject.state) {
-    if (const auto whole = distribution_of(tensor)) local.attributes += name + '@' + whole->key();
+    if (const auto whole = distribution_of(tensor)) local.key += name + '@' + whole->key();
     if (dispatch::is_sharded(tensor) && tensor.is_leaf() && !dispatch::has_own_piece(tensor)) {
       fail<CaptureError>("compile: \"", name,
                          "\" is a view of a sharded tensor for which data must ",
@@ -118,8 +125,10 @@ graph::Result run_on_pieces(const FunctionCall& call, const std::vector<at::Tens
     fail<CaptureError>("it draws random numbers on several meshes, which cannot share one seed. ",
                        "Compile the part for each mesh on its own.");
   }
-  auto assembly = std::make_shared<Assembly>(Assembly{
-      .random = random.found.empty() ? nullptr : random.found[0], .structure = result.structure});
+  auto assembly = std::make_shared<Assembly>(
+      Assembly{.links = dispatch::find_links(result.outputs, arguments),
+               .random = random.found.empty() ? nullptr : random.found[0],
+               .structure = result.structure});
   for (at::Tensor& output : result.outputs) {
     assembly->outputs.push_back(distribution_of(output));
     output = dispatch::piece_of(output);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "headrace/compile/function.h"
+#include "headrace/dispatch/linked_outputs.h"
 #include "headrace/dispatch/sharded.h"
 
 namespace headrace::compile {
@@ -15,6 +16,7 @@ namespace headrace::compile {
 struct Assembly {
   /// Null for an output that is plain.
   std::vector<std::shared_ptr<const dispatch::Distribution>> outputs;
+  std::vector<dispatch::OutputLink> links;
   /// Of a sharded tensor that draws random numbers, if one does.
   std::shared_ptr<const dispatch::Distribution> random;
   std::shared_ptr<const void> structure;  // the function's own

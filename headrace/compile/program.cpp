@@ -1,5 +1,7 @@
 #include "headrace/compile/program.h"
 
+#include <ATen/Parallel.h>
+
 #include <algorithm>
 #include <map>
 #include <ranges>
@@ -51,15 +53,12 @@ class Lowering {
         kernels_(kernels),
         is_verbatim_(is_verbatim) {}
 
-  Steps run(const Section& section) && {
+  Steps run(const Section& section, std::vector<Group> groups) && {
     for (const graph::Term& term : section.terms) terms_.emplace(term.ref.value, &term);
     if (kernels_ == nullptr) {
       for (const NodeId id : section.nodes) add_call(graph_.nodes[id]);
     } else {
-      const auto count = [&](ValueId value) {
-        return reads_.contains(value) ? reads_.at(value) : 0;
-      };
-      for (Group& group : fuse(graph_, section.nodes, count)) add_group(std::move(group));
+      for (Group& group : groups) add_group(std::move(group));
     }
     for (const auto& [value, term] : terms_) steps_.push_back(make_accumulation(capture_, *term));
     return std::move(steps_);
@@ -120,17 +119,22 @@ std::unique_ptr<Step> make_step(const graph::Graph& graph, const graph::Node& no
   return step ? std::move(step) : std::make_unique<Call>(graph, node);
 }
 
-Program::Program(const graph::Capture& capture, Sections sections,
+struct Program::Fused {
+  ReadCounts reads;
+  std::array<std::vector<Group>, 3> groups;  // by pass
+};
+
+Program::Program(const graph::Capture& capture, Sections sections, Fused fused,
                  std::vector<KernelStep*>* kernels, bool is_verbatim)
     : sections_(std::move(sections)) {
-  const ReadCounts reads = count_reads(capture.graph, sections_);
   for (size_t i = 0; i < passes_.size(); ++i) {
     const Section& section = sections_[i];
     Pass& pass = passes_[i];
     for (const size_t source : section.sources)
       pass.inputs.push_back(capture.sources[source].value);
     std::ranges::copy(values_of(section.receives), std::back_inserter(pass.inputs));
-    pass.steps = Lowering(capture, reads, kernels, is_verbatim).run(section);
+    pass.steps = Lowering(capture, fused.reads, kernels, is_verbatim)
+                     .run(section, std::move(fused.groups[i]));
     pass.outputs = values_of(section.sends);
     std::ranges::copy(section.results, std::back_inserter(pass.outputs));
   }
@@ -163,8 +167,18 @@ std::vector<Program> Program::compile(const graph::Capture& capture, std::vector
   std::vector<KernelStep*>* const wanted = is_verbatim ? nullptr : &kernels;
   std::vector<Program> programs;
   programs.reserve(stages.size());
-  for (Sections& sections : stages)
-    programs.push_back({capture, std::move(sections), wanted, is_verbatim});
+  std::vector<Fused> fused(stages.size());
+  at::parallel_for(0, std::ssize(stages), 1, [&](int64_t begin, int64_t end) {
+    for (int64_t stage = begin; stage < end; ++stage) {
+      const ReadCounts& reads = fused[stage].reads = count_reads(capture.graph, stages[stage]);
+      const auto count = [&](ValueId value) { return reads.contains(value) ? reads.at(value) : 0; };
+      for (size_t pass = 0; pass < stages[stage].size() && !is_verbatim; ++pass)
+        fused[stage].groups.at(pass) = fuse(capture.graph, stages[stage][pass].nodes, count);
+    }
+  });
+  for (size_t stage = 0; stage < stages.size(); ++stage)
+    programs.push_back(
+        {capture, std::move(stages[stage]), std::move(fused[stage]), wanted, is_verbatim});
   KernelStep::link(kernels);
   return programs;
 }

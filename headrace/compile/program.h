@@ -44,8 +44,10 @@ class Program {
     std::vector<ValueId> frees;  // once the outputs are out
   };
 
-  Program(const graph::Capture& capture, Sections sections, std::vector<KernelStep*>* kernels,
-          bool is_verbatim);
+  struct Fused;
+
+  Program(const graph::Capture& capture, Sections sections, Fused fused,
+          std::vector<KernelStep*>* kernels, bool is_verbatim);
   void plan_memory(size_t values);
 
   Sections sections_;

@@ -1,5 +1,7 @@
 #include "headrace/compile/recompute.h"
 
+#include <ATen/Parallel.h>
+
 #include <algorithm>
 #include <map>
 #include <numeric>
@@ -71,11 +73,12 @@ class Rewriter {
     std::iota(ids.begin(), ids.end(), 0);
     std::ranges::stable_sort(ids, {}, [&](NodeId id) { return order_[id]; });
     for (const NodeId id : ids) {
-      Node node = old_[id];
-      if (places_[id].is_staged && places_[id].pass == late_) {
+      const bool is_late = places_[id].is_staged && places_[id].pass == late_;
+      if (is_late) {
         for (const NodeId needed : missing_for(id)) add_copy(needed);
-        read_copies(node, places_[id].stage);
       }
+      Node node = runs_twice_[id] ? old_[id] : std::move(old_[id]);
+      if (is_late) read_copies(node, places_[id].stage);
       add(std::move(node), places_[id]);
     }
     return std::move(new_places_);
@@ -171,10 +174,15 @@ void recompute(graph::Capture& capture, std::vector<Place>& places, size_t late,
   }
   const std::vector<Circumstances> values = circumstances_of(capture, places, late, results);
   Rewriter rewriter(capture.graph, std::move(places), late);
-  for (const auto& [stage, boundary] : boundaries) {
-    if (boundary.late.empty()) continue;
-    rewriter.adopt(min_cut(capture.graph, boundary, values, recomputation), stage);
-  }
+  std::erase_if(boundaries, [](const auto& entry) { return entry.second.late.empty(); });
+  std::vector<Division> divisions(boundaries.size());
+  at::parallel_for(0, std::ssize(divisions), 1, [&](int64_t begin, int64_t end) {
+    auto boundary = std::next(boundaries.begin(), begin);
+    for (int64_t i = begin; i < end; ++i)
+      divisions[i] = min_cut(capture.graph, boundary++->second, values, recomputation);
+  });
+  auto division = divisions.begin();
+  for (const auto& [stage, boundary] : boundaries) rewriter.adopt(*division++, stage);
   places = std::move(rewriter).finish();
 }
 

@@ -6,12 +6,12 @@ namespace headrace::compile {
 
 void check_unshared(std::string_view caller, const graph::Capture& capture,
                     const std::vector<graph::NamedTensor>& arguments,
-                    const std::vector<graph::NamedTensor>& state) {
+                    const std::vector<graph::NamedTensor>& state, const graph::Tensors& constants) {
   for (const graph::Update& update : capture.updates) {
     const graph::Source& source = capture.sources[update.source];
     const bool is_argument = source.kind == graph::Source::Kind::argument;
     const at::Tensor written =
-        is_argument ? arguments[source.index].tensor : graph::tensor_of(source, state, {});
+        is_argument ? arguments[source.index].tensor : graph::Inputs{state, {}, constants}[source];
     const auto check = [&](const std::string& name, const at::Tensor& other) {
       if (!other.defined() || !dispatch::overlap(written, other)) return;
       fail<ArgumentError>(caller, ": the model writes to \"", source.name,
@@ -22,7 +22,7 @@ void check_unshared(std::string_view caller, const graph::Capture& capture,
     }
     if (!is_argument) continue;
     for (const auto& [name, tensor] : state) check(name, tensor);
-    for (const graph::Source& other : capture.sources) check(other.name, other.constant);
+    for (const at::Tensor& constant : constants) check("constant", constant);
   }
 }
 

@@ -17,7 +17,7 @@ struct Write {
 /// writes to memory that an argument shares with another, with the state or with a constant.
 void check_unshared(std::string_view caller, const graph::Capture& capture,
                     const std::vector<graph::NamedTensor>& arguments,
-                    const std::vector<graph::NamedTensor>& state);
+                    const std::vector<graph::NamedTensor>& state, const graph::Tensors& constants);
 
 void apply_updates(const std::vector<Write>& writes);
 

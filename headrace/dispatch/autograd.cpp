@@ -4,16 +4,23 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/functions/tensor.h>
 #include <torch/csrc/autograd/functions/utils.h>
 #include <torch/csrc/autograd/graph_task.h>
 #include <torch/csrc/autograd/saved_variable.h>
 
+#include <algorithm>
+#include <bit>
 #include <memory>
 #include <mutex>
+#include <unordered_map>
 #include <utility>
 
+#include "headrace/base/error.h"
 #include "headrace/dispatch/modes.h"
 #include "headrace/dispatch/nodes.h"
+#include "headrace/dispatch/tape.h"
 
 namespace headrace::dispatch {
 namespace {
@@ -50,6 +57,18 @@ class FunctionNode : public autograd::Node {
   BackwardFunction backward_;
 };
 
+bool is_own_formula(autograd::Node& node) {
+  if (!node.pre_hooks().empty() || !node.post_hooks().empty() || !node.tensor_pre_hooks().empty() ||
+      !node.retains_grad_hooks().empty()) {
+    return false;
+  }
+  if (const auto* slices = dynamic_cast<const autograd::CopySlices*>(&node))
+    return slices->fn && is_own_formula(*slices->fn);
+  // The generated classes have no base in common but `Node`, and their header is slow to compile.
+  return std::string_view(typeid(node).name()).starts_with("N5torch8autograd9generated") ||
+         dynamic_cast<const autograd::CopyBackwards*>(&node) != nullptr;
+}
+
 }  // namespace
 
 Tensors differentiate(const Tensors& outputs, const Tensors& cotangents, const Tensors& inputs) {
@@ -59,15 +78,77 @@ Tensors differentiate(const Tensors& outputs, const Tensors& cotangents, const T
   };
   swap_hooks();
   const auto restore = c10::make_scope_exit(swap_hooks);
-  // Autograd would give each device a thread, and a handler expects one operator at a time.
-  c10::AutogradState& state = c10::AutogradState::get_tls_state();
-  const auto reset = c10::make_scope_exit([&state, was = state.get_multithreading_enabled()] {
-    state.set_multithreading_enabled(was);
-  });
-  state.set_multithreading_enabled(false);
   const NoAutocast no_autocast;
   return autograd::grad(outputs, inputs, cotangents, /*retain_graph=*/false, /*create_graph=*/false,
                         /*allow_unused=*/true);
+}
+
+Tensors differentiate_nested(const Tensors& outputs, const Tensors& cotangents,
+                             const Tensors& inputs) {
+  const GradientShelter shelter(inputs);
+  Tensors gradients(inputs.size());
+  const auto add = [&](const at::Tensor& leaf, const at::Tensor& term) {
+    const auto found =
+        std::ranges::find_if(inputs, [&](const at::Tensor& each) { return each.is_same(leaf); });
+    if (found == inputs.end() || !term.defined()) return;
+    at::Tensor& sum = gradients[found - inputs.begin()];
+    sum = sum.defined() ? sum.add(term) : term;
+  };
+  Tape(outputs, {}).backward(cotangents, add);
+  const c10::NoGradGuard no_grad;
+  for (const at::Tensor& input : inputs) add(input, input.grad());
+  return gradients;
+}
+
+GraphOutline outline_graph(const Tensors& roots,
+                           c10::function_ref<int64_t(const at::Tensor&)> number_leaf,
+                           c10::function_ref<int64_t(uint64_t)> number_node) {
+  GraphOutline outline;
+  std::vector<NodePointer> nodes;
+  std::unordered_map<const autograd::Node*, int64_t> numbers{{nullptr, -1}};
+  const auto follow = [&](const autograd::Edge& edge) {
+    const auto [place, is_new] = numbers.try_emplace(edge.function.get(), nodes.size());
+    if (is_new) nodes.push_back(edge.function);
+    outline.shape.insert(outline.shape.end(), {place->second, edge.input_nr});
+  };
+  for (const at::Tensor& root : roots) follow(autograd::impl::gradient_edge(root));
+  for (size_t visited = 0; visited < nodes.size();) {  // which grows meanwhile
+    autograd::Node& node = *nodes[visited++];
+    outline.shape.push_back(std::bit_cast<int64_t>(&typeid(node)));
+    if (const auto* leaf = dynamic_cast<const autograd::AccumulateGrad*>(&node)) {
+      const int64_t number = number_leaf(leaf->variable);
+      outline.shape.push_back(number);
+      // One that the model has made may have hooks, or be kept for its gradient.
+      outline.has_user_code |= number < 0;
+      continue;
+    }
+    outline.has_user_code |= !is_own_formula(node);
+    outline.shape.push_back(number_node(node.sequence_nr()));
+    std::ranges::for_each(node.next_edges(), follow);
+  }
+  return outline;
+}
+
+bool runs_own_formula() {
+  const auto node = autograd::get_current_node();
+  return node && is_own_formula(*node);
+}
+
+void cut_history(const at::Tensor& tensor, const std::string& message) {
+  if (tensor.is_inference() || !tensor.grad_fn()) return;
+  autograd::set_history(tensor, make_node<FunctionNode>("KeptBackward", Tensors(),
+                                                        [message](const Tensors&) -> Tensors {
+                                                          throw Error(message);
+                                                        }));
+}
+
+SingleThreaded::SingleThreaded()
+    : was_enabled_(c10::AutogradState::get_tls_state().get_multithreading_enabled()) {
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+}
+
+SingleThreaded::~SingleThreaded() {
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(was_enabled_);
 }
 
 void backpropagate(const Tensors& tensors, const Tensors& gradients) {
@@ -119,6 +200,13 @@ struct GradientShelter::Entry {
 GradientShelter::GradientShelter(const Tensors& weights) {
   entries_.reserve(weights.size());
   for (const at::Tensor& weight : weights) entries_.emplace_back(Entry{.weight = weight}).swap();
+}
+
+bool GradientShelter::has_new_hooks() const {
+  return std::ranges::any_of(entries_, [](const Entry& entry) {
+    return !autograd::impl::hooks(entry.weight).empty() ||
+           autograd::impl::post_acc_grad_hooks(entry.weight) != nullptr;
+  });
 }
 
 GradientShelter::~GradientShelter() {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/FunctionRef.h>
 
 #include <cstdint>
 #include <functional>
@@ -16,6 +17,40 @@ using Tensors = std::vector<at::Tensor>;
 /// The gradient of each input, undefined where it is unused. The inputs' own hooks stay silent:
 /// they are due once, for the whole batch.
 Tensors differentiate(const Tensors& outputs, const Tensors& cotangents, const Tensors& inputs);
+
+/// The same by a whole `backward()`, inside which the graph's own code may run other ones.
+Tensors differentiate_nested(const Tensors& outputs, const Tensors& cotangents,
+                             const Tensors& inputs);
+
+struct GraphOutline {
+  std::vector<int64_t> shape;  // equal for graphs of the same nodes and edges
+  bool has_user_code = false;  // a hook or a custom function
+};
+
+/// Of the graph behind `roots`. The two functions number its leaves, and its other nodes by their
+/// sequence numbers.
+GraphOutline outline_graph(const Tensors& roots,
+                           c10::function_ref<int64_t(const at::Tensor&)> number_leaf,
+                           c10::function_ref<int64_t(uint64_t)> number_node);
+
+/// Whether this thread is in the backward pass of one of PyTorch's own operators, with no hook.
+bool runs_own_formula();
+
+/// Lets go of the tensor's history, if it has one. A backward pass that reaches it then throws.
+void cut_history(const at::Tensor& tensor, const std::string& message);
+
+/// While it lives, this thread's backward passes stay on it, where autograd would give each device
+/// a thread.
+class SingleThreaded {
+ public:
+  SingleThreaded();
+  SingleThreaded(const SingleThreaded&) = delete;
+  SingleThreaded& operator=(const SingleThreaded&) = delete;
+  ~SingleThreaded();
+
+ private:
+  bool was_enabled_;
+};
 
 /// `torch.autograd.backward`.
 void backpropagate(const Tensors& tensors, const Tensors& gradients);
@@ -57,6 +92,9 @@ class GradientShelter {
   GradientShelter(const GradientShelter&) = delete;
   GradientShelter& operator=(const GradientShelter&) = delete;
   ~GradientShelter();
+
+  /// Whether one has got a hook meanwhile, which would be lost.
+  [[nodiscard]] bool has_new_hooks() const;
 
  private:
   struct Entry;

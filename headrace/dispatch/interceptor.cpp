@@ -1,6 +1,7 @@
 #include "headrace/dispatch/interceptor.h"
 
 #include <algorithm>
+#include <atomic>
 #include <iterator>
 #include <memory>
 #include <mutex>
@@ -68,6 +69,16 @@ void intercept(const Operator& op, Stack* stack) {
   });
 }
 
+class DefinitionListener : public c10::OpRegistrationListener {
+ public:
+  explicit DefinitionListener(std::atomic<bool>& has_news) : has_news_(has_news) {}
+  void onOperatorRegistered(const Operator& /*op*/) override { has_news_ = true; }
+  void onOperatorDeregistered(const Operator& /*op*/) override {}
+
+ private:
+  std::atomic<bool>& has_news_;
+};
+
 // A fallback cannot serve kKernelKey, where composite kernels outrank it, so each operator gets
 // a kernel. Libraries define operators at any time, so each interception looks for new ones.
 class Registry {
@@ -78,10 +89,13 @@ class Registry {
         kEntryKey, c10::KernelFunction::makeFromBoxedFunction<&enter>(), "headrace"));
     handles_.push_back(dispatcher.registerFallback(
         kKernelKey, c10::KernelFunction::makeFallthrough(), "headrace"));
+    handles_.push_back(
+        dispatcher.addRegistrationListener(std::make_unique<DefinitionListener>(has_news_)));
   }
 
   void rescan() {
     const std::scoped_lock lock(mutex_);
+    if (!has_news_.exchange(false)) return;
     auto& dispatcher = c10::Dispatcher::singleton();
     for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
       if (registered_.contains(name)) continue;
@@ -96,6 +110,7 @@ class Registry {
 
  private:
   std::mutex mutex_;
+  std::atomic<bool> has_news_ = true;
   std::unordered_set<c10::OperatorName> registered_;
   std::vector<c10::RegistrationHandleRAII> handles_;
 };

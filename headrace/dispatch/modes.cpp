@@ -7,8 +7,6 @@
 #include <c10/core/impl/PythonDispatcherTLS.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
-#include "headrace/base/text.h"
-
 // Their header, ATen/autocast_mode.h, includes every operator and takes 20 s to compile.
 namespace at::autocast {
 TORCH_API bool is_autocast_enabled(at::DeviceType device_type);
@@ -22,16 +20,19 @@ namespace headrace::dispatch {
 
 std::string describe_modes() {
   const at::Context& context = at::globalContext();
-  std::string text = concat(c10::GradMode::is_enabled(), c10::get_default_dtype_as_scalartype(),
-                            context.userEnabledFlashSDP(), context.userEnabledMemEfficientSDP(),
-                            context.userEnabledMathSDP(), context.userEnabledCuDNNSDP(),
-                            context.userEnabledOverrideableSDP(),
-                            context.allowFP16BF16ReductionMathSDP(), context.userEnabledMkldnn(),
-                            context.userEnabledCuDNN(), context.deterministicAlgorithms());
+  std::string text = c10::toString(c10::get_default_dtype_as_scalartype());
+  for (const bool flag : {c10::GradMode::is_enabled(), context.userEnabledFlashSDP(),
+                          context.userEnabledMemEfficientSDP(), context.userEnabledMathSDP(),
+                          context.userEnabledCuDNNSDP(), context.userEnabledOverrideableSDP(),
+                          context.allowFP16BF16ReductionMathSDP(), context.userEnabledMkldnn(),
+                          context.userEnabledCuDNN(), context.deterministicAlgorithms()}) {
+    text += flag ? '1' : '0';
+  }
   for (const c10::DeviceType type :
        {c10::kCPU, c10::kCUDA, c10::kXPU, c10::kMPS, c10::kHPU, c10::kMTIA, c10::kPrivateUse1}) {
     if (at::autocast::is_autocast_enabled(type)) {
-      text += concat(' ', type, at::autocast::get_autocast_dtype(type));
+      text +=
+          ' ' + c10::DeviceTypeName(type) + c10::toString(at::autocast::get_autocast_dtype(type));
     }
   }
   return text;

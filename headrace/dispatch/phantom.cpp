@@ -9,7 +9,8 @@ namespace headrace::dispatch {
 namespace {
 
 constexpr std::string_view kNoData =
-    "This tensor was made while Headrace captured the model. It has a shape and no data.";
+    "This tensor was made while Headrace captured the model. It has a shape, and no data until the "
+    "call has succeeded.";
 
 // A storage makes its extra metadata when it is first asked for, and threads may share a weight.
 std::mutex asking_for_metadata;

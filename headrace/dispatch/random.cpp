@@ -9,8 +9,6 @@
 #include <mutex>
 #include <utility>
 
-#include "headrace/base/error.h"
-
 namespace headrace::dispatch {
 namespace {
 
@@ -37,6 +35,12 @@ bool drop_out_by_mask(const Operator& op, Stack& stack, uint64_t seed) {
       at::empty_like(input, c10::kBool).bernoulli_(kept, new_generator(stack, seed));
   stack = {input.mul(mask).mul(1 / kept), mask};
   return true;
+}
+
+void restore(at::Generator generator, const at::Generator& earlier) {
+  const Bypass bypass;
+  const std::scoped_lock lock(generator.mutex());
+  generator.set_state(earlier.get_state());
 }
 
 std::mutex swapping;  // held while a default generator has an operator's seed
@@ -123,11 +127,9 @@ RandomStreams::RandomStreams() {
 
 RandomStreams::~RandomStreams() {
   const std::scoped_lock lock(swapping);
-  at::Generator generator = default_generator();
-  if (catch_up(draw(copy_of(generator))) && (is_shared_ || streams_.empty())) return;
-  const Bypass bypass;
-  const std::scoped_lock generator_lock(generator.mutex());
-  generator.set_state(start_.get_state());
+  if (is_seeded_) return;
+  if (catch_up(draw(copy_of(default_generator()))) && (is_shared_ || streams_.empty())) return;
+  restore(default_generator(), start_);
 }
 
 // Whether the number lies ahead in the same sequence, so that nobody has seeded the generator.
@@ -145,19 +147,16 @@ bool RandomStreams::catch_up(uint64_t drawn) {
   return true;
 }
 
-uint64_t RandomStreams::next(const Operator& op, const Stack& arguments) {
-  if (std::ranges::any_of(arguments, &c10::IValue::isGenerator)) {
-    fail<CaptureError>("it passes its own generator to ", op.schema().name(),
-                       ". Use the default one, or draw the numbers outside and pass them in.");
-  }
+std::optional<uint64_t> RandomStreams::next(const Stack& arguments) {
+  if (std::ranges::any_of(arguments, &c10::IValue::isGenerator)) return std::nullopt;
   const std::scoped_lock lock(swapping);
+  const at::Generator before = copy_of(default_generator());
   const uint64_t drawn = draw(default_generator());
-  const auto [stream, is_new] = streams_.try_emplace(drawn, streams_.size());
-  if (is_new && !catch_up(drawn)) {
-    fail<CaptureError>("it seeds the random generator before ", op.schema().name(),
-                       ". Seed it outside the model, before the step.");
-  }
-  return stream->second;
+  if (streams_.contains(drawn) || catch_up(drawn))
+    return streams_.try_emplace(drawn, streams_.size()).first->second;
+  is_seeded_ = true;
+  restore(default_generator(), before);
+  return std::nullopt;
 }
 
 GeneratorRewind::GeneratorRewind(at::Generator generator) : generator_(std::move(generator)) {

@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <mutex>
+#include <optional>
 #include <unordered_map>
 
 #include "headrace/dispatch/interceptor.h"
@@ -50,11 +51,12 @@ class RandomStreams {
   RandomStreams();
   RandomStreams(const RandomStreams&) = delete;
   RandomStreams& operator=(const RandomStreams&) = delete;
-  /// Puts the generator back, unless another thread would then draw the same numbers again.
+  /// Puts the generator back, unless the model has seeded it or another thread would then draw the
+  /// same numbers again.
   ~RandomStreams();
 
-  /// Throws `CaptureError` if the model brings a generator or a seed of its own.
-  uint64_t next(const Operator& op, const Stack& arguments);
+  /// Nothing if the model brings a generator or a seed of its own.
+  std::optional<uint64_t> next(const Stack& arguments);
 
  private:
   bool catch_up(uint64_t drawn);
@@ -62,6 +64,7 @@ class RandomStreams {
   std::unique_lock<std::recursive_timed_mutex> turn_ = lock_generator();
   at::Generator start_;
   at::Generator expected_;
+  bool is_seeded_ = false;
   bool is_shared_ = false;                          // another thread has drawn
   std::unordered_map<uint64_t, uint64_t> streams_;  // by the number drawn for each
 };

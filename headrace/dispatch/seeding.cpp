@@ -57,7 +57,16 @@ void Seeding::run_random(const Operator& op, Stack& stack, Proceed proceed) {
     slot ? proceed_unobserved(proceed) : proceed();
     return;
   }
-  const uint64_t seed = mix_seed(seed_, backward_ ? backward_stream(op) : forward_stream(op));
+  if (!part_seed_) {
+    const uint64_t stream = backward_ ? backward_stream(op) : forward_stream(op);
+    const auto redraw = [&](Stack& part, uint64_t seed) {
+      part_seed_ = mix_seed(seed, stream);
+      op.callBoxed(part);
+    };
+    if (divide_ && divide_(op, stack, stream, redraw)) return;
+    part_seed_ = mix_seed(seed_, stream);
+  }
+  const uint64_t seed = *std::exchange(part_seed_, std::nullopt);
   // The CPU's default generator is not swapped, since a checkpoint on another rank may be saving
   // it. ATen's kernels pass the work on to an operator that takes a generator.
   if (!slot && is_aten(op)) {

@@ -4,7 +4,10 @@
 #include <ATen/core/Generator.h>
 
 #include <cstdint>
+#include <functional>
+#include <optional>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "headrace/dispatch/interceptor.h"
@@ -18,7 +21,12 @@ namespace headrace::dispatch {
 /// backward pass the first of our tokens that the generator yields says which stream is meant.
 class Seeding : public Observer {
  public:
-  explicit Seeding(uint64_t seed) : seed_(seed) {}
+  /// Calls the operator on other arguments, with the same stream of another seed.
+  using Redraw = c10::function_ref<void(Stack&, uint64_t seed)>;
+  /// May draw an operator's numbers in parts, and then returns true with its results on the stack.
+  using Divide = std::function<bool(const Operator&, Stack&, uint64_t stream, Redraw)>;
+
+  explicit Seeding(uint64_t seed, Divide divide = {}) : seed_(seed), divide_(std::move(divide)) {}
 
   /// Starts a forward pass at that stream. A second one repeats the numbers of the first.
   void begin_forward(uint64_t stream);
@@ -38,6 +46,8 @@ class Seeding : public Observer {
   uint64_t backward_stream(const Operator& op);
 
   uint64_t seed_;
+  Divide divide_;
+  std::optional<uint64_t> part_seed_;  // for the operator that is called next
   uint64_t next_ = 0;
   uint64_t default_seed_ = 0;
   bool backward_ = false;

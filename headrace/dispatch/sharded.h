@@ -29,6 +29,8 @@ class Distribution {
   [[nodiscard]] virtual const void* mesh() const = 0;
   /// One number from the first rank's default generator. All ranks of the mesh call it together.
   [[nodiscard]] virtual uint64_t draw_seed() const = 0;
+  /// The mesh's next collective fails unless all its ranks have passed the same values here.
+  virtual void expect_replicated(const at::Tensor& plain) const = 0;
 };
 
 /// It is a tensor's backend metadata, which `detach`, `.data` and `set_data` carry along. So a

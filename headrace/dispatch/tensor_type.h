@@ -16,6 +16,7 @@ struct TensorType {
   c10::Device device = c10::kCPU;
   bool conjugate = false;
   bool negative = false;
+  bool is_number = false;  // a Python number, which ATen wraps in a tensor
 
   static TensorType of(const at::Tensor& tensor);
   static TensorType contiguous(c10::IntArrayRef sizes, c10::ScalarType dtype, c10::Device device);

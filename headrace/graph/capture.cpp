@@ -5,6 +5,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <unordered_map>
 #include <utility>
 
 #include "headrace/dispatch/autograd.h"
@@ -13,7 +14,6 @@
 #include "headrace/dispatch/sharded.h"
 #include "headrace/dispatch/sharded_gradients.h"
 #include "headrace/graph/recorder.h"
-#include "headrace/graph/reductions.h"
 #include "headrace/graph/relocation.h"
 #include "headrace/graph/side_effects.h"
 
@@ -51,18 +51,21 @@ void check_sharded_leaves(const Tensors& roots, const Tensors& leaves) {
   }
 }
 
+constexpr std::string_view kKeptHistory =
+    "The model kept this tensor from a call that Headrace ran, so it has its value and no backward "
+    "pass. To take a gradient through it, return it from the model or use it in loss_fn.";
+
 // One run of the model under a recorder.
 class Session {
  public:
-  Session(std::optional<c10::Device> device, const Subject& subject,
-          const std::vector<NamedTensor>& arguments, uint64_t seed)
-      : device_(device),
-        subject_(subject),
+  Session(const Subject& subject, const std::vector<NamedTensor>& arguments, const Tracing& tracing)
+      : subject_(subject),
         arguments_(arguments),
-        recorder_(capture_, [this](const Source& source) { return contents(source); }, seed) {}
+        tracing_(tracing),
+        recorder_(trace_, subject, tracing,
+                  [this](const Source& source) { return contents(source); }) {}
 
-  /// Returns the attributes in which the model kept tensors.
-  std::vector<std::string> record(Goal goal) {
+  void record() {
     // All threads share autocast's cache, so what it held would decide the graph. The model may
     // still turn it on.
     dispatch::clear_autocast_cache();
@@ -71,67 +74,86 @@ class Session {
       dispatch::clear_autocast_cache();
     });
     try {
-      std::vector<std::string> kept = record_passes(goal);
+      record_passes();
       recorder_.rethrow_refusal();
-      return kept;
     } catch (const std::exception& error) {
       recorder_.rethrow_refusal();
-      if (std::string_view(error.what()).find("use_reentrant=True") != std::string_view::npos) {
-        fail<CaptureError>(
-            "it runs a backward pass of its own, in a checkpoint. Pass use_reentrant=False.");
-      }
       if (!dispatch::is_phantom_read(error)) throw;
       fail<CaptureError>("it reads a tensor's memory without calling an operator, as data_ptr(), ",
                          "packed sequences and work on other threads do. Use tensor operators.");
     }
   }
 
-  Capture finish() {
-    if (fill_survivors(subject_, recorder_)) {
-      fail<CaptureError>(
-          "it keeps a tensor after it returns, in a list, a hook or a member, and a ",
-          "graph would not do so again. Return the tensor, or copy it to a buffer.");
+  Trace finish() && {
+    for (Survivor& survivor : find_survivors()) {
+      const Value& value = capture_.graph.values[survivor.value];
+      if (value.depends_on_weights || value.depends_on_batch) {
+        capture_.kept.push_back(survivor.value);
+        trace_.survivors.push_back(std::move(survivor));
+      } else {
+        fill(survivor);
+      }
     }
     capture_.updates = recorder_.memory().updates();
-    classify_updates(capture_);
-    return std::move(capture_);
+    return std::move(trace_);
   }
 
-  /// Leaves the model with no tensor that lacks its data, as far as those can be computed.
+  /// Gives data to what the model has kept, as far as that depends on no weight.
   void abandon() {
     try {
-      fill_survivors(subject_, recorder_);
+      for (const Survivor& survivor : find_survivors()) {
+        if (!capture_.graph.values[survivor.value].depends_on_weights) fill(survivor);
+      }
     } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the first error matters
     }
   }
 
  private:
+  // What is alive only as garbage, or for the history of another, does not count.
+  std::vector<Survivor> find_survivors() {
+    if (recorder_.memory().survivors().empty()) return {};
+    subject_.collect_garbage();
+    for (const Survivor& survivor : recorder_.memory().survivors()) {
+      for (const at::Tensor& tensor : survivor.alive())
+        dispatch::cut_history(tensor, std::string(kKeptHistory));
+    }
+    return recorder_.memory().survivors();
+  }
+
+  void fill(const Survivor& survivor) {
+    const dispatch::Bypass bypass;
+    survivor.fill(recorder_.evaluator().evaluate(capture_.graph.ref(survivor.value)));
+  }
+
   [[nodiscard]] at::Tensor contents(const Source& source) const {
-    const TensorType& type = capture_.graph.type(source.value);
-    if (source.kind == Source::Kind::cotangent) return dispatch::allocate(type).fill_(1);
-    return dispatch::bring_to(real_tensor(source), type.device);
+    return dispatch::bring_to(real_tensor(source), capture_.graph.type(source.value).device);
   }
 
   [[nodiscard]] const at::Tensor& real_tensor(const Source& source) const {
     if (source.kind == Source::Kind::argument) return arguments_[source.index].tensor;
-    const bool is_relocated = source.kind == Source::Kind::state && real_[source.index].defined();
-    return is_relocated ? real_[source.index] : tensor_of(source, subject_.state, {});
+    if (source.kind == Source::Kind::constant) return trace_.constants[source.index];
+    return real_[source.index].defined() ? real_[source.index]
+                                         : subject_.state[source.index].tensor;
   }
 
-  std::vector<std::string> record_passes(Goal goal) {
-    const Relocation relocation(subject_.state, device_, dispatch::Twin::phantom);
+  void record_passes() {
+    const Relocation relocation(subject_.state, tracing_.device, dispatch::Twin::phantom);
     real_ = relocation.originals();
     const StateKeeper keeper(subject_.state);
     const Tensors inputs = add_sources();
-    recorder_.count_sharded_targets(subject_.counts_sharded_targets);
+    const dispatch::SingleThreaded single_threaded;  // a handler expects one operator at a time
     const dispatch::Interception interception(recorder_);
     Result result = subject_.run(inputs);
-    capture_.structure = std::move(result.structure);
-    capture_.repeatable = result.repeatable;
-    add_outputs(result.outputs, goal);
-    record_backward(result.outputs, inputs, goal);
+    trace_.structure = std::move(result.structure);
     keeper.record_replacements(result, recorder_.memory());
-    return std::move(result.kept);
+    const Tensors roots = add_outputs(result.outputs);
+    const Inputs sources{
+        .state = subject_.state, .arguments = inputs, .constants = trace_.constants};
+    const bool has_user_code = outline_history(roots, sources);
+    trace_.backward_varies |= has_user_code;
+    if (!trace_.backward_varies && tracing_.knows_backward && tracing_.knows_backward(capture_))
+      return;
+    record_backward(roots, sources, has_user_code);
   }
 
   // The model gets phantoms for its arguments too, so that no read of them goes unseen.
@@ -141,11 +163,13 @@ class Session {
     for (const NamedTensor& argument : arguments_) {
       check_capturable(argument);
       TensorType type = TensorType::of(argument.tensor).at_offset(0);
-      type.device = device_.value_or(type.device);
+      type.device = tracing_.device.value_or(type.device);
       at::Tensor input = dispatch::make_phantom(type);
       input.set_requires_grad(argument.tensor.requires_grad() && c10::GradMode::is_enabled());
       memory.add_source(
           {.kind = Source::Kind::argument, .index = inputs.size(), .name = argument.name}, input);
+      // One that has no data yet is the output of some layers.
+      capture_.graph.values.back().depends_on_weights = dispatch::is_phantom(argument.tensor);
       inputs.push_back(std::move(input));
     }
     for (size_t i = 0; i < subject_.state.size(); ++i) {
@@ -167,55 +191,64 @@ class Session {
     return inputs;
   }
 
-  void add_outputs(Tensors& outputs, Goal goal) {
-    std::optional<Ref> count;
-    if (goal == Goal::loss) {
-      check_loss(outputs);
-      if (outputs.size() == 2) count = recorder_.memory().read(outputs[1]);
-      capture_.returns_count = count.has_value();
-      outputs.resize(1);
-    }
-    for (const at::Tensor& tensor : outputs) {
-      Output output{.ref = recorder_.memory().read(tensor),
-                    .requires_grad = tensor.requires_grad() && c10::GradMode::is_enabled()};
-      if (tensor.numel() == 1) output.reduced = find_reduction(output.ref.value, recorder_);
-      if (count) output.reduced = {.has_fixed_term = output.reduced.has_fixed_term, .count = count};
-      capture_.outputs.push_back(std::move(output));
-    }
-  }
-
-  at::Tensor add_cotangent(size_t index, const at::Tensor& tensor, Goal goal) {
-    at::Tensor cotangent = dispatch::make_phantom(
-        TensorType::contiguous(tensor.sizes(), tensor.scalar_type(), tensor.device()));
-    recorder_.memory().add_source(
-        {.kind = Source::Kind::cotangent, .index = index, .name = concat("cotangent", index)},
-        cotangent);
-    const std::optional<Ref>& count = capture_.outputs[index].reduced.count;
-    if (goal == Goal::loss && capture_.weighs_own_loss()) {
-      return cotangent.mul(recorder_.memory().make(*count)).to(tensor.scalar_type());
-    }
-    return cotangent;
-  }
-
-  void record_backward(const Tensors& outputs, const Tensors& inputs, Goal goal) {
-    recorder_.begin_backward();
+  // Returns those that have a gradient.
+  Tensors add_outputs(const Tensors& outputs) {
+    if (tracing_.goal == Goal::loss) check_loss(outputs);
     Tensors roots;
-    Tensors cotangents;
-    for (size_t i = 0; i < outputs.size(); ++i) {
-      if (!capture_.outputs[i].requires_grad) continue;
-      roots.push_back(outputs[i]);
-      cotangents.push_back(add_cotangent(i, outputs[i], goal));
+    for (const at::Tensor& tensor : outputs) {
+      capture_.outputs.push_back(
+          {.ref = recorder_.memory().read(tensor),
+           .requires_grad = tensor.requires_grad() && c10::GradMode::is_enabled()});
+      if (capture_.outputs.back().requires_grad) roots.push_back(tensor);
     }
+    return roots;
+  }
+
+  // Returns whether it holds code of the model's.
+  bool outline_history(const Tensors& roots, const Inputs& sources) {
+    std::unordered_map<const void*, int64_t> leaves;
+    for (const Source& source : capture_.sources) {
+      if (source.requires_grad) leaves.emplace(sources[source].unsafeGetTensorImpl(), source.value);
+    }
+    dispatch::GraphOutline outline = dispatch::outline_graph(
+        roots,
+        [&](const at::Tensor& leaf) {
+          const auto found = leaves.find(leaf.unsafeGetTensorImpl());
+          return found != leaves.end() ? found->second : -1;
+        },
+        [&](uint64_t number) { return recorder_.position_of(number); });
+    capture_.history = std::move(outline.shape);
+    return outline.has_user_code;
+  }
+
+  Tensors add_cotangents() {
+    Tensors cotangents;
+    for (size_t i = 0; i < capture_.outputs.size(); ++i) {
+      if (!capture_.outputs[i].requires_grad) continue;
+      const TensorType& type = capture_.outputs[i].ref.type;
+      recorder_.memory().add_source(
+          {.kind = Source::Kind::cotangent, .index = i, .name = concat("cotangent", i)},
+          cotangents.emplace_back(
+              dispatch::make_phantom(TensorType::contiguous(type.sizes, type.dtype, type.device))));
+    }
+    return cotangents;
+  }
+
+  void record_backward(const Tensors& roots, const Inputs& inputs, bool has_user_code) {
+    recorder_.begin_backward();
+    const Tensors cotangents = add_cotangents();
     Tensors leaves;
     std::vector<size_t> sources;
     for (size_t i = 0; i < capture_.sources.size(); ++i) {
       if (!capture_.sources[i].requires_grad) continue;
-      leaves.push_back(tensor_of(capture_.sources[i], subject_.state, inputs));
+      leaves.push_back(inputs[capture_.sources[i]]);
       sources.push_back(i);
     }
     check_sharded_leaves(roots, leaves);
     if (roots.empty() || leaves.empty()) return;
-    const Tensors gradients = dispatch::differentiate(roots, cotangents, leaves);
+    const Tensors gradients = has_user_code
+                                  ? dispatch::differentiate_nested(roots, cotangents, leaves)
+                                  : dispatch::differentiate(roots, cotangents, leaves);
     for (size_t i = 0; i < gradients.size(); ++i) {
       if (!gradients[i].defined()) continue;
       const at::Tensor gradient =
@@ -225,45 +258,30 @@ class Session {
     }
   }
 
-  std::optional<c10::Device> device_;
   const Subject& subject_;
   const std::vector<NamedTensor>& arguments_;
+  const Tracing& tracing_;
   Tensors real_;  // behind the entries of the state that are sharded or shown as phantoms
-  Capture capture_;
+  Trace trace_;
+  Capture& capture_ = trace_.capture;
   Recorder recorder_;
 };
 
-Capture capture_or_refuse(std::optional<c10::Device> device, const Subject& subject,
-                          const std::vector<NamedTensor>& arguments, Goal goal, uint64_t seed) {
+Trace trace_or_refuse(const Subject& subject, const std::vector<NamedTensor>& arguments,
+                      const Tracing& tracing) {
   if (Recorder::current() != nullptr) fail<CaptureError>("it holds a pipeline of its own.");
-  const c10::OptionalDeviceGuard current(device);
-  Session session(device, subject, arguments, seed);
-  std::vector<std::string> kept;
+  const c10::OptionalDeviceGuard current(tracing.device);
+  Session session(subject, arguments, tracing);
   try {
-    kept = session.record(goal);
-    // Keeping a tensor is harmless if the next call does not read it, which a second run shows.
-    if (!kept.empty()) Session(device, subject, arguments, seed).record(goal);
+    session.record();
   } catch (...) {
     session.abandon();
     throw;
   }
-  Capture capture = session.finish();
-  if (!kept.empty()) {
-    capture.warnings.push_back(concat("the model stores a tensor in ", join(kept),
-                                      ", which captured calls leave unchanged. To read it ",
-                                      "afterwards, return it or copy it to a buffer."));
-  }
-  return capture;
+  return std::move(session).finish();
 }
 
 }  // namespace
-
-std::vector<ValueId> Output::counts() const {
-  std::vector<ValueId> values;
-  if (reduced.count) values.push_back(reduced.count->value);
-  for (const Ref& ref : reduced.mixed_counts) values.push_back(ref.value);
-  return values;
-}
 
 const Source& Capture::source_of(ValueId value) const {
   return *std::ranges::lower_bound(sources, value, {}, &Source::value);
@@ -273,32 +291,40 @@ bool Capture::is_random() const {
   return std::ranges::any_of(graph.nodes, [](const Node& node) { return node.random.has_value(); });
 }
 
-bool Capture::weighs_own_loss() const {
-  const std::optional<Ref>& count = outputs.at(0).reduced.count;
-  return count && !returns_count && graph.values[count->value].depends_on_weights;
+const at::Tensor& Inputs::operator[](const Source& source) const {
+  if (source.kind == Source::Kind::argument) return arguments[source.index];
+  return source.kind == Source::Kind::state ? state[source.index].tensor : constants[source.index];
 }
 
-Capture capture(const Subject& subject, const std::vector<NamedTensor>& arguments, Goal goal,
-                uint64_t seed) {
-  return capture_on(std::nullopt, subject, arguments, goal, seed);
-}
-
-Capture capture_on(std::optional<c10::Device> device, const Subject& subject,
-                   const std::vector<NamedTensor>& arguments, Goal goal, uint64_t seed) {
+Trace trace(const Subject& subject, const std::vector<NamedTensor>& arguments,
+            const Tracing& tracing) {
   constexpr std::string_view kPreface = "Headrace cannot capture this model: ";
   try {
-    return capture_or_refuse(device, subject, arguments, goal, seed);
+    return trace_or_refuse(subject, arguments, tracing);
   } catch (const CarriedState& error) {
     fail<CarriedState>(kPreface, error.what());
+  } catch (const NeedsWeights& error) {
+    fail<NeedsWeights>(kPreface, error.what());
   } catch (const CaptureError& error) {
     fail<CaptureError>(kPreface, error.what());
   }
 }
 
-const at::Tensor& tensor_of(const Source& source, const std::vector<NamedTensor>& state,
-                            const Tensors& arguments) {
-  if (source.kind == Source::Kind::argument) return arguments[source.index];
-  return source.kind == Source::Kind::state ? state[source.index].tensor : source.constant;
+void check_loss(const Tensors& outputs) {
+  if (outputs.empty() || outputs.size() > 2 || outputs.back().numel() != 1 ||
+      outputs[0].numel() != 1 || !outputs[0].is_floating_point()) {
+    std::vector<TensorType> types;
+    for (const at::Tensor& output : outputs) types.push_back(TensorType::of(output));
+    fail<ArgumentError>("Pipeline.step: the loss must be one floating-point number, or (sum, ",
+                        "count), but is (", join(types), "). Pass a loss_fn that reduces it.");
+  }
+  if (!outputs[0].requires_grad()) {
+    fail<ArgumentError>("Pipeline.step: the loss depends on nothing that requires grad. Unfreeze ",
+                        "a parameter, or call the pipeline itself to evaluate.");
+  }
+  if (outputs.size() == 2 && outputs[1].requires_grad()) {
+    fail<ArgumentError>("Pipeline.step: the count of (sum, count) requires grad. Detach it.");
+  }
 }
 
 }  // namespace headrace::graph

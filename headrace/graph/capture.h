@@ -1,5 +1,4 @@
-// Records a model's forward and backward pass as one graph. It changes no weight or buffer, and
-// reads none of the weights.
+// Records a model's forward and backward pass as one graph. It changes no weight or buffer.
 #pragma once
 
 #include <cstdint>
@@ -11,43 +10,39 @@
 
 #include "headrace/base/error.h"
 #include "headrace/graph/graph.h"
-#include "headrace/graph/losses.h"
 #include "headrace/graph/subject.h"
+#include "headrace/graph/survivors.h"
 
 namespace headrace::graph {
 
 /// A value that comes from outside the graph.
 struct Source {
   enum class Kind : std::uint8_t {
-    argument,   // a tensor of the micro-batch
+    argument,   // a tensor of the batch
     state,      // a parameter or buffer, looked up anew for each step
     constant,   // any other tensor that the model reached
     cotangent,  // the gradient of an output
   };
   Kind kind = Kind::argument;
-  size_t index = 0;  // into the arguments, the subject's state, or the outputs
+  size_t index = 0;  // into the arguments, the subject's state, the constants or the outputs
   ValueId value = kBlank;
   std::string name;
-  at::Tensor constant;
   bool is_parameter = false;
   bool requires_grad = false;
+  bool is_temporary = false;  // a constant that the model made, and nothing else holds
 };
 
-/// A graph holds only while each of its guards evaluates, to the same shape as when captured.
+/// What the model's code has read. Without that code, a graph holds only while each of its guards
+/// evaluates, to the same shape as when captured.
 struct Guard {
   Ref ref;
   at::Tensor expected;  // if defined, it must have these contents too
   std::string reason;
 };
 
-using Reduced = Reducing<Ref>;
-
 struct Output {
   Ref ref;
   bool requires_grad = false;
-  Reduced reduced;
-
-  [[nodiscard]] std::vector<ValueId> counts() const;
 };
 
 /// One of the terms that add up to a source's gradient.
@@ -89,22 +84,46 @@ struct Capture {
   std::vector<Update> updates;
   std::vector<Statistics> statistics;
   std::vector<Mark> marks;
-  std::shared_ptr<const void> structure;  // as in `Result`
-  bool repeatable = true;                 // as in `Result`
-  /// The loss is the first output, a sum, and its count came from the model.
-  bool returns_count = false;
-  /// A buffer that follows the batch and also feeds the outputs, so that the batch cannot be split.
-  std::string feedback;
-  std::vector<std::string> warnings;
+  /// The values of the tensors that the model keeps, as far as they follow the batch or its state.
+  std::vector<ValueId> kept;
+  /// The shape of autograd's graph, from which and the forward pass the backward one follows.
+  std::vector<int64_t> history;
 
   [[nodiscard]] const Source& source_of(ValueId value) const;
   [[nodiscard]] bool is_random() const;
-  /// The loss's count cannot be had before the step, so the graph multiplies the cotangent by it.
-  [[nodiscard]] bool weighs_own_loss() const;
+};
+
+/// The tensors behind a capture's sources in one call.
+struct Inputs {
+  const std::vector<NamedTensor>& state;
+  const Tensors& arguments;
+  const Tensors& constants;
+
+  /// For a source that is no cotangent.
+  [[nodiscard]] const at::Tensor& operator[](const Source& source) const;
+};
+
+/// One run of the model's code.
+struct Trace {
+  Capture capture;
+  Tensors constants;
+  std::shared_ptr<const void> structure;  // as in `Result`
+  std::vector<Survivor> survivors;        // one for each of `capture.kept`
+  /// Its backward pass ran code of the model's or read a value, so the next one may differ.
+  bool backward_varies = false;
+  bool drew_numbers = false;  // from a generator of the model's. They are among the constants.
+  /// Where the model first read a value that depends on a weight, if it did.
+  std::string weight_read;
 };
 
 /// The model would be no more right if its micro-batches ran eagerly.
 class CarriedState : public CaptureError {
+ public:
+  using CaptureError::CaptureError;
+};
+
+/// The model reads a value that depends on a weight, and `Tracing::has_weights` is false.
+class NeedsWeights : public CaptureError {
  public:
   using CaptureError::CaptureError;
 };
@@ -114,13 +133,25 @@ enum class Goal : std::uint8_t {
   outputs,  // any tensors, and in grad mode the gradients for any cotangents
 };
 
-/// `arguments` are dense. `seed` is the micro-batch's, in case the model branches on a random
-/// number. Throws `CaptureError` for a model that no graph can reproduce.
-Capture capture(const Subject& subject, const std::vector<NamedTensor>& arguments, Goal goal,
-                uint64_t seed);
+struct Tracing {
+  Goal goal = Goal::outputs;
+  uint64_t seed = 0;  // of the graph's random operators, in case the model reads a result of one
+  uint64_t first_stream = 0;
+  /// Shows the model and its arguments as they would be there, with no memory for the weights.
+  std::optional<c10::Device> device;
+  bool has_weights = true;  // that are current, all of them
+  /// A mean cross-entropy counts its targets apart, so that the count waits for no micro-batch.
+  bool counts_targets = false;
+  /// Asked after the forward pass, unless the backward one may vary. If so, that is not recorded.
+  std::function<bool(const Capture&)> knows_backward;
+  const Graph* earlier = nullptr;  // of the same model, which saves looking up the source lines
+};
 
-/// The tensor behind a source that is no cotangent.
-const at::Tensor& tensor_of(const Source& source, const std::vector<NamedTensor>& state,
-                            const Tensors& arguments);
+/// `arguments` are dense. Throws `CaptureError` for a model that no graph can reproduce.
+Trace trace(const Subject& subject, const std::vector<NamedTensor>& arguments,
+            const Tracing& tracing);
+
+/// Throws `ArgumentError` unless they are a differentiable loss, or a sum and a count.
+void check_loss(const Tensors& outputs);
 
 }  // namespace headrace::graph

@@ -4,6 +4,8 @@
 #include <ranges>
 #include <utility>
 
+#include "headrace/dispatch/phantom.h"
+
 namespace headrace::graph {
 namespace {
 
@@ -40,6 +42,7 @@ const Argument* Node::argument(std::string_view name) const {
 
 std::vector<ValueId> Node::inputs() const {
   std::vector<ValueId> values;
+  values.reserve(arguments.size());
   for (const Argument& each : arguments) {
     for (const Ref& ref : each.refs) values.push_back(ref.value);
   }
@@ -119,13 +122,24 @@ const at::Tensor& placeholder() {
   return tensor;
 }
 
+Stack phantom_arguments(const Node& node) {
+  Stack arguments;
+  for (const Argument& argument : node.arguments) {
+    auto ref = argument.refs.begin();
+    arguments.push_back(map_tensors(argument.constant, [&](const at::Tensor& tensor) {
+      return tensor.is_same(placeholder()) ? dispatch::make_phantom((ref++)->type) : tensor;
+    }));
+  }
+  return arguments;
+}
+
 Operator find_operator(const char* name, const char* overload) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name, overload);
 }
 
 void for_each_tensor(const c10::IValue& value, c10::function_ref<void(const at::Tensor&)> visit) {
   if (value.isTensor()) visit(value.toTensor());
-  if (!value.isList()) return;
+  if (!value.isList() || value.isIntList()) return;
   for (const c10::IValue& item : value.toListRef()) for_each_tensor(item, visit);
 }
 

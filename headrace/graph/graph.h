@@ -8,6 +8,7 @@
 #include <map>
 #include <optional>
 #include <span>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -67,9 +68,12 @@ struct Node {
   /// Of a backward node: it does the forward pass's work, so that the results are not held. A
   /// checkpoint's recomputation does, and so does a chunked loss.
   bool is_deferred = false;
+  /// Of a backward node: it is part of one of autograd's own formulas, and so linear in gradients.
+  bool is_linear = false;
   bool has_effect = false;  // an assertion, say: kept though nothing reads it
   /// The position in the forward pass of this operator, or of the one it differentiates.
   int position = 0;
+  const std::string* line = nullptr;  // of the model's code, if known. It is never freed.
 
   [[nodiscard]] std::string_view name() const { return op.schema().name(); }
   /// Whether it belongs to the model's forward pass, whenever it runs.
@@ -107,6 +111,9 @@ struct Graph {
 };
 
 const at::Tensor& placeholder();
+
+/// What the node's operator is called with, with a phantom for each operand.
+Stack phantom_arguments(const Node& node);
 
 Operator find_operator(const char* name, const char* overload = "");
 

@@ -44,6 +44,12 @@ class Evaluator : public Environment {
 
   at::Tensor evaluate(const Ref& ref);
 
+  /// Lets go of all values, or of those that are marked.
+  void clear() { values_.clear(); }
+  void forget(const std::vector<bool>& marked) {
+    std::erase_if(values_, [&](const auto& entry) -> bool { return marked[entry.first]; });
+  }
+
   const at::Tensor& get(ValueId value) override;
   void set(ValueId value, at::Tensor tensor) override;
 

@@ -10,7 +10,7 @@
 namespace headrace::graph {
 namespace {
 
-// A buffer that the model replaces is copied to after the backward pass.
+// A buffer that the model replaces is copied after the forward pass.
 bool stage_computes(const Graph& graph, const StageSpan& nodes, ValueId value) {
   const NodeId node = graph.values[value].producer;
   if (node == kNoNode) return nodes.begin == 0;
@@ -29,6 +29,7 @@ void drop_other_stages_effects(Capture& capture, const StageExtent& stage) {
   }
   capture.statistics.clear();
   capture.marks.clear();
+  capture.kept.clear();
 }
 
 // Where an input lies in the buffer that the stage's nodes read.
@@ -147,7 +148,6 @@ void keep_stage_sources(Capture& capture, size_t model_arguments) {
 void isolate_stage(Capture& capture, const StageExtent& stage) {
   drop_other_stages_effects(capture, stage);
   keep_stage_nodes(capture, stage);
-  for (Output& output : capture.outputs) output.reduced = {};
   keep_stage_sources(capture, stage.model_arguments);
 }
 

@@ -93,10 +93,11 @@ Memory::Region& Memory::add_constant(const at::Tensor& tensor) {
   }
   if (!root.storage().resizable()) borrowed_[capture_.sources.size()] = dispatch::snapshot(root);
   add_source({.kind = Source::Kind::constant,
+              .index = constants_.size(),
               .name = "constant",
-              .constant = root,
               .is_parameter = root.requires_grad()},
              root);
+  constants_.push_back(root);
   capture_.graph.values.back().depends_on_buffers = true;
   return block_of(root).regions.back();
 }
@@ -105,12 +106,12 @@ Memory::Region& Memory::region_of(const at::Tensor& tensor) {
   Block& block = block_of(tensor);
   if (!block.is_phantom && dispatch::is_phantom(tensor)) {
     fail<CarriedState>(
-        "it reads a tensor that it kept from an earlier call, so micro-batches ",
-        "would depend on each other. Pass that tensor as an argument and return it.");
+        "it reads a tensor that it kept from an earlier micro-batch, or from a call that failed, ",
+        "and that has no data. Pass that tensor as an argument and return it.");
   }
   if (block.is_own && block.regions.empty()) block.regions.push_back({});
-  if (block.is_own && block.regions[0].value == kBlank) {
-    block.regions[0].type = whole_storage(tensor);
+  if (block.is_own && block.regions.front().value == kBlank) {
+    block.regions.front().type = whole_storage(tensor);
   }
   const TensorType type = TensorType::of(tensor);
   Region* found = nullptr;
@@ -141,8 +142,8 @@ Ref Memory::read(const at::Tensor& tensor) {
   if (Region& region = region_of(tensor); region.value == kBlank) {
     const at::Tensor copy =
         dispatch::snapshot(dispatch::tensor_over(tensor.storage(), region.type));
-    region.value = add_value({.kind = Source::Kind::constant, .name = "literal", .constant = copy},
-                             region.type);
+    region.value = capture_.graph.add_value(region.type);
+    add_literal(region.value, copy);
   }
   return peek(tensor);
 }
@@ -155,6 +156,15 @@ void Memory::write(const at::Tensor& tensor, ValueId value) {
   }
 }
 
+void Memory::add_literal(ValueId value, const at::Tensor& contents) {
+  capture_.sources.push_back({.kind = Source::Kind::constant,
+                              .index = constants_.size(),
+                              .value = value,
+                              .name = "literal",
+                              .is_temporary = true});
+  constants_.push_back(contents);
+}
+
 std::vector<Update> Memory::updates() {
   std::vector<Update> updates;
   for (const auto& [storage, block] : blocks_) {
@@ -162,12 +172,16 @@ std::vector<Update> Memory::updates() {
       if (!region.source) continue;
       Source& source = capture_.sources[*region.source];
       // A constant that only the capture still holds was a temporary of the model's.
-      if (source.constant.defined() && dispatch::is_sole_owner(source.constant)) {
+      if (source.kind == Source::Kind::constant &&
+          dispatch::is_sole_owner(constants_[source.index])) {
+        source.is_temporary = true;
         const auto copy = borrowed_.find(*region.source);
-        if (copy != borrowed_.end() && !source.requires_grad) source.constant = copy->second;
+        if (copy != borrowed_.end() && !source.requires_grad)
+          constants_[source.index] = copy->second;
         continue;
       }
-      if (region.value == source.value) continue;
+      const ValueId value = region.replacement != kBlank ? region.replacement : region.value;
+      if (value == source.value) continue;
       const auto overlaps = [&](const Region& other) {
         return &other != &region && other.begin < end_of(region) && region.begin < end_of(other);
       };
@@ -175,34 +189,22 @@ std::vector<Update> Memory::updates() {
         fail<CaptureError>("it writes to \"", source.name, "\", which shares memory with another ",
                            "of its tensors. Give each its own, with clone().");
       }
-      updates.push_back({.source = *region.source, .ref = capture_.graph.ref(region.value)});
+      updates.push_back({.source = *region.source, .ref = capture_.graph.ref(value)});
     }
   }
   std::ranges::sort(updates, {}, &Update::source);
   return updates;
 }
 
-std::vector<ValueId> Memory::survivors() const {
-  std::vector<ValueId> values;
-  for (const auto& [storage, block] : blocks_) {
-    if (block.is_phantom && !block.storage.expired()) values.push_back(block.regions[0].value);
-  }
-  return values;
-}
-
-void Memory::fill_survivors(c10::function_ref<at::Tensor(ValueId)> contents) {
+std::vector<Survivor> Memory::survivors() const {
+  std::vector<Survivor> found;
   for (const auto& [storage, block] : blocks_) {
     if (!block.is_phantom || block.storage.expired()) continue;
-    const at::Tensor computed = contents(block.regions[0].value);
-    if (!computed.defined()) continue;
-    const at::Tensor data = dispatch::snapshot(computed);
-    for (const dispatch::WeakTensor& weak : block.tensors) {
-      const at::Tensor tensor = weak.lock();
-      if (tensor.defined() && tensor.storage().unsafeGetStorageImpl() == storage) {
-        dispatch::rebind(tensor, data.storage(), TensorType::of(tensor));
-      }
-    }
+    found.push_back(
+        {.value = block.regions.front().value, .storage = storage, .tensors = block.tensors});
   }
+  std::ranges::sort(found, {}, &Survivor::value);
+  return found;
 }
 
 }  // namespace headrace::graph

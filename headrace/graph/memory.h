@@ -2,7 +2,7 @@
 // refs to values that do not.
 #pragma once
 
-#include <deque>
+#include <list>
 #include <optional>
 #include <unordered_map>
 #include <vector>
@@ -20,9 +20,10 @@ class Memory {
     TensorType type;
     ValueId value = kBlank;
     std::optional<size_t> source;  // if a write must reach a tensor outside the capture
+    ValueId replacement = kBlank;  // what that tensor is to hold instead, after the call
   };
 
-  explicit Memory(Capture& capture) : capture_(capture) {}
+  explicit Memory(Trace& trace) : capture_(trace.capture), constants_(trace.constants) {}
 
   /// Gives `source` a value, and `tensor` that value.
   void add_source(Source source, const at::Tensor& tensor);
@@ -43,18 +44,18 @@ class Memory {
   /// `tensor` within its region, whose value is blank for an allocation not read yet.
   Ref peek(const at::Tensor& tensor);
   void write(const at::Tensor& tensor, ValueId value);
+  /// Makes a value that has no producer a constant with these contents.
+  void add_literal(ValueId value, const at::Tensor& contents);
 
   /// The sources that have been written to. Call once the model's own tensors are gone.
   std::vector<Update> updates();
-  /// The values of the phantoms that are still alive.
-  [[nodiscard]] std::vector<ValueId> survivors() const;
-  /// Gives those phantoms their data.
-  void fill_survivors(c10::function_ref<at::Tensor(ValueId)> contents);
+  /// The phantoms that are still alive, by their values.
+  [[nodiscard]] std::vector<Survivor> survivors() const;
 
  private:
   struct Block {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // keeps its address from being reused
-    std::deque<Region> regions;
+    std::list<Region> regions;
     std::vector<dispatch::WeakTensor> tensors;
     bool is_own = false;  // made during the capture
     bool is_phantom = false;
@@ -65,6 +66,7 @@ class Memory {
   Region& add_constant(const at::Tensor& tensor);
 
   Capture& capture_;
+  Tensors& constants_;
   std::unordered_map<const c10::StorageImpl*, Block> blocks_;
   std::unordered_map<size_t, at::Tensor> borrowed_;  // copies of constants over foreign memory
 };

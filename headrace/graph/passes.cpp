@@ -1,5 +1,7 @@
 #include "headrace/graph/passes.h"
 
+#include <c10/core/WrapDimMinimal.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -72,7 +74,53 @@ void split_convolution_gradients(Graph& graph) {
   });
 }
 
+// The one view that has all the operands of a `cat` or a `stack` in their places.
+std::optional<Ref> joined_view(const Graph& graph, const Node& node) {
+  const bool stacks = node.name() == "aten::stack";
+  if ((!stacks && node.name() != "aten::cat") || node.op.schema().is_mutable()) return std::nullopt;
+  const std::vector<Ref>& slices = node.arguments[0].refs;
+  const TensorType& result = graph.type(node.results[0]);
+  if (slices.size() < 2 || result.numel() == 0) return std::nullopt;
+  const int64_t dim = c10::maybe_wrap_dim(node.arguments[1].constant.toInt(), result.dim());
+  Ref joined = slices[0];
+  if (joined.type.dim() + (stacks ? 1 : 0) != result.dim()) return std::nullopt;
+  if (stacks) joined.type.strides.insert(joined.type.strides.begin() + dim, 0);
+  if (stacks || joined.type.sizes[dim] == 1)
+    joined.type.strides[dim] = slices[1].type.offset - joined.type.offset;
+  joined.type.sizes = result.sizes;
+  int64_t offset = joined.type.offset;
+  for (const Ref& slice : slices) {
+    TensorType expected = joined.type.at_offset(offset);
+    TensorType actual = slice.type;
+    if (stacks) {
+      actual.sizes.insert(actual.sizes.begin() + dim, 1);
+      actual.strides.insert(actual.strides.begin() + dim, 0);
+    }
+    if (slice.value != joined.value || actual.dim() != result.dim()) return std::nullopt;
+    expected.sizes[dim] = actual.sizes[dim];
+    for (int64_t d = 0; d < result.dim(); ++d) {
+      if (actual.sizes[d] == 1) actual.strides[d] = expected.strides[d];
+    }
+    if (actual != expected) return std::nullopt;
+    offset += actual.sizes[dim] * joined.type.strides[dim];
+  }
+  return joined.type.strides[dim] > 0 ? std::optional(joined) : std::nullopt;
+}
+
 }  // namespace
+
+void merge_slices(Graph& graph) {
+  for (Node& node : graph.nodes) {
+    std::optional<Ref> joined = joined_view(graph, node);
+    if (!joined) continue;
+    const ValueId result = std::exchange(node.results[0], kBlank);
+    node.op = find_operator("aten::copy_");
+    node.arguments = {
+        {.constant = placeholder(), .refs = {{.type = graph.type(result)}}, .updates = {result}},
+        Argument::of(std::move(*joined)),
+        {.constant = false}};
+  }
+}
 
 void clean_up(Capture& capture) {
   split_gradient_sums(capture);
@@ -111,13 +159,8 @@ void drop_cotangents(Capture& capture, const std::vector<bool>& unused) {
 
 std::vector<bool> live_nodes(const Capture& capture) {
   const Graph& graph = capture.graph;
-  std::vector<ValueId> roots;
-  for (const Output& output : capture.outputs) {
-    roots.push_back(output.ref.value);
-    for (const ValueId count : output.counts()) {
-      if (graph.values[count].depends_on_weights) roots.push_back(count);
-    }
-  }
+  std::vector<ValueId> roots = capture.kept;
+  for (const Output& output : capture.outputs) roots.push_back(output.ref.value);
   for (const Term& term : capture.gradients) roots.push_back(term.ref.value);
   for (const Update& update : capture.updates) roots.push_back(update.ref.value);
   for (const Node& node : graph.nodes) {

@@ -4,9 +4,12 @@
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
+#include <mutex>
+#include <unordered_set>
 #include <utility>
 
 #include "headrace/dispatch/autograd.h"
+#include "headrace/dispatch/modes.h"
 #include "headrace/dispatch/sharded.h"
 #include "headrace/graph/rewrites.h"
 #include "headrace/graph/traits.h"
@@ -27,25 +30,37 @@ void check_sharded(const at::Tensor& tensor) {
 
 // What a checkpoint hands to the backward pass only seems to have been computed earlier.
 void check_plain(const Operator& op, const Stack& arguments, bool in_backward) {
-  for (const at::Tensor& operand : operands_of(arguments)) {
-    if (dispatch::is_sharded(operand) && !in_backward) check_sharded(operand);
-    if (dispatch::is_plain(operand) || dispatch::is_sharded(operand)) continue;
-    fail<CaptureError>("a sparse, nested, quantized or subclassed tensor passes through ",
-                       op.schema().name(), ". Use plain dense tensors.");
-  }
+  const auto check = [&](const at::Tensor& operand) {
+    if (!operand.defined()) return;
+    if (dispatch::is_sharded(operand)) {
+      if (!in_backward) check_sharded(operand);
+    } else if (!dispatch::is_plain(operand)) {
+      fail<CaptureError>("a sparse, nested, quantized or subclassed tensor passes through ",
+                         op.schema().name(), ". Use plain dense tensors.");
+    }
+  };
+  for (const c10::IValue& argument : arguments) for_each_tensor(argument, check);
 }
 
 }  // namespace
 
-Recorder::Recorder(Capture& capture, std::function<at::Tensor(const Source&)> input, uint64_t seed)
-    : capture_(capture),
-      memory_(capture),
+Recorder::Recorder(Trace& trace, const Subject& subject, const Tracing& tracing,
+                   std::function<at::Tensor(const Source&)> input)
+    : trace_(trace),
+      capture_(trace.capture),
+      subject_(subject),
+      tracing_(tracing),
+      memory_(trace),
       evaluator_(
-          capture.graph,
-          [&capture, input = std::move(input)](ValueId value) {
-            return input(capture.source_of(value));
+          capture_.graph,
+          [this, input = std::move(input)](ValueId value) {
+            return input(capture_.source_of(value));
           },
-          seed) {}
+          tracing.seed) {
+  if (tracing.earlier == nullptr) return;
+  capture_.graph.nodes.reserve(tracing.earlier->nodes.size());
+  capture_.graph.values.reserve(tracing.earlier->values.size());
+}
 
 Recorder* Recorder::current() { return dynamic_cast<Recorder*>(dispatch::current_handler()); }
 
@@ -65,22 +80,16 @@ void Recorder::rethrow_refusal() const {
 void Recorder::observe(const Operator& op, Stack& stack, c10::function_ref<void()> proceed) {
   remembering_refusal([&] {
     check_plain(op, stack, backward_);
-    const bool is_followed = counts_sharded_targets_ || dispatch::first_payload(stack) == nullptr;
-    const auto loss = backward_ || !is_followed ? std::nullopt : as_loss_call(op, stack);
+    if (decompose(op, stack, tracing_)) return;
     onlooker_ != nullptr ? onlooker_->observe(stack, proceed) : proceed();
     check_plain(op, stack, backward_);
-    if (loss && !stack.empty() && stack[0].isTensor()) note_loss(*loss, stack[0].toTensor());
   });
 }
 
-void Recorder::note_loss(const LossCall<at::Tensor>& call, const at::Tensor& result) {
-  LossCall<Ref> loss{.kind = call.kind, .ignore_index = call.ignore_index};
-  if (call.target) loss.target = memory_.read(dispatch::whole_of(*call.target));
-  if (call.class_weights)
-    loss.class_weights = memory_.read(dispatch::whole_of(*call.class_weights));
-  const dispatch::Payload* payload = dispatch::payload_of(result);
-  losses_.insert_or_assign(memory_.read(payload != nullptr ? payload->memory() : result).value,
-                           std::move(loss));
+void Recorder::begin_backward() {
+  backward_ = true;
+  backward_position_ = static_cast<int>(sequence_.size());
+  first_nested_ = at::sequence_number::peek();
 }
 
 void Recorder::call(const Operator& op, Stack& stack) {
@@ -118,19 +127,49 @@ bool Recorder::is_known(const at::Tensor& tensor) {
   return !graph().values[value].depends_on_weights;
 }
 
+// The evaluator then computes the value from the weights, on this thread and for the whole batch.
+void Recorder::allow_read(ValueId value, const std::string& reason) {
+  trace_.backward_varies |= backward_;
+  if (!graph().values[value].depends_on_weights) return;
+  const std::vector<bool> needed = graph().ancestors({&value, 1});
+  const auto is_needed = [&](ValueId each) -> bool { return needed[each]; };
+  if (std::ranges::any_of(graph().nodes, [&](const Node& node) {
+        return node.has_effect && std::ranges::any_of(node.outputs(), is_needed);
+      })) {
+    fail<CaptureError>(reason, " reads the result of a collective. Keep the value a tensor, with ",
+                       "torch.where in place of a branch or mask.");
+  }
+  if (std::ranges::any_of(capture_.sources, [&](const Source& source) {
+        return source.kind == Source::Kind::cotangent && needed[source.value];
+      })) {
+    fail<CaptureError>("in its backward pass, ", reason, " reads a gradient, which is not known ",
+                       "yet. Keep it a tensor, with torch.where in place of a branch or mask.");
+  }
+  if (!tracing_.has_weights) {
+    fail<NeedsWeights>(reason, " reads a value that depends on a weight, and the weights are not ",
+                       "all here. Keep the value a tensor, with torch.where in place of a branch ",
+                       "or mask.");
+  }
+  if (!trace_.weight_read.empty()) return;
+  const std::string line = subject_.locate();
+  trace_.weight_read = line.empty() ? reason : concat(reason, " at ", line);
+}
+
+// From here on the graph reads these very contents. Computed again by fused kernels, they might
+// round otherwise and give another shape.
+void Recorder::pin(const at::Tensor& tensor, const std::string& reason) {
+  if (is_known(tensor)) return;
+  Memory::Region& region = memory_.region_of(tensor);
+  if (region.source || tensor.is_floating_point()) return;
+  const at::Tensor contents = reveal(memory_.make(graph().ref(region.value)), reason);
+  region.value = capture_.graph.add_value(region.type);
+  memory_.add_literal(region.value, contents);
+}
+
 at::Tensor Recorder::reveal(const at::Tensor& tensor, const std::string& reason) {
   remembering_refusal([&] {
     if (onlooker_ != nullptr) onlooker_->read(tensor);
-    if (is_known(tensor)) return;
-    if (backward_) {
-      fail<CaptureError>(
-          "in its backward pass, ", reason, " reads a value that depends on a weight. ",
-          "PyTorch's gradients of max(), min() and median() of a whole tensor, and of prod and "
-          "cumprod, do so. Use amax, amin or a dim, or sum the logarithms.");
-    }
-    fail<CaptureError>(
-        reason, " reads a value that depends on a weight, and a graph cannot follow ",
-        "that. Keep the value a tensor, with torch.where in place of a branch or mask.");
+    allow_read(memory_.read(tensor).value, reason);
   });
   const Ref ref = memory_.read(tensor);
   const dispatch::Bypass bypass;
@@ -161,28 +200,49 @@ void Recorder::call_read(const Operator& op, Stack& stack) {
   op.callBoxed(stack);
 }
 
-Shapes Recorder::infer(const Operator& op, const Stack& arguments, bool& guard_results) {
+namespace {
+
+// Masks and lengths decide a shape. Where there are none, all of the operands do.
+std::vector<bool> deciding_shape(const Tensors& operands, bool selects) {
+  std::vector<bool> decides(operands.size());
+  for (size_t i = 1; i < operands.size(); ++i)
+    decides[i] = selects ? is_mask(operands[i]) : !operands[i].is_floating_point();
+  if (!selects && (!operands[0].is_floating_point() || std::ranges::count(decides, true) == 0))
+    decides.assign(operands.size(), true);
+  return decides;
+}
+
+}  // namespace
+
+SharedShapes Recorder::infer(const Operator& op, const Stack& arguments, bool& guard_results) {
   const auto contents = [&](const at::Tensor& tensor) {
     return is_known(tensor) ? evaluator_.evaluate(memory_.read(tensor)) : at::Tensor();
   };
+  if (!has_dynamic_shape(op)) return shapes_from_types(op, arguments, contents);
   const Tensors operands = operands_of(arguments);
   const std::string& name = op.schema().name();
   const bool selects = name == "aten::index" || name == "aten::masked_select";
-  if (!has_dynamic_shape(op) || operands.empty() ||
+  if (operands.empty() ||
       (selects && std::none_of(operands.begin() + 1, operands.end(), is_mask))) {
     return shapes_from_types(op, arguments, contents);
   }
-  // Masks and lengths decide a shape. Where there are none, all of the operands do.
   const std::string reason = "the shape of " + name;
-  guard_results = std::ranges::all_of(operands, [&](const auto& each) { return is_known(each); });
-  bool decided = guard_results;
-  for (size_t i = 1; i < operands.size() && !guard_results; ++i) {
-    if (selects ? !is_mask(operands[i]) : operands[i].is_floating_point()) continue;
-    reveal(selects ? operands[i].count_nonzero() : operands[i], reason);
-    decided = selects || operands[0].is_floating_point();
+  trace_.backward_varies |= backward_;
+  const std::vector<bool> decides = deciding_shape(operands, selects);
+  for (size_t i = 0; i < operands.size(); ++i) {
+    if (decides[i]) pin(operands[i], reason);
   }
-  for (size_t i = 0; i < operands.size() && !decided; ++i) reveal(operands[i], reason);
-  return shapes_from_contents(op, arguments, contents);
+  guard_results = std::ranges::all_of(operands, [&](const auto& each) { return is_known(each); });
+  std::unordered_map<const void*, at::Tensor> revealed;
+  for (size_t i = 0; i < operands.size() && !guard_results; ++i) {
+    if (!decides[i]) continue;
+    const at::Tensor read = reveal(selects ? operands[i].count_nonzero() : operands[i], reason);
+    if (!selects) revealed[operands[i].unsafeGetTensorImpl()] = read;
+  }
+  return shapes_from_contents(op, arguments, [&](const at::Tensor& tensor) {
+    const auto found = revealed.find(tensor.unsafeGetTensorImpl());
+    return found != revealed.end() ? found->second : contents(tensor);
+  });
 }
 
 Argument Recorder::make_argument(const Operator& op, size_t index, const c10::IValue& value) {
@@ -244,16 +304,26 @@ void Recorder::record(const Operator& op, Stack& stack, bool has_effect) {
       .op = op,
       .backward = backward_,
       .is_deferred = backward_ && c10::GradMode::is_enabled(),  // which a checkpoint turns back on
-      .has_effect = has_effect || dispatch::is_collective(op)};
-  if (dispatch::is_random(op, stack)) node.random = streams_.next(op, stack);
+      .is_linear = backward_ && dispatch::runs_own_formula(),
+      .has_effect = has_effect || dispatch::is_collective(op),
+      .line = line_of(op)};
+  trace_.backward_varies |= dispatch::has_saved_tensor_hooks();
+  static const auto kNone = std::make_shared<const Shapes>();
   bool guard_results = false;
-  const Shapes shapes = has_effect ? Shapes() : infer(op, stack, guard_results);
-  if (shapes.drew_numbers) node.random = streams_.next(op, stack);
+  const SharedShapes shapes = has_effect ? kNone : infer(op, stack, guard_results);
+  const bool is_random = shapes->drew_numbers || dispatch::is_random(op, stack);
+  if (is_random) node.random = streams_.next(stack);
+  if (node.random) *node.random += tracing_.first_stream;
   const Tensors operands = operands_of(stack);
+  node.arguments.reserve(stack.size());
   for (size_t i = 0; i < stack.size(); ++i)
     node.arguments.push_back(make_argument(op, i, stack[i]));
-  if (!has_effect) add_writes(node, operands, shapes);
-  stack = add_results(node, operands, shapes);
+  if (!has_effect) add_writes(node, operands, *shapes);
+  stack = add_results(node, operands, *shapes);
+  if (is_random && !node.random) {
+    draw_now(node);
+    return;
+  }
   node.position = position();
   if (!backward_) sequence_.push_back(at::sequence_number::peek());
   if (guard_results) {
@@ -263,11 +333,48 @@ void Recorder::record(const Operator& op, Stack& stack, bool has_effect) {
   capture_.graph.add_node(std::move(node));
 }
 
+// The numbers of a generator that the model has brought or seeded are those that it expects.
+void Recorder::draw_now(const Node& node) {
+  trace_.drew_numbers = true;
+  trace_.backward_varies |= backward_;
+  for (const ValueId input : node.inputs()) allow_read(input, std::string(node.name()));
+  const dispatch::Bypass bypass;
+  for (const ValueId input : node.inputs()) {
+    evaluator_.evaluate(graph().ref(input));
+    capture_.guards.push_back({.ref = graph().ref(input), .reason = std::string(node.name())});
+  }
+  run_node(graph(), node, evaluator_, 0);
+  std::vector<ValueId> outputs = node.outputs();
+  std::ranges::sort(outputs);
+  for (const ValueId output : outputs) memory_.add_literal(output, evaluator_.get(output));
+}
+
+const std::string* Recorder::line_of(const Operator& op) {
+  if (backward_) return nullptr;
+  const size_t index = graph().nodes.size();
+  const Graph* earlier = tracing_.earlier;
+  if (earlier != nullptr && index < earlier->nodes.size() && earlier->nodes[index].op == op &&
+      !earlier->nodes[index].backward) {
+    return earlier->nodes[index].line;
+  }
+  static std::mutex mutex;
+  static auto* const lines = new std::unordered_set<std::string>();
+  std::string line = subject_.locate();
+  const std::scoped_lock lock(mutex);
+  return line.empty() ? nullptr : &*lines->insert(std::move(line)).first;
+}
+
 // Autograd numbers a node just before its operator runs.
+int Recorder::position_of(uint64_t sequence_number) const {
+  return static_cast<int>(std::ranges::upper_bound(sequence_, sequence_number) - sequence_.begin());
+}
+
+// A nested backward pass belongs where the node that began it does.
 int Recorder::position() {
   if (!backward_) return static_cast<int>(sequence_.size());
   const uint64_t number = dispatch::running_backward_node().value_or(UINT64_MAX);
-  return static_cast<int>(std::ranges::upper_bound(sequence_, number) - sequence_.begin());
+  if (number < first_nested_) backward_position_ = position_of(number);
+  return backward_position_;
 }
 
 void mark(std::string name) {
@@ -279,11 +386,10 @@ at::Tensor reveal(const at::Tensor& tensor, const std::string& reason) {
   return recorder != nullptr ? recorder->reveal(tensor, reason) : tensor;
 }
 
-bool varies(const at::Tensor& tensor) {
+bool follows_batch(const at::Tensor& tensor) {
   Recorder* recorder = Recorder::current();
   if (recorder == nullptr || !dispatch::is_phantom(tensor)) return false;
-  const ValueId id = recorder->memory().read(tensor).value;
-  return recorder->graph().values[id].varies();
+  return recorder->graph().values[recorder->memory().read(tensor).value].depends_on_batch;
 }
 
 }  // namespace headrace::graph

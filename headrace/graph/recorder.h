@@ -3,7 +3,6 @@
 
 #include <cstdint>
 #include <exception>
-#include <map>
 #include <string>
 #include <vector>
 
@@ -32,8 +31,9 @@ class Onlooker {
 
 class Recorder : public dispatch::Handler {
  public:
-  /// `input` gives the real tensor behind a source.
-  Recorder(Capture& capture, std::function<at::Tensor(const Source&)> input, uint64_t seed);
+  /// `input` gives the real tensor behind a source. Refers to the other three.
+  Recorder(Trace& trace, const Subject& subject, const Tracing& tracing,
+           std::function<at::Tensor(const Source&)> input);
 
   /// The one that is recording on this thread, or null.
   static Recorder* current();
@@ -43,16 +43,13 @@ class Recorder : public dispatch::Handler {
 
   void mark(std::string name);
   /// From here on, nodes belong to the backward pass.
-  void begin_backward() { backward_ = true; }
+  void begin_backward();
   /// Guards on the contents that it returns.
   at::Tensor reveal(const at::Tensor& tensor, const std::string& reason);
   /// Throws the first refusal again, since the model may have caught it.
   void rethrow_refusal() const;
 
   void add_statistics(const Statistics& statistics) { capture_.statistics.push_back(statistics); }
-
-  /// As in `Subject`.
-  void count_sharded_targets(bool counts) { counts_sharded_targets_ = counts; }
 
   /// Null for none.
   void set_onlooker(Onlooker* onlooker) { onlooker_ = onlooker; }
@@ -61,32 +58,38 @@ class Recorder : public dispatch::Handler {
   Memory& memory() { return memory_; }
   Evaluator& evaluator() { return evaluator_; }
   [[nodiscard]] const Graph& graph() const { return capture_.graph; }
-  /// By the value of their result.
-  [[nodiscard]] const auto& losses() const { return losses_; }
+  /// The position in the forward pass of the operator that made autograd's node of that number.
+  [[nodiscard]] int position_of(uint64_t sequence_number) const;
 
  private:
   void remembering_refusal(c10::function_ref<void()> action);
-  void note_loss(const LossCall<at::Tensor>& call, const at::Tensor& result);
 
   void call_on_metadata(const Operator& op, Stack& stack);
   void call_read(const Operator& op, Stack& stack);
   void record(const Operator& op, Stack& stack, bool has_effect);
 
   bool is_known(const at::Tensor& tensor);
-  Shapes infer(const Operator& op, const Stack& arguments, bool& guard_results);
+  void allow_read(ValueId value, const std::string& reason);
+  void pin(const at::Tensor& tensor, const std::string& reason);
+  void draw_now(const Node& node);
+  const std::string* line_of(const Operator& op);
+  SharedShapes infer(const Operator& op, const Stack& arguments, bool& guard_results);
   Argument make_argument(const Operator& op, size_t index, const c10::IValue& value);
   void add_writes(Node& node, const Tensors& operands, const Shapes& shapes);
   Stack add_results(Node& node, const Tensors& operands, const Shapes& shapes);
   int position();
 
+  Trace& trace_;
   Capture& capture_;
+  const Subject& subject_;
+  const Tracing& tracing_;
   Memory memory_;
   Evaluator evaluator_;
   Onlooker* onlooker_ = nullptr;
   bool backward_ = false;
-  bool counts_sharded_targets_ = false;
+  int backward_position_ = 0;
+  uint64_t first_nested_ = 0;  // among the numbers of autograd's nodes: made by the backward pass
   std::exception_ptr refusal_;
-  std::map<ValueId, LossCall<Ref>> losses_;
   /// For each forward node, the number that autograd would have given its next node.
   std::vector<uint64_t> sequence_;
   dispatch::RandomStreams streams_;

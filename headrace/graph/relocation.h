@@ -6,7 +6,8 @@
 #include <vector>
 
 #include "headrace/dispatch/copies.h"
-#include "headrace/graph/capture.h"
+#include "headrace/graph/graph.h"
+#include "headrace/graph/subject.h"
 
 namespace headrace::graph {
 
@@ -45,10 +46,5 @@ class Relocation {
   std::deque<Swap> swaps_;
   Tensors originals_;
 };
-
-/// As `capture`, for the model and its arguments as they would be on `device` if there is one.
-/// It needs no memory there for the weights.
-Capture capture_on(std::optional<c10::Device> device, const Subject& subject,
-                   const std::vector<NamedTensor>& arguments, Goal goal, uint64_t seed);
 
 }  // namespace headrace::graph

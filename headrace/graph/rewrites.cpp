@@ -1,6 +1,9 @@
 #include "headrace/graph/rewrites.h"
 
+#include <ATen/OpMathType.h>
+#include <ATen/core/Reduction.h>
 #include <ATen/ops/_assert_async.h>
+#include <ATen/ops/arange.h>
 
 #include <string_view>
 #include <unordered_map>
@@ -9,6 +12,7 @@
 #include "headrace/dispatch/phantom.h"
 #include "headrace/graph/recorder.h"
 #include "headrace/graph/statistics.h"
+#include "headrace/graph/traits.h"
 
 namespace headrace::graph {
 namespace {
@@ -75,7 +79,65 @@ bool resize_phantom(const Operator& op, Stack& stack, Recorder& recorder) {
   return true;
 }
 
+// Its arguments: log-probabilities, target, class weights, reduction, ignored target. A sum in half
+// precision would be rounded, and might overflow.
+bool count_targets_apart(const Operator& op, Stack& stack) {
+  if (op.schema().is_mutable() || stack[3].toInt() != at::Reduction::Mean) return false;
+  const at::Tensor target = stack[1].toTensor();
+  const at::Tensor weights = stack[2].toOptional<at::Tensor>().value_or(at::Tensor());
+  const at::Tensor is_counted = target.ne(stack[4].toInt());
+  const c10::ScalarType dtype = stack[0].toTensor().scalar_type();
+  const c10::ScalarType wide = at::toOpMathType(dtype);
+  stack[3] = int64_t{dtype == wide ? at::Reduction::Sum : at::Reduction::None};
+  op.callBoxed(stack);
+  const at::Tensor sum = dtype == wide ? stack[0].toTensor() : stack[0].toTensor().sum(wide);
+  at::Tensor counts = is_counted;
+  if (weights.defined()) {
+    const at::Tensor classes = target.mul(is_counted).flatten().to(c10::kLong);
+    counts = weights.index_select(0, classes).mul(is_counted.flatten());
+  }
+  const at::Tensor count = counts.sum(wide);
+  stack = {sum.div(count).to(dtype), count.to(dtype)};
+  return true;
+}
+
+// ATen's own reads the least and the largest class as numbers, only to check them.
+bool compare_with_classes(Stack& stack) {
+  const at::Tensor indices = stack[0].toTensor();
+  const int64_t classes = stack[1].toInt();
+  if (classes < 1 || indices.scalar_type() != c10::kLong || indices.numel() == 0) return false;
+  at::_assert_async(indices.ge(0).logical_and(indices.lt(classes)).all(),
+                    "one_hot: a class is negative, or not less than num_classes.");
+  stack = {indices.unsqueeze(-1).eq(at::arange(classes, indices.options())).to(c10::kLong)};
+  return true;
+}
+
+// ATen's gradient for these reads the result as a number. That of amax and amin is the same.
+bool reduce_all_dims(const Operator& op, Stack& stack) {
+  if (stack.size() != 1 || !op.schema().overload_name().empty()) return false;
+  const at::Tensor self = stack[0].toTensor();
+  if (!self.requires_grad() || self.numel() == 0) return false;
+  stack = {is_one_of(op, {"max"}) ? self.amax() : self.amin()};
+  return true;
+}
+
+// ATen's own reads the memory of the lengths, its third and fourth arguments, if they are tensors.
+bool reveal_lengths(Stack& stack) {
+  for (const size_t index : {2, 3}) {
+    if (stack[index].isTensor()) stack[index] = reveal(stack[index].toTensor(), "ctc_loss");
+  }
+  return false;
+}
+
 }  // namespace
+
+bool decompose(const Operator& op, Stack& stack, const Tracing& tracing) {
+  if (is_one_of(op, {"one_hot"})) return compare_with_classes(stack);
+  if (is_one_of(op, {"max", "min"})) return reduce_all_dims(op, stack);
+  if (is_one_of(op, {"ctc_loss"})) return reveal_lengths(stack);
+  return tracing.counts_targets && is_one_of(op, {"nll_loss_forward", "nll_loss2d_forward"}) &&
+         count_targets_apart(op, stack);
+}
 
 bool rewrite(const Operator& op, Stack& stack, Recorder& recorder) {
   using Rewrite = bool (*)(const Operator&, Stack&, Recorder&);

@@ -2,7 +2,7 @@
 // guard on them would be needlessly strict.
 #pragma once
 
-#include "headrace/graph/graph.h"
+#include "headrace/graph/capture.h"
 
 namespace headrace::graph {
 
@@ -11,5 +11,8 @@ class Recorder;
 /// Returns true if the stack now holds the results. Otherwise the operator is still to be recorded,
 /// with the arguments that the stack now holds.
 bool rewrite(const Operator& op, Stack& stack, Recorder& recorder);
+
+/// Above autograd, calls other operators in this one's place. Returns whether it did.
+bool decompose(const Operator& op, Stack& stack, const Tracing& tracing);
 
 }  // namespace headrace::graph

@@ -1,26 +1,22 @@
 #include "headrace/graph/shapes.h"
 
-#include <algorithm>
-#include <iomanip>
-#include <map>
+#include <atomic>
 #include <mutex>
-#include <sstream>
 #include <string>
 #include <unordered_map>
 #include <utility>
 
 #include "headrace/base/error.h"
-#include "headrace/dispatch/modes.h"
 #include "headrace/dispatch/random.h"
 #include "headrace/dispatch/sharded.h"
+#include "headrace/graph/miniature.h"
+#include "headrace/graph/signature.h"
 #include "headrace/graph/traits.h"
 
 namespace headrace::graph {
 namespace {
 
-constexpr size_t kMostRememberedShapes = 50'000;
-// A miniature hides gaps and overlaps, so operands with no size this long keep theirs.
-constexpr int64_t kLongSize = 1024;
+constexpr size_t kMostRememberedShapes = 8192;
 
 TensorType type_of(const at::Tensor& operand) { return TensorType::of(operand).at_offset(0); }
 
@@ -80,57 +76,38 @@ Shapes run_on(const Operator& op, const Stack& arguments, Contents make_stand_in
   return shapes;
 }
 
-// The same layout at other sizes, with no gaps.
-TensorType resized(const TensorType& type, const std::map<int64_t, int64_t>& sizes) {
-  TensorType result = type;
-  for (int64_t& size : result.sizes) size = sizes.at(size);
-  for (int64_t d = 0; d < type.dim(); ++d) {
-    result.strides[d] = std::min<int64_t>(type.strides[d], 1);
-    for (int64_t e = 0; e < type.dim(); ++e) {
-      if (type.strides[e] > 0 && type.strides[e] < type.strides[d])
-        result.strides[d] *= result.sizes[e];
-    }
-  }
-  return result;
+// How many operators have been removed. A library may replace its own under the same name.
+uint64_t count_removals() {
+  static std::atomic<uint64_t> count = 0;
+  struct Listener final : c10::OpRegistrationListener {
+    void onOperatorRegistered(const Operator& /*op*/) override {}
+    void onOperatorDeregistered(const Operator& /*op*/) override { ++count; }
+  };
+  static const auto registration =
+      c10::Dispatcher::singleton().addRegistrationListener(std::make_unique<Listener>());
+  return count;
 }
 
-// Its results' sizes are among its operands', and their layouts follow from the order of theirs.
-bool is_alike_at_any_size(const Operator& op) {
-  return (dispatch::is_aten(op) && op.hasTag(at::Tag::pointwise)) ||
-         is_one_of(op, {"_log_softmax", "_log_softmax_backward_data", "_softmax",
-                        "_softmax_backward_data", "_to_copy", "addmm", "amax", "argmax",
-                        "logsumexp", "mm", "nll_loss2d_backward", "nll_loss2d_forward",
-                        "nll_loss_backward", "nll_loss_forward", "sum"});
+SharedShapes remembered(const Operator& op, const Stack& arguments,
+                        c10::function_ref<Shapes()> find) {
+  static std::mutex mutex;
+  static std::unordered_map<std::string, SharedShapes> known;
+  std::string key = key_of(op, arguments);
+  if (!dispatch::is_aten(op)) key += std::to_string(count_removals());
+  {
+    const std::scoped_lock lock(mutex);
+    if (const auto found = known.find(key); found != known.end()) return found->second;
+  }
+  auto shapes = std::make_shared<const Shapes>(find());
+  const std::scoped_lock lock(mutex);
+  if (known.size() >= kMostRememberedShapes) known.clear();
+  return known[std::move(key)] = std::move(shapes);
 }
 
-// Small operands spare the time and the memory of a real run, and logits may fit in none. Each size
-// stands for one of the real ones.
-std::optional<Shapes> run_on_miniatures(const Operator& op, const Stack& arguments) {
-  if (!is_alike_at_any_size(op) ||
-      std::ranges::any_of(op.schema().arguments(), &c10::Argument::is_out))
-    return {};
-  std::vector<TensorType> operands;
-  std::map<int64_t, int64_t> small{{0, 0}, {1, 1}};
-  for (const at::Tensor& operand : operands_of(arguments)) {
-    for (const int64_t size : operands.emplace_back(type_of(operand)).sizes) small[size];
-  }
-  std::map<int64_t, int64_t> large;
-  for (auto& [size, miniature] : small) large[miniature = std::ssize(large)] = size;
-  const auto has_gaps = [](const TensorType& type) { return !type.is_dense(); };
-  if (small.rbegin()->first < kLongSize &&
-      (op.schema().is_mutable() || std::ranges::any_of(operands, has_gaps)))
-    return {};
-  if (std::ranges::any_of(operands, [](const TensorType& type) { return type.numel() == 0; }))
-    return {};
-  Shapes shapes = run_on(op, arguments, [&](const at::Tensor& operand) {
-    return stand_in(resized(type_of(operand), small), 0);
+Shapes run_on_zeros(const Operator& op, const Stack& arguments) {
+  return run_on(op, arguments, [&](const at::Tensor& operand) {
+    return stand_in(type_of(operand), rejects_zeros(op) ? 1 : 0);
   });
-  for (Returned& result : shapes.tensors) {
-    if (!result.type || (result.alias && !result.is_operand)) return {};
-    result.type = result.alias ? operands[*result.alias] : resized(*result.type, large);
-  }
-  shapes.operands = std::move(operands);
-  return shapes;
 }
 
 // The logits' gradient, where the loss leaves some of them out.
@@ -144,13 +121,16 @@ Shapes of_slice_backward(const Stack& arguments) {
   return shapes;
 }
 
-Shapes run_on_zeros(const Operator& op, const Stack& arguments) {
+Shapes find_shapes(const Operator& op, const Stack& arguments) {
   if (is_one_of(op, {"slice_backward"}) && !op.schema().is_mutable())
     return of_slice_backward(arguments);
-  if (std::optional<Shapes> shapes = run_on_miniatures(op, arguments)) return std::move(*shapes);
-  return run_on(op, arguments, [&](const at::Tensor& operand) {
-    return stand_in(type_of(operand), rejects_zeros(op) ? 1 : 0);
-  });
+  if (const std::optional<Miniature> miniature = Miniature::of(op, arguments)) {
+    const Stack& small = miniature->arguments();
+    std::optional<Shapes> shapes =
+        miniature->enlarge(*remembered(op, small, [&] { return run_on_zeros(op, small); }));
+    if (shapes) return std::move(*shapes);
+  }
+  return run_on_zeros(op, arguments);
 }
 
 // Its shape function sends nothing.
@@ -164,17 +144,6 @@ Shapes run_on_meta(const Operator& op, const Stack& arguments) {
   shapes.operands = {type_of(piece)};
   shapes.tensors.at(0).type->device = piece.device();
   return shapes;
-}
-
-void write_key(std::ostream& out, const c10::IValue& value) {
-  if (value.isList()) {
-    for (const c10::IValue& item : value.toListRef()) write_key(out, item);
-  } else if (!value.isTensor()) {
-    out << value.tagKind() << value;
-  } else if (const at::Tensor& tensor = value.toTensor(); tensor.defined()) {
-    out << TensorType::of(tensor).at_offset(0) << tensor.strides() << is_operand(tensor);
-  }
-  out << ';';
 }
 
 }  // namespace
@@ -193,39 +162,19 @@ Tensors operands_of(const Stack& arguments) {
   return operands;
 }
 
-std::string key_of(const Operator& op, const Stack& arguments) {
-  std::ostringstream key;
-  key << std::setprecision(17) << op.operator_name() << dispatch::describe_modes();
-  for (const c10::IValue& argument : arguments) write_key(key, argument);
-  return key.str();
-}
-
-Shapes shapes_from_types(const Operator& op, const Stack& arguments, Contents contents) {
-  static std::mutex mutex;
-  static std::unordered_map<std::string, Shapes> remembered;
-  if (dispatch::is_move(op)) return run_on_meta(op, arguments);
-  std::string key = key_of(op, arguments);
-  {
-    const std::scoped_lock lock(mutex);
-    if (const auto found = remembered.find(key); found != remembered.end()) return found->second;
-  }
-  Shapes shapes;
+SharedShapes shapes_from_types(const Operator& op, const Stack& arguments, Contents contents) {
+  if (dispatch::is_move(op)) return std::make_shared<const Shapes>(run_on_meta(op, arguments));
   try {
-    shapes = run_on_zeros(op, arguments);
+    return remembered(op, arguments, [&] { return find_shapes(op, arguments); });
   } catch (const std::exception&) {
     return shapes_from_contents(op, arguments, contents);
   }
-  // A library may replace its own operator under the same name.
-  if (!dispatch::is_aten(op)) return shapes;
-  const std::scoped_lock lock(mutex);
-  if (remembered.size() >= kMostRememberedShapes) remembered.clear();
-  return remembered[std::move(key)] = std::move(shapes);
 }
 
-Shapes shapes_from_contents(const Operator& op, const Stack& arguments, Contents contents) {
-  return run_on(op, arguments, [&](const at::Tensor& operand) {
+SharedShapes shapes_from_contents(const Operator& op, const Stack& arguments, Contents contents) {
+  return std::make_shared<const Shapes>(run_on(op, arguments, [&](const at::Tensor& operand) {
     return stand_in(type_of(operand), 1, contents(operand));
-  });
+  }));
 }
 
 }  // namespace headrace::graph

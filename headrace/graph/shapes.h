@@ -2,8 +2,8 @@
 // do: many exist only in Python, and their strides differ from the real ones.
 #pragma once
 
+#include <memory>
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "headrace/graph/graph.h"
@@ -13,9 +13,6 @@ namespace headrace::graph {
 /// An operator's operands are its tensors, in order, less undefined ones and wrapped numbers.
 bool is_operand(const at::Tensor& tensor);
 Tensors operands_of(const Stack& arguments);
-
-/// Equal for calls of one operator with equal types and constants.
-std::string key_of(const Operator& op, const Stack& arguments);
 
 struct Returned {
   std::optional<TensorType> type;  // nothing for an undefined tensor
@@ -31,14 +28,16 @@ struct Shapes {
   bool drew_numbers = false;  // from the default generator, though its schema does not say so
 };
 
+using SharedShapes = std::shared_ptr<const Shapes>;
+
 /// Gives an operand's real contents, or an undefined tensor where they cannot be had.
 using Contents = c10::function_ref<at::Tensor(const at::Tensor&)>;
 
-/// Runs the operator on zeros, once per process for each set of types and constants. If it
+/// Runs the operator on zeros, at small sizes where it can, and remembers the result. If it
 /// rejects zeros, tries again as `shapes_from_contents` does.
-Shapes shapes_from_types(const Operator& op, const Stack& arguments, Contents contents);
+SharedShapes shapes_from_types(const Operator& op, const Stack& arguments, Contents contents);
 
 /// Runs the operator on the contents that can be had, and on ones for the rest.
-Shapes shapes_from_contents(const Operator& op, const Stack& arguments, Contents contents);
+SharedShapes shapes_from_contents(const Operator& op, const Stack& arguments, Contents contents);
 
 }  // namespace headrace::graph

@@ -1,5 +1,8 @@
 #include "headrace/graph/side_effects.h"
 
+#include <ATen/ops/empty_like.h>
+#include <c10/core/GradMode.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -34,16 +37,15 @@ StateKeeper::~StateKeeper() {
 }
 
 void StateKeeper::record_replacements(const Result& result, Memory& memory) const {
-  std::vector<std::pair<at::Tensor, at::Tensor>> copies;
+  const c10::NoGradGuard no_grad;
   const auto add = [&](const std::string& name, const at::Tensor& old, const at::Tensor& next) {
     if (next.sizes() != old.sizes() || next.dtype() != old.dtype()) {
       fail<CaptureError>("it changes \"", name, "\" from ", TensorType::of(old), " to ",
                          TensorType::of(next), ". Do that before the step.");
     }
-    const at::Tensor data = next.variable_data();
-    // After `previous = current; current = ...`, one copy would overwrite what another reads.
-    const bool is_source = dispatch::is_sharded(data) || memory.region_of(data).source;
-    copies.emplace_back(old.variable_data(), is_source ? data.clone() : data);
+    const at::Tensor copy = at::empty_like(old).copy_(next);
+    memory.region_of(dispatch::piece_of(old)).replacement =
+        memory.read(dispatch::piece_of(copy)).value;
   };
   for (const Entry& entry : entries_) {
     if (!same_memory(entry.state->tensor, entry.data)) {
@@ -53,14 +55,10 @@ void StateKeeper::record_replacements(const Result& result, Memory& memory) cons
   for (const auto& [index, next] : result.replaced) {
     add(state_.at(index).name, state_[index].tensor, next);
   }
-  for (const auto& [target, contents] : copies) {
-    if (!dispatch::is_sharded(target)) memory.meet(target);
-    target.copy_(contents);
-  }
 }
 
-void classify_updates(Capture& capture) {
-  if (capture.updates.empty()) return;
+std::string classify_updates(Capture& capture) {
+  if (capture.updates.empty()) return {};
   const Graph& graph = capture.graph;
   std::vector<ValueId> results;
   std::vector<ValueId> guarded;
@@ -69,43 +67,30 @@ void classify_updates(Capture& capture) {
   for (const Output& output : capture.outputs) results.push_back(output.ref.value);
   for (const Term& term : capture.gradients) results.push_back(term.ref.value);
   for (const Guard& guard : capture.guards) guarded.push_back(guard.ref.value);
-  const std::vector<bool> feeds_results = graph.ancestors(results);
+  std::vector<bool> feeds_results = graph.ancestors(results);
+  // What an update reads feeds the next micro-batch's results, if its target feeds this one's.
+  for (size_t known = 0; std::exchange(known, results.size()) != results.size();) {
+    for (const Update& update : capture.updates) {
+      if (feeds_results[capture.sources[update.source].value] &&
+          std::ranges::count(results, update.ref.value) == 0)
+        results.push_back(update.ref.value);
+    }
+    if (results.size() != known) feeds_results = graph.ancestors(results);
+  }
   const std::vector<bool> feeds_guards = graph.ancestors(guarded);
+  std::string obstacle;
   for (Update& update : capture.updates) {
     const Source& source = capture.sources[update.source];
     if (source.kind == Source::Kind::argument) continue;
-    if (feeds_guards[source.value]) {
-      fail<CaptureError>("it both updates \"", source.name, "\" and reads it as a number, as ",
-                         "BatchNorm with momentum=None does. Keep it a tensor, or set a momentum.");
-    }
     update.chained = !feeds_results[source.value];
-    if (!update.chained && graph.values[update.ref.value].depends_on_batch) {
-      capture.feedback = source.name;
+    if (feeds_guards[source.value]) {
+      obstacle = concat("both updates \"", source.name, "\" and reads it as a number, as ",
+                        "BatchNorm with momentum=None does");
+    } else if (!update.chained && graph.values[update.ref.value].depends_on_batch) {
+      obstacle = concat("updates \"", source.name, "\" from the batch and also computes with it");
     }
   }
-}
-
-bool fill_survivors(const Subject& subject, Recorder& recorder) {
-  Memory& memory = recorder.memory();
-  const Graph& graph = recorder.graph();
-  const auto any_varies = [&] {
-    return std::ranges::any_of(memory.survivors(),
-                               [&](ValueId value) { return graph.values[value].varies(); });
-  };
-  subject.release(false);
-  if (any_varies()) subject.release(true);
-  const bool varies = any_varies();
-  const dispatch::Bypass bypass;
-  // Other ranks are not there to take part in a collective.
-  std::vector<ValueId> received;
-  for (const Node& node : graph.nodes) {
-    if (node.has_effect) std::ranges::copy(node.outputs(), std::back_inserter(received));
-  }
-  const std::vector<bool> needs_others = graph.descendants(received);
-  memory.fill_survivors([&](ValueId value) {
-    return needs_others[value] ? at::Tensor() : recorder.evaluator().evaluate(graph.ref(value));
-  });
-  return varies;
+  return obstacle;
 }
 
 }  // namespace headrace::graph

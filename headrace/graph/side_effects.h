@@ -1,10 +1,11 @@
 // What a model does besides computing its outputs: each effect is reproduced, undone or refused.
 #pragma once
 
+#include <string>
 #include <vector>
 
 #include "headrace/graph/capture.h"
-#include "headrace/graph/recorder.h"
+#include "headrace/graph/memory.h"
 
 namespace headrace::graph {
 
@@ -17,8 +18,8 @@ class StateKeeper {
   StateKeeper& operator=(const StateKeeper&) = delete;
   ~StateKeeper();
 
-  /// Records each `.data = ...` so far, and each entry that `result` says was replaced, as a copy
-  /// into the tensor's own memory.
+  /// Records each `.data = ...` so far, and each entry that `result` says was replaced, as an
+  /// update of the tensor's own memory.
   void record_replacements(const Result& result, Memory& memory) const;
 
  private:
@@ -31,11 +32,8 @@ class StateKeeper {
   std::vector<Entry> entries_;
 };
 
-/// Decides which updates are chained, and finds `feedback`.
-void classify_updates(Capture& capture);
-
-/// Gives data to the phantoms that outlived the capture, and says whether any was more than a
-/// constant.
-bool fill_survivors(const Subject& subject, Recorder& recorder);
+/// For micro-batches that are batches of their own: decides which updates are chained. Returns why
+/// several such micro-batches cannot run at once, or nothing.
+std::string classify_updates(Capture& capture);
 
 }  // namespace headrace::graph

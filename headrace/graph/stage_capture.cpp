@@ -130,13 +130,13 @@ std::vector<StageSignature> find_stages(const Subject& subject,
     return result;
   };
   const c10::NoGradGuard no_grad;
-  capture(watched, examples, Goal::outputs, /*seed=*/0);
+  trace(watched, examples, {.has_weights = false});
   return signatures;
 }
 
-Capture capture_stage(const Subject& subject, const std::vector<NamedTensor>& examples, int stage,
-                      const std::vector<NamedTensor>& inputs, uint64_t seed) {
-  std::optional<StageExtent> extent;  // of the first run, which is the one that is kept
+Trace trace_stage(const Subject& subject, const std::vector<NamedTensor>& examples, int stage,
+                  const std::vector<NamedTensor>& inputs, uint64_t seed) {
+  StageExtent extent;
   Subject part = subject;
   part.run = [&](const Tensors& arguments) {
     Recorder& recorder = *Recorder::current();
@@ -150,21 +150,22 @@ Capture capture_stage(const Subject& subject, const std::vector<NamedTensor>& ex
                           ". Split it again.");
     }
     check_stage_inputs(stage, stages[stage].inputs, given);
-    if (!extent) extent = extent_of(stages, stage, recorder.capture());
+    extent = extent_of(stages, stage, recorder.capture());
     result.outputs = reroot_outputs(stages[stage], given, recorder.memory());
     return result;
   };
   std::vector<NamedTensor> arguments = examples;
   arguments.insert(arguments.end(), inputs.begin(), inputs.end());
-  Capture captured = capture(part, arguments, Goal::outputs, seed);
-  extent->model_arguments = examples.size();
+  Trace traced = trace(part, arguments, {.seed = seed, .has_weights = false});
+  traced.survivors.clear();
+  extent.model_arguments = examples.size();
   try {
-    isolate_stage(captured, *extent);
+    isolate_stage(traced.capture, extent);
   } catch (const CaptureError& error) {
     fail<ArgumentError>("Stage ", stage, " cannot run on its own: ", error.what(),
                         " The pipe itself can be called.");
   }
-  return captured;
+  return traced;
 }
 
 }  // namespace headrace::graph

@@ -31,7 +31,7 @@ std::vector<StageSignature> find_stages(const Subject& subject,
 
 /// One stage, with its backward pass, as it runs when the model is given `examples`. `inputs` are
 /// its arguments. Throws `ArgumentError` if their shapes or dtypes are not those of that run.
-Capture capture_stage(const Subject& subject, const std::vector<NamedTensor>& examples, int stage,
-                      const std::vector<NamedTensor>& inputs, uint64_t seed);
+Trace trace_stage(const Subject& subject, const std::vector<NamedTensor>& examples, int stage,
+                  const std::vector<NamedTensor>& inputs, uint64_t seed);
 
 }  // namespace headrace::graph

@@ -67,4 +67,24 @@ bool has_dynamic_shape(const Operator& op) {
   return op.hasTag(at::Tag::dynamic_output_shape) || is_one_of(op, {"_pack_padded_sequence"});
 }
 
+bool is_linear(const Node& node, c10::function_ref<bool(ValueId)> varies) {
+  const auto count = std::ranges::count_if(node.inputs(), varies);
+  const auto is_at = [&](size_t index) {
+    const Ref* ref = index < node.arguments.size() ? node.operand(index) : nullptr;
+    return ref != nullptr && ref->value != kBlank && varies(ref->value);
+  };
+  if (is_one_of(node.op, {"add", "add_", "sub", "sub_"})) return is_at(0) && is_at(1);
+  if (count != 1) return false;
+  if (is_one_of(node.op, {"mul", "mul_", "mm"})) return true;
+  if (is_one_of(node.op, {"copy_"})) return is_at(1) && node.operand(0)->value == kBlank;
+  if (is_one_of(node.op, {"masked_fill", "masked_fill_"})) {
+    const c10::IValue& filler = node.arguments[2].constant;
+    return is_at(0) && filler.isScalar() && filler.toScalar().equal(0);
+  }
+  return is_at(0) && node.argument("rounding_mode") == nullptr &&
+         is_one_of(node.op, {"_log_softmax_backward_data", "_softmax_backward_data", "_to_copy",
+                             "clone", "div", "div_", "mean", "neg", "select_backward",
+                             "sigmoid_backward", "slice_backward", "sum", "tanh_backward"});
+}
+
 }  // namespace headrace::graph

@@ -1,5 +1,5 @@
-// One head of attention and its gradients, a strip of queries at a time. A causal head skips the
-// tiles that its mask would discard.
+// One head of attention and its gradients, a strip of queries at a time. It skips the last tiles of
+// a strip if the mask discards them, as a causal one or padding does.
 #pragma once
 
 #include "headrace/linalg/panels.h"
@@ -23,11 +23,11 @@ class Head {
     const Output weights = space.take_rows(kTileRows);
     for (int64_t first = 0; first < head.queries; first += kTileRows) {
       const int64_t rows = V::least(kTileRows, head.queries - first);
-      const int64_t seen = keys_before(head, first + rows);
+      const int64_t seen = keys_of_strip(head, first, rows);
       across_width(head, rows, seen, head.query.from(first, 0), keys, weights);
       for (int64_t i = 0; i < rows; ++i) {
         *results.log_sums.from(first + i, 0).data =
-            softmax(weights.from(i, 0).data, keys_before(head, first + i + 1), seen, head.scale);
+            softmax(head, first + i, seen, weights.from(i, 0).data);
       }
       across_keys(head, rows, seen, weights, values, results.output.from(first, 0));
     }
@@ -46,9 +46,12 @@ class Head {
     }
     for (int64_t start = 0; start < head.queries; start += kBlock) {
       const int64_t end = V::least(start + kBlock, head.queries);
+      Reach reach{};
+      int64_t seen = 0;
       for (int64_t first = start; first < end; first += kTileRows) {
         const int64_t rows = V::least(kTileRows, end - first);
-        const int64_t seen = keys_before(head, first + rows);
+        const int64_t own_keys = keys_of_strip(head, first, rows);
+        seen = reach.keys[(first - start) / kTileRows] = own_keys > seen ? own_keys : seen;
         const Output own = slopes.from(first - start, 0);
         across_width(head, rows, seen, head.query.from(first, 0), turned_keys,
                      weights.from(first - start, 0));
@@ -59,12 +62,17 @@ class Head {
         }
         across_keys(head, rows, seen, own, keys, gradients.query.from(first, 0));
       }
-      across_queries(head, start, end, weights, gradients.cotangent, space, gradients.value);
-      across_queries(head, start, end, slopes, head.query, space, gradients.key);
+      across_queries(head, start, end, reach, weights, gradients.cotangent, space, gradients.value);
+      across_queries(head, start, end, reach, slopes, head.query, space, gradients.key);
     }
   }
 
  private:
+  // By strip of a block, how many keys it has scores for. They never get fewer.
+  struct Reach {
+    int64_t keys[kBlock / kTileRows];  // NOLINT(*-avoid-c-arrays): see vectors.h
+  };
+
   // Hands out this thread's working memory.
   class Space {
    public:
@@ -96,6 +104,33 @@ class Head {
     return head.is_causal ? V::least(end, head.keys) : head.keys;
   }
 
+  // Whole tiles of them, and at least one.
+  static int64_t keys_of_strip(const Attention& head, int64_t first, int64_t rows) {
+    if (head.mask.data == nullptr) return keys_before(head, first + rows);
+    int64_t count = 1;
+    for (int64_t query = first + rows; query-- > first;) {
+      const float* mask = head.mask.from(query, 0).data;
+      int64_t own = keys_before(head, query + 1);
+      while (own > count && mask[own - 1] == kLowest) --own;
+      count = own > count ? own : count;
+    }
+    return V::least(V::round_up(count, kTileRows), head.keys);
+  }
+
+  // Scales and masks a vector of one query's scores.
+  static Floats scores_at(const Attention& head, int64_t query, int64_t key, int64_t visible,
+                          const float* row) {
+    Floats scores = V::load(row + key) * head.scale;
+    if (head.mask.data != nullptr && key + V::kLanes <= head.keys) {
+      scores += V::load(head.mask.from(query, key).data);
+    } else if (head.mask.data != nullptr) {
+      Floats last{};
+      __builtin_memcpy(&last, head.mask.from(query, key).data, (head.keys - key) * sizeof(float));
+      scores += last;
+    }
+    return V::first_lanes(scores, visible - key, kLowest);
+  }
+
   static void across_width(const Attention& head, int64_t rows, int64_t seen, Input a,
                            const float* panels, Output c) {
     Tiles<Isa>::run({rows, V::round_up(seen, V::kColumns), head.width, a, panels, head.width, c});
@@ -107,12 +142,13 @@ class Head {
   }
 
   // c += a' b, over the queries from `start` to `end`, which are all that a holds.
-  static void across_queries(const Attention& head, int64_t start, int64_t end, Output a, Input b,
-                             Space space, Output c) {
+  static void across_queries(const Attention& head, int64_t start, int64_t end, const Reach& reach,
+                             Output a, Input b, Space space, Output c) {
     const float* panels = space.pack(b.from(start, 0), end - start, head.width);
-    const int64_t seen = keys_before(head, end);
+    const int64_t seen = reach.keys[(end - start - 1) / kTileRows];
+    int64_t skipped = 0;
     for (int64_t key = 0; key < seen; key += kTileRows) {
-      const int64_t skipped = head.is_causal && key > start ? key - start : 0;
+      while (reach.keys[skipped / kTileRows] <= key) skipped += kTileRows;
       Tiles<Isa>::run({.rows = V::least(kTileRows, seen - key),
                        .columns = head.width,
                        .depth = end - start - skipped,
@@ -124,12 +160,13 @@ class Head {
     }
   }
 
-  // Of the first `visible` scores, with zeros up to `seen`. Returns the log of the denominator.
+  // Of the scores that the query sees, with zeros up to `seen`. Returns the log of the denominator.
   // As in ATen, a row that is all minus infinity gives zeros.
-  static float softmax(float* row, int64_t visible, int64_t seen, float scale) {
+  static float softmax(const Attention& head, int64_t query, int64_t seen, float* row) {
+    const int64_t visible = V::least(seen, keys_before(head, query + 1));
     Floats tops = V::splat(kLowest);
     for (int64_t i = 0; i < seen; i += V::kLanes) {
-      const Floats scores = V::first_lanes(V::load(row + i) * scale, visible - i, kLowest);
+      const Floats scores = scores_at(head, query, i, visible, row);
       V::store(row + i, scores);
       tops = scores > tops ? scores : tops;
     }
@@ -151,13 +188,13 @@ class Head {
   // Turns one query's scores into its weights, and their gradients into the scores'.
   static void differentiate(const Attention& head, const AttentionGradients& gradients,
                             int64_t query, int64_t seen, float* weights, float* slopes) {
-    const int64_t visible = keys_before(head, query + 1);
+    const int64_t visible = V::least(seen, keys_before(head, query + 1));
     const float scale = head.scale;
     const float log_sum = *gradients.log_sums.from(query, 0).data;
     const float mean = dot(gradients.output.from(query, 0).data,
                            gradients.cotangent.from(query, 0).data, head.width);
     for (int64_t i = 0; i < seen; i += V::kLanes) {
-      const Floats scores = V::first_lanes(V::load(weights + i) * scale, visible - i, kLowest);
+      const Floats scores = scores_at(head, query, i, visible, weights);
       const Floats weight = V::exp(scores - log_sum);
       V::store(weights + i, weight);
       V::store(slopes + i, weight * (V::load(slopes + i) - mean) * scale);

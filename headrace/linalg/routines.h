@@ -46,6 +46,7 @@ struct Attention {
   Input query;
   Input key;
   Input value;
+  Input mask;  // if it has data, it is added to the scaled scores
 };
 
 struct AttentionResults {

@@ -10,6 +10,7 @@
 #include "headrace/pipeline/distributed/link.h"
 #include "headrace/pipeline/distributed/records.h"
 #include "headrace/pipeline/distributed/stand_in.h"
+#include "headrace/pipeline/draws.h"
 #include "headrace/pipeline/interruption.h"
 
 namespace headrace::pipeline {
@@ -35,7 +36,20 @@ void Batch::consume_seed() const {
   if (is_random() && !is_guest) dispatch::draw(dispatch::default_generator());
 }
 
+dispatch::Seeding Batch::seeding(uint64_t seed) const {
+  std::vector<int64_t> rows;
+  rows.reserve(chunks_.size());
+  for (const Chunk& chunk : chunks_) rows.push_back(chunk.rows);
+  return dispatch::Seeding(chunks_[0].seed, divide_draws(rows, seed));
+}
+
 void Batch::run_rows(const Rows& rows) {
+  if (std::ssize(rows.tasks) > rows.schedule.microbatches()) {
+    const Schedule longer = repeated(rows.schedule, static_cast<int>(rows.tasks.size()));
+    run_rows({longer, rows.tasks, rows.passes, rows.buckets, rows.facts, rows.attach_thread,
+              rows.runs_only_aten});
+    return;
+  }
   if (site_->crew) site_->crew->meet({.topic = "running", .facts = rows.facts});
   Interruption interruption(site_->crew.get());
   const Oversight oversight = interruption.oversight();
@@ -58,8 +72,11 @@ void Batch::run_rows(const Rows& rows) {
 void Batch::run_row(const Rows& rows, comm::Transport& self, const Oversight& oversight) {
   const auto attached = rows.attach_thread ? rows.attach_thread() : nullptr;
   site_->pools[self.rank()].age();
-  timeline_.ranks[self.rank()].intervals =
+  std::vector<schedule::Interval> intervals =
       run_rank(self, rows.schedule, rows.tasks, rows.passes, oversight);
+  // A step's timeline has an interval for each action.
+  if (rows.passes != Passes::backward)
+    timeline_.ranks[self.rank()].intervals = std::move(intervals);
 }
 
 void Batch::run_own_row(const Rows& rows, const Oversight& oversight,
@@ -81,6 +98,7 @@ void Batch::run_own_row(const Rows& rows, const Oversight& oversight,
   runs_here ? stand_in(job, meanwhile) : site_->run(streams_, job, meanwhile);
   // Machines have no clock in common, but they have all just left one meeting.
   for (schedule::Interval& interval : timeline_.ranks[crew.rank()].intervals) {
+    if (rows.passes == Passes::backward) break;
     interval = {.start = interval.start - start, .end = interval.end - start};
   }
 }
@@ -98,6 +116,9 @@ Messages Batch::compare_notes(comm::Message own) {
 }
 
 Loss Batch::loss_of(std::vector<LossShare> shares, double divisor) const {
+  graph::Tensors each;
+  each.reserve(shares.size());
+  for (const LossShare& share : shares) each.push_back(share.value);
   if (site_->replicas() > 1) {
     comm::Message own{.text = encode(shares)};
     for (const LossShare& share : std::exchange(shares, {})) own.tensors.push_back(share.value);
@@ -109,7 +130,9 @@ Loss Batch::loss_of(std::vector<LossShare> shares, double divisor) const {
       }
     }
   }
-  return {std::move(shares), site_->settings.reduction, divisor};
+  Loss loss = combine(shares, reduction(), divisor);
+  loss.each = std::move(each);
+  return loss;
 }
 
 void make_differentiable(const std::shared_ptr<Batch>& batch, const Gathered& gathered) {

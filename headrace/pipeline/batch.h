@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "headrace/dispatch/seeding.h"
 #include "headrace/pipeline/loss.h"
 #include "headrace/pipeline/microbatch.h"
 #include "headrace/pipeline/outputs.h"
@@ -29,6 +30,9 @@ class Batch {
 
   /// `buckets` is null unless there are replicas, whose rows the loss is then over too.
   virtual Loss step(double scale, Gradients& gradients, Buckets* buckets) = 0;
+  /// After `step`, and after the processes have added up its gradients: adds those of which each
+  /// has the whole already.
+  virtual void add_own_terms(Gradients& /*gradients*/) {}
   virtual Gathered forward() = 0;
   /// Returns the buffers that it has written, as far as another process may not have.
   virtual std::vector<graph::NamedTensor> commit() = 0;
@@ -44,6 +48,8 @@ class Batch {
 
   [[nodiscard]] virtual bool is_random() const = 0;
   [[nodiscard]] virtual bool uses_half_precision() const = 0;
+  /// Gives a plain run of the whole batch the same random numbers. `seed` is the call's.
+  [[nodiscard]] virtual dispatch::Seeding seeding(uint64_t seed) const;
   /// The plain model's loss, on this thread.
   [[nodiscard]] virtual graph::Tensors run_unsplit(const Call& call,
                                                    const graph::Tensors& arguments) const = 0;
@@ -53,6 +59,11 @@ class Batch {
   /// The chunks' seeds were only peeked at, so that a model with no random operator consumes none.
   void consume_seed() const;
 
+  /// Whether its one chunk is the whole batch, the same on all replicas.
+  [[nodiscard]] virtual bool is_whole() const { return false; }
+  /// Whether the model has kept tensors, which get their values only if the stages run.
+  [[nodiscard]] virtual bool keeps_tensors() const { return false; }
+  [[nodiscard]] virtual size_t microbatches() const { return chunks_.size(); }
   [[nodiscard]] const std::vector<Chunk>& chunks() const { return chunks_; }
   [[nodiscard]] Site& site() const { return *site_; }
 
@@ -85,6 +96,11 @@ class Batch {
 
   /// Whether its loss is a part of a larger batch's.
   [[nodiscard]] bool is_divided() const { return chunks_.size() > 1 || site_->replicas() > 1; }
+  /// How the micro-batches' losses add up, if they are batches of their own.
+  [[nodiscard]] Reduction reduction() const {
+    const bool is_weighed = site_->settings.per_microbatch && chunks_[0].call == nullptr;
+    return is_weighed ? site_->settings.reduction : Reduction::sum;
+  }
   /// Adds the other replicas' shares.
   [[nodiscard]] Loss loss_of(std::vector<LossShare> shares, double divisor) const;
 

@@ -10,7 +10,7 @@
 #include "headrace/pipeline/chain.h"
 
 namespace headrace::graph {
-struct Capture;
+struct Trace;
 }
 
 namespace headrace::pipeline {
@@ -19,17 +19,19 @@ struct Input {
   std::string name;
   at::Tensor tensor;
   std::optional<int64_t> dim;  // along which it is split, if it is
+  bool is_given = false;       // by the user. Otherwise a trace may show another.
 };
 
 struct Call {
   std::string name;  // for errors: "Pipeline.step"
-  /// Its `run` takes one micro-batch's part of each input.
+  /// Its `run` takes each input, or one micro-batch's part of it.
   graph::Subject subject;
   std::vector<Input> inputs;
-  /// Two texts that must differ whenever the model might do something else with the same tensors:
-  /// one for the other arguments, and one for the modules' own flags and numbers.
-  std::string arguments;
-  std::string attributes;
+  /// For a static pipeline: the other arguments, and the modules' training flags.
+  std::string key;
+  /// Of `accumulate`: a call for each micro-batch. This one then has the first one's inputs.
+  std::vector<const Call*> batches;
+  bool joins_replicas = false;  // their rows are one batch
   /// The model as layers to run eagerly. If it is not made of such, this is empty and `unchained`
   /// says why.
   std::function<detail::Chain()> chain;
@@ -46,7 +48,7 @@ struct Call {
   /// The stages run the model's own ATen operators, and so round as it does.
   bool is_verbatim = false;
   /// If set, it gives the graph for a micro-batch, in place of a capture of the subject.
-  std::function<graph::Capture(const std::vector<graph::NamedTensor>&, uint64_t seed)> capture;
+  std::function<graph::Trace(const std::vector<graph::NamedTensor>&, uint64_t seed)> trace;
 };
 
 }  // namespace headrace::pipeline

@@ -40,6 +40,13 @@ struct Chain {
   size_t targets = 0;  // how many of the call's tensors, at the end, are for the loss
   /// The layers from `begin` to before `end`.
   std::function<Value(size_t begin, size_t end, Value input)> run;
+  /// If set, the tensors in those layers' attributes, other than parameters and buffers.
+  std::function<NamedTensors(size_t begin, size_t end)> attributes;
+  /// If set, notes what those layers' attributes and their containers hold now.
+  std::function<void(size_t begin, size_t end)> watch;
+  /// After that, names one that has changed in more than its tensors, or is empty. Puts them all
+  /// back if it is to `undo`.
+  std::function<std::string(size_t begin, bool undo)> changed;
   /// The loss, or a sum and a count.
   std::function<Tensors(Value output, Tensors targets)> loss;
   /// A value's structure as bytes for another process, and back. The first may throw.

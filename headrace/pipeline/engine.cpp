@@ -1,5 +1,6 @@
 #include "headrace/pipeline/engine.h"
 
+#include <ATen/ops/stack.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
@@ -13,6 +14,7 @@
 #include "headrace/dispatch/random.h"
 #include "headrace/pipeline/clipping.h"
 #include "headrace/pipeline/compiled/stages.h"
+#include "headrace/pipeline/distributed/custody.h"
 #include "headrace/pipeline/distributed/gradient_sums.h"
 #include "headrace/pipeline/distributed/records.h"
 #include "headrace/pipeline/distributed/stand_in.h"
@@ -32,19 +34,25 @@ namespace {
 // Where ranks have devices, results come back to that of the batch.
 at::Tensor handed_back(const at::Tensor& result, const Call& call, const Settings& settings) {
   if (settings.devices.empty()) return result;
-  return dispatch::bring_to(result, first_split(call).tensor.device());
+  return dispatch::bring_to(result, call.batches.empty() || call.inputs.empty()
+                                        ? first_split(call).tensor.device()
+                                        : call.inputs[0].tensor.device());
 }
 
-// Returns the seed of the pipeline's first rank, made different for each replica.
+// Returns the seed of the first rank. Replicas whose rows are not one batch each get another.
 uint64_t agree_on(const Call& call, Facts more, Crew& crew) {
   Facts facts = facts_of(call);
   std::ranges::move(more, std::back_inserter(facts));
-  const Crew::Heard heard = crew.meet({.topic = "starting",
-                                       .facts = std::move(facts),
-                                       .to_pipeline = {{.text = encode(dispatch::next_seed())}}});
+  const comm::Message own{.text = encode(dispatch::next_seed())};
+  const Crew::Heard heard =
+      crew.meet({.topic = "starting", .facts = std::move(facts), .to_pipeline = {own}});
   std::string first = heard.pipeline[0].text;
   if (crew.shards() > 1) {
     first = crew.meet({.topic = "sharing the seed", .to_shards = {.text = first}}).shards[0].text;
+  }
+  if (call.joins_replicas && crew.replicas() > 1) {
+    return decode<uint64_t>(
+        crew.meet({.topic = "sharing the seed", .to_replicas = {.text = first}}).replicas[0].text);
   }
   const auto seed = decode<uint64_t>(first);
   return crew.replica() == 0 ? seed : dispatch::mix_seed(~seed, crew.replica());
@@ -67,25 +75,27 @@ void forbid_backward(const Call& call, const graph::Tensors& outputs) {
   });
 }
 
-// `verify` measures what the loss's warning only suspects.
-enum class Doubts : std::uint8_t { voiced, withheld };
-
-Loss step_and_sum(const Call& call, Batch& batch, double loss_scale, Gradients& gradients,
-                  Doubts doubts) {
+Loss step_and_sum(const Call& call, Batch& batch, double loss_scale, Gradients& gradients) {
   Site& site = batch.site();
   std::optional<GradientSums> sums;
-  if (site.crew) {
-    sums.emplace(*site.crew, site.residence.holdings(), batch.pieces ? *batch.pieces : call,
-                 batch.chunks(), gradients);
-  }
+  if (site.crew)
+    sums.emplace(*site.crew, site.residence.holdings(), batch.pieces ? *batch.pieces : call, batch,
+                 gradients);
   Loss loss = batch.step(loss_scale, gradients, sums ? sums->buckets() : nullptr);
-  // A warning may throw, and so comes before the meeting after which the ranks commit.
-  if (doubts == Doubts::voiced) site.warn_once(loss.warning());
-  if (!sums) return loss;
-  site.warn_once(sums->warning());
-  sums->complete();
-  if (site.has_scaler) sums->spread_overflow();
+  if (sums) {
+    // A warning may throw, and so comes before the meeting after which the ranks commit.
+    site.warn_once(sums->warning());
+    sums->complete();
+  }
+  batch.add_own_terms(gradients);
+  if (sums && site.has_scaler) sums->spread_overflow();
   return loss;
+}
+
+// The model may write to its arguments.
+Call with_copies(Call call) {
+  for (Input& input : call.inputs) input.tensor = independent_copy(input.tensor);
+  return call;
 }
 
 void on_ranks(const Batch& batch, const comm::ThreadGroup::Job& job) {
@@ -110,19 +120,51 @@ class Engine::State {
   // Runs one call.
   void together(const std::string& name, Scope scope, c10::function_ref<void()> work) const {
     const auto lock = site->lock();
+    if (!gathered.expired())
+      fail(name, ": it cannot be called inside gathered(). Leave that first.");
     site->crew ? site->crew->call(name, scope, work) : work();
   }
 
   // Messages from other processes arrive on the current device.
-  void together(const Call& call, Scope scope, c10::function_ref<void()> work) const {
+  void attempt(const Call& call, Scope scope, c10::function_ref<void()> work) {
     together(call.name, scope, [&] {
+      const StaleAccess access(call.subject.state);
       c10::OptionalDeviceGuard current;
       if (site->crew) {
         const std::vector<c10::Device> devices = accelerators_of(call, site->settings);
         if (!devices.empty()) current.reset_device(devices[0]);
       }
+      auto after_failure = c10::make_scope_exit([this] { compiled.forget_varying_numbers(); });
       work();
+      after_failure.release();
     });
+  }
+
+  // Eager stages find that the rows are mixed only as they run. All ranks then hear of it, and
+  // nothing has changed that cannot be taken back, unless a layer has written to an argument.
+  void together(const Call& call, Scope scope, c10::function_ref<void()> work) {
+    const auto lock = site->lock();
+    std::vector<int64_t> versions;
+    const auto versions_now = [&] {
+      std::vector<int64_t> now;
+      now.reserve(call.inputs.size());
+      for (const Input& input : call.inputs) now.push_back(dispatch::version_of(input.tensor));
+      return now;
+    };
+    versions = versions_now();
+    try {
+      attempt(call, scope, work);
+      return;
+    } catch (const Error& error) {
+      const std::optional<std::string> cause = mixing_in(error);
+      if (!cause || site->replicas() > 1 || versions != versions_now()) throw;
+      eager_.keep_whole(call, *cause);
+    }
+    call.subject.rewind();
+    // If the whole batch fails too, the fault was not in its split.
+    auto after_failure = c10::make_scope_exit([&] { eager_.split_again(call); });
+    attempt(call, scope, work);
+    after_failure.release();
   }
 
   std::shared_ptr<Batch> bind(const Call& call, Goal goal, Facts facts = {}) {
@@ -131,18 +173,17 @@ class Engine::State {
                           "evaluate, call the pipeline itself.");
     }
     check_sharding(call, site->crew.get());
-    const uint64_t seed =
-        site->crew ? agree_on(call, std::move(facts), *site->crew) : dispatch::next_seed();
-    const std::vector<Chunk> chunks = split(call, site->settings.microbatches, seed);
+    seed = site->crew ? agree_on(call, std::move(facts), *site->crew) : dispatch::next_seed();
     site->residence.take_in_buffers(call);
-    const auto drop_outdated_trace = c10::make_scope_exit([this, before = plan()] {
-      if (plan() != before) last_step.reset();
-    });
+    const auto drop_outdated_trace =
+        c10::make_scope_exit([this, before = plan() != nullptr ? plan()->stages.data() : nullptr] {
+          if (plan() != nullptr && plan()->stages.data() != before) last_step.reset();
+        });
     std::shared_ptr<Batch> batch;
     try {
-      batch = stages_->bind(call, goal, chunks);
+      batch = bind_to(*stages_, call, goal);
     } catch (const NeedsEagerStages& refusal) {
-      batch = fall_back(call, goal, chunks, refusal);
+      batch = fall_back(call, goal, refusal);
     }
     batch->set_streams(comm::Streams(accelerators_of(call, site->settings)));
     return batch;
@@ -157,10 +198,36 @@ class Engine::State {
     }
   }
 
+  Loss step(const Call& call, double loss_scale) {
+    Loss loss;
+    together(call, Scope::replicas, [&] {
+      const std::shared_ptr<Batch> batch =
+          bind(call, Goal::loss, {{.subject = "loss_scale", .value = std::to_string(loss_scale)}});
+      site->has_scaler |= loss_scale != 1;
+      Gradients gradients(site->gradient_buffers);
+      loss = step_and_sum(call, *batch, loss_scale, gradients);
+      gradients.commit([&](const comm::ThreadGroup::Job& job) { on_ranks(*batch, job); },
+                       loss.correction);
+      if (batch->pieces) assemble_gradients(call, *batch->pieces);
+      commit(call, *batch);
+      last_step = {.timeline = batch->timeline(),
+                   .microbatches = static_cast<int>(batch->microbatches())};
+      site->residence.take_custody(/*were_loaded=*/false);
+      ++steps;
+    });
+    return loss;
+  }
+
+  // The call, with the rows of all replicas as one batch unless each micro-batch is one.
+  [[nodiscard]] Call over_replicas(Call call) const {
+    call.joins_replicas = !site->settings.per_microbatch;
+    return call;
+  }
+
   Forwarded forward(const Call& call) {
     const std::shared_ptr<Batch> batch = bind(call, Goal::outputs);
     Gathered gathered = batch->forward();
-    stages_->add_probe(call, gathered);
+    add_probe(call, gathered);
     for (Outputs& outputs : gathered.microbatches) {
       for (Output& output : outputs.tensors)
         output.tensor = handed_back(output.tensor, call, site->settings);
@@ -184,10 +251,29 @@ class Engine::State {
   CompiledStages compiled;
   std::optional<StepTrace> last_step;  // under the present plan
   std::atomic<int64_t> steps = 0;
+  uint64_t seed = 0;  // of the running call
+  std::weak_ptr<void> gathered;
 
  private:
-  std::shared_ptr<Batch> fall_back(const Call& call, Goal goal, const std::vector<Chunk>& chunks,
-                                   const CaptureError& refusal) {
+  std::shared_ptr<Batch> bind_to(Stages& stages, const Call& call, Goal goal) const {
+    if (!call.batches.empty())
+      return stages.bind_separate(call, goal, chunks_of_batches(call, seed));
+    if (!site->settings.per_microbatch) return stages.bind_whole(call, goal, seed);
+    return stages.bind_separate(call, goal, split(call, site->settings.microbatches, seed));
+  }
+
+  void add_probe(const Call& call, Gathered& gathered) {
+    if (!needs_probe(gathered)) return;
+    const Outputs& first = gathered.microbatches[0];
+    // Processes describe the same call in other words, and must all decide alike.
+    std::string shapes = concat(first.rows, call.outline());
+    for (const Output& output : first.tensors) shapes += concat(output.tensor.sizes());
+    if (shapes != probed_shapes_) probe_ = stages_->probe(call, 2 * first.rows);
+    probed_shapes_ = std::move(shapes);
+    gathered.probe = probe_;
+  }
+
+  std::shared_ptr<Batch> fall_back(const Call& call, Goal goal, const CaptureError& refusal) {
     if (!call.chain) {
       fail<CaptureError>(refusal.what(), "\nOr write the model as a Sequential, whose layers run ",
                          "as they are with compile=False.");
@@ -198,7 +284,8 @@ class Engine::State {
     }
     std::shared_ptr<Batch> batch;
     try {
-      batch = eager_.bind(call, goal, chunks);
+      call.subject.rewind();
+      batch = bind_to(eager_, call, goal);
     } catch (const ArgumentError& error) {
       fail<CaptureError>(refusal.what(), "\nNor can it run eagerly. ", error.what());
     }
@@ -211,6 +298,8 @@ class Engine::State {
 
   EagerStages eager_;
   Stages* stages_;
+  std::string probed_shapes_;
+  OutputShapes probe_;
 };
 
 Engine::Engine(const PipelineOptions& options, const std::optional<Group>& launched)
@@ -218,36 +307,34 @@ Engine::Engine(const PipelineOptions& options, const std::optional<Group>& launc
 
 Engine::~Engine() = default;
 
-void Engine::prepare(const Call& call) {
+void Engine::prepare(const Call& given) {
+  const Call call = state_->over_replicas(given);
   state_->together(call, Scope::replicas, [&] {
-    state_->bind(call, Goal::loss);
+    const Call own = with_copies(call);
+    const std::shared_ptr<Batch> batch = state_->bind(own, Goal::loss);
+    if (batch->keeps_tensors()) {
+      Gradients unused(state_->site->gradient_buffers);
+      step_and_sum(own, *batch, 1, unused);
+    }
     if (state_->site->crew) state_->site->crew->meet({.topic = "finishing"});
   });
 }
 
 at::Tensor Engine::step(const Call& call, double loss_scale) {
-  Site& site = *state_->site;
-  at::Tensor value;
-  state_->together(call, Scope::replicas, [&] {
-    const std::shared_ptr<Batch> batch = state_->bind(
-        call, Goal::loss, {{.subject = "loss_scale", .value = std::to_string(loss_scale)}});
-    site.has_scaler |= loss_scale != 1;
-    Gradients gradients(site.gradient_buffers);
-    const Loss loss = step_and_sum(call, *batch, loss_scale, gradients, Doubts::voiced);
-    value = handed_back(loss.value(), call, site.settings);
-    gradients.commit([&](const comm::ThreadGroup::Job& job) { on_ranks(*batch, job); },
-                     loss.correction());
-    if (batch->pieces) assemble_gradients(call, *batch->pieces);
-    state_->commit(call, *batch);
-    state_->last_step = {.timeline = batch->timeline(),
-                         .microbatches = static_cast<int>(batch->chunks().size())};
-    site.residence.take_custody();
-    ++state_->steps;
-  });
-  return value;
+  return handed_back(state_->step(state_->over_replicas(call), loss_scale).value, call,
+                     state_->site->settings);
 }
 
-void Engine::verify(const Call& call) {
+at::Tensor Engine::accumulate(const std::vector<Call>& batches, double loss_scale) {
+  Call call = batches.at(0);
+  for (const Call& batch : batches) call.batches.push_back(&batch);
+  graph::Tensors losses = state_->step(call, loss_scale).each;
+  for (at::Tensor& loss : losses)
+    loss = handed_back(loss, call, state_->site->settings).reshape({});
+  return at::stack(losses);
+}
+
+void Engine::verify(const Call& call, std::optional<double> tolerance) {
   Site& site = *state_->site;
   state_->together(call, Scope::pipeline, [&] {
     std::optional<dispatch::GeneratorRewind> rewind(dispatch::default_generator());
@@ -255,12 +342,14 @@ void Engine::verify(const Call& call) {
       const auto turn = dispatch::lock_generator();
       rewind.reset();
     });
-    Call own = call;  // the model may write to its arguments
-    for (Input& input : own.inputs) input.tensor = independent_copy(input.tensor);
+    if (tolerance && !(*tolerance >= 0))
+      fail<ArgumentError>(call.name, ": tolerance is ", *tolerance,
+                          ". Pass a relative error of 0 or more.");
+    const Call own = with_copies(call);
     const std::shared_ptr<Batch> batch = state_->bind(own, Goal::loss);
     Gradients gradients(site.gradient_buffers);
-    const Loss loss = step_and_sum(own, *batch, 1, gradients, Doubts::withheld);
-    compare_with_unsplit(call, *batch, loss, gradients);
+    const Loss loss = step_and_sum(own, *batch, 1, gradients);
+    compare_with_unsplit(call, *batch, state_->seed, loss, gradients, tolerance);
   });
 }
 
@@ -299,6 +388,45 @@ at::Tensor Engine::clip_grad_norm(std::vector<graph::NamedTensor> parameters,
   return norm;
 }
 
+std::shared_ptr<void> Engine::gather(const Call& call) {
+  struct Whole {
+    std::optional<StaleAccess> access;
+    std::optional<Loan> loan;
+  };
+  Site& site = *state_->site;
+  auto whole = std::make_shared<Whole>();
+  if (!site.crew || !site.residence.is_settled()) return whole;
+  state_->together(call.name, Scope::pipeline, [&] {
+    const graph::Subject& subject = call.subject;
+    whole->access.emplace(subject.state);
+    catch_up(call.name, site.crew.get(), site.residence.holdings(), subject.state);
+    whole->loan.emplace(*site.crew, site.residence.holdings(), subject.state,
+                        everything_everywhere(subject.parameters, site.crew->ranks()));
+    site.crew->meet({.topic = "finishing"});
+  });
+  state_->gathered = whole;
+  return whole;
+}
+
+bool Engine::joins_replicas() const {
+  return state_->site->replicas() > 1 && !state_->site->settings.per_microbatch;
+}
+
+std::vector<std::string> Engine::tell_replicas(const std::string& caller,
+                                               const std::string& bytes) {
+  std::vector<std::string> all;
+  state_->together(caller, Scope::replicas, [&] {
+    Crew::Meeting meeting{.topic = "joining the replicas' lists", .to_replicas = {.text = bytes}};
+    for (comm::Message& each : state_->site->crew->meet(std::move(meeting)).replicas)
+      all.push_back(std::move(each.text));
+  });
+  return all;
+}
+
+bool Engine::spans_processes() const {
+  return state_->site->crew && state_->site->crew->ranks() > 1;
+}
+
 const Plan& Engine::plan() const {
   // A layer may ask, while its call holds the lock.
   const auto lock = state_->site->is_rank_thread() ? Site::Lock() : state_->site->lock();
@@ -323,7 +451,8 @@ int64_t Engine::steps() const { return state_->steps; }
 
 void Engine::note_loaded(int64_t steps) {
   state_->steps = steps;
-  state_->site->residence.take_custody();
+  const StaleAccess access(state_->site->residence.holdings().parameters());
+  state_->site->residence.take_custody(/*were_loaded=*/true);
 }
 
 void Engine::with_team(const std::string& caller, std::vector<checkpoint::Entry>& entries,
@@ -331,6 +460,7 @@ void Engine::with_team(const std::string& caller, std::vector<checkpoint::Entry>
   Site& site = *state_->site;
   state_->check_settled(caller);
   state_->together(caller, Scope::replicas, [&] {
+    const StaleAccess access(site.residence.holdings().parameters());
     site.residence.share_out(caller, entries);
     if (!site.crew) {
       work({});

@@ -29,10 +29,12 @@ class Engine {
   Engine& operator=(const Engine&) = delete;
   ~Engine();
 
-  /// For these three, the subject returns the loss.
-  void prepare(const Call& call);
+  /// For these four, the subject returns the loss.
+  void prepare(const Call& given);
   at::Tensor step(const Call& call, double loss_scale);
-  void verify(const Call& call);
+  /// Returns each one's loss. There is at least one.
+  at::Tensor accumulate(const std::vector<Call>& batches, double loss_scale);
+  void verify(const Call& call, std::optional<double> tolerance = {});
 
   /// Differentiable in grad mode, within one process.
   Forwarded forward(const Call& call);
@@ -46,6 +48,15 @@ class Engine {
       std::string_view caller, std::vector<graph::NamedTensor> parameters) const;
 
   at::Tensor clip_grad_norm(std::vector<graph::NamedTensor> parameters, double max_norm) const;
+
+  /// While the result lives, this process has the other ranks' parameters too.
+  [[nodiscard]] std::shared_ptr<void> gather(const Call& call);
+  /// Whether some of its stages are another process's.
+  [[nodiscard]] bool spans_processes() const;
+  /// Whether `step` makes one batch of several replicas' rows.
+  [[nodiscard]] bool joins_replicas() const;
+  /// Each replica's bytes, for a front end that joins the arguments that are no tensors.
+  std::vector<std::string> tell_replicas(const std::string& caller, const std::string& bytes);
 
   /// Throws before the first call.
   [[nodiscard]] const Plan& plan() const;

@@ -14,35 +14,27 @@ std::string unbatched_hint(const Input& input) {
   return concat("If \"", name, "\" is not batched, pass chunk_spec={\"", name, "\": None}.");
 }
 
-int64_t rows_of(const Call& call, const Input& input) {
-  const int64_t dims = input.tensor.dim();
-  if (*input.dim >= dims || *input.dim < -dims) {
-    fail<ArgumentError>(call.name, ": argument \"", input.name, "\" has ",
-                        counted(dims, "dimension"), ", so it cannot be split along dimension ",
-                        *input.dim, ".\n", unbatched_hint(input));
+const Input& first_of(const std::string& caller, const std::vector<Input>& inputs) {
+  const auto found = std::ranges::find_if(inputs, &std::optional<int64_t>::has_value, &Input::dim);
+  if (found == inputs.end()) {
+    fail<ArgumentError>(caller, ": there is no tensor to split into micro-batches. Pass one ",
+                        "with a batch dimension, and leave it out of chunk_spec.");
   }
-  return input.tensor.size(*input.dim);
+  return *found;
 }
 
-int64_t count_rows(const Call& call) {
-  if (call.is_whole) return 1;
-  const Input& first = first_split(call);
-  const int64_t rows = rows_of(call, first);
-  for (const Input& input : call.inputs) {
-    if (!dispatch::is_plain(input.tensor) && input.dim) {
-      fail<ArgumentError>(call.name, ": argument \"", input.name, "\" is a sparse, nested, ",
-                          "quantized or subclassed tensor. Pass a plain dense one.");
-    }
-    if (!input.dim || rows_of(call, input) == rows) continue;
+void check_same_rows(const Call& call, const std::vector<Input>& inputs, bool only_given) {
+  const Input* first = nullptr;
+  for (const Input& input : inputs) {
+    if (!input.dim || (only_given && !input.is_given)) continue;
+    if (first == nullptr) first = &input;
+    const int64_t rows = first->tensor.size(*first->dim);
+    if (input.tensor.size(*input.dim) == rows) continue;
     fail<ArgumentError>(call.name, ": argument \"", input.name, "\" has ",
-                        counted(rows_of(call, input), "row"), " but \"", first.name, "\" has ",
-                        rows, ", so they cannot be split alike.\n", unbatched_hint(input));
+                        counted(input.tensor.size(*input.dim), "row"), " but \"", first->name,
+                        "\" has ", rows, ", so they cannot be split alike.\n",
+                        unbatched_hint(input));
   }
-  if (rows == 0) {
-    fail<ArgumentError>(call.name, ": argument \"", first.name,
-                        "\" has no rows. Skip empty batches, on all ranks.");
-  }
-  return rows;
 }
 
 at::Tensor densified(const at::Tensor& tensor) {
@@ -52,32 +44,88 @@ at::Tensor densified(const at::Tensor& tensor) {
 
 }  // namespace
 
-const Input& first_split(const Call& call) {
-  const auto found =
-      std::ranges::find_if(call.inputs, [](const Input& input) { return input.dim.has_value(); });
-  if (found == call.inputs.end()) {
-    fail<ArgumentError>(call.name, ": there is no tensor to split into micro-batches. Pass one ",
-                        "with a batch dimension, and leave it out of chunk_spec.");
+const Input& first_split(const Call& call) { return first_of(call.name, call.inputs); }
+
+std::vector<Input> batch_inputs(const Call& call) {
+  std::vector<Input> inputs = call.inputs;
+  for (Input& input : inputs) {
+    if (!input.dim) continue;
+    if (!dispatch::is_plain(input.tensor)) {
+      fail<ArgumentError>(call.name, ": argument \"", input.name, "\" is a sparse, nested, ",
+                          "quantized or subclassed tensor. Pass a plain dense one.");
+    }
+    const int64_t dims = input.tensor.dim();
+    if (*input.dim >= dims || *input.dim < -dims) {
+      fail<ArgumentError>(call.name, ": argument \"", input.name, "\" has ",
+                          counted(dims, "dimension"), ", so it cannot be split along dimension ",
+                          *input.dim, ".\n", unbatched_hint(input));
+    }
+    input.dim = (*input.dim + dims) % dims;
   }
-  return *found;
+  check_same_rows(call, inputs, /*only_given=*/true);
+  return inputs;
 }
 
-std::vector<Chunk> split(const Call& call, int count, uint64_t seed) {
-  const int64_t rows = count_rows(call);
-  std::vector<Chunk> chunks(std::min<int64_t>(count, rows));
-  std::vector<int64_t> sizes;
-  for (Chunk& chunk : chunks) {
-    const bool takes_extra = std::ssize(sizes) < rows % std::ssize(chunks);
-    sizes.push_back(chunk.rows = (rows / std::ssize(chunks)) + (takes_extra ? 1 : 0));
+int64_t count_rows(const std::string& caller, const std::vector<Input>& inputs) {
+  const Input& first = first_of(caller, inputs);
+  const int64_t rows = first.tensor.size(*first.dim);
+  if (rows == 0) {
+    fail<ArgumentError>(caller, ": argument \"", first.name,
+                        "\" has no rows. Skip empty batches, on all ranks.");
   }
-  for (const Input& input : call.inputs) {
+  return rows;
+}
+
+std::vector<int64_t> even_rows(int64_t rows, int64_t count) {
+  count = std::min(count, rows);
+  std::vector<int64_t> sizes(count, rows / count);
+  std::fill_n(sizes.begin(), rows % count, (rows / count) + 1);
+  return sizes;
+}
+
+Chunk whole_chunk(const std::string& caller, const std::vector<Input>& inputs, uint64_t seed) {
+  Chunk chunk{.rows = count_rows(caller, inputs), .seed = seed};
+  for (const Input& input : inputs) {
+    chunk.views.push_back(input.tensor);
+    chunk.arguments.push_back(densified(input.tensor));
+  }
+  return chunk;
+}
+
+std::vector<Chunk> split(const std::vector<Input>& inputs, const std::vector<int64_t>& rows,
+                         uint64_t seed) {
+  std::vector<Chunk> chunks;
+  chunks.reserve(rows.size());
+  for (const int64_t each : rows) chunks.push_back({.rows = each});
+  for (const Input& input : inputs) {
     const std::vector<at::Tensor> views = input.dim
-                                              ? input.tensor.split_with_sizes(sizes, *input.dim)
+                                              ? input.tensor.split_with_sizes(rows, *input.dim)
                                               : std::vector(chunks.size(), input.tensor);
     for (size_t i = 0; i < chunks.size(); ++i) {
       chunks[i].views.push_back(views[i]);
       chunks[i].arguments.push_back(input.dim || i == 0 ? densified(views[i])
                                                         : chunks[0].arguments.back());
+    }
+  }
+  assign_seeds(chunks, seed);
+  return chunks;
+}
+
+std::vector<Chunk> split(const Call& call, int count, uint64_t seed) {
+  if (call.is_whole) return split(call.inputs, {1}, seed);
+  const std::vector<Input> inputs = batch_inputs(call);
+  const int64_t rows = count_rows(call.name, inputs);
+  check_same_rows(call, inputs, /*only_given=*/false);
+  return split(inputs, even_rows(rows, count), seed);
+}
+
+std::vector<Chunk> chunks_of_batches(const Call& call, uint64_t seed) {
+  std::vector<Chunk> chunks;
+  for (const Call* batch : call.batches) {
+    Chunk& chunk = chunks.emplace_back(Chunk{.rows = 1, .call = batch});
+    for (const Input& input : batch->inputs) {
+      chunk.views.push_back(input.tensor);
+      chunk.arguments.push_back(densified(input.tensor));
     }
   }
   assign_seeds(chunks, seed);

@@ -43,18 +43,26 @@ struct PipelineOptions {
   /// Which micro-batches are computed again before their backward pass, in place of keeping their
   /// activations: "never", "except_last" or "always".
   std::string checkpoint = "never";
-  /// What the loss computes over the rows: "mean" or "sum".
+  /// Under `per_microbatch`, what the loss computes over the rows: "mean" or "sum".
   std::string reduction = "mean";
   /// The dimension along which to split an argument, or nothing to give it whole to each
-  /// micro-batch. By default 0. In C++ the arguments are named "0", "1", ... and "target".
+  /// micro-batch, in place of what is found. In C++ the arguments are named "0", "1", ... and
+  /// "target".
   std::map<std::string, std::optional<int64_t>> chunk_spec;
-  /// Updates BatchNorm's running statistics once per step, from the whole batch.
+  /// Under `per_microbatch`, updates BatchNorm's running statistics once per step, from the whole
+  /// batch.
   bool deferred_batch_norm = false;
   /// A checkpoint that fills the model, which may be on the meta device, once there is a plan. Each
   /// process reads only its own stages.
   std::optional<std::filesystem::path> weights;
   /// Seconds that a process waits for a silent peer before every rank throws.
   double timeout = 600;
+  /// Makes each micro-batch a batch of its own, as other pipelines do: BatchNorm and a loss that
+  /// mixes rows see only its rows.
+  bool per_microbatch = false;
+  /// Promises that the model's code does the same for the same shapes, so that it is not traced
+  /// again until `recapture`. Python calls it `static`.
+  bool is_static = false;
 };
 
 }  // namespace headrace

@@ -4,6 +4,7 @@
 #include <ATen/ops/stack.h>
 
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include "headrace/base/error.h"
@@ -74,32 +75,46 @@ std::vector<OutputShapes> shapes_of(const Call& call, const Gathered& gathered) 
   return shapes;
 }
 
-std::vector<LossShare> parts_of(const Gathered& gathered, size_t output) {
-  std::vector<LossShare> parts;
-  for (const Outputs& outputs : gathered.microbatches) {
-    const Output& own = outputs.tensors[output];
-    parts.push_back({.rows = outputs.rows, .reduced = own.reduced, .value = own.tensor});
-  }
-  return parts;
-}
-
-at::Tensor mean_of(const std::vector<LossShare>& parts) {
-  const double total = total_count(parts);
-  graph::Tensors terms;
-  for (const LossShare& part : parts) {
-    if (part.count() != 0 || total == 0) terms.push_back(part.value.mul(part.count() / total));
-  }
-  return at::stack(terms).sum();
-}
-
 }  // namespace
+
+bool needs_probe(const Gathered& gathered) {
+  const Outputs& first = gathered.microbatches.front();
+  if (gathered.knows_rows || gathered.microbatches.size() == 1 ||
+      first.rows != gathered.microbatches.back().rows)
+    return false;
+  for (size_t i = 0; i < first.tensors.size(); ++i) {
+    const c10::IntArrayRef sizes = first.tensors[i].tensor.sizes();
+    const bool is_lone_matrix =
+        first.tensors.size() == 1 && sizes.size() == 2 && sizes[0] == first.rows;
+    if (sizes.empty() || is_lone_matrix) continue;
+    if (std::ranges::count(sizes, first.rows) != 1 || !gathered.follows_batch[i]) return true;
+  }
+  return false;
+}
+
+at::Tensor join_rows(const graph::Tensors& parts, const std::vector<int64_t>& rows, RowDim where) {
+  const c10::IntArrayRef first = parts[0].sizes();
+  std::vector<int64_t> sizes = first.vec();
+  sizes[where.dim] /= rows[0] * where.inner;
+  sizes.insert(sizes.begin() + where.dim + 1, 0);
+  graph::Tensors blocks;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    sizes[where.dim + 1] = rows[i] * where.inner;
+    blocks.push_back(parts[i].reshape(sizes));
+  }
+  return at::cat(blocks, where.dim + 1).flatten(where.dim, where.dim + 1);
+}
 
 Joining::Joining(const Call& call, const Gathered& gathered, Reduction reduction)
     : rules_(gathered.microbatches[0].tensors.size()) {
   if (gathered.microbatches.size() == 1) return;
   const std::vector<OutputShapes> shapes = shapes_of(call, gathered);
   for (size_t i = 0; i < rules_.size(); ++i) {
-    const LossShare first = parts_of(gathered, i)[0];
+    const at::Tensor& first = gathered.microbatches[0].tensors[i].tensor;
+    if (gathered.knows_rows) {
+      if (gathered.microbatches[0].tensors[i].rows) rules_[i].way = Way::rows;
+      continue;
+    }
     const bool is_fixed = std::ranges::all_of(
         shapes, [&](const OutputShapes& each) { return each.sizes[i] == shapes[0].sizes[i]; });
     if (is_fixed && !gathered.follows_batch[i]) continue;
@@ -109,13 +124,12 @@ Joining::Joining(const Call& call, const Gathered& gathered, Reduction reduction
       warning_ = concat(
           call.name, ": output ", i, " merges the rows with another dimension. It is joined ",
           "as flatten() would order it, row after row. To be sure, keep the batch dimension.");
-    } else if (is_fixed && first.value.dim() == 0 && !first.is_neither_sum_nor_mean()) {
-      const bool sums = first.has_term(Reduction::sum) ||
-                        (reduction == Reduction::sum && !first.has_term(Reduction::mean));
-      rules_[i].way = sums || !first.value.is_floating_point() ? Way::sum : Way::mean;
+    } else if (is_fixed && first.dim() == 0) {
+      rules_[i].way =
+          reduction == Reduction::sum || !first.is_floating_point() ? Way::sum : Way::mean;
     } else {
-      fail(call.name, ": output ", i, " is ", graph::TensorType::of(first.value), " for ",
-           counted(first.rows, "row"),
+      fail(call.name, ": output ", i, " is ", graph::TensorType::of(first), " for ",
+           counted(shapes[0].rows, "row"),
            ", with no dimension along which to join the micro-batches. Select from the batch, or "
            "reduce over it, outside the model.");
     }
@@ -124,17 +138,22 @@ Joining::Joining(const Call& call, const Gathered& gathered, Reduction reduction
 
 at::Tensor Joining::join(const Gathered& gathered, size_t output) const {
   const Rule& rule = rules_[output];
-  const std::vector<LossShare> parts = parts_of(gathered, output);
-  if (rule.way == Way::first) return parts[0].value.clone();
-  if (rule.way == Way::mean) return mean_of(parts);
-  graph::Tensors tensors;
-  tensors.reserve(parts.size());
-  for (const LossShare& part : parts) {
-    tensors.push_back(rule.way == Way::sum
-                          ? part.value
-                          : part.value.reshape(grown(rule.row_sizes, rule.dim, part.rows)));
+  const Output& first = gathered.microbatches[0].tensors[output];
+  if (rule.way == Way::first) return gathered.is_fresh ? first.tensor : first.tensor.clone();
+  graph::Tensors parts;
+  std::vector<int64_t> rows;
+  for (const Outputs& outputs : gathered.microbatches) {
+    parts.push_back(outputs.tensors[output].tensor);
+    rows.push_back(outputs.rows);
   }
-  return rule.way == Way::sum ? at::stack(tensors).sum() : at::cat(tensors, rule.dim);
+  if (rule.way == Way::rows) return join_rows(parts, rows, first.rows.value());
+  const auto total = static_cast<double>(std::reduce(rows.begin(), rows.end()));
+  for (size_t i = 0; i < parts.size(); ++i) {
+    if (rule.way == Way::mean) parts[i] = parts[i].mul(static_cast<double>(rows[i]) / total);
+    if (rule.way == Way::concatenate)
+      parts[i] = parts[i].reshape(grown(rule.row_sizes, rule.dim, rows[i]));
+  }
+  return rule.way == Way::concatenate ? at::cat(parts, rule.dim) : at::stack(parts).sum();
 }
 
 graph::Tensors Joining::join(const Gathered& gathered) const {

@@ -10,10 +10,16 @@
 
 namespace headrace::pipeline {
 
+/// Where a micro-batch's tensor has its rows: along `dim`, in blocks of the rows times `inner`.
+struct RowDim {
+  int64_t dim = 0;
+  int64_t inner = 1;
+};
+
 struct Output {
   at::Tensor tensor;  // a new one, with no history
   bool requires_grad = false;
-  graph::Counted reduced;
+  std::optional<RowDim> rows;  // as far as eager stages have followed them
 };
 
 /// One micro-batch's.
@@ -31,11 +37,19 @@ struct OutputShapes {
 
 struct Gathered {
   std::vector<Outputs> microbatches;
-  std::vector<bool> follows_batch;    // by output
+  bool is_fresh = false;              // there is one, whose outputs nothing else reads
+  bool knows_rows = false;            // the first micro-batch's outputs say where they are
+  std::vector<bool> follows_batch;    // by output, otherwise
   std::optional<OutputShapes> probe;  // for another number of rows, if all have the same
 };
 
-/// Concatenates what grows with the rows, and reduces scalars as the loss is.
+/// Whether the outputs' shapes for another number of rows are needed to join them.
+bool needs_probe(const Gathered& gathered);
+
+/// The micro-batches' tensors as one. `where` is of the first. Differentiable.
+at::Tensor join_rows(const graph::Tensors& parts, const std::vector<int64_t>& rows, RowDim where);
+
+/// Concatenates what grows with the rows, and reduces scalars as `reduction` says.
 class Joining {
  public:
   /// Throws for an output that cannot be joined.
@@ -46,7 +60,7 @@ class Joining {
   [[nodiscard]] graph::Tensors join(const Gathered& gathered) const;
 
  private:
-  enum class Way : std::uint8_t { first, concatenate, sum, mean };
+  enum class Way : std::uint8_t { first, rows, concatenate, sum, mean };
   struct Rule {
     Way way = Way::first;
     int64_t dim = 0;

@@ -55,7 +55,8 @@ class Pipeline::Adapter {
   Adapter(const PipelineOptions& options, detail::Model model)
       : engine(options, pipeline::asks_launcher(options) ? Group::world() : std::nullopt),
         model(std::move(model)),
-        chunk_spec_(options.chunk_spec) {}
+        chunk_spec_(options.chunk_spec),
+        is_static_(options.is_static) {}
 
   pipeline::Call make_call(const std::string& name, const Tensors& arguments,
                            const at::Tensor& target, bool with_loss, bool is_apart = false) {
@@ -80,7 +81,7 @@ class Pipeline::Adapter {
  private:
   pipeline::Call describe_call(std::string name, const Tensors& arguments, const at::Tensor& target,
                                bool with_loss) const {
-    pipeline::Call call{.name = std::move(name), .attributes = model.attributes()};
+    pipeline::Call call{.name = std::move(name), .key = is_static_ ? model.attributes() : ""};
     // An undefined tensor stands for an argument that is left out.
     for (size_t i = 0; i < arguments.size(); ++i) add_input(call, concat(i), arguments[i]);
     add_input(call, "target", target);
@@ -119,14 +120,15 @@ class Pipeline::Adapter {
     const auto usual = tensor.dim() > 0 ? std::optional<int64_t>(0) : std::nullopt;
     call.inputs.push_back({.name = name,
                            .tensor = tensor,
-                           .dim = given != chunk_spec_.end() ? given->second : usual});
-    call.arguments += name + ' ';
+                           .dim = given != chunk_spec_.end() ? given->second : usual,
+                           .is_given = given != chunk_spec_.end()});
+    call.key += name + ' ';
   }
 
   void check_names(pipeline::Call& call, size_t count) const {
     std::vector<std::string> names{"target"};
     for (size_t i = 0; i < count; ++i) names.push_back(concat(i));
-    call.arguments += concat("of ", count);
+    call.key += concat("of ", count);
     for (const auto& [name, dim] : chunk_spec_) {
       if (std::ranges::find(names, name) != names.end()) continue;
       fail<ArgumentError>(call.name, ": chunk_spec names \"", name, "\", but the arguments are ",
@@ -135,6 +137,7 @@ class Pipeline::Adapter {
   }
 
   decltype(PipelineOptions::chunk_spec) chunk_spec_;
+  bool is_static_;
 };
 
 void pipe_split() { graph::mark(""); }
@@ -150,13 +153,36 @@ at::Tensor Pipeline::step(const Tensors& arguments, const at::Tensor& target, do
                                loss_scale);
 }
 
+at::Tensor Pipeline::accumulate(const std::vector<Tensors>& batches, double loss_scale) {
+  const std::string name = "Pipeline.accumulate";
+  if (batches.empty() || std::ranges::any_of(batches, &Tensors::empty)) {
+    const std::string reason =
+        "there is no batch, or one has no tensor. Skip such steps, on all ranks.";
+    adapter_->engine.withdraw(name, reason, /*is_apart=*/false);
+    fail<ArgumentError>(name, ": ", reason);
+  }
+  std::vector<Tensors> arguments = batches;  // the calls refer to these and to the targets
+  Tensors targets(batches.size());
+  std::vector<pipeline::Call> calls;
+  for (size_t i = 0; i < batches.size(); ++i) {
+    if (adapter_->model.loss) {
+      targets[i] = std::move(arguments[i].back());
+      arguments[i].pop_back();
+    }
+    calls.push_back(adapter_->make_call(name, arguments[i], targets[i], true));
+  }
+  return adapter_->engine.accumulate(calls, loss_scale);
+}
+
 void Pipeline::prepare(const Tensors& arguments, const at::Tensor& target) {
   adapter_->engine.prepare(adapter_->make_call("Pipeline.prepare", arguments, target, true));
 }
 
-void Pipeline::verify(const Tensors& arguments, const at::Tensor& target) {
+void Pipeline::verify(const Tensors& arguments, const at::Tensor& target,
+                      std::optional<double> tolerance) {
   adapter_->engine.verify(
-      adapter_->make_call("Pipeline.verify", arguments, target, true, /*is_apart=*/true));
+      adapter_->make_call("Pipeline.verify", arguments, target, true, /*is_apart=*/true),
+      tolerance);
 }
 
 Tensors Pipeline::forward(const Tensors& arguments) {

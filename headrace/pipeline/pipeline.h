@@ -5,6 +5,7 @@
 
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -40,12 +41,17 @@ class Pipeline {
   at::Tensor step(const std::vector<at::Tensor>& arguments, const at::Tensor& target = {},
                   double loss_scale = 1);
 
+  /// Each batch is one micro-batch: the model's arguments and then, if there is a `loss_fn`, its
+  /// target. Adds the gradients of the sum of their losses, in one step, and returns the losses.
+  at::Tensor accumulate(const std::vector<std::vector<at::Tensor>>& batches, double loss_scale = 1);
+
   /// Plans and compiles for such a batch, as the first `step` would.
   void prepare(const std::vector<at::Tensor>& arguments, const at::Tensor& target = {});
 
   /// Runs the batch pipelined and unsplit, changes nothing, and throws `Error`, naming the
-  /// parameter, if a gradient differs.
-  void verify(const std::vector<at::Tensor>& arguments, const at::Tensor& target = {});
+  /// parameter, if a gradient differs by more than `tolerance`, relative to its norm.
+  void verify(const std::vector<at::Tensor>& arguments, const at::Tensor& target = {},
+              std::optional<double> tolerance = {});
 
   /// The forward pass alone, with the tensors that it returns in order. In grad mode and within one
   /// process they are differentiable, and their backward pass is pipelined too.
@@ -69,8 +75,7 @@ class Pipeline {
   /// Scales the gradients down to that norm over all ranks, and returns the norm that they had.
   at::Tensor clip_grad_norm(double max_norm) const;
 
-  /// Call after changing something that the model reads and a capture cannot watch, such as a
-  /// data member that is no registered tensor. The plan stays.
+  /// Under `is_static`, has the next call trace the model's code again. The plan stays.
   void recapture();
 
   /// The steps that have succeeded, counted on from a loaded checkpoint's.

@@ -41,6 +41,7 @@ std::ostream& operator<<(std::ostream& out, const Plan& plan) {
     out << concat(std::setw(5), i, std::setw(6), stage.rank, cell(stage.device.str()), std::setw(6),
                   percent(stage.share), "  ", abridged(stage.parameters), '\n');
   }
+  for (const std::string& barrier : plan.barriers) out << "barrier: " << barrier << '\n';
   return out;
 }
 

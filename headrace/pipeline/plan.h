@@ -29,6 +29,9 @@ struct Plan {
   Schedule schedule;
   /// The estimated share of a step for which a rank is idle.
   double bubble = 0;
+  /// For the latest call, each place where the micro-batches must wait for each other: the
+  /// operator, its line in the model's code, and the cost.
+  std::vector<std::string> barriers;
 };
 
 /// A table with a row per stage.

@@ -93,7 +93,7 @@ void Residence::settle(const Call& call, const Plan& plan, Homes homes, bool is_
   }
   if (settings_.weights && !is_settled_) {
     read_weights(state, homes);
-    take_custody();
+    take_custody(/*were_loaded=*/true);
   }
   catch_up(call.name, crew_, holdings_, state);
   if (!homes.empty()) place(state, homes);
@@ -107,8 +107,8 @@ void Residence::settle(const Call& call, const Plan& plan, Homes homes, bool is_
   weights_.reset();
 }
 
-void Residence::take_custody() const {
-  if (crew_ != nullptr) pipeline::take_custody(*crew_, holdings_);
+void Residence::take_custody(bool were_loaded) const {
+  if (crew_ != nullptr) pipeline::take_custody(*crew_, holdings_, were_loaded);
 }
 
 State Residence::held(std::string_view caller, State parameters) {

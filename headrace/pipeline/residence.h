@@ -23,7 +23,7 @@ class Residence {
   /// model stays on its devices.
   void settle(const Call& call, const Plan& plan, Homes homes, bool is_eager);
   /// After a step or a load: the values that count are now those of this pipeline's holders.
-  void take_custody() const;
+  void take_custody(bool were_loaded) const;
   /// Those of them that this process holds.
   std::vector<graph::NamedTensor> held(std::string_view caller,
                                        std::vector<graph::NamedTensor> parameters);

@@ -92,6 +92,19 @@ comm::Tag tag_of(const Schedule& schedule, int from, int to, int microbatch) {
   return (((microbatch * stages) + from) * stages) + to;
 }
 
+Schedule repeated(const Schedule& schedule, int microbatches) {
+  std::vector<std::vector<Action>> rows(schedule.ranks());
+  for (int first = 0; first < microbatches; first += schedule.microbatches()) {
+    for (int rank = 0; rank < schedule.ranks(); ++rank) {
+      for (Action action : schedule.actions(rank)) {
+        action.microbatch += first;
+        if (action.microbatch < microbatches) rows[rank].push_back(action);
+      }
+    }
+  }
+  return Schedule(std::move(rows), schedule.name());
+}
+
 std::vector<schedule::Interval> run_rank(comm::Transport& transport, const Schedule& schedule,
                                          const Tasks& tasks, Passes passes,
                                          const Oversight& oversight) {

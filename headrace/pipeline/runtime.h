@@ -42,6 +42,9 @@ double seconds_now();
 /// A pair of stages has at most one message each way per micro-batch.
 comm::Tag tag_of(const Schedule& schedule, int from, int to, int microbatch);
 
+/// The schedule, and then the same again until there are that many micro-batches.
+Schedule repeated(const Schedule& schedule, int microbatches);
+
 /// What a row throws if it was told to stop.
 class Stopped : public RankError {
  public:

@@ -99,6 +99,8 @@ Settings::Settings(const PipelineOptions& options, const std::optional<Group>& l
           static_cast<Checkpoint>(index_of("checkpoint", options.checkpoint, kCheckpointNames))),
       reduction(static_cast<Reduction>(index_of("reduction", options.reduction, kReductionNames))),
       deferred_batch_norm(options.deferred_batch_norm),
+      per_microbatch(options.per_microbatch),
+      is_static(options.is_static),
       weights(options.weights),
       timeout(options.timeout) {
   if (const auto* given = std::get_if<Schedule>(&options.schedule)) schedule = *given;

@@ -48,6 +48,8 @@ struct Settings {
   Checkpoint checkpoint = Checkpoint::never;
   Reduction reduction = Reduction::mean;
   bool deferred_batch_norm = false;
+  bool per_microbatch = false;
+  bool is_static = false;
   std::optional<std::filesystem::path> weights;
   double timeout = 0;
 

@@ -61,7 +61,7 @@ Call with_pieces(const Call& call) {
   Call local = call;
   for (auto& [name, tensor] : local.subject.state) {
     if (!dispatch::has_own_piece(tensor)) continue;
-    local.attributes += dispatch::payload_of(tensor)->distribution()->key();
+    local.key += dispatch::payload_of(tensor)->distribution()->key();
     tensor = dispatch::piece_of(tensor).set_requires_grad(tensor.requires_grad());
   }
   return local;
@@ -86,7 +86,6 @@ graph::Subject with_whole_outputs(graph::Subject subject) {
     for (at::Tensor& output : result.outputs) output = dispatch::whole_of(output);
     return result;
   };
-  subject.counts_sharded_targets = true;
   return subject;
 }
 

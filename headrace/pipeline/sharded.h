@@ -17,13 +17,13 @@ void check_sharding(const Call& call, const Crew* crew);
 const graph::NamedTensor* first_sharded(const Call& call);
 
 /// For a call whose state is sharded: the same with leaves over this rank's pieces, and with their
-/// layouts among its attributes. Its subject is not to be run.
+/// layouts in its key. Its subject is not to be run.
 Call with_pieces(const Call& call);
 
 /// Hands the `.grad` of each piece on to the tensor of which it is one.
 void assemble_gradients(const Call& call, const Call& pieces);
 
-/// The subject, with whole outputs and losses that count their targets.
+/// The subject, with whole outputs.
 graph::Subject with_whole_outputs(graph::Subject subject);
 
 }  // namespace headrace::pipeline

@@ -23,8 +23,8 @@ Call stage_call(const Call& example, int stage, const graph::Tensors& inputs) {
   for (const at::Tensor& input : inputs) {
     call.inputs.push_back({.name = concat("input", call.inputs.size()), .tensor = input});
   }
-  call.capture = [example, stage](const std::vector<graph::NamedTensor>& own, uint64_t seed) {
-    return graph::capture_stage(example.subject, example_arguments(example), stage, own, seed);
+  call.trace = [example, stage](const std::vector<graph::NamedTensor>& own, uint64_t seed) {
+    return graph::trace_stage(example.subject, example_arguments(example), stage, own, seed);
   };
   return call;
 }

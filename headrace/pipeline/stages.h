@@ -17,12 +17,16 @@ class Stages {
   Stages& operator=(const Stages&) = delete;
   virtual ~Stages() = default;
 
-  /// Plans and places the model if need be.
-  virtual std::shared_ptr<Batch> bind(const Call& call, graph::Goal goal,
-                                      std::vector<Chunk> chunks) = 0;
+  // These two plan and place the model if need be.
 
-  /// Adds the outputs' shapes for another number of rows, if they are needed and missing.
-  virtual void add_probe(const Call& /*call*/, Gathered& /*gathered*/) {}
+  /// The model's code sees the whole batch.
+  virtual std::shared_ptr<Batch> bind_whole(const Call& call, graph::Goal goal, uint64_t seed) = 0;
+  /// Each chunk is a batch of its own.
+  virtual std::shared_ptr<Batch> bind_separate(const Call& call, graph::Goal goal,
+                                               std::vector<Chunk> chunks) = 0;
+
+  /// The outputs' shapes for the batch's first `rows`. It runs the model's code.
+  virtual OutputShapes probe(const Call& call, int64_t rows) = 0;
 
   /// Null before the first batch.
   [[nodiscard]] virtual const Plan* plan() const = 0;

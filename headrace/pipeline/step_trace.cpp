@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "headrace/pipeline/runtime.h"
 #include "headrace/schedule/trace.h"
 
 namespace headrace::pipeline {
@@ -21,10 +22,7 @@ std::string label_of(const StagePlan& stage) {
 }  // namespace
 
 void StepTrace::write(const std::filesystem::path& path, const Plan& plan) const {
-  std::vector<std::vector<Action>> rows = plan.schedule.rows();
-  for (std::vector<Action>& row : rows) {
-    std::erase_if(row, [&](const Action& action) { return action.microbatch >= microbatches; });
-  }
+  std::vector<std::vector<Action>> rows = repeated(plan.schedule, microbatches).rows();
   schedule::TraceOptions options{.unit = schedule::TimeUnit::seconds};
   for (const StagePlan& stage : plan.stages) options.stage_labels.push_back(label_of(stage));
   schedule::write_trace(path, Schedule(std::move(rows), plan.schedule.name()), timeline, options);

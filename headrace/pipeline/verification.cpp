@@ -5,12 +5,16 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <cmath>
+#include <deque>
 #include <utility>
 
 #include "headrace/dispatch/autograd.h"
+#include "headrace/dispatch/modes.h"
 #include "headrace/dispatch/seeding.h"
 #include "headrace/dispatch/sharded.h"
 #include "headrace/dispatch/tape.h"
+#include "headrace/graph/passes.h"
 #include "headrace/graph/relocation.h"
 #include "headrace/graph/side_effects.h"
 #include "headrace/pipeline/sharded.h"
@@ -18,55 +22,92 @@
 namespace headrace::pipeline {
 namespace {
 
-// Runs the model for real, gathered on the first rank's device, and undoes what it writes.
-class PlainModel {
+// Turns each dtype that an operator is asked for into float32, if it is a shorter float.
+class Widening final : public dispatch::Observer {
  public:
-  PlainModel(const Call& call, Batch& batch, Gradients& gradients, bool retain_graph)
-      : call_(call), batch_(batch), gradients_(gradients), retain_graph_(retain_graph) {}
+  explicit Widening(dispatch::Seeding& seeding) : seeding_(seeding) {}
 
-  /// With no weight, a (sum, count) is divided out.
-  void add_gradients(const graph::Tensors& arguments, std::optional<double> weight,
-                     dispatch::Seeding* seeding) {
-    const auto undo = c10::make_scope_exit([&] { batch_.rewind(); });
-    const std::vector<c10::Device>& devices = batch_.site().settings.devices;
-    const auto device = devices.empty() ? std::nullopt : std::optional(devices[0]);
-    const c10::OptionalDeviceGuard current(device);
-    const graph::Relocation relocation(call_.subject.state, device, dispatch::Twin::copy);
-    const graph::StateKeeper keeper(call_.subject.state);
-    const dispatch::GradientShelter shelter(weights_of(call_.subject));
-    graph::Tensors copies;
-    for (const at::Tensor& argument : arguments) {
-      copies.push_back(
-          dispatch::bring_to(independent_copy(argument), device.value_or(argument.device())));
-    }
-    const graph::Tensors outputs = batch_.run_unsplit(call_, copies);
-    const double factor = weight.value_or(outputs.size() == 2 ? 1 / outputs[1].item<double>() : 1);
-    if (seeding != nullptr) seeding->begin_backward(seeding->next_stream());
-    const auto add = [&](const at::Tensor& tensor, const at::Tensor& term) {
-      if (term.defined()) gradients_.add(tensor, 0, 0, term);
-    };
-    dispatch::Tape tape({outputs[0]}, {});
-    tape.retain_graph(retain_graph_);
-    tape.backward({filled(graph::TensorType::of(outputs[0]), factor)}, add);
-    for (const at::Tensor& tensor : weights_of(call_.subject)) add(tensor, tensor.grad());
+  void observe(const dispatch::Operator& op, dispatch::Stack& stack,
+               dispatch::Proceed proceed) override {
+    const std::optional<int> index = op.schema().argumentIndexWithName("dtype");
+    if (index && stack[*index].isInt() && graph::is_half_precision(stack[*index].toScalarType()))
+      stack[*index] = c10::kFloat;
+    seeding_.observe(op, stack, proceed);
   }
 
  private:
-  const Call& call_;
-  Batch& batch_;
-  Gradients& gradients_;
-  bool retain_graph_;
+  dispatch::Seeding& seeding_;
 };
 
-void run_plain(PlainModel& plain, const Call& call, const Batch& batch, const Loss& loss) {
-  if (!batch.is_random()) {
-    graph::Tensors whole;
-    for (const Input& input : call.inputs) whole.push_back(input.tensor);
-    const bool is_sum = loss.reduction() == Reduction::sum;
-    plain.add_gradients(whole, is_sum ? std::optional(1.0) : std::nullopt, nullptr);
-    return;
+at::Tensor widened(const at::Tensor& tensor) {
+  return graph::is_half_precision(tensor.scalar_type()) ? tensor.to(c10::kFloat) : tensor;
+}
+
+enum class Precision : std::uint8_t { own, float32 };
+
+struct PlainStep {
+  double loss = 0;
+  graph::Tensors gradients;  // by entry of the state
+};
+
+at::Tensor dense(const at::Tensor& tensor) { return tensor.defined() ? tensor.to_dense() : tensor; }
+
+// Runs the model for real, gathered on the first rank's device, and undoes what it writes.
+PlainStep run_plain(const Call& call, Batch& batch, uint64_t seed, Precision precision,
+                    bool retain_graph) {
+  const std::vector<graph::NamedTensor>& state = call.subject.state;
+  call.subject.rewind();
+  const auto undo = c10::make_scope_exit([&] { batch.rewind(); });
+  const std::vector<c10::Device>& devices = batch.site().settings.devices;
+  const auto device = devices.empty() ? std::nullopt : std::optional(devices[0]);
+  const c10::OptionalDeviceGuard current(device);
+  const graph::Relocation relocation(state, device, dispatch::Twin::copy);
+  const dispatch::GradientShelter shelter(weights_of(call.subject));
+  std::deque<graph::Swap> wide;
+  std::optional<dispatch::NoAutocast> no_autocast;
+  if (precision == Precision::float32) {
+    no_autocast.emplace();
+    for (const graph::NamedTensor& entry : state) {
+      if (entry.tensor.is_leaf() && graph::is_half_precision(entry.tensor.scalar_type()))
+        wide.emplace_back(entry.tensor, entry.tensor.detach().to(c10::kFloat));
+    }
   }
-  // Only the same micro-batches can be given the same random numbers.
+  const graph::StateKeeper keeper(state);
+  graph::Tensors copies;
+  for (const Input& input : call.inputs) {
+    const at::Tensor copy =
+        dispatch::bring_to(independent_copy(input.tensor), device.value_or(input.tensor.device()));
+    copies.push_back(precision == Precision::float32 ? widened(copy) : copy);
+  }
+  dispatch::Seeding seeding = batch.seeding(seed);
+  Widening widening(seeding);
+  seeding.begin_forward(0);
+  std::optional<dispatch::Interception> interception;
+  if (precision == Precision::float32) {
+    interception.emplace(widening);
+  } else if (batch.is_random()) {
+    interception.emplace(seeding);
+  }
+  const at::Tensor loss = divide_by_count(batch.run_unsplit(call, copies))[0];
+  seeding.begin_backward(seeding.next_stream());
+  GradientBuffers buffers;
+  Gradients gradients(buffers);
+  const auto add = [&](const at::Tensor& tensor, const at::Tensor& term) {
+    if (term.defined()) gradients.add(tensor, 0, 0, term);
+  };
+  dispatch::Tape tape({loss}, {});
+  tape.retain_graph(retain_graph);
+  tape.backward({filled(graph::TensorType::of(loss), 1)}, add);
+  interception.reset();
+  for (const at::Tensor& tensor : weights_of(call.subject)) add(tensor, tensor.grad());
+  PlainStep step{.loss = loss.item<double>()};
+  for (const graph::NamedTensor& entry : state)
+    step.gradients.push_back(dense(dispatch::whole_of(gradients.take_sum(entry.tensor))));
+  return step;
+}
+
+void check_repeatable(const Call& call, const Batch& batch) {
+  if (!batch.is_random()) return;
   if (batch.pieces) {
     fail<ArgumentError>(call.name, ": the model is sharded and draws random numbers, so no ",
                         "unsplit run can repeat them. Call eval() first.");
@@ -75,17 +116,7 @@ void run_plain(PlainModel& plain, const Call& call, const Batch& batch, const Lo
     fail<ArgumentError>(call.name, ": the model draws random numbers, and each type of device ",
                         "draws others, so no unsplit run can repeat them. Call eval() first.");
   }
-  const std::vector<double> weights = loss.weights();
-  const std::vector<Chunk> chunks = split(call, static_cast<int>(weights.size()));
-  for (size_t i = 0; i < weights.size(); ++i) {
-    dispatch::Seeding seeding(batch.chunks()[i].seed);
-    seeding.begin_forward(0);
-    const dispatch::Interception interception(seeding);
-    if (weights[i] != 0) plain.add_gradients(chunks[i].arguments, weights[i], &seeding);
-  }
 }
-
-at::Tensor dense(const at::Tensor& tensor) { return tensor.defined() ? tensor.to_dense() : tensor; }
 
 double norm_of(const at::Tensor& tensor) {
   if (!tensor.defined()) return 0;
@@ -101,12 +132,20 @@ at::Tensor take_whole(const Call& call, const Batch& batch, size_t entry, Gradie
   return piece.defined() ? dispatch::whole_of(payload->distribution()->assemble(piece)) : piece;
 }
 
-std::vector<Need> everything_everywhere(const Call& call, int ranks) {
-  std::vector<Need> needs;
-  for (size_t i = 0; i < call.subject.parameters; ++i) {
-    for (int rank = 0; rank < ranks; ++rank) needs.push_back({.entry = i, .rank = rank});
-  }
-  return needs;
+// NaN only if one has it where the other has not.
+double distance(const at::Tensor& left, const at::Tensor& right) {
+  if (!left.defined() || !right.defined()) return norm_of(left.defined() ? left : right);
+  const at::Tensor other = widened(right.to(left.device()));
+  const at::Tensor is_alike = left.eq(other).logical_or(left.isnan().logical_and(other.isnan()));
+  return norm_of(widened(left).sub(other).masked_fill(is_alike, 0));
+}
+
+std::string_view advice_for(const Settings& settings) {
+  if (settings.per_microbatch)
+    return ". Under per_microbatch=True, what mixes the rows sees only one micro-batch's.";
+  if (settings.is_static)
+    return ". Under static=True, call recapture() when the model's code would do otherwise.";
+  return ". Look for code that gives another result each time it runs.";
 }
 
 }  // namespace
@@ -115,41 +154,52 @@ at::Tensor independent_copy(const at::Tensor& argument) {
   return argument.detach().requires_grad_(argument.requires_grad()).clone();
 }
 
-void compare_with_unsplit(const Call& call, Batch& batch, const Loss& loss, Gradients& gradients) {
+// In half precision the plain model has errors of its own, which can be the larger ones. So what
+// differs from it may still pass, if it is about as near to the same model in float32.
+void compare_with_unsplit(const Call& call, Batch& batch, uint64_t seed, const Loss& loss,
+                          Gradients& gradients, std::optional<double> tolerance) {
+  constexpr double kRoundingFactor = 3;
   const Site& site = batch.site();
+  check_repeatable(call, batch);
   batch.rewind();
   std::optional<Loan> loan;
   if (site.crew) {
     loan.emplace(*site.crew, site.residence.holdings(), call.subject.state,
-                 everything_everywhere(call, site.crew->ranks()));
+                 everything_everywhere(call.subject.parameters, site.crew->ranks()));
   }
-  GradientBuffers buffers;
-  Gradients plain_gradients(buffers);
-  PlainModel plain(call, batch, plain_gradients, /*retain_graph=*/gradients.carry_to_leaves());
-  run_plain(plain, call, batch, loss);
-  const double tolerance = batch.uses_half_precision() ? 3e-2 : 1e-4;
+  const bool retain_graph = gradients.carry_to_leaves();
+  const PlainStep plain = run_plain(call, batch, seed, Precision::own, retain_graph);
+  const bool may_round = !tolerance && batch.uses_half_precision() && !batch.pieces;
+  const double most = tolerance.value_or(batch.uses_half_precision() ? 3e-2 : 1e-4);
+  const std::string_view advice = advice_for(site.settings);
   const std::vector<graph::NamedTensor>& state = call.subject.state;
-  graph::Tensors unsplit;
   double largest = 0;
-  for (const graph::NamedTensor& entry : state) {
-    unsplit.push_back(dense(dispatch::whole_of(plain_gradients.take(entry.tensor))));
-    largest = std::max(largest, norm_of(unsplit.back()));
-  }
+  for (const at::Tensor& gradient : plain.gradients)
+    largest = std::fmax(largest, norm_of(gradient));
+  std::optional<PlainStep> exact;
   for (size_t i = 0; i < state.size(); ++i) {
     if (!state[i].tensor.is_leaf() || !site.residence.holds(state[i].name)) continue;
-    const at::Tensor& expected = unsplit[i];
-    at::Tensor error = dense(take_whole(call, batch, i, gradients));
-    if (error.defined()) error = error.mul(loss.correction());
-    if (expected.defined()) error = error.defined() ? error.sub(expected) : expected;
+    const at::Tensor& expected = plain.gradients[i];
+    at::Tensor actual = dense(take_whole(call, batch, i, gradients));
+    if (actual.defined()) actual = actual.mul(loss.correction);
     // A gradient that is zero but for rounding, as an attention key's bias has, is all error.
-    const double size = std::max(norm_of(expected), 1e-2 * largest);
-    if (norm_of(error) <= tolerance * size) continue;
+    const double allowed = most * std::fmax(norm_of(expected), 1e-2 * largest);
+    const double error = distance(actual, expected);
+    if (error <= allowed) continue;
+    if (may_round) {
+      if (!exact) exact = run_plain(call, batch, seed, Precision::float32, retain_graph);
+      const at::Tensor& truth = exact->gradients[i];
+      if (distance(actual, truth) <= std::max(allowed, kRoundingFactor * distance(expected, truth)))
+        continue;
+    }
     fail(call.name, ": the gradient of \"", state[i].name,
-         "\" differs from the unsplit model's by ", norm_of(error), " in a norm of ",
-         norm_of(expected), ". Look for what mixes the rows of a ",
-         "batch, such as BatchNorm, a loss that needs reduction=\"sum\" or (sum, count), or state ",
-         "that changed since the capture and needs recapture().");
+         "\" differs from the unsplit model's by ", error, " in a norm of ", norm_of(expected),
+         advice);
   }
+  const auto value = loss.value.item<double>();
+  if (std::abs(value - plain.loss) > most * std::max(std::abs(plain.loss), 1.0) ||
+      std::isnan(value) != std::isnan(plain.loss))
+    fail(call.name, ": the loss is ", value, ", and the unsplit model's ", plain.loss, advice);
   if (site.crew) site.crew->meet({.topic = "finishing"});
 }
 

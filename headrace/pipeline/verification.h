@@ -1,15 +1,18 @@
-// Checks a step's gradients against plain autograd on the unsplit model.
+// Compares a step's gradients with those of the unsplit model.
 #pragma once
 
+#include <optional>
+
 #include "headrace/pipeline/batch.h"
-#include "headrace/pipeline/loss.h"
 
 namespace headrace::pipeline {
 
-/// It requires grad if `argument` does, and may be written to.
+/// With the same values and `requires_grad`, and no part in the original's history.
 at::Tensor independent_copy(const at::Tensor& argument);
 
-/// For a batch whose stages have run. Changes nothing, and throws `Error` if a gradient differs.
-void compare_with_unsplit(const Call& call, Batch& batch, const Loss& loss, Gradients& gradients);
+/// `batch` has taken a step, with that seed, on copies of the call's inputs. Throws `Error` where
+/// the relative difference in norm passes `tolerance`, which by default suits the precision.
+void compare_with_unsplit(const Call& call, Batch& batch, uint64_t seed, const Loss& loss,
+                          Gradients& gradients, std::optional<double> tolerance);
 
 }  // namespace headrace::pipeline

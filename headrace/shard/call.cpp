@@ -25,6 +25,13 @@ bool is_written_by(const Invocation& call, const c10::Argument& formal) {
   return call.has("training") ? call["training"].toBool() : name.find("_no_") == std::string::npos;
 }
 
+SpecPointer plain_spec(const at::Tensor& tensor) {
+  return std::make_shared<Spec>(Spec{.layout = Layout::replicated(tensor.sizes().vec()),
+                                     .sizes = tensor.sizes().vec(),
+                                     .strides = tensor.strides().vec(),
+                                     .order = layout::order_of(tensor.sizes(), tensor.strides())});
+}
+
 }  // namespace
 
 Call::Call(const Invocation& invocation) : Invocation(invocation) {
@@ -34,7 +41,7 @@ Call::Call(const Invocation& invocation) : Invocation(invocation) {
       Slot& slot = slots_.emplace_back(Slot{.argument = i, .item = item});
       if (!value.isTensor() || !value.toTensor().defined()) return;
       slot.tensor = value.toTensor();
-      slot.spec = spec_of(slot.tensor, *grid);
+      slot.spec = is_across_ranks() ? spec_of(slot.tensor, *grid) : plain_spec(slot.tensor);
       slot.is_written = is_written_by(*this, formals[i]);
     };
     if (is_tensor_type(formals[i].type())) add(stack[i], std::nullopt);
@@ -74,8 +81,9 @@ bool Call::is_divided(size_t operand, const Sizes& dims) const {
 }
 
 bool Call::is_replicated() const {
-  return std::ranges::all_of(
-      slots_, [](const Slot& slot) { return !slot.spec || slot.spec->layout.is_replicated(); });
+  return is_across_ranks() && std::ranges::all_of(slots_, [](const Slot& slot) {
+           return !slot.spec || slot.spec->layout.is_replicated();
+         });
 }
 
 Recipe Call::recipe(std::string_view rule) const {
@@ -105,6 +113,10 @@ std::vector<layout::Operand> Call::operands() const {
 }
 
 Plan Call::plan(const Recipe& recipe) const {
+  if (!is_across_ranks()) {
+    if (recipe.fits && !recipe.results.empty()) noted_ = recipe;
+    return {};
+  }
   const bool is_dense = std::ranges::all_of(
       slots_, [](const Slot& slot) { return !slot.spec || slot.tensor.layout() == c10::kStrided; });
   if (recipe.fits && is_dense) {
@@ -127,6 +139,15 @@ Labels broadcast_labels(const Labels& labels, const Sizes& target, const Sizes& 
     }
   }
   return result;
+}
+
+Recipe by_names(const Call& call, const std::map<std::string_view, Labels>& labels) {
+  Recipe recipe;
+  for (const Slot& slot : call.slots()) {
+    const auto found = labels.find(call.op.schema().arguments()[slot.argument].name());
+    recipe.operands.push_back(found != labels.end() ? found->second : Labels());
+  }
+  return recipe;
 }
 
 Labels with_whole(Labels labels, const Sizes& dims) {

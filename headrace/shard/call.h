@@ -26,6 +26,9 @@ struct LocalCall : Invocation {
   void run() const { op.callBoxed(stack); }
 };
 
+/// In place of a result's labels: only the operator's own backward pass can read it.
+inline constexpr std::string_view kAuxiliary = "?";
+
 /// A dimension rule, and what else it takes to run the operator on pieces.
 struct Recipe : layout::Rule {
   /// False if the operands do not fit the rule. They are then gathered.
@@ -37,6 +40,8 @@ struct Recipe : layout::Rule {
   /// Whether the kernel takes empty pieces, and any strides. Otherwise a piece that had to be cut
   /// is made dense, and a rank with an empty one runs it only to learn its results' types.
   bool accepts_anything = false;
+  /// The first result is divided by the sizes of these labels, as a mean is.
+  Labels averaged;
   /// In place of `LocalCall::run`.
   std::function<void(const LocalCall&)> kernel;
 };
@@ -55,6 +60,11 @@ struct Slot {
 class Call : public Invocation {
  public:
   explicit Call(const Invocation& invocation);
+
+  /// Otherwise it has no grid and asks only for the rule, by which micro-batches are split. Then
+  /// nothing is divided or replicated, and `plan` gives no plan but notes its recipe.
+  [[nodiscard]] bool is_across_ranks() const { return grid != nullptr; }
+  [[nodiscard]] const std::optional<Recipe>& noted_recipe() const { return noted_; }
 
   /// Without the namespace, as in `add_`.
   [[nodiscard]] std::string_view name() const;
@@ -92,10 +102,14 @@ class Call : public Invocation {
 
  private:
   std::vector<Slot> slots_;
+  mutable std::optional<Recipe> noted_;
 };
 
 /// `labels` for a tensor that broadcasts to `target`, which has them.
 Labels broadcast_labels(const Labels& labels, const Sizes& target, const Sizes& sizes);
+
+/// Labels by the names of the arguments. The others are whole.
+Recipe by_names(const Call& call, const std::map<std::string_view, Labels>& labels);
 
 /// With those dimensions whole.
 Labels with_whole(Labels labels, const Sizes& dims);

@@ -62,6 +62,10 @@ class GridDistribution final : public dispatch::Distribution {
     return seed;
   }
 
+  void expect_replicated(const at::Tensor& plain) const override {
+    grid_->rank()->plain_operands.note(plain, kAnonymous, "a compiled function");
+  }
+
  private:
   std::shared_ptr<Grid> grid_;
   SpecPointer spec_;

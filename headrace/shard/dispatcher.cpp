@@ -1,6 +1,7 @@
 // Every operator on a sharded tensor arrives here, and finds its plan by a key.
 #include <c10/core/GradMode.h>
 
+#include <bit>
 #include <cmath>
 
 #include "headrace/dispatch/sharded_gradients.h"
@@ -27,8 +28,14 @@ class PlanKey {
     if (!dispatch::is_aten(op)) add_text(concat(schema));
     for (size_t i = 0; i < stack.size(); ++i) {
       const bool is_scalar = schema.arguments()[i].type()->kind() == c10::TypeKind::NumberType;
-      is_scalar&& stack[i].isInt() ? words_.push_back(int64_t{stack[i].toInt() != 0})
-                                   : add(stack[i]);
+      const c10::AliasInfo* alias = schema.arguments()[i].alias_info();
+      is_read_ = alias == nullptr || !alias->isWrite();
+      if (!is_scalar || !stack[i].isInt()) {
+        add(stack[i]);
+        continue;
+      }
+      words_.push_back(int64_t{stack[i].toInt() != 0});
+      identity_ = mixed(identity_, stack[i].toInt());
     }
   }
 
@@ -36,7 +43,7 @@ class PlanKey {
     return {reinterpret_cast<const char*>(words_.data()), words_.size() * sizeof(int64_t)};
   }
 
-  /// Of the results: from the operator, its sharded operands, and integers such as dimensions.
+  /// Of the results: from the operator, its sharded operands, and its numbers.
   [[nodiscard]] Identity identity() const { return identity_; }
 
  private:
@@ -52,6 +59,7 @@ class PlanKey {
       words_.append({kInteger, int64_t{value.toBool()}});
     } else if (value.isDouble()) {
       words_.append({kNumber, class_of(value.toDouble())});
+      identity_ = mixed(identity_, std::bit_cast<uint64_t>(value.toDouble()));
     } else if (value.isList()) {
       words_.append({kList, std::ssize(value.toListRef())});
       for (const c10::IValue& item : value.toListRef()) add(item);
@@ -84,7 +92,11 @@ class PlanKey {
       const bool is_nonzero = is_whole && *tensor.const_data_ptr<int64_t>() != 0;
       words_.append(
           {kNumber, is_real ? class_of(*tensor.const_data_ptr<double>()) : int64_t{is_nonzero}});
+      if (is_real)
+        identity_ = mixed(identity_, std::bit_cast<uint64_t>(*tensor.const_data_ptr<double>()));
+      if (is_whole) identity_ = mixed(identity_, *tensor.const_data_ptr<int64_t>());
     } else {
+      if (is_read_) grid_.rank()->plain_operands.note(tensor, identity_, op_.schema().name());
       words_.append({kPlain, static_cast<int64_t>(tensor.layout()), tensor.dim()});
       words_.append(tensor.sizes().begin(), tensor.sizes().end());
       if (tensor.layout() != c10::kStrided) return;
@@ -95,6 +107,7 @@ class PlanKey {
   const Grid& grid_;
   const Operator& op_;
   bool follows_gradients_;
+  bool is_read_ = true;  // the argument that is being added
   Identity identity_;
   c10::SmallVector<int64_t, 48> words_;
 };

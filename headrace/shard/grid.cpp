@@ -95,7 +95,7 @@ Grid::Moves Grid::moves(const Layout& from, const Layout& to) {
   if (const auto found = moves_.find(key); found != moves_.end()) return found->second;
   Moves moves;
   for (const layout::Hop& hop : layout::route(from, to, shape())) {
-    moves.push_back(c10::make_intrusive<Move>(*this, hop));
+    moves.push_back(c10::make_intrusive<Move>(mesh_, rank_, hop));
   }
   return with_room(moves_)[key] = std::move(moves);
 }

@@ -11,16 +11,41 @@ namespace {
 std::atomic<void (*)(c10::function_ref<void()>)> trade_wrapper{
     [](c10::function_ref<void()> wait) { wait(); }};
 
+// Each rank comes to the same verdict.
+void check_alike(const comm::Peers& peers, const std::vector<std::string>& samples,
+                 const PlainOperands::Batch& own) {
+  for (int rank = 1; rank < peers.ranks(); ++rank) {
+    const std::optional<size_t> age = PlainOperands::find_difference(samples[0], samples[rank]);
+    if (!age) continue;
+    fail<ArgumentError>(
+        "A plain tensor that ",
+        *age < own.readers.size() ? own.readers.rbegin()[static_cast<ptrdiff_t>(*age)]
+                                  : "an operator",
+        " has met beside a sharded one counts as replicated, but differs between rank ",
+        peers.world_rank(0), " and rank ", peers.world_rank(rank), ". Pass it through ",
+        "distribute_tensor. If it is random, draw it on a replicated tensor.");
+  }
+}
+
 }  // namespace
 
 std::vector<Parcel> trade(comm::Peers& peers, const std::string& purpose,
-                          std::vector<Parcel> parcels) {
+                          std::vector<Parcel> parcels, PlainOperands* plain) {
+  const PlainOperands::Batch own =
+      plain != nullptr ? plain->take_for(&peers) : PlainOperands::Batch();
   std::vector<comm::Message> messages;
   messages.reserve(parcels.size());
   for (Parcel& parcel : parcels) {
-    messages.push_back({.tensors = std::move(parcel), .text = purpose, .may_compact = true});
+    messages.push_back(
+        {.tensors = std::move(parcel), .text = purpose + '\0' + own.bytes, .may_compact = true});
   }
   trade_wrapper.load()([&] { messages = comm::all_to_all(peers, std::move(messages)); });
+  std::vector<std::string> samples;
+  for (comm::Message& message : messages) {
+    const size_t end = std::min(message.text.find('\0'), message.text.size());
+    samples.push_back(message.text.substr(end));
+    message.text.resize(end);
+  }
   for (int rank = 0; rank < peers.ranks(); ++rank) {
     if (messages[rank].error) std::rethrow_exception(messages[rank].error);
     if (messages[rank].text != messages[0].text) {
@@ -32,6 +57,7 @@ std::vector<Parcel> trade(comm::Peers& peers, const std::string& purpose,
     }
     parcels[rank] = std::move(messages[rank].tensors);
   }
+  check_alike(peers, samples, own);
   return parcels;
 }
 

@@ -15,9 +15,9 @@ namespace headrace::shard {
 using Parcel = std::vector<at::Tensor>;
 
 /// Gives each rank its parcel, and returns theirs. Throws `ArgumentError` on every rank unless all
-/// give the same `purpose`.
+/// give the same `purpose`, and their `plain` operands have been alike.
 std::vector<Parcel> trade(comm::Peers& peers, const std::string& purpose,
-                          std::vector<Parcel> parcels);
+                          std::vector<Parcel> parcels, PlainOperands* plain = nullptr);
 
 /// A trade over the whole mesh, of one small parcel for all. Throws `CaptureError` in a capture,
 /// during which other ranks may be unable to answer.

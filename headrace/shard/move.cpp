@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "headrace/dispatch/copies.h"
+#include "headrace/layout/rule.h"
 #include "headrace/shard/identity.h"
 #include "headrace/shard/meeting.h"
 
@@ -71,7 +72,7 @@ void move_kernel(const Operator& /*op*/, Stack* stack) {
   const c10::IValue capsule = torch::jit::pop(*stack);
   const Order order = torch::jit::pop(*stack).toIntVector();
   const at::Tensor piece = torch::jit::pop(*stack).toTensor();
-  const Move& move = *static_cast<const Move*>(capsule.toCapsule().get());
+  const Move& move = move_of(capsule);
   const dispatch::Bypass bypass;
   stack->emplace_back(OnlyShape ? move.allocate(piece.options(), order) : move.run(piece, order));
 }
@@ -135,25 +136,28 @@ void Selection::write(const at::Tensor& piece, const at::Tensor& block) const {
   }
 }
 
-Move::Move(const Grid& grid, const layout::Hop& hop, const std::optional<Coordinate>& coordinate)
-    : collective_(hop.collective),
+Move::Move(Mesh mesh, std::shared_ptr<RankState> rank, const layout::Hop& hop,
+           const std::optional<Coordinate>& coordinate)
+    : mesh_(std::move(mesh)),
+      hop_(hop),
+      collective_(hop.collective),
       reduction_(hop.from.reduction),
-      sizes_(hop.to.local_sizes(coordinate.value_or(grid.coordinate()))),
-      purpose_(concat(layout::name_of(collective_), " from ", describe(hop.from, grid.shape()),
-                      " to ", placements_of(hop.to, grid.shape()))),
-      rank_(grid.rank()) {
-  const Coordinate own = coordinate.value_or(grid.coordinate());
+      sizes_(hop.to.local_sizes(coordinate.value_or(mesh_.coordinate()))),
+      purpose_(concat(layout::name_of(collective_), " from ", describe(hop.from, mesh_.shape()),
+                      " to ", placements_of(hop.to, mesh_.shape()))),
+      rank_(std::move(rank)) {
+  const Coordinate own = coordinate.value_or(mesh_.coordinate());
   const std::vector<int> axes = axes_among(hop.axes, own.size());
   const std::vector<int> reduced = axes_among(hop.reduced(), own.size());
-  for (const int axis : reduced) terms_ *= grid.shape()[axis];
+  for (const int axis : reduced) terms_ *= mesh_.shape()[axis];
   if (hop.padded() != 0) padding_ = hop.to.reduction == Reduction::product ? 1 : 0;
   if (collective_ == Collective::all_reduce &&
       layout::product_of(sizes_) * (terms_ - 1) > kWholeReduction) {
-    add_phases(grid, hop);
+    add_phases();
     return;
   }
-  if (collective_ != Collective::none) peers_ = grid.mesh().along(axes).group().peers();
-  for (const Coordinate& other : group_along(axes, own, grid.shape())) {
+  if (collective_ != Collective::none) peers_ = mesh_.along(axes).group().peers();
+  for (const Coordinate& other : group_along(axes, own, mesh_.shape())) {
     Partner& partner = partners_.emplace_back();
     if (const auto block = layout::block_between(hop, own, other)) {
       partner.sent.emplace(*block, &layout::Run::source);
@@ -166,17 +170,42 @@ Move::Move(const Grid& grid, const layout::Hop& hop, const std::optional<Coordin
   }
 }
 
-void Move::add_phases(const Grid& grid, const layout::Hop& hop) {
+void Move::add_phases() {
+  const layout::Hop& hop = hop_;
   const Layout flat = Layout::replicated({layout::product_of(sizes_)});
   Layout sliced = flat;
-  for (const int axis : axes_among(hop.axes, grid.shape().size())) {
-    sliced.dims[0][0].parts.push_back({.axis = axis, .size = grid.shape()[axis]});
+  for (const int axis : axes_among(hop.axes, mesh_.shape().size())) {
+    sliced.dims[0][0].parts.push_back({.axis = axis, .size = mesh_.shape()[axis]});
   }
   const Layout terms = flat.with_pending(hop.axes, reduction_);
   for (const layout::Hop& phase : {layout::Hop{Collective::reduce_scatter, terms, sliced, hop.axes},
                                    layout::Hop{Collective::all_gather, sliced, flat, hop.axes}}) {
-    phases_.push_back(c10::make_intrusive<Move>(grid, phase));
+    phases_.push_back(c10::make_intrusive<Move>(mesh_, rank_, phase));
   }
+}
+
+bool Move::is_linear() const {
+  return (reduction_ == Reduction::sum || reduction_ == Reduction::average) &&
+         padding_.value_or(0) == 0;
+}
+
+std::string Move::rule() const {
+  layout::Labels labels = layout::numbered_labels(sizes_.size());
+  for (size_t dim = 0; dim < labels.size(); ++dim) {
+    if (layout::is_divided(hop_.from.dims[dim]) || layout::is_divided(hop_.to.dims[dim]))
+      labels[dim] = layout::kWhole;
+  }
+  return labels + "->" + labels;
+}
+
+c10::intrusive_ptr<Move> Move::resized(int64_t dim, int64_t size) const {
+  layout::Hop hop = hop_;
+  hop.from.dims[dim] = hop.to.dims[dim] = layout::undivided(size);
+  return c10::make_intrusive<Move>(mesh_, rank_, hop);
+}
+
+const Move& move_of(const c10::IValue& capsule) {
+  return *static_cast<const Move*>(capsule.toCapsule().get());
 }
 
 at::Tensor Move::allocate(const at::TensorOptions& options, const Order& order) const {
@@ -209,7 +238,7 @@ at::Tensor Move::exchange(const at::Tensor& piece, const Order& order,
     if (partners_[i].sent)
       parcels[i] = {partners_[i].sent->read(piece).resolve_conj().resolve_neg()};
   }
-  if (peers_) parcels = trade(*peers_, purpose, std::move(parcels));
+  if (peers_) parcels = trade(*peers_, purpose, std::move(parcels), &rank_->plain_operands);
   std::vector<at::Tensor> blocks(parcels.size());
   for (size_t i = 0; i < parcels.size(); ++i) {
     if (partners_[i].received) blocks[i] = dispatch::bring_to(parcels[i].at(0), piece.device());

@@ -37,10 +37,17 @@ class Move : public torch::CustomClassHolder {
  public:
   /// As the rank at `coordinate` makes it, by default this one. Only a hop that needs no collective
   /// can be made for another.
-  Move(const Grid& grid, const layout::Hop& hop,
+  Move(Mesh mesh, std::shared_ptr<RankState> rank, const layout::Hop& hop,
        const std::optional<layout::Coordinate>& coordinate = std::nullopt);
 
   [[nodiscard]] layout::Collective collective() const { return collective_; }
+
+  /// Whether the results for the terms of a sum add up to the result for that sum.
+  [[nodiscard]] bool is_linear() const;
+  /// A dimension rule in which those that no rank divides may be cut.
+  [[nodiscard]] std::string rule() const;
+  /// For a piece with another size along such a dimension.
+  [[nodiscard]] c10::intrusive_ptr<Move> resized(int64_t dim, int64_t size) const;
 
   /// Uninitialised, and dense in that order.
   [[nodiscard]] at::Tensor allocate(const at::TensorOptions& options, const Order& order) const;
@@ -56,12 +63,14 @@ class Move : public torch::CustomClassHolder {
     bool is_first_term = true;
   };
 
-  void add_phases(const Grid& grid, const layout::Hop& hop);
+  void add_phases();
   [[nodiscard]] at::Tensor exchange(const at::Tensor& piece, const Order& order,
                                     const std::string& purpose) const;
   [[nodiscard]] at::Tensor assemble(const std::vector<at::Tensor>& blocks,
                                     const at::TensorOptions& options, const Order& order) const;
 
+  Mesh mesh_;
+  layout::Hop hop_;
   layout::Collective collective_;
   layout::Reduction reduction_;
   int64_t terms_ = 1;
@@ -74,6 +83,9 @@ class Move : public torch::CustomClassHolder {
   /// A large all-reduce is a reduce-scatter and an all-gather of the flattened piece.
   std::vector<c10::intrusive_ptr<Move>> phases_;
 };
+
+/// The last argument of such an operator.
+const Move& move_of(const c10::IValue& capsule);
 
 /// Through the dispatcher, unless a view will do.
 at::Tensor call_move(const c10::intrusive_ptr<Move>& move, const at::Tensor& piece,

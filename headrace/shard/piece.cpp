@@ -113,14 +113,23 @@ at::Tensor Piece::lend(const at::Tensor& tensor) const {
   // An inference tensor would not count its writes.
   const c10::InferenceMode counting(false);
   at::Tensor loan = dispatch::tensor_over(copy.storage(), dispatch::TensorType::of(copy));
-  root().loans_.push_back(loan.unsafeGetTensorImpl()->version_counter());
+  Loan& entry = root().loans_.emplace_back(loan.unsafeGetTensorImpl()->version_counter());
+  if (dispatch::current_handler() == nullptr && !copy.is_meta()) {
+    entry.bytes = dispatch::bytes_of(copy);
+    entry.lent_bytes = entry.bytes.clone();
+  }
   return loan;
 }
 
 void Piece::review_loans() const {
-  const bool is_written =
-      std::erase_if(loans_, [](const auto& loan) { return loan.current_version() != 0; }) > 0;
-  std::erase_if(loans_, [](const auto& loan) { return loan.unique(); });
+  const dispatch::Bypass bypass;
+  const bool is_written = std::erase_if(loans_, [](const Loan& loan) {
+                            return loan.version.current_version() != 0 ||
+                                   (loan.bytes.defined() && !loan.bytes.equal(loan.lent_bytes));
+                          }) > 0;
+  std::erase_if(loans_, [](const Loan& loan) {
+    return loan.version.unique() && (!loan.bytes.defined() || loan.bytes.storage().unique());
+  });
   if (!is_written) return;
   fail("A write to the local piece of a view did not reach its base, ",
        describe(layout(), grid_->shape()), ", since that view moves data and its piece is a copy. ",

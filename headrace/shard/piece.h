@@ -90,6 +90,13 @@ class Piece final : public dispatch::Payload {
     uint64_t writes = 0;
   };
 
+  /// A copy that a user has. A write through `.data` shows in its bytes, and not in its version.
+  struct Loan {
+    c10::VariableVersion version;
+    at::Tensor bytes;
+    at::Tensor lent_bytes;
+  };
+
   [[nodiscard]] at::Tensor fetch() const;
   [[nodiscard]] bool may_remember() const;
   [[nodiscard]] at::Tensor remembered(std::unique_ptr<Memo>& memo, const Layout& layout,
@@ -110,7 +117,7 @@ class Piece final : public dispatch::Payload {
   Identity identity_ = kAnonymous;
   mutable uint64_t writes_ = 0;
   mutable bool is_exposed_ = false;
-  mutable std::vector<c10::VariableVersion> loans_;
+  mutable std::vector<Loan> loans_;
 };
 
 inline Identity identity_of(const at::Tensor& tensor) {

@@ -11,6 +11,8 @@
 #include <string>
 #include <vector>
 
+#include "headrace/shard/plain_operands.h"
+
 namespace headrace::shard {
 
 class Grid;
@@ -39,6 +41,7 @@ struct RankState {
   std::optional<UserRule> rule_for(const std::string& op);
 
   std::array<std::atomic<int64_t>, static_cast<size_t>(Traffic::handshake) + 1> counts{};
+  PlainOperands plain_operands;
   std::mutex mutex;  // for the rest
   std::vector<std::weak_ptr<Grid>> grids;
   std::map<std::string, UserRule> rules;

@@ -95,7 +95,7 @@ at::Tensor scattered(const at::Tensor& tensor, const Grid& grid, const Spec& spe
   for (const layout::Coordinate& coordinate : layout::coordinates_of(grid.shape())) {
     Parcel& parcel = parcels.emplace_back();
     if (peers.rank() != 0) continue;
-    const Move move(grid, hop, coordinate);
+    const Move move(grid.mesh(), grid.rank(), hop, coordinate);
     const std::optional<at::Tensor> view = move.view(tensor);
     parcel = {view ? view->resolve_conj().resolve_neg() : move.run(tensor, spec.order)};
   }

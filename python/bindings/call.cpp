@@ -9,8 +9,6 @@ graph::Result to_result(const py::object& result) {
       .outputs = result.attr("outputs").cast<Tensors>(),
       .structure = share(result.attr("structure")),
       .replaced = result.attr("replaced").cast<decltype(graph::Result::replaced)>(),
-      .kept = result.attr("kept").cast<std::vector<std::string>>(),
-      .repeatable = result.attr("repeatable").cast<bool>(),
   };
 }
 
@@ -55,9 +53,17 @@ graph::Subject to_subject(py::handle source) {
     const py::gil_scoped_acquire gil;
     return to_result(source.attr("run")(inputs));
   };
-  subject.release = [source](bool thorough) {
+  const auto method = [source](const char* name) {
+    return [source, name] {
+      const py::gil_scoped_acquire gil;
+      source.attr(name)();
+    };
+  };
+  subject.collect_garbage = method("collect_garbage");
+  subject.rewind = method("rewind");
+  subject.locate = [source] {
     const py::gil_scoped_acquire gil;
-    source.attr("release")(thorough);
+    return source.attr("locate")().cast<std::string>();
   };
   return subject;
 }
@@ -72,6 +78,11 @@ detail::Chain to_chain(py::handle source) {
     const py::tuple output = borrow(run)(begin, end, input.tensors, borrow(input.structure));
     return detail::Value{.tensors = output[0].cast<Tensors>(), .structure = share(output[1])};
   };
+  chain.attributes = method_of<detail::NamedTensors>(source, "attributes");
+  if (source.attr("is_exact").cast<bool>()) {
+    chain.watch = method_of<void>(source, "watch");
+    chain.changed = method_of<std::string>(source, "changed");
+  }
   chain.loss = [loss = method_of<Tensors>(source, "loss")](const detail::Value& output,
                                                            const Tensors& targets) {
     return loss(output.tensors, borrow(output.structure), targets);
@@ -91,15 +102,15 @@ pipeline::Call to_call(py::handle source) {
   pipeline::Call call{
       .name = source.attr("name").cast<std::string>(),
       .subject = to_subject(source),
-      .arguments = source.attr("arguments").cast<std::string>(),
-      .attributes = source.attr("attributes").cast<std::string>(),
+      .key = source.attr("key").cast<std::string>(),
       .is_whole = source.attr("is_whole").cast<bool>(),
       .is_verbatim = source.attr("is_verbatim").cast<bool>(),
   };
   for (const py::handle input : source.attr("inputs")) {
-    auto [name, tensor, dim] =
-        input.cast<std::tuple<std::string, at::Tensor, std::optional<int64_t>>>();
-    call.inputs.push_back({.name = std::move(name), .tensor = std::move(tensor), .dim = dim});
+    auto [name, tensor, dim, is_given] =
+        input.cast<std::tuple<std::string, at::Tensor, std::optional<int64_t>, bool>>();
+    call.inputs.push_back(
+        {.name = std::move(name), .tensor = std::move(tensor), .dim = dim, .is_given = is_given});
   }
   call.outline = [source] {
     const py::gil_scoped_acquire gil;

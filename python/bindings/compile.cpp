@@ -12,8 +12,7 @@ template <class Method>
 auto call_function(Method method, compile::Function& function, py::handle source) {
   compile::FunctionCall call{.subject = to_subject(source),
                              .inputs = to_named(source.attr("inputs")),
-                             .arguments = source.attr("arguments").cast<std::string>(),
-                             .attributes = source.attr("attributes").cast<std::string>()};
+                             .key = source.attr("key").cast<std::string>()};
   const py::gil_scoped_release released;
   return (function.*method)(call);
 }
@@ -38,9 +37,10 @@ void bind_compile(py::module_& module) {
   using compile::Function;
   bind_reports(module);
   py::class_<Function>(module, "Function")
-      .def(py::init([](std::string partition, std::optional<double> memory_budget) {
-        return std::make_unique<Function>(
-            CompileOptions{.partition = std::move(partition), .memory_budget = memory_budget});
+      .def(py::init([](std::string partition, std::optional<double> memory_budget, bool is_static) {
+        return std::make_unique<Function>(CompileOptions{.partition = std::move(partition),
+                                                         .memory_budget = memory_budget,
+                                                         .is_static = is_static});
       }))
       .def("call",
            [](Function& function, py::handle call) {

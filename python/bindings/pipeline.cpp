@@ -3,6 +3,10 @@
 
 #include <pybind11/stl/filesystem.h>
 
+#include "headrace/dispatch/keys.h"
+#include "headrace/dispatch/phantom.h"
+#include "headrace/dispatch/withholding.h"
+#include "headrace/pipeline/distributed/custody.h"
 #include "headrace/pipeline/engine.h"
 
 namespace headrace::python {
@@ -10,6 +14,10 @@ namespace {
 
 using pipeline::Call;
 using pipeline::Engine;
+
+struct Gathering {
+  std::shared_ptr<void> whole;
+};
 
 template <class Method, class... Arguments>
 auto without_gil(Method method, Engine& engine, py::handle source, Arguments... arguments) {
@@ -33,6 +41,8 @@ void bind_options(py::module_& module) {
       .def_readwrite("memory", &PipelineOptions::memory)
       .def_readwrite("compile", &PipelineOptions::compile)
       .def_readwrite("checkpoint", &PipelineOptions::checkpoint)
+      .def_readwrite("per_microbatch", &PipelineOptions::per_microbatch)
+      .def_readwrite("static", &PipelineOptions::is_static)
       .def_readwrite("reduction", &PipelineOptions::reduction)
       .def_readwrite("deferred_batch_norm", &PipelineOptions::deferred_batch_norm);
 }
@@ -42,13 +52,25 @@ void bind_options(py::module_& module) {
 void bind_pipeline(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> released;
   bind_options(module);
+  py::class_<Gathering>(module, "Gathering").def("end", [](Gathering& self) {
+    self.whole.reset();
+  });
   py::class_<Engine>(module, "Engine")
       .def(py::init<const PipelineOptions&, const std::optional<Group>&>(), py::arg("options"),
            py::arg("launched") = py::none())
       .def("prepare",
            [](Engine& engine, py::handle call) { without_gil(&Engine::prepare, engine, call); })
       .def("verify",
-           [](Engine& engine, py::handle call) { without_gil(&Engine::verify, engine, call); })
+           [](Engine& engine, py::handle call, std::optional<double> tolerance) {
+             without_gil(&Engine::verify, engine, call, tolerance);
+           })
+      .def("accumulate",
+           [](Engine& engine, const py::list& sources, double loss_scale) {
+             std::vector<Call> calls;
+             for (const py::handle source : sources) calls.push_back(to_call(source));
+             const py::gil_scoped_release without_gil;
+             return engine.accumulate(calls, loss_scale);
+           })
       .def("step",
            [](Engine& engine, py::handle call, double loss_scale) {
              return without_gil(&Engine::step, engine, call, loss_scale);
@@ -72,13 +94,33 @@ void bind_pipeline(py::module_& module) {
              const py::gil_scoped_release without_gil;
              return engine.clip_grad_norm(named, max_norm);
            })
+      .def("gather",
+           [](Engine& engine, py::handle call) {
+             return Gathering{without_gil(&Engine::gather, engine, call)};
+           })
+      .def("joins_replicas", &Engine::joins_replicas)
+      .def("tell_replicas",
+           [](Engine& engine, const std::string& caller, const std::string& bytes) {
+             std::vector<std::string> all;
+             {
+               const py::gil_scoped_release unlocked;
+               all = engine.tell_replicas(caller, bytes);
+             }
+             return std::vector<py::bytes>(all.begin(), all.end());
+           })
+      .def("spans_processes", &Engine::spans_processes)
       .def("plan", &Engine::plan, released)
       .def("steps", &Engine::steps)
       .def("trace", &Engine::trace, released)
       .def("recapture", &Engine::recapture, released);
   module.def("mark", &graph::mark);
   module.def("reveal", &graph::reveal, released);
-  module.def("varies", &graph::varies);
+  module.def("is_phantom", &dispatch::is_phantom);
+  module.def("stale_error", &pipeline::stale_error);
+  module.def("dispatch_keys", [] {
+    return std::pair(static_cast<int>(dispatch::kEntryKey), static_cast<int>(dispatch::kKernelKey));
+  });
+  module.def("give_back", &dispatch::give_back);
 }
 
 }  // namespace headrace::python

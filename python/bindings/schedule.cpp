@@ -36,6 +36,7 @@ void bind_plan(py::module_& module) {
       .def_readonly("stages", &Plan::stages)
       .def_readonly("schedule", &Plan::schedule)
       .def_readonly("bubble", &Plan::bubble)
+      .def_readonly("barriers", &Plan::barriers)
       .def("__repr__", &concat<Plan>);
 }
 

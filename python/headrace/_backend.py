@@ -16,9 +16,9 @@ class _Graph(CompiledFunction):
     """Runs as it is where it cannot be compiled, since `torch.compile` refuses no program."""
 
     def __init__(self, graph: fx.GraphModule, partition: str, memory_budget: float | None) -> None:
-        super().__init__(graph.forward, partition, memory_budget)
         # Dynamo guards on Python's state itself, and usually passes the parameters as inputs.
-        self._watched = [("", graph)] if graph.state_dict() else []
+        super().__init__(graph.forward, partition, memory_budget, static=True)
+        self._roots = [("", graph)] if graph.state_dict() else []
         self._is_refused = False
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

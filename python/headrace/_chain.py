@@ -6,6 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from headrace._skip import skips_of
+from headrace._snapshot import Snapshot
+from headrace._state import FunctionState
 from headrace._tree import read_structure, take_apart, tensors_in, with_tensors, write_structure
 
 
@@ -38,6 +40,7 @@ class Layer:
 class Chain:
     """`start` calls the first layer on a micro-batch's tensors, and `advance` each later one on
     the last one's output. `finish` makes a loss of the output and the last `targets` tensors.
+    If it `is_exact`, the layers' Python state must end as after one call on the whole batch.
     """
 
     write_structure = staticmethod(write_structure)
@@ -50,10 +53,12 @@ class Chain:
         advance: Callable[[nn.Module, Any], Any],
         finish: Callable[[Any, list[Tensor]], Any] = lambda output, _: output,
         targets: int = 0,
+        is_exact: bool = False,
     ) -> None:
         first_names: dict[int, str] = {}
         self.layers = [Layer(name, module, first_names) for name, module in layers.items()]
-        self.targets = targets
+        self.targets, self.is_exact = targets, is_exact
+        self._watched: dict[int, Snapshot] = {}
         self._start, self._advance, self._finish = start, advance, finish
 
     def run(
@@ -64,6 +69,26 @@ class Chain:
             module = self.layers[i].module
             value = self._advance(module, value) if i else self._start(module, tensors)
         return take_apart(value)
+
+    def attributes(self, begin: int, end: int) -> list[tuple[str, Tensor]]:
+        return [
+            (f"{prefix}.{name}", value)
+            for layer in self.layers[begin:end]
+            for prefix, module in layer.module.named_modules(prefix=layer.name)
+            for name, value in vars(module).items()
+            if isinstance(value, Tensor)
+        ]
+
+    def watch(self, begin: int, end: int) -> None:
+        layers = {layer.name: layer.module for layer in self.layers[begin:end]}
+        self._watched[begin] = Snapshot(FunctionState(*layers.items()))
+
+    def changed(self, begin: int, undo: bool) -> str:
+        snapshot = self._watched.pop(begin)
+        name = snapshot.first_change()
+        if undo and name:
+            snapshot.restore()
+        return name
 
     def loss(self, tensors: list[Tensor], structure: Any, targets: list[Tensor]) -> list[Tensor]:
         return tensors_in(self._finish(with_tensors(structure, tensors), targets))

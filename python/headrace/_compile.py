@@ -35,18 +35,23 @@ class CompiledFunction:
     __wrapped__: Callable[..., Any]
 
     def __init__(
-        self, function: Callable[..., Any], partition: str, memory_budget: float | None
+        self,
+        function: Callable[..., Any],
+        partition: str,
+        memory_budget: float | None,
+        static: bool = False,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._options = partition, memory_budget
-        self._core = _make_core(partition, memory_budget)
-        self._watched = [("", function)]
+        self._options = partition, memory_budget, static
+        self._core = _make_core(*self._options)
+        self._roots = [("", function)]
         self._names = _positional_names(function)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _is_watched():
             return self.__wrapped__(*args, **kwargs)
-        tensors, structure = self._core.call(self._call(args, kwargs))
+        with self._call(args, kwargs) as call:
+            tensors, structure = self._core.call(call)
         return tensors[0] if isinstance(structure, Tensor) else with_tensors(structure, tensors)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> _C.CompileReport:
@@ -55,7 +60,7 @@ class CompiledFunction:
             return self._core.explain(call)
 
     def recapture(self) -> None:
-        """Call after changing Python state that the function reads and a capture does not watch."""
+        """Under `static=True`, call it after changing Python state that the function reads."""
         self._core.recapture()
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -66,7 +71,8 @@ class CompiledFunction:
         return type(self), (self.__wrapped__, *self._options)
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> FunctionCall:
-        return FunctionCall(self.__wrapped__, self._watched, self._names, args, kwargs)
+        static = self._options[-1]
+        return FunctionCall(self.__wrapped__, self._roots, self._names, args, kwargs, static)
 
 
 class CompiledModule(nn.Module):
@@ -76,9 +82,9 @@ class CompiledModule(nn.Module):
     __slots__ = ("_compiled",)
     _compiled: CompiledFunction
 
-    def __init__(self, module: nn.Module, partition: str, memory_budget: float | None) -> None:
+    def __init__(self, module: nn.Module, *options: Any) -> None:
         object.__setattr__(self, "__dict__", vars(module))
-        object.__setattr__(self, "_compiled", CompiledFunction(module, partition, memory_budget))
+        object.__setattr__(self, "_compiled", CompiledFunction(module, *options))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._compiled(*args, **kwargs)  # the original runs the hooks
@@ -91,7 +97,7 @@ class CompiledModule(nn.Module):
         return report
 
     def recapture(self) -> None:
-        """Call after changing Python state that the module reads and a capture does not watch."""
+        """Under `static=True`, call it after changing Python state that the module reads."""
         self._compiled.recapture()
 
     def __getattr__(self, name: str) -> Any:
@@ -119,34 +125,49 @@ for _name in ("train", "apply", "_apply", "state_dict", "_load_from_state_dict",
 
 @overload
 def compile(  # type: ignore[overload-overlap]
-    function: nn.Module, partition: str = ..., memory_budget: float | None = ...
+    function: nn.Module,
+    partition: str = ...,
+    memory_budget: float | None = ...,
+    *,
+    static: bool = ...,
 ) -> CompiledModule: ...
 @overload
 def compile(
-    function: Callable[..., Any], partition: str = ..., memory_budget: float | None = ...
+    function: Callable[..., Any],
+    partition: str = ...,
+    memory_budget: float | None = ...,
+    *,
+    static: bool = ...,
 ) -> CompiledFunction: ...
 def compile(
-    function: Callable[..., Any], partition: str = "min-cut", memory_budget: float | None = None
+    function: Callable[..., Any],
+    partition: str = "min-cut",
+    memory_budget: float | None = None,
+    *,
+    static: bool = False,
 ) -> CompiledFunction | CompiledModule:
     """Compiles a function or a module, forward and backward, at its first call of each kind.
 
     `partition` says what is saved for the backward pass: "min-cut" for the fewest bytes from which
     fused kernels can compute the rest again, or "save-all". `memory_budget`, from 0 to 1, is the
-    share of min-cut's bytes to save. docs/compiler.md has the details.
+    share of min-cut's bytes to save. The code runs in every call, unless `static` promises that
+    it does the same for the same shapes. docs/compiler.md has the details.
     """
     if isinstance(function, nn.Module):
-        return CompiledModule(function, partition, memory_budget)
+        return CompiledModule(function, partition, memory_budget, static)
     if not callable(function):
         raise TypeError(f"compile: function is {function!r}. Pass a function or an nn.Module.")
-    return CompiledFunction(function, partition, memory_budget)
+    return CompiledFunction(function, partition, memory_budget, static)
 
 
-def _make_core(partition: Any, memory_budget: Any) -> _C.Function:
+def _make_core(partition: Any, memory_budget: Any, static: Any) -> _C.Function:
     if not isinstance(partition, str):
         raise TypeError(f'compile: partition is {partition!r}. Choose "min-cut" or "save-all".')
     if isinstance(memory_budget, bool) or not isinstance(memory_budget, (numbers.Real, type(None))):
         raise TypeError(f"compile: memory_budget is {memory_budget!r}. Pass a number from 0 to 1.")
-    return _C.Function(partition, None if memory_budget is None else float(memory_budget))
+    if not isinstance(static, bool):
+        raise TypeError(f"compile: static is {static!r}. Pass True or False.")
+    return _C.Function(partition, None if memory_budget is None else float(memory_budget), static)
 
 
 def _positional_names(function: Callable[..., Any]) -> list[str]:

@@ -11,11 +11,11 @@ from torch.overrides import TorchFunctionMode
 from headrace import _C
 from headrace._call import Invocation, describe
 from headrace._state import FunctionState
-from headrace._tree import with_tensors
+from headrace._tree import Substitute, walk
 
 
 class _RefuseGradients(TorchFunctionMode):
-    """A graph would go on using the `.grad` that it met in the capture."""
+    """Gradients do not exist while the function is traced."""
 
     _USES = frozenset(
         {Tensor.backward, torch.autograd.backward}
@@ -38,38 +38,40 @@ class _RefuseGradients(TorchFunctionMode):
 
 
 class FunctionCall(Invocation):
-    """`watched` holds the callables, by name, whose state the function depends on."""
+    """`roots` holds the callables, by name, whose modules the function may use."""
 
     def __init__(
         self,
         function: Callable[..., Any],
-        watched: list[tuple[str, Any]],
+        roots: list[tuple[str, Any]],
         names: list[str],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
+        is_static: bool,
     ) -> None:
         self._function = function
-        self._watched = list(watched)
         self._arguments = args, kwargs
+        self._runs_apart = is_static
         self.inputs: list[tuple[str, Tensor]] = []  # each tensor once
         self._known: dict[int, int] = {}
         self._places: list[int] = []  # in `inputs`, of each tensor in the arguments
+        roots = list(roots)
         facts: list[Any] = [len(args), *kwargs]
         positions = itertools.chain(names, (f"args[{i}]" for i in itertools.count()))
         for name, argument in (*zip(positions, args, strict=False), *kwargs.items()):
-            if isinstance(argument, Tensor):  # as most are, and `describe` takes longer
+            if isinstance(argument, Tensor):  # as most are, and `walk` takes longer
                 self._add(name, argument)
                 facts.append(None)
                 continue
-            described, parts = describe("compile", name, argument)
-            facts.append(described)
-            for path, part in parts:
+            if is_static:
+                facts.append(describe("compile", name, argument))
+            for path, part, is_leaf in walk(argument, name):
                 if isinstance(part, Tensor):
                     self._add(path, part)
-                else:
-                    self._watched.append((path, part))
-        self.arguments = repr((facts, self._places))
-        super().__init__("compile", {})
+                elif is_leaf and callable(part):
+                    roots.append((path, part))
+        super().__init__("compile", FunctionState(*roots), {})
+        self.key = repr((facts, self._places, self._flags())) if is_static else ""
 
     def _add(self, name: str, tensor: Tensor) -> None:
         kind = type(tensor)
@@ -82,10 +84,12 @@ class FunctionCall(Invocation):
         if self._places[-1] == len(self.inputs):
             self.inputs.append((name, tensor))
 
-    def _read(self) -> FunctionState:
-        return FunctionState(*self._watched)
+    def _substitute(self, tensors: list[Tensor]) -> Substitute:
+        return Substitute(self._arguments, (tensors[i] for i in self._places))
 
-    def _invoke(self, tensors: list[Tensor]) -> Any:
-        args, kwargs = with_tensors(self._arguments, (tensors[i] for i in self._places))
+    def _originals(self) -> list[Tensor]:
+        return [tensor for _, tensor in self.inputs]
+
+    def _invoke(self, arguments: Any) -> Any:
         with _RefuseGradients():
-            return self._function(*args, **kwargs)
+            return self._function(*arguments[0], **arguments[1])

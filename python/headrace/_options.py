@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from headrace import _C
 from headrace._layers import LayerList
@@ -94,3 +94,29 @@ def marked_submodules(model: nn.Module, split: str | Sequence[str]) -> dict[str,
                 f"Choose from model.named_modules(), such as {', '.join(map(repr, near))}."
             )
     return {name: known[name] for name in split}
+
+
+def unpacked_batches(
+    caller: str, batches: Any
+) -> list[tuple[tuple[Any, ...], dict[str, Any], Any]]:
+    """The positional arguments, keywords and target of each."""
+    forms = "a dict of step's keywords, or a tuple (*args, target)"
+    if isinstance(batches, (Mapping, Tensor, str)) or not isinstance(batches, Iterable):
+        raise TypeError(
+            f"{caller}: batches is a {type(batches).__name__}. Pass a list, each item {forms}."
+        )
+    unpacked: list[tuple[tuple[Any, ...], dict[str, Any], Any]] = []
+    for i, batch in enumerate(batches):
+        if isinstance(batch, Mapping):
+            keywords = dict(batch)
+            unpacked.append(((), keywords, keywords.pop("target", None)))
+        elif isinstance(batch, (tuple, list)) and len(batch) > 1:
+            unpacked.append((tuple(batch[:-1]), {}, batch[-1]))
+        else:
+            raise TypeError(
+                f"{caller}: batch {i} is a {type(batch).__name__}, but must be {forms}, "
+                "where the target may be None."
+            )
+    if not unpacked:
+        raise _C.ArgumentError(f"{caller}: batches is empty. Pass one or more.")
+    return unpacked

@@ -1,7 +1,7 @@
 """The Python face of headrace::Pipeline."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
@@ -21,8 +21,11 @@ from headrace._options import (
     checked_spec,
     engine_options,
     marked_submodules,
+    unpacked_batches,
 )
+from headrace._row_lists import RowLists
 from headrace._signature import signature_of
+from headrace._stale import guard
 from headrace._tree import with_tensors
 
 if TYPE_CHECKING:
@@ -61,6 +64,8 @@ class Pipeline:
         deferred_batch_norm: bool = False,
         weights: str | PathLike[str] | None = None,
         timeout: float = 600,
+        per_microbatch: bool = False,
+        static: bool = False,
     ) -> None:
         model = as_module(model)
         if not (loss_fn is None or callable(loss_fn)):
@@ -68,7 +73,7 @@ class Pipeline:
         self._signature = signature_of(model)
         marked = marked_submodules(model, split)
         spec = checked_spec(chunk_spec, self._signature)
-        self._subject = Subject(model, loss_fn, marked, spec, compile)
+        self._subject = Subject(model, loss_fn, marked, spec, static and compile, per_microbatch)
         self._engine = _C.Engine(
             engine_options(
                 Pipeline,
@@ -86,11 +91,15 @@ class Pipeline:
                 deferred_batch_norm=deferred_batch_norm,
                 weights=weights,
                 timeout=timeout,
+                per_microbatch=per_microbatch,
+                static=static,
             ),
             world() if all(each is None for each in (ranks, devices, group, mesh)) else None,
         )
         if weights is not None:
             initialize_buffers(model)
+        if self._engine.spans_processes():
+            guard(self, [each for each in (model, loss_fn) if isinstance(each, nn.Module)])
 
     def step(
         self, *args: Any, target: Any = None, loss_scale: float | Tensor = 1, **kwargs: Any
@@ -99,29 +108,53 @@ class Pipeline:
 
         If it raises, it has changed no gradient and no buffer, unless a gradient hook raised.
         """
+        call = self._joint_call("Pipeline.step", args, kwargs, target)
         with self._describing("Pipeline.step"):
-            call, scale = self._loss_call("Pipeline.step", args, kwargs, target), float(loss_scale)
-        return self._engine.step(call, scale)
+            scale = float(loss_scale)
+        with call:
+            return self._engine.step(call, scale)
+
+    def accumulate(
+        self, batches: Iterable[Mapping[str, Any] | Sequence[Any]], loss_scale: float | Tensor = 1
+    ) -> Tensor:
+        """Adds the gradients of the sum of the batches' losses, and returns the losses.
+
+        Each is one micro-batch, of any shape: a dict of `step`'s keywords, or `(*args, target)`.
+        """
+        name = "Pipeline.accumulate"
+        with self._describing(name):
+            calls = [self._loss_call(name, *each) for each in unpacked_batches(name, batches)]
+            scale = float(loss_scale)
+        with ExitStack() as stack:
+            for call in calls:
+                stack.enter_context(call).join(calls[0])
+            return self._engine.accumulate(calls, scale)
 
     def prepare(self, *args: Any, target: Any = None, **kwargs: Any) -> None:
         """Plans and compiles for such a batch, as the first `step` would."""
-        with self._describing("Pipeline.prepare"):
-            call = self._loss_call("Pipeline.prepare", args, kwargs, target)
+        call = self._joint_call("Pipeline.prepare", args, kwargs, target)
         with call.undone():
             self._engine.prepare(call)
 
-    def verify(self, *args: Any, target: Any = None, **kwargs: Any) -> None:
-        """Raises if a gradient differs from the unsplit model's. Changes nothing."""
+    def verify(
+        self, *args: Any, target: Any = None, tolerance: float | None = None, **kwargs: Any
+    ) -> None:
+        """Raises if a gradient differs from the plain model's on the whole batch. Changes nothing.
+
+        `tolerance` is the relative error to allow. By default it suits the model's precision.
+        """
         with self._describing("Pipeline.verify", is_apart=True):
             call = self._loss_call("Pipeline.verify", args, kwargs, target)
+            tolerance = None if tolerance is None else float(tolerance)
         with call.undone():
-            self._engine.verify(call)
+            self._engine.verify(call, tolerance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The forward pass alone. Within one process it is differentiable."""
         with self._describing("Pipeline", is_apart=True):
             call = self._call("Pipeline", args, kwargs, None, lambda output, _: output)
-        tensors, structure = self._engine.forward(call)
+        with call:
+            tensors, structure = self._engine.forward(call)
         return with_tensors(structure, tensors)
 
     @property
@@ -146,8 +179,19 @@ class Pipeline:
         """Scales the gradients down to that norm over all ranks, and returns their norm."""
         return self._engine.clip_grad_norm(self._subject.model.named_parameters(), max_norm)
 
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """Inside, each process has the whole trained model, to read. Call it on all ranks."""
+        with self._describing("Pipeline.gathered", is_apart=True):
+            call = self._call("Pipeline.gathered", (), {}, None, lambda output, _: output)
+        gathering = self._engine.gather(call)
+        try:
+            yield
+        finally:
+            gathering.end()
+
     def recapture(self) -> None:
-        """Call after changing Python state that the model reads and a capture does not watch."""
+        """Under `static=True`, call it after changing Python state that the model reads."""
         self._engine.recapture()
 
     @property
@@ -196,6 +240,26 @@ class Pipeline:
         if repeated := positional.keys() & kwargs.keys():
             raise TypeError(f'{name}: argument "{repeated.pop()}" is given twice.')
         return Call(name, self._subject, positional, kwargs, target, finish)
+
+    def _joint_call(
+        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any
+    ) -> Call:
+        """For the batch that all replicas' rows make up."""
+        with self._describing(name):
+            call = self._loss_call(name, args, kwargs, target)
+            if not self._engine.joins_replicas():
+                return call
+            named = self._signature.by_name(args) | kwargs
+            lists = RowLists(name, named | {"target": target}, self._subject.chunk_spec)
+            if not lists.has_lists:
+                return call
+            message = lists.message()
+        messages = self._engine.tell_replicas(name, message)
+        with self._describing(name):
+            batch, whole = lists.joined((args, kwargs, target), messages)
+            call = self._loss_call(name, *batch)
+            call.keep_whole(whole)
+            return call
 
     def _loss_call(
         self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any

@@ -7,7 +7,8 @@ import io
 import itertools
 import numbers
 import pickle
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -68,17 +69,78 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [part for _, part, _ in walk(value) if isinstance(part, Tensor)]
 
 
-def _replace(value: Any, take: Callable[[], Tensor], parents: tuple[int, ...]) -> Any:
+def _replace(
+    value: Any,
+    take: Callable[[], Tensor],
+    parents: tuple[int, ...] = (),
+    copies: list[tuple[Any, Any]] | None = None,
+) -> Any:
     if isinstance(value, Tensor):
-        return take()
-    old = (None if id(value) in parents else _children(value)) or {}
-    new = {key: _replace(child, take, (*parents, id(value))) for key, child in old.items()}
-    return value if all(new[key] is old[key] for key in old) else _with_children(value, new)
+        result = take()
+    else:
+        old = (None if id(value) in parents else _children(value)) or {}
+        inner = (*parents, id(value))
+        new = {key: _replace(child, take, inner, copies) for key, child in old.items()}
+        if all(new[key] is old[key] for key in old):
+            return value
+        result = _with_children(value, new)
+    if copies is not None:
+        copies.append((value, result))
+    return result
 
 
 def with_tensors(value: Any, tensors: Iterable[Tensor]) -> Any:
     """A copy of `value` that holds `tensors`, in the order of `tensors_in`."""
-    return _replace(value, iter(tensors).__next__, ())
+    return _replace(value, iter(tensors).__next__)
+
+
+def with_parts(value: Any, parts: Mapping[int, Any], parents: tuple[int, ...] = ()) -> Any:
+    """A copy of `value` in which those parts stand in for the ones with their ids."""
+    if id(value) in parts:
+        return parts[id(value)]
+    old = (None if id(value) in parents else _children(value)) or {}
+    new = {key: with_parts(child, parts, (*parents, id(value))) for key, child in old.items()}
+    return value if all(new[key] is old[key] for key in old) else _with_children(value, new)
+
+
+def refill(container: list[Any] | dict[Any, Any] | set[Any], items: Iterable[Any]) -> None:
+    container.clear()
+    if isinstance(container, list):
+        container.extend(items)
+    else:
+        container.update(items)
+
+
+def _set_children(value: Any, children: dict[Any, Any]) -> None:
+    if isinstance(value, (list, dict)):
+        refill(value, children.values() if isinstance(value, list) else children.items())
+        return
+    for key in (_children(value) or {}).keys() - children.keys():
+        object.__delattr__(value, key)
+    for key, child in children.items():
+        object.__setattr__(value, key, child)
+
+
+class Substitute:
+    """`with_tensors`, for code that may change the containers, as a model does a cache."""
+
+    def __init__(self, value: Any, tensors: Iterable[Tensor]) -> None:
+        self._copies: list[tuple[Any, Any]] = []
+        self.value = _replace(value, iter(tensors).__next__, (), self._copies)
+
+    def write_back(self) -> list[Callable[[], None]]:
+        """Makes those changes in the original. Returns what undoes each."""
+        originals = {id(copied): original for original, copied in self._copies}
+        undoers: list[Callable[[], None]] = []
+        for original, copied in self._copies:
+            if isinstance(original, (Tensor, tuple)):
+                continue
+            old = dict(_children(original) or {})
+            new = {key: originals.get(id(v), v) for key, v in (_children(copied) or {}).items()}
+            if old.keys() != new.keys() or any(new[key] is not old[key] for key in old):
+                _set_children(original, new)
+                undoers.append(partial(_set_children, original, old))
+        return undoers
 
 
 def take_apart(value: Any) -> tuple[list[Tensor], Any]:

@@ -31,7 +31,18 @@ TEST(BufferPool, FreesSizesThatAreNoLongerAskedFor) {
   };
   for (const int expected : {444, 444, 44}) EXPECT_EQ(step(), expected);
   held.reset();
-  for (const int expected : {44, 44, 4}) EXPECT_EQ(step(), expected);
+  EXPECT_EQ(step(), 4);
+}
+
+TEST(BufferPool, OtherLengthsTakeOverTheBuffers) {
+  BufferPool pool;
+  const auto step = [&](int64_t length) {
+    pool.age();
+    const std::array tensors{pool.allocate(floats({length})), pool.allocate(floats({4 * length}))};
+    return pool.bytes();
+  };
+  for (const int64_t length : {100, 70, 90}) EXPECT_EQ(step(length), 2000);
+  EXPECT_EQ(step(150), 3000);
 }
 
 TEST(BufferPool, TensorsOutliveIt) {

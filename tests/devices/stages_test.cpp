@@ -204,7 +204,7 @@ TEST_P(Stages, ClippingAndVerifyingReachAllDevices) {
   twins.expect_same_gradients();
 
   Twins mixing(around([](Part& self, const Tensor& x) { return dense(self, x - x.mean(0)); }),
-               one_each());
+               one_each({.per_microbatch = true}));
   EXPECT_THAT([&] { mixing.pipe.verify({random_rows(8)}, random_rows(8)); },
               throws<Error>("differs from the unsplit model's"));
 }
@@ -214,12 +214,12 @@ TEST_P(Stages, RunningStatisticsAreUpdatedAtHome) {
     return nn::Sequential(nn::Linear(kWidth, kWidth), nn::BatchNorm1d(kWidth),
                           nn::Linear(kWidth, kWidth));
   };
-  for (const bool deferred : {false, true}) {
-    Twins twins(make, one_each({.deferred_batch_norm = deferred}));
+  for (const auto& [apart, deferred] : {std::pair(false, false), {true, false}, {true, true}}) {
+    Twins twins(make, one_each({.deferred_batch_norm = deferred, .per_microbatch = apart}));
     for (const int64_t rows : {16, 12}) {
       const Tensor x = random_rows(rows);
       twins.pipe.step({x}, x);
-      for (const Tensor& chunk : x.chunk(deferred ? 1 : 4)) twins.plain->forward(chunk);
+      for (const Tensor& chunk : x.chunk(apart && !deferred ? 4 : 1)) twins.plain->forward(chunk);
     }
     for (const auto& buffer : twins.model->named_buffers()) {
       EXPECT_EQ(buffer->device(), device(1)) << buffer.key();
@@ -305,7 +305,7 @@ TEST_F(Devices, PlacingTheWeightsCausesNoSecondCapture) {
     ++runs;
     return dense(self, x);
   })();
-  Pipeline pipe(model, mse, {.microbatches = 4});
+  Pipeline pipe(model, mse, {.microbatches = 4, .is_static = true});
   for (int i = 0; i < 3; ++i) pipe.step({random_rows(8)}, random_rows(8));
   EXPECT_EQ(runs, 1);
 }

@@ -137,8 +137,6 @@ TEST(Capture, RefusesReadsThatItCannotGuard) {
     EXPECT_THAT([&] { capture_of(*net, random_rows(4)); },
                 ::testing::ThrowsMessage<CaptureError>(HasSubstr(words)));
   };
-  expect_refusal([](Net& net, const at::Tensor& x) { return x * net.weight(0).sum().item(); },
-                 "reads a value that depends on a weight");
   expect_refusal([](Net&, const at::Tensor& x) { return x * x.accessor<float, 2>()[0][0]; },
                  "reads a tensor's memory without calling an operator");
 }

@@ -106,7 +106,9 @@ TEST(EagerStages, ASequentialThatCannotBeCapturedFallsBackWithOneWarning) {
   std::vector<std::string> warnings;
   const WarningHandler outer =
       set_warning_handler([&](const std::string& message) { warnings.push_back(message); });
-  const torch::nn::Sequential model = make_u_net();
+  torch::nn::Sequential model = make_u_net();
+  model->push_back(torch::nn::Functional(
+      [](const at::Tensor& x) { return x * static_cast<int>(x.const_data_ptr() != nullptr); }));
   Pipeline pipe(model, mean_square);
   expect_unsplit_step(pipe, model);
   expect_unsplit_step(pipe, model);

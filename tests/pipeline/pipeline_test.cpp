@@ -248,7 +248,7 @@ TEST(Pipeline, AConstantThatIsWrittenToStartsAfreshEachTime) {
   for (int step = 0; step < 2; ++step) expect_plain_step(pipe, *net);
 }
 
-TEST(Pipeline, BatchNormSeesEachMicroBatchOnce) {
+TEST(Pipeline, PerMicroBatchBatchNormSeesEachOneOnce) {
   const auto make = [] {
     torch::manual_seed(0);
     return nn::Sequential(nn::Linear(8, 8), nn::Tanh(), nn::BatchNorm1d(8), nn::Linear(8, 8));
@@ -263,7 +263,8 @@ TEST(Pipeline, BatchNormSeesEachMicroBatchOnce) {
   for (const char* checkpoint : {"never", "always"}) {
     SCOPED_TRACE(checkpoint);
     nn::Sequential model = make();
-    Pipeline pipe(model, nn::MSELoss(), {.microbatches = 3, .checkpoint = checkpoint});
+    Pipeline pipe(model, nn::MSELoss(),
+                  {.microbatches = 3, .checkpoint = checkpoint, .per_microbatch = true});
     pipe.step({x}, y);
     expect_same(gradients_of(*model), gradients_of(*plain));
     model->eval();
@@ -353,6 +354,7 @@ TEST(Pipeline, AFailureInACustomBackwardChangesNoGradient) {
   for (const char* schedule : kSchedules) {
     SCOPED_TRACE(schedule);
     Pipeline pipe(net, squared_error, {.microbatches = 4, .schedule = schedule});
+    register_rule("headrace_test::doubled", "ij->ij");
     expect_plain_step(pipe, *net);
     const Snapshot before = gradients_of(*net);
     calls_until_failure = 3;
@@ -362,14 +364,64 @@ TEST(Pipeline, AFailureInACustomBackwardChangesNoGradient) {
   }
 }
 
-TEST(Pipeline, VerifyShowsFrozenStateAndRecaptureRenewsIt) {
+TEST(Pipeline, TheCodeRunsInEachStepAndSeesTheWholeBatch) {
+  double scale = 1;
+  Tensor kept;
+  const auto net = Net::make(2, [&](Net& self, const Tensor& x) {
+    const Tensor hidden = self.layer(0, x) * scale / x.size(0);
+    kept = hidden.detach();
+    return self.layer(1, hidden);
+  });
+  Pipeline pipe(net, squared_error);
+  for (const double each : {1.0, 2.0, 3.0}) {
+    scale = each;
+    expect_plain_step(pipe, *net);
+    const Tensor x = random_rows(10);
+    pipe(x);
+    EXPECT_TRUE(is_close(kept, net->layer(0, x) * scale / 10));
+  }
+  EXPECT_THAT(pipe.plan().barriers, ::testing::IsEmpty());
+}
+
+TEST(Pipeline, ALossThatMixesRowsIsExactAndNamed) {
+  const auto contrastive = [](const Tensor& output, const Tensor& target) {
+    return at::cross_entropy_loss(output.mm(target.t()).t(), at::arange(target.size(0))).sqrt();
+  };
+  const auto net = Net::make(4);
+  const Tensor x = random_rows(10);
+  const Tensor y = random_rows(10);
+  contrastive(net->forward(x), y).backward();
+  const Snapshot expected = gradients_of(*net);
+  net->zero_grad();
+  Pipeline pipe(net, contrastive);
+  pipe.step({x}, y);
+  expect_same(gradients_of(*net), expected);
+  ASSERT_FALSE(pipe.plan().barriers.empty());
+  EXPECT_THAT(pipe.plan().barriers[0], ::testing::HasSubstr("mixes the rows of the batch"));
+}
+
+TEST(Pipeline, AccumulatesTheUsersOwnMicroBatches) {
+  const auto net = Net::make(4);
+  std::vector<std::vector<Tensor>> batches;
+  std::vector<Tensor> losses;
+  for (const int64_t rows : {3, 1, 5}) {
+    const auto& batch = batches.emplace_back(std::vector{random_rows(rows), random_rows(rows)});
+    losses.emplace_back(squared_error(net->forward(batch[0]), batch[1])).backward();
+  }
+  const Snapshot expected = gradients_of(*net);
+  net->zero_grad();
+  EXPECT_TRUE(is_close(Pipeline(net, squared_error).accumulate(batches), at::stack(losses)));
+  expect_same(gradients_of(*net), expected);
+}
+
+TEST(Pipeline, VerifyShowsWhatIsStaticAndRecaptureRenewsIt) {
   double scale = 1;
   const auto net = testing::Net::make(2, [&](testing::Net& self, const at::Tensor& x) {
     return self.layer(1, self.layer(0, x) * scale);
   });
   const at::Tensor x = testing::random_rows(8);
   const at::Tensor y = testing::random_rows(8);
-  Pipeline pipe(net, torch::nn::MSELoss());
+  Pipeline pipe(net, torch::nn::MSELoss(), {.is_static = true});
   pipe.verify({x}, y);
   scale = 2;
   EXPECT_THROW(pipe.verify({x}, y), Error);
@@ -400,9 +452,6 @@ TEST(Pipeline, RefusesBadOptionsAndNamesTheWayOut) {
   expect_refusal({.split = {"l7"}},
                  "Pipeline: split names \"l7\", but the model never calls it or reads a parameter "
                  "of it. Name a submodule that its forward pass uses.");
-  expect_refusal({.reduction = "sum"},
-                 "Pipeline.step: the loss is a mean, so micro-batches would be weighed wrongly. "
-                 "Pass reduction=\"mean\".");
   expect_refusal({.chunk_spec = {{"x", 0}}},
                  "Pipeline.step: chunk_spec names \"x\", but the arguments are target, 0.");
 }

@@ -174,6 +174,7 @@ class Soak {
  private:
   static PipelineOptions with_stages(PipelineOptions options) {
     options.microbatches = kMicrobatches;
+    options.per_microbatch = true;  // so that a fault belongs to one micro-batch
     options.split = {"2", "3", "4"};
     return options;
   }

@@ -1,10 +1,12 @@
 """Unmodified models of many kinds split automatically."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from support import Twins, assert_close, tokens
+from support import Twins, assert_close, assert_same_buffers, tokens
 from torch import nn
 
 SMALL = {
@@ -28,6 +30,13 @@ def image_batch():
     return {"pixel_values": torch.randn(8, 3, 8, 8), "labels": torch.randint(2, (8,))}
 
 
+EXPERTS = {"num_key_value_heads": 1, "num_experts_per_tok": 2, **SMALL, **TEXT}
+
+
+def mixtral(**options):
+    return hf.MixtralForCausalLM(hf.MixtralConfig(num_local_experts=4, **EXPERTS, **options))
+
+
 HUGGING_FACE = {
     "gpt2": lambda: hf.GPT2LMHeadModel(
         hf.GPT2Config(
@@ -35,6 +44,11 @@ HUGGING_FACE = {
         )
     ),
     "llama": lambda: hf.LlamaForCausalLM(hf.LlamaConfig(num_key_value_heads=1, **SMALL, **TEXT)),
+    "phi3": lambda: hf.Phi3ForCausalLM(hf.Phi3Config(pad_token_id=0, **SMALL, **TEXT)),
+    "mixtral": mixtral,
+    "qwen3-moe": lambda: hf.Qwen3MoeForCausalLM(
+        hf.Qwen3MoeConfig(num_experts=4, moe_intermediate_size=16, **EXPERTS)
+    ),
     "bert": lambda: hf.BertForMaskedLM(hf.BertConfig(vocab_size=31, **SMALL, **NO_DROPOUT)),
     "t5": lambda: hf.T5ForConditionalGeneration(
         hf.T5Config(
@@ -59,6 +73,7 @@ HUGGING_FACE = {
 def test_hugging_face(name):
     batch = image_batch if name in ("vit", "resnet") else text_batch
     twins = Twins(HUGGING_FACE[name](), None, ranks=3).step(**batch()).step(**batch())
+    assert twins.pipe.plan.barriers == []
     arguments = batch()
     with torch.no_grad():
         output, expected = twins.pipe(**arguments), twins.reference(**arguments)
@@ -66,6 +81,75 @@ def test_hugging_face(name):
     assert output.keys() == expected.keys()
     assert_close(output.logits, expected.logits)
     assert_close(output.loss, expected.loss)
+
+
+def test_a_routers_balance_loss():
+    twins = Twins(mixtral(output_router_logits=True, router_aux_loss_coef=1.0), None)
+    twins.step(**text_batch()).step(**text_batch())
+    (barrier,) = twins.pipe.plan.barriers
+    assert "modeling_mixtral.py" in barrier
+    assert "one more forward pass" in barrier
+
+
+def test_experts_in_a_loop():
+    twins = Twins(mixtral(experts_implementation="eager"), None)
+    twins.step(**text_batch()).step(**text_batch())
+    assert "depends on a weight" in twins.pipe.plan.barriers[0]
+
+
+def test_llava_with_images_in_some_rows():
+    config = hf.LlavaConfig(
+        vision_config=hf.CLIPVisionConfig(image_size=8, patch_size=4, **SMALL),
+        text_config=hf.LlamaConfig(**SMALL, **TEXT),
+        image_token_id=30,
+    )
+    twins = Twins(hf.LlavaForConditionalGeneration(config), None)
+    for with_image in (range(8), [0, 1, 2, 5, 6]):
+        ids = tokens(8, 6) % 30
+        ids[list(with_image), 1:5] = 30
+        twins.step(input_ids=ids, pixel_values=torch.randn(len(with_image), 3, 8, 8), labels=ids)
+        assert len(with_image) < 8 or twins.pipe.plan.barriers == []
+
+
+def test_batch_norm_in_training():
+    twins = Twins(HUGGING_FACE["resnet"]().train(), None).step(**image_batch())
+    assert_same_buffers(twins.model, twins.reference)
+    assert "batch_norm" in twins.pipe.plan.barriers[0]
+
+
+@pytest.mark.parametrize("count", [77, torch.tensor(77)])
+def test_num_items_in_batch(count):
+    twins = Twins(HUGGING_FACE["llama"](), None).step(**text_batch(), num_items_in_batch=count)
+    assert twins.pipe.plan.barriers == []
+
+
+@pytest.mark.parametrize("first", ["prepare", "verify", "step"])
+def test_hooks_that_transformers_installs_on_first_use(first):
+    twins, ids = Twins(HUGGING_FACE["llama"](), None), tokens(6)
+    getattr(twins.pipe, first)(input_ids=ids, labels=ids, output_hidden_states=True)
+    expected = twins.reference(ids, output_hidden_states=True).hidden_states
+    for model in (twins.pipe, twins.model):
+        torch.testing.assert_close(model(ids, output_hidden_states=True).hidden_states, expected)
+
+
+def test_reentrant_checkpoints_after_a_frozen_embedding():
+    twins = Twins(HUGGING_FACE["llama"](), None)
+    for model in (twins.model, twins.reference):
+        model.model.embed_tokens.requires_grad_(False)
+        model.gradient_checkpointing_enable({"use_reentrant": True})
+        model.enable_input_require_grads()
+    twins.step(**text_batch()).step(**text_batch())
+    assert twins.pipe.plan.barriers == []
+
+
+def test_a_cache_that_is_passed_in_grows():
+    twins, caches = Twins(HUGGING_FACE["llama"](), None), (hf.DynamicCache(), hf.DynamicCache())
+    with torch.no_grad():
+        for length in (4, 1, 1):
+            ids = tokens(8, length)
+            output = twins.pipe(ids, past_key_values=caches[0])
+            assert_close(output.logits, twins.reference(ids, past_key_values=caches[1]).logits)
+    assert caches[0].get_seq_length() == 6
 
 
 class UNet(nn.Module):
@@ -94,14 +178,19 @@ def test_a_unet(layout):
     twins.step(x.contiguous(memory_format=layout), target=y)
 
 
+@pytest.mark.parametrize("batch_first", [True, False])
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: nn.LSTM(6, 6, 2, batch_first=True),
-        lambda: nn.GRU(6, 6, 2, batch_first=True),
-        lambda: nn.TransformerEncoderLayer(6, 2, 12, dropout=0, batch_first=True),
+        partial(nn.LSTM, 6, 6, 2),
+        partial(nn.GRU, 6, 6, 2),
+        partial(nn.TransformerEncoderLayer, 6, 2, 12, dropout=0),
     ],
 )
-def test_torchs_own_layers(make):
-    twins = Twins(make(), lambda out, y: F.mse_loss(out[0] if isinstance(out, tuple) else out, y))
+def test_torchs_own_layers(make, batch_first):
+    def loss_fn(out, y):
+        return F.mse_loss(out[0] if isinstance(out, tuple) else out, y)
+
+    twins = Twins(make(batch_first=batch_first), loss_fn)
     twins.step(torch.randn(8, 5, 6), target=torch.randn(8, 5, 6))
+    assert twins.pipe.plan.barriers == []

@@ -88,13 +88,12 @@ def test_a_graph_that_is_refused_runs_eagerly():
     assert output.tolist() == [4, 4, 2]
 
 
-def test_a_graph_with_cond_runs_eagerly():
+def test_a_graph_with_cond():
     fast = torch.compile(
         lambda x: torch.cond(x.sum() > 0, lambda a: a + 1, lambda a: a - 1, (x,)),
         backend="headrace",
     )
-    with pytest.warns(UserWarning, match="will run eagerly"):
-        assert [fast(torch.tensor([x])).item() for x in (2.0, -2.0)] == [3, -3]
+    assert [fast(torch.tensor([x])).item() for x in (2.0, -2.0)] == [3, -3]
 
 
 def test_captures_that_overlap_leave_dynamo_working():

@@ -1,12 +1,24 @@
 """Whatever a model's code does is reproduced, or refused by name."""
 
-import random
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Around, Twins, assert_close, gradients, mlp, needs_torchscript, rows
+from support import (
+    Apply,
+    Around,
+    Twins,
+    around,
+    assert_close,
+    gradients,
+    mlp,
+    needs_torchscript,
+    on_each_device,
+    rows,
+)
 from torch import nn
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
 import headrace as hr
@@ -42,6 +54,14 @@ def assign_by_mask(_model, h, x):
     return h
 
 
+def write_through_numpy(_model, h, x):
+    scale = x + 1
+    array = scale.numpy()
+    array[:, :2] = 3
+    scale.mul_(2)
+    return h * scale * float(array[0, 0])
+
+
 CAPTURED = {
     "writes through views": write_through_views,
     "a mutated literal": mutate_a_literal,
@@ -51,6 +71,8 @@ CAPTURED = {
     "nonzero": lambda _m, h, x: h.index_put(tuple((x > 0).nonzero().t()), torch.tensor(1.0)),
     "tolist": lambda _m, h, x: h * torch.tensor((x > 0).tolist()),
     "numpy": lambda _m, h, x: h * torch.from_numpy(x.numpy() * 2),
+    "a write through numpy": write_through_numpy,
+    "a formatted tensor": lambda _m, h, _x: h * bool(f"{h}"),
     "a view as complex": lambda _m, h, _x: torch.view_as_real(
         torch.view_as_complex(h.view(-1, 3, 2)).conj() * 1j
     ).flatten(1),
@@ -83,60 +105,148 @@ def carry_state(model, h, _x):
     return h + model.state
 
 
-def follow_the_batch(model, h, _x):
-    model.level.add_(h.detach().mean())
-    return h * model.level
-
-
 def reseed(_model, h, _x):
     torch.manual_seed(5)
     return F.dropout(h)
 
 
-def swallow_the_error(_model, h, _x):
+def loop_over_experts(model, h, _x):
+    choice, out = h.argmax(1) % 3, torch.zeros_like(h)
+    for expert in choice.unique():
+        (picked,) = torch.where(choice == expert)
+        out.index_add_(0, picked, h[picked] * model.first.weight[expert])
+    return out
+
+
+def penalize_the_gradient(model, h, _x):
+    (slope,) = torch.autograd.grad(model.first(h).tanh().sum(), h, create_graph=True)
+    return h + (slope.norm(dim=1, keepdim=True) - 1).square()
+
+
+class OwnCheckpoint(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, function, h):
+        ctx.function = function
+        ctx.save_for_backward(h)
+        return function(h)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        h = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            ctx.function(h).backward(gradient)
+        return None, h.grad
+
+
+READING = {
+    "a branch": lambda _m, h, _x: h if h.sum() > 0 else -h,
+    "a mask": lambda _m, h, _x: h * h[h > 0].sum(),
+    "tolist": lambda _m, h, _x: h + torch.tensor(h.tolist()),
+    "experts in a loop": loop_over_experts,
+    "torch.cond": lambda _m, h, _x: torch.cond(h.sum() > 0, torch.sin, torch.cos, (h,)),
+}
+UNUSUAL = {
+    "state from the last call": carry_state,
+    "the gradient of max": lambda m, h, _x: h / m.first.weight.max(),
+    "its own generator": lambda _m, h, _x: h * torch.rand(h.shape, generator=torch.Generator()),
+    "a seed": reseed,
+    "a reentrant checkpoint": lambda m, h, _x: checkpoint(m.first, h, use_reentrant=True),
+    "a home-made checkpoint": lambda m, h, _x: OwnCheckpoint.apply(m.first, h),
+    "a gradient penalty": penalize_the_gradient,
+    "max_norm": lambda m, h, x: h * F.embedding(x.argmax(1), m.table, max_norm=0.5),
+    "scale_grad_by_freq": lambda m, h, x: (
+        h * F.embedding(x.argmax(1), m.table, scale_grad_by_freq=True)
+    ),
+    "a hook on a tensor": lambda _m, h, _x: (h.register_hook(lambda g: g / g.norm()), h)[1],
+}
+
+
+@pytest.mark.parametrize("name", READING | UNUSUAL)
+def test_what_people_really_write(name):
+    model = Around((READING | UNUSUAL)[name], state=None, table=nn.Parameter(torch.randn(6, 6)))
+    twins = Twins(model)
+    for _ in range(3):
+        twins.step(rows(), target=rows())
+    assert_close(model.table, twins.reference.table)
+    if name in READING:
+        assert "depends on a weight" in twins.pipe.plan.barriers[0]
+        assert "test_capture.py" in twins.pipe.plan.barriers[0]
+
+
+def test_a_home_made_checkpoint_in_a_sequential(kind):
+    model = around(lambda m, h: OwnCheckpoint.apply(m.inner, h), inner=nn.Linear(6, 6))
+    Twins(model, **kind).step(rows(), target=rows())
+
+
+def test_torch_cond_in_a_sequential(kind):
+    model = around(lambda m, h: torch.cond(m.flag, torch.sin, torch.cos, (h,)))
+    model[1].register_buffer("flag", torch.tensor(True))
+    twins = Twins(model, **kind).step(rows(), target=rows())
+    twins.both(lambda each: each[1].flag.fill_(False))
+    twins.step(rows(), target=rows())
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@on_each_device
+def test_flex_attention(kind, device):
+    def attend(_model, h):
+        heads = h.view(len(h), 1, 6, 16)
+        mask = create_block_mask(lambda _b, _h, q, k: q >= k, None, None, 6, 6, device=device)
+        out = flex_attention(heads, heads, heads, lambda s, _b, _h, q, k: s + (k - q) / 4, mask)
+        return out.flatten(1)
+
+    model = nn.Sequential(nn.Linear(6, 96), Apply(attend), nn.Linear(96, 6), nn.Linear(6, 6))
+    model[0].requires_grad_(device != "cpu")  # where PyTorch's has no backward pass
+    Twins(model.to(device), **kind).step(rows().to(device), target=rows().to(device))
+
+
+def swallow_the_error(model, h, _x):
     try:
-        return h * h.sum().item()
+        return h @ torch.sparse.mm(model.sparse, model.first.weight)
     except RuntimeError:
         return h
 
 
-LOG = []
 REFUSED = {
-    "_local_scalar_dense.*depends on a weight": lambda _m, h, _x: h if h.sum() > 0 else -h,
-    "aten::index reads a value": lambda _m, h, _x: h * h[h > 0].sum(),
-    "tolist": lambda _m, h, _x: torch.tensor(h.tolist()),
-    "item": swallow_the_error,
     "without calling an operator": lambda _m, h, x: h * bool(x.data_ptr()),
-    "keeps a tensor after it returns": lambda _m, h, _x: LOG.append(h) or h,
-    "kept from an earlier call": carry_state,
-    'updates "level" from the batch': follow_the_batch,
-    "sparse": lambda m, h, _x: h @ torch.sparse.mm(m.sparse, m.first.weight),
+    "sparse": swallow_the_error,
     "passes through": lambda m, h, x: h + F.embedding(x.argmax(1), m.first.weight, sparse=True),
-    "in its backward pass.*Use amax": lambda m, h, _x: h / m.first.weight.max(),
-    "own generator": lambda _m, h, _x: h * torch.rand(6, generator=torch.Generator()),
-    "seeds the random generator": reseed,
+    "reads a gradient": lambda _m, h, _x: (h.register_hook(lambda g: g * g.sum().item()), h)[1],
 }
 
 
 @pytest.mark.parametrize(("message", "function"), REFUSED.items(), ids=REFUSED)
-def test_what_is_refused_leaves_the_model_usable(message, function):
-    model = Around(function, state=None, level=torch.ones(()), sparse=torch.eye(6).to_sparse())
+def test_what_is_refused_changes_nothing(message, function):
+    def with_effects(model, h, x):
+        model.level.add_(1)
+        model.log.append(h)
+        return function(model, carry_state(model, h, x), x)
+
+    sparse = torch.eye(6).to_sparse()
+    model = Around(with_effects, state=None, level=torch.ones(()), sparse=sparse, log=[])
     with pytest.raises(hr.CaptureError, match=message):
         hr.Pipeline(model, F.mse_loss).step(rows(), target=rows())
     assert all(p.grad is None for p in model.parameters())
-    assert (model.state, model.level) == (None, 1)
+    assert (model.state, model.level, model.log) == (None, 1, [])
     assert model(rows()).isfinite().all()
 
 
-def test_python_runs_only_to_capture():
-    calls = []
-    twins = Twins(Around(lambda _m, h, _x: calls.append(len(h)) or h))
-    for count in (8, 8, 10, 10, 8):
-        twins.pipe.step(rows(count), target=rows(count))
-    assert calls == [2, 3]
+@pytest.mark.parametrize("make", [lambda: nn.Parameter(torch.ones(6)), lambda: nn.Linear(6, 6)])
+def test_a_parameter_that_the_model_creates_is_refused_until_it_exists(make):
+    def create(model, h, _x):
+        if model.late is None:
+            model.late = make()
+        return model.late(h) if callable(model.late) else h * model.late
+
+    model = Around(create, late=None)
+    with pytest.raises(hr.ArgumentError, match=r'creates "late".*Call the model once first'):
+        hr.Pipeline(model, F.mse_loss).step(rows(), target=rows())
+    assert model.late is None
+    model(rows())
+    Twins(model).step(rows(), target=rows())
 
 
-def test_a_branch_that_differs_between_micro_batches_and_steps():
+def test_a_branch_that_differs_between_steps():
     class Branches(nn.Module):
         def __init__(self):
             super().__init__()
@@ -148,49 +258,21 @@ def test_a_branch_that_differs_between_micro_batches_and_steps():
                 return self.layers[3](self.layers[2](self.layers[1](first)))
             return self.layers[3](first) + first
 
-    model = Branches()
-    pipe = hr.Pipeline(model, F.mse_loss, ranks=4, microbatches=4, schedule="zb-h1")
-    for signs in ([1, 1, 1, 1], [1, -1, -1, 1], [-1, -1, -1, -1]):
-        x, y = rows(), rows()
-        x[::2, 0] = torch.tensor(signs)
-        model.zero_grad()
-        F.mse_loss(torch.cat([model(part) for part in x.chunk(4)]), y).backward()
-        expected = gradients(model)
-        model.zero_grad()
-        pipe.step(x, target=y)
-        for name, gradient in gradients(model).items():
-            assert_close(gradient, expected[name], name)
-
-
-def test_flags_hooks_and_tensors_changed_between_steps():
-    model = Around(lambda m, h, _x: h * m.table if m.flag else h, flag=True, table=torch.randn(6))
-    twins, table = Twins(model), torch.randn(6)
-    for change in [
-        lambda each: setattr(each, "table", table),
-        lambda each: setattr(each, "flag", False),
-        lambda each: each.first.register_forward_hook(lambda _m, _x, out: out * 3),
-        lambda each: setattr(each.last, "weight", each.first.weight),
-        lambda each: setattr(each, "function", lambda _m, h, _x: h.sin()),
-    ]:
-        twins.step(rows(), target=rows())
-        twins.both(change)
-    twins.step(rows(), target=rows())
-
-
-def test_a_number_that_the_loss_closes_over():
-    weight = 1.0
-    twins = Twins(mlp(), lambda out, _: sum(weight * each.mean() for each in out.chunk(2, 1)))
-    twins.step(rows(), target=rows())
-    weight = 3.0
-    twins.step(rows(), target=rows())
-
-
-def test_a_new_attribute_at_an_old_ones_address():
-    twins = Twins(Around(None))
-    for scale in range(1, 5):
-        twins.both(lambda each: setattr(each, "function", None))
-        twins.model.function = twins.reference.function = lambda _m, h, _x, scale=scale: h * scale
-        twins.step(rows(), target=rows())
+    for per_microbatch in (False, True):
+        model = Branches()
+        options = {"ranks": 4, "microbatches": 4, "per_microbatch": per_microbatch}
+        pipe = hr.Pipeline(model, F.mse_loss, schedule="zb-h1", **options)
+        for signs in ([1, 1, 1, 1], [1, -1, -1, 1], [-1, -1, 1, -1]):
+            x, y = rows(), rows()
+            x[::2, 0] = torch.tensor(signs)
+            model.zero_grad()
+            parts = x.chunk(4 if per_microbatch else 1)
+            F.mse_loss(torch.cat([model(part) for part in parts]), y).backward()
+            expected = gradients(model)
+            model.zero_grad()
+            pipe.step(x, target=y)
+            for name, gradient in gradients(model).items():
+                assert_close(gradient, expected[name], name)
 
 
 def test_a_distributions_check_still_runs():
@@ -198,40 +280,6 @@ def test_a_distributions_check_still_runs():
     model = Around(lambda _m, h, x: torch.distributions.Normal(h, x + 0 * h, True).mean)
     with pytest.raises(RuntimeError, match="A check of the model's failed"):
         hr.Pipeline(model, F.mse_loss).step(rows(), target=rows())
-
-
-def test_recapture_picks_up_what_is_not_watched():
-    config = {"scale": 1}
-    twins = Twins(Around(lambda _m, h, _x: h * config["scale"])).step(rows(), target=rows())
-    config["scale"] = 2
-    twins.pipe.recapture()
-    twins.step(rows(), target=rows())
-
-
-def test_a_counter_moves_once_per_step_and_warns_once():
-    def count(model, h, _x):
-        model.calls += 1
-        return h * model.calls
-
-    twins = Twins(Around(count, calls=0))
-    twins.pipe.prepare(rows(10), target=rows(10))
-    with pytest.warns(UserWarning, match="because its forward pass changes an attribute") as seen:
-        [twins.step(rows(10), target=rows(10)) for _ in range(12)]
-    assert (twins.model.calls, len(seen)) == (12, 1)
-
-
-def test_pythons_random_numbers_are_drawn_for_each_step():
-    twins = Twins(Around(lambda _m, h, _x: h * random.random()))
-    twins.reference.register_forward_pre_hook(lambda *_: states.append(random.getstate()))
-    twins.reference.register_forward_hook(lambda *_: random.setstate(states.pop()))
-    states = []
-    twins.step(rows(10), target=rows(10)).step(rows(10), target=rows(10))
-
-
-def test_shapes_that_never_repeat_warn_with_the_cause():
-    pipe = hr.Pipeline(mlp(2), F.mse_loss, microbatches=1)
-    with pytest.warns(UserWarning, match="because the arguments' shapes change"):
-        [pipe.step(rows(count), target=rows(count)) for count in range(1, 9)]
 
 
 def test_a_custom_operator():
@@ -243,7 +291,11 @@ def test_a_custom_operator():
         lambda ctx, gradient: 3 * gradient * ctx.saved_tensors[0] ** 2,
         setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
     )
-    Twins(Around(lambda _m, h, _x: cube(h))).step(rows(), target=rows())
+    twins = Twins(Around(lambda _m, h, _x: cube(h))).step(rows(), target=rows())
+    assert re.match("headrace_test::cube at .* has no dimension rule", twins.pipe.plan.barriers[0])
+    hr.register_rule("headrace_test::cube", "ij->ij")
+    twins = Twins(Around(lambda _m, h, _x: cube(h))).step(rows(), target=rows())
+    assert twins.pipe.plan.barriers == []
 
 
 def scripted(module):

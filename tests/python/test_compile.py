@@ -108,14 +108,14 @@ def test_nested_and_keyword_arguments():
         assert_close(*(torch.autograd.grad(out["total"].sum(), y)[0] for out in (actual, expected)))
 
 
-def test_it_captures_once_per_shape_and_branch():
+def test_static_code_runs_once_per_shape_and_branch():
     captures = []
 
     def function(x):
         captures.append(x.shape)
         return x.sin() if x.sum() > 0 else x.cos()
 
-    fast = hr.compile(function)
+    fast = hr.compile(function, static=True)
     for x in [torch.ones(3), -torch.ones(3), torch.ones(4), torch.ones(3) * 2, -torch.ones(3)]:
         assert_close(fast(x), x.sin() if x.sum() > 0 else x.cos())
     assert len(captures) == 3
@@ -232,10 +232,8 @@ def test_tracers_transforms_and_anomaly_detection_see_the_original():
 
 
 def test_what_cannot_be_captured():
-    layer, kept = nn.Linear(6, 6), []
+    layer = nn.Linear(6, 6)
     refused = {
-        "reads a value that depends on a weight": lambda x: x if layer(x).sum() > 0 else -x,
-        "keeps a tensor after it returns": lambda x: kept.append(x * 2),
         r"changes an argument from f32\[8, 6\]": lambda x: x.unsqueeze_(0),
         "gives an argument other memory": lambda x: setattr(x, "data", x * 2),
         "leaves grad mode": lambda x: torch._C._set_grad_enabled(False),
@@ -260,6 +258,7 @@ def test_what_cannot_be_captured():
         ({"memory_budget": float("nan")}, ValueError, "memory_budget is nan"),
         ({"memory_budget": "half"}, TypeError, "memory_budget is 'half'"),
         ({"partition": "save-all", "memory_budget": 0.5}, ValueError, "cannot meet"),
+        ({"static": 1}, TypeError, "static is 1"),
         ({"function": 3}, TypeError, "function is 3"),
     ],
 )

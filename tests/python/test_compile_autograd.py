@@ -133,3 +133,28 @@ def test_only_first_derivatives_in_reverse_mode():
         bias = torch.autograd.forward_ad.make_dual(torch.ones(3), torch.ones(3))
         with pytest.raises(ValueError, match='weight "bias" has a tangent'):
             torch.func.functional_call(hr.compile(nn.Linear(3, 3)), {"bias": bias}, x)
+
+
+@pytest.mark.parametrize(
+    "observe",
+    [
+        lambda first, loss: (first.register_hook(torch.neg), loss.backward()),
+        lambda first, loss: (first.retain_grad(), loss.backward()),
+        lambda first, loss: torch.autograd.grad(loss, first, allow_unused=True),
+    ],
+)
+def test_a_part_of_a_results_gradient_is_never_shown_for_the_whole(observe):
+    def function(x):
+        first = x.sin()
+        return first.exp().sum(), first
+
+    compiled = hr.compile(function)
+    last, first = compiled(leaf(3))
+    with pytest.raises(RuntimeError, match="Compile the two parts apart"):
+        observe(first, last)
+    results = []
+    for each in (function, compiled):  # with no use of the other, it is whole
+        x = torch.arange(3.0).requires_grad_()
+        first = each(x)[1]
+        results.append((observe(first, first.square().sum())[-1], x.grad))
+    torch.testing.assert_close(*results)

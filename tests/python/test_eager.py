@@ -1,6 +1,7 @@
 """Eager stages run any code as it is, and give the unsplit model's gradients or an error."""
 
 import copy
+import itertools
 import random
 import threading
 
@@ -13,6 +14,7 @@ from support import (
     Twins,
     around,
     assert_close,
+    assert_same_buffers,
     assert_same_gradients,
     layered_gpt,
     mlp,
@@ -237,16 +239,18 @@ def test_a_layers_exception_arrives_as_itself_and_changes_nothing():
         def in_backward(_gradient):
             raise ExpectedError("backward")
 
-        m.calls += 1
-        if m.calls == 3 and m.where == "forward":
+        calls.append(None)
+        if len(calls) == 3 and m.where == "forward":
             raise ExpectedError("forward")
-        if m.calls == 3 and m.where == "backward":
+        if len(calls) == 3 and m.where == "backward":
             h.register_hook(in_backward)
         return h
 
-    twins = Twins(around(explode, calls=0, where=None), **THREE).step(rows(), target=rows())
+    calls = []
+    twins = Twins(around(explode, where=None), **THREE).step(rows(), target=rows())
     for where in ("forward", "backward"):
-        twins.model[1].calls, twins.model[1].where = 0, where
+        calls.clear()
+        twins.model[1].where = where
         with pytest.raises(ExpectedError, match=where):
             twins.pipe.step(rows(), target=rows())
         assert_same_gradients(twins.model, twins.reference)
@@ -270,7 +274,9 @@ def test_unsafe_writes_are_refused():
         hr.Pipeline([nn.Linear(6, 6), *views], F.mse_loss, **THREE).step(rows(), target=rows())
     layers = [Apply(lambda _m, x, table: x + table.add_(1)), *mlp(2)]
     with pytest.raises(hr.Error, match="all micro-batches share"):
-        hr.Pipeline(layers, chunk_spec={1: None}, **THREE)(rows(), torch.zeros(6))
+        hr.Pipeline(layers, chunk_spec={1: None}, per_microbatch=True, **THREE)(
+            rows(), torch.zeros(6)
+        )
     model = nn.Sequential(mlp(1), nn.ReLU(inplace=True), nn.Linear(6, 6))  # tanh saves its result
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         hr.Pipeline(model, F.mse_loss, **THREE).step(rows(), target=rows())
@@ -320,27 +326,113 @@ def test_a_cut_inside_a_nested_sequential():
 
 
 def test_a_sequential_that_cannot_be_captured_runs_eagerly_with_one_warning():
-    twins = Twins(around(LAYERS["routing"], inner=nn.Linear(6, 6)))
-    with pytest.warns(UserWarning, match=r"(?s)will run eagerly.*depends on a weight") as warned:
+    twins = Twins(nn.Sequential(around(LAYERS["a sparse gradient"], inner=nn.Linear(6, 6))))
+    with pytest.warns(UserWarning, match=r"(?s)will run eagerly.*sparse") as warned:
         twins.step(rows(), target=rows()).step(rows(5), target=rows(5))
     assert len(warned) == 1
-    with pytest.raises(hr.CaptureError, match=r"(?s)depends on a weight.*compile=False"):
+    with pytest.raises(hr.CaptureError, match=r"(?s)sparse.*compile=False"):
         hr.Pipeline(Residual(*twins.model), F.mse_loss).step(rows(), target=rows())
 
 
-def test_a_sequential_that_carries_a_tensor_between_calls_does_not_fall_back():
-    def carry(m, h):
-        result, m.last = h + m.last, h.detach().mean(0, keepdim=True)[:, :1]
-        return result
-
-    with pytest.raises(hr.CaptureError, match="kept from an earlier call"):
-        hr.Pipeline(around(carry, last=0), F.mse_loss).step(rows(), target=rows())
+def carry(m, h):
+    result, m.last = h + m.last, h.detach()[:1, :1]
+    return result
 
 
-def test_a_reentrant_checkpoint_in_a_nested_sequential_falls_back():
-    twins = Twins(nn.Sequential(around(LAYERS["a reentrant checkpoint"], inner=nn.Linear(6, 6))))
-    with pytest.warns(UserWarning, match="use_reentrant=False"):
-        twins.step(rows(), target=rows())
+def with_gradient_hook(weight, hook):
+    derived = weight * 1
+    derived.register_hook(hook)
+    return derived
+
+
+MIXING = {
+    "a mean over the rows": lambda _m, h: h - h.mean(0),
+    "a neighbour": lambda _m, h: h + h.roll(1, 0),
+    "the first row": lambda _m, h: h + h[:1],
+    "a row's position": lambda _m, h: h + torch.arange(len(h))[:, None],
+    "the number of rows": lambda _m, h: h * (1 + 1 / len(h)),
+    "a branch on the rows": lambda _m, h: h if h[0, 0] > 0 else -h,
+    "a table with a row for each": lambda m, h: h * m.table,
+    "batch norm": lambda m, h: m.norm(h),
+    "a tensor from the last call": carry,
+    "a diagonal": lambda _m, h: h * h[torch.arange(len(h)), torch.arange(len(h)) % 6, None],
+    "values to scatter": lambda _m, h: h.masked_scatter(h > 0, torch.arange(48.0)),
+    "more values than it scatters": lambda _m, h: h.masked_scatter(h > 0, h),
+    "a hook that takes a row": lambda _m, h: (h.register_hook(lambda g: g[:1].expand_as(g)), h)[1],
+    "two halves": lambda _m, h: h.reshape(2, -1).softmax(1).view(-1, 6),
+    "the rows as a factor": lambda _m, h: F.layer_norm(h, (6,), eps=1 / len(h)),
+    "the rows as a sum": lambda _m, h: h / torch.ones(len(h)).sum(),
+    "a sum in an attribute": lambda m, h: h + m.table[0].add_(h.detach().sum(0)),
+    "a queue": lambda m, h: h * m.table.copy_(h.detach().expand(8, 6)).mean(),
+    "a seeded generator": lambda _m, h: h * torch.rand(h.shape, generator=torch.Generator()),
+    "a hook that counts rows": lambda _m, h: (h.register_hook(lambda g: g * len(g)), h)[1],
+    "a hook on a weight's copy": lambda m, h: h * with_gradient_hook(m.norm.weight, torch.sign),
+    "a hook that mixes rows": lambda _m, h: (h.register_hook(lambda g: g / g.norm()), h)[1],
+}
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_a_layer_that_mixes_rows_gets_the_whole_batch(name):
+    twins = Twins(around(MIXING[name], norm=nn.BatchNorm1d(6), last=0, table=rows()), **THREE)
+    twins.step(rows(), target=rows()).step(rows(), target=rows())
+    assert_same_buffers(twins.model, twins.reference)
+    assert "the batch runs as one micro-batch" in twins.pipe.plan.barriers[0]
+
+
+def test_a_linear_hook_on_a_weights_copy_costs_no_overlap():
+    def mask_gradient(m, h):
+        return h * with_gradient_hook(m.norm.weight, lambda g: g * m.mask * (m.norm.weight < 2))
+
+    twins = Twins(around(mask_gradient, norm=nn.LayerNorm(6), mask=torch.arange(6) % 2), **THREE)
+    assert twins.step(rows(), target=rows()).pipe.plan.barriers == []
+
+
+def test_a_hook_that_a_layer_puts_on_its_parameter_is_refused():
+    model = around(lambda m, h: m.inner.bias.register_hook(torch.sign) and h, inner=nn.Linear(6, 6))
+    with pytest.raises(hr.Error, match="Register it before the step"):
+        hr.Pipeline(model, F.mse_loss, **THREE).step(rows(), target=rows())
+
+
+KEEPING = {
+    "a counter": lambda m, _h: setattr(m, "kept", [m.kept[0] + 1]),
+    "a log": lambda m, h: m.kept.append(len(h)),
+    "a result": lambda m, h: setattr(m, "kept", h.detach()),
+}
+
+
+@pytest.mark.parametrize("checkpoint", ["never", "always"])
+@pytest.mark.parametrize("name", KEEPING)
+def test_a_layers_python_state_ends_as_the_plain_models(name, checkpoint):
+    model = around(lambda m, h: KEEPING[name](m, h) or h, kept=[0])
+    twins = Twins(model, checkpoint=checkpoint, **THREE)
+    twins.step(rows(), target=rows()).step(rows(), target=rows())
+    torch.testing.assert_close(model[1].kept, twins.reference[1].kept)
+    assert '"1.kept"' in twins.pipe.plan.barriers[0]
+
+
+def test_a_cache_that_is_filled_once_costs_no_overlap():
+    def cache(m, h):
+        m.scale, m.width = m.scale or 2.0, h.shape[1:]
+        return h * m.scale
+
+    twins = Twins(around(cache, scale=None), **THREE).step(rows(), target=rows())
+    assert twins.pipe.plan.barriers == []
+
+
+def test_python_state_that_other_processes_would_miss_is_refused():
+    def main(_rank):
+        model = around(lambda m, h: KEEPING["a log"](m, h) or h, kept=[])
+        with pytest.raises(hr.Error, match=r'changes "1\.kept" in each call.*in a buffer'):
+            hr.Pipeline(model, F.mse_loss, **EAGER).step(torch.ones(8, 6), target=torch.ones(8, 6))
+
+    hr.spawn(2, main)
+
+
+def test_a_layer_that_counts_its_calls_is_refused():
+    counter = itertools.count(2)
+    pipe = hr.Pipeline(around(lambda _m, h: h * next(counter)), F.mse_loss, microbatches=4, **THREE)
+    with pytest.raises(hr.Error, match=r"computes otherwise for each.*per_microbatch=True"):
+        pipe.step(rows(), target=rows())
 
 
 def test_a_layer_may_read_the_plan_and_may_not_call_its_pipeline():

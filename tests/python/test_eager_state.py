@@ -22,9 +22,8 @@ from torch.utils.checkpoint import checkpoint
 
 import headrace as hr
 
-pytestmark = pytest.mark.filterwarnings('ignore:.*update "2.seen" once per micro-batch')
-
 THREE = {"compile": False, "ranks": 3, "microbatches": 4, "schedule": "zb-h1"}
+APART = {**THREE, "per_microbatch": True}
 
 
 class Counter(nn.Module):
@@ -50,7 +49,7 @@ def stateful(**options):
 def test_buffers_see_each_micro_batch_once(recompute, momentum):
     model = stateful(momentum=momentum)
     reference = copy.deepcopy(model)
-    pipe = hr.Pipeline(model, F.mse_loss, checkpoint=recompute, **THREE)
+    pipe = hr.Pipeline(model, F.mse_loss, checkpoint=recompute, **APART)
     for _ in range(2):
         x, y = rows(32), rows(32)
         pipe.step(x, target=y)
@@ -66,7 +65,7 @@ def test_buffers_see_each_micro_batch_once(recompute, momentum):
 def test_deferred_batch_norm_has_the_whole_batchs_statistics(recompute, momentum):
     model = stateful(momentum=momentum)
     reference = copy.deepcopy(model)
-    pipe = hr.Pipeline(model, F.mse_loss, deferred_batch_norm=True, checkpoint=recompute, **THREE)
+    pipe = hr.Pipeline(model, F.mse_loss, deferred_batch_norm=True, checkpoint=recompute, **APART)
     for _ in range(2):
         x = rows(18) + 5
         pipe.step(x, target=rows(18))
@@ -80,15 +79,17 @@ def test_a_failed_step_and_verify_leave_the_buffers():
     with pytest.raises(RuntimeError, match="size of tensor"):
         hr.Pipeline(model, torch.add, **THREE).step(rows(), target=rows()[:, :5])
     with pytest.raises(hr.Error, match="differs from the unsplit"):
-        hr.Pipeline(model, F.mse_loss, **THREE).verify(rows(16), target=rows(16))
+        hr.Pipeline(model, F.mse_loss, **APART).verify(rows(16), target=rows(16))
     assert_same_buffers(model, reference)
 
 
-def test_a_buffer_that_the_whole_batch_would_update_once_warns():
-    model = mlp(3)
+@pytest.mark.parametrize("recompute", ["never", "always"])
+def test_buffers_are_updated_once_as_by_the_whole_batch(recompute):
+    model = mlp(3).append(Counter())
     nn.utils.parametrizations.spectral_norm(model[1][0])
-    with pytest.warns(UserWarning, match="once per micro-batch"):
-        hr.Pipeline(model, F.mse_loss, checkpoint="always", **THREE).step(rows(), target=rows())
+    twins = Twins(model, checkpoint=recompute, **THREE)
+    twins.step(rows(), target=rows()).step(rows(), target=rows())
+    assert_same_buffers(model, twins.reference)
 
 
 def test_a_buffer_that_a_layer_hands_on_keeps_its_contents():
@@ -96,22 +97,28 @@ def test_a_buffer_that_a_layer_hands_on_keeps_its_contents():
     first.register_buffer("mask", torch.zeros(2, 6, dtype=torch.bool))
     layers, x = [first, Apply(lambda _m, h, mask: h * mask)], rows()
     pipe = hr.Pipeline(
-        layers, ranks=1, split=["1"], compile=False, schedule=hr.make_schedule("looped-bfs", 1, 4)
+        layers,
+        ranks=1,
+        split=["1"],
+        compile=False,
+        schedule=hr.make_schedule("looped-bfs", 1, 4),
+        per_microbatch=True,
     )
-    with pytest.warns(UserWarning, match="once per micro-batch"):
-        assert_close(pipe(x), first.inner(x) * (x > 0))
+    assert_close(pipe(x), first.inner(x) * (x > 0))
 
 
 def test_a_buffer_that_two_stages_write_is_refused():
     norm = nn.BatchNorm1d(6)
-    pipe = hr.Pipeline([norm, nn.Linear(6, 6), norm], F.mse_loss, **THREE)
+    pipe = hr.Pipeline([norm, nn.Linear(6, 6), norm], F.mse_loss, **APART)
     with pytest.raises(hr.Error, match="two stages hold"):
         pipe.step(rows(), target=rows())
 
 
-def noisy():
+def noisy(skips_layers):
     def perturb(m, h):
-        return h if torch.rand(()) < 0.3 else F.dropout(m.inner(h), 0.2) + 0.1 * torch.randn_like(h)
+        if skips_layers and torch.rand(()) < 0.3:
+            return h
+        return F.dropout(m.inner(h), 0.2) + 0.1 * torch.randn_like(h)
 
     return nn.Sequential(
         nn.Linear(6, 6), *(Apply(perturb, inner=nn.Linear(6, 6)) for _ in range(6))
@@ -120,11 +127,18 @@ def noisy():
 
 @pytest.mark.parametrize("recompute", ["never", "always"])
 @pytest.mark.parametrize("schedule", SCHEDULES)
-def test_one_seed_gives_the_compiled_step(schedule, recompute):
-    model = noisy()
-    expected_loss, expected = seeded_step(model, 1, ranks=1)
+@pytest.mark.parametrize("per_microbatch", [False, True])
+def test_one_seed_gives_the_compiled_step(schedule, recompute, per_microbatch):
+    model = noisy(skips_layers=per_microbatch)
+    expected_loss, expected = seeded_step(model, 1, ranks=1, per_microbatch=per_microbatch)
     loss, actual = seeded_step(
-        model, 1, ranks=3, schedule=schedule, checkpoint=recompute, compile=False
+        model,
+        1,
+        ranks=3,
+        schedule=schedule,
+        checkpoint=recompute,
+        compile=False,
+        per_microbatch=per_microbatch,
     )
     assert_close(loss, expected_loss)
     for name, gradient in actual.items():
@@ -200,6 +214,13 @@ def test_a_write_that_the_target_would_miss_is_refused(case):
     twins.step(x, target=y)
 
 
+def test_a_write_that_a_closure_would_miss_is_refused():
+    x = rows().requires_grad_() * 1
+    layers = [nn.ReLU(inplace=True), Apply(lambda _m, h: h + x[:1]), *mlp(2)]
+    with pytest.raises(hr.Error, match="through a closure"):
+        hr.Pipeline(layers, F.mse_loss, compile=False).step(x, target=rows())
+
+
 def count_in_place(self, output, target):
     self.inner.calls.add_(1)
     return F.cross_entropy(output, target)
@@ -210,12 +231,20 @@ def count_anew(self, output, target):
     return F.cross_entropy(output, target)
 
 
-@pytest.mark.filterwarnings('ignore:.*update "loss_fn.inner.calls" once per micro-batch')
+@pytest.mark.parametrize("per_microbatch", [False, True])
 @pytest.mark.parametrize("function", [count_in_place, count_anew])
-def test_a_buffer_of_the_loss_is_updated_as_a_layers_is(kind, function):
+def test_a_buffer_of_the_loss_is_updated_as_a_layers_is(kind, function, per_microbatch):
     model = nn.Sequential(nn.BatchNorm1d(6).eval(), *mlp(2))
     loss_fn = Apply(function, inner=Apply(None, calls=nn.Buffer(torch.zeros(()))), model=model)
-    pipe = hr.Pipeline(model, loss_fn, ranks=2, microbatches=4, checkpoint="always", **kind)
+    pipe = hr.Pipeline(
+        model,
+        loss_fn,
+        ranks=2,
+        microbatches=4,
+        checkpoint="always",
+        per_microbatch=per_microbatch,
+        **kind,
+    )
     x, y = rows(), torch.arange(8) % 6
     pipe.verify(x, target=y)
     with pytest.raises(IndexError):
@@ -223,4 +252,4 @@ def test_a_buffer_of_the_loss_is_updated_as_a_layers_is(kind, function):
     assert loss_fn.inner.calls == 0
     model.train()
     pipe.step(x, target=y)
-    assert loss_fn.inner.calls == model[0].num_batches_tracked == 4
+    assert loss_fn.inner.calls == model[0].num_batches_tracked == (4 if per_microbatch else 1)

@@ -43,13 +43,12 @@ def test_bad_options(options, error, message):
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (
-            lambda p: p.step(rows(), target=rows(6)),
-            ValueError,
-            '"target" has 6 rows but "input" has 8',
+        pytest.param(
+            *(lambda p: p.step(rows(), target=rows(6)), RuntimeError, r"\(8\) must match .* \(6\)"),
+            marks=pytest.mark.filterwarnings("ignore:Using a target size"),
         ),
         (lambda p: p.step(rows(0), target=rows(0)), ValueError, "has no rows"),
-        (lambda p: p.step(rows().numpy(), target=rows()), TypeError, '"input" is a ndarray'),
+        (lambda p: p.step(rows().numpy(), target=rows()), TypeError, "must be Tensor, not numpy"),
         (lambda p: p.step(rows().to_sparse(), target=rows()), ValueError, "plain dense"),
         (lambda p: p.step(), ValueError, "no tensor to split"),
         (lambda p: p.step(torch.ones(8, 5), target=rows()), RuntimeError, "cannot be multiplied"),
@@ -63,8 +62,13 @@ def test_bad_calls_leave_the_pipeline_usable(call, error, message):
     twins.step(rows(), target=rows())
 
 
+def test_per_microbatch_needs_arguments_with_the_same_rows():
+    with pytest.raises(ValueError, match='"target" has 6 rows but "input" has 8'):
+        hr.Pipeline(mlp(), F.mse_loss, per_microbatch=True).step(rows(), target=rows(6))
+
+
 def test_bad_losses():
-    with pytest.raises(ValueError, match=r"one floating-point number.*f32\[1, 6\]"):
+    with pytest.raises(ValueError, match=r"one floating-point number.*f32\[8, 6\]"):
         hr.Pipeline(mlp(), torch.sub).step(rows(), target=rows())
     with pytest.raises(ValueError, match="a target but no loss_fn"):
         hr.Pipeline(mlp()).step(rows(), target=rows())

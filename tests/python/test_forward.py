@@ -125,15 +125,23 @@ def ending_with(function):
     "function",
     [lambda y, _: y.mean(0), lambda y, _: y.amax(), lambda y, _: y @ y.t(), lambda y, x: y[x > 0]],
 )
-def test_an_output_with_no_batch_dimension_is_refused(function):
+def test_an_output_with_no_batch_dimension(function):
+    twins, x = Twins(ending_with(function)), rows()
+    output, expected = twins.pipe(x), twins.reference(x)
+    assert_close(output, expected)
+    for each in (output, expected):
+        each.sin().sum().backward()
+    assert_same_gradients(twins.model, twins.reference)
+
+
+def test_per_microbatch_refuses_an_output_that_cannot_be_joined():
     with pytest.raises(hr.Error, match="no dimension along which to join"):
-        hr.Pipeline(ending_with(function), microbatches=4)(rows())
+        hr.Pipeline(ending_with(lambda y, _: y.mean(0)), per_microbatch=True)(rows())
 
 
-def test_flattened_rows_are_joined_with_a_warning():
-    model, x = ending_with(lambda y, _: y.flatten()), rows()
-    with pytest.warns(UserWarning, match="merges the rows with another dimension"):
-        assert_close(hr.Pipeline(model)(x), model(x))
+def test_flattened_rows_are_joined():
+    model, x = ending_with(lambda y, _: (y.flatten(), y.t().flatten())), rows()
+    torch.testing.assert_close(hr.Pipeline(model)(x), model(x))
 
 
 def test_an_unused_output_sends_back_no_gradient():
@@ -161,10 +169,9 @@ def test_an_unused_output_sends_back_no_gradient():
         lambda y: y.sum() + y.mean(),
     ],
 )
-def test_what_is_no_sum_or_mean_of_the_batch_is_refused(function, kind):
-    pipe = hr.Pipeline(mlp(2).append(Apply(lambda _m, y: function(y))), microbatches=4, **kind)
-    with pytest.raises(hr.Error, match="no dimension along which to join"):
-        pipe(rows())
+def test_what_reduces_the_whole_batch(function, kind):
+    model, x = mlp(2).append(Apply(lambda _m, y: function(y))), rows()
+    assert_close(hr.Pipeline(model, microbatches=4, **kind)(x), model(x))
 
 
 @pytest.mark.parametrize("microbatches", [4, 8])

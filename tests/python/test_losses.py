@@ -1,11 +1,22 @@
-"""Micro-batches' losses are weighed so that they add up to the whole batch's."""
+"""Any loss gives what it gives on the whole batch."""
 
 from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Apply, Twins, assert_close, layered_gpt, mlp, rows, token_loss, tokens
+from support import (
+    Apply,
+    Twins,
+    around,
+    assert_close,
+    assert_same_gradients,
+    layered_gpt,
+    mlp,
+    rows,
+    token_loss,
+    tokens,
+)
 
 import headrace as hr
 
@@ -47,71 +58,110 @@ def test_a_batch_with_no_counted_target_gives_nan_and_zero_gradients(kind):
     assert all(not p.grad.any() for p in model.parameters())
 
 
-def test_a_sum(kind):
-    Twins(mlp(), partial(F.mse_loss, reduction="sum"), reduction="sum", **kind).step(
-        rows(10), target=rows(10)
-    )
+def summed_error(out, y):
+    return F.mse_loss(out, y, reduction="sum")
 
 
-@pytest.mark.parametrize(("actual", "claimed"), [("sum", "mean"), ("mean", "sum")])
-@pytest.mark.parametrize("loss", [F.mse_loss, F.l1_loss, F.cross_entropy, F.huber_loss])
-def test_the_wrong_reduction_is_refused(loss, actual, claimed, kind):
-    pipe = hr.Pipeline(
-        mlp(), lambda *both: 0.3 * loss(*both, reduction=actual), reduction=claimed, **kind
-    )
-    with pytest.raises(ValueError, match=f'Pass reduction="{actual}"'):
-        pipe.step(rows(), target=rows())
+FREE = {
+    "a sum": summed_error,
+    "half a written sum": lambda out, y: 0.5 * ((out - y) ** 2).sum(),
+    "a mean and a sum": lambda out, y: summed_error(out, y) + F.l1_loss(out, y),
+    "a sum over a constant": lambda out, y: summed_error(out, y) / torch.tensor(8.0),
+    "a sum over the rows": lambda out, y: summed_error(out, y) / len(y),
+    "batchmean": lambda out, y: F.kl_div(out, y.softmax(1), reduction="batchmean"),
+    "a mean times its count": lambda out, y: F.mse_loss(out, y) * y.numel(),
+    "a masked mean": lambda out, y: (out.square() * (y > 0)).sum() / (y > 0).sum(),
+    "a count as a number": lambda out, y: (out.square() * (y > 0)).sum() / (y > 0).sum().item(),
+    "a selection": lambda out, y: F.mse_loss(out[y > 0], y[y > 0]),
+    "a z-loss": lambda out, y: F.cross_entropy(out, y) + out.logsumexp(1).square().mean(),
+    "a sum and a count": lambda out, y: (summed_error(out, y), 3),
+}
+MIXING = {
+    "a root of a mean": lambda out, y: F.mse_loss(out, y).sqrt(),
+    "a maximum": lambda out, y: (out - y).amax() + 1,
+    "contrastive": lambda out, y: F.cross_entropy(out @ out.t() + y @ y.t(), torch.arange(len(y))),
+    "pairs": lambda out, _: F.logsigmoid(torch.sub(*out.sum(1).chunk(2))).mean(),
+    "a variance": lambda out, _: out.var(0).sum(),
+}
 
 
-@pytest.mark.parametrize(
-    ("loss_fn", "reduction"),
-    [
-        (lambda out, y: F.mse_loss(out, y, reduction="sum") / len(y), "mean"),
-        (lambda out, y: F.kl_div(out, y.softmax(1), reduction="batchmean"), "mean"),
-        (lambda out, y: (out - y).square().mean(0).sum(), "mean"),
-        (lambda out, y: F.mse_loss(out, y) * y.numel(), "sum"),
-    ],
-)
-def test_a_factor_of_the_rows_turns_one_reduction_into_the_other(loss_fn, reduction, kind):
-    Twins(mlp(), loss_fn, reduction=reduction, **kind).step(rows(6), target=rows(6))
+@pytest.mark.parametrize("name", FREE)
+def test_means_and_sums_cost_nothing(name, kind):
+    twins = Twins(mlp(4), FREE[name], **kind)
+    twins.step(rows(10), target=rows(10)).step(rows(10), target=rows(10))
+    assert twins.pipe.plan.barriers == []
 
 
-def test_a_written_sum_and_a_penalty_beside_a_sum_warn(kind):
-    model = mlp()
-    with pytest.warns(UserWarning, match='Pass reduction="sum"'):
-        hr.Pipeline(model, lambda out, y: (out * y).sum(), **kind).step(rows(), target=rows())
-    pipe = hr.Pipeline(
-        model, lambda out, _: out.sum() + model[0][0].bias.norm(), reduction="sum", **kind
-    )
-    with pytest.warns(UserWarning, match="each micro-batch adds again"):
-        pipe.step(rows())
-    with pytest.raises(ValueError, match="stands for a mean"):
-        hr.Pipeline(model, lambda out, _: (out.sum(), 3), reduction="sum", **kind).step(rows())
+@pytest.mark.parametrize("name", MIXING)
+def test_a_loss_that_mixes_rows_is_exact_and_named(name, kind):
+    twins = Twins(mlp(4), MIXING[name], **kind)
+    twins.step(rows(10), target=rows(10)).step(rows(10), target=rows(10))
+    line = MIXING[name].__code__.co_firstlineno
+    (barrier,) = twins.pipe.plan.barriers
+    assert "aten::" in barrier
+    assert f"test_losses.py:{line}" in barrier
+    assert "Cost: " in barrier
+    assert "one micro-batch" not in barrier
 
 
-def test_a_mixed_loss_warns_only_when_the_counts_differ(kind):
-    twins = Twins(
-        layered_gpt(1), lambda out, target: token_loss(out, target) + out.square().mean(), **kind
-    )
-    twins.step(tokens(), target=tokens())
-    with pytest.warns(UserWarning, match=r"Return \(sum, count\)"):
-        twins.pipe.step(tokens(), target=ragged_targets())
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8])
+def test_a_sum_of_short_integers_wraps_around_as_a_whole(dtype, kind):
+    twins = Twins(mlp(4), lambda out, _y: out.sum() * (50 * (out > 0)).sum(dtype=dtype), **kind)
+    twins.step(rows(10), target=rows(10))
 
 
-@pytest.mark.parametrize(
-    "loss_fn",
-    [
-        lambda out, mask: (out.square() * mask).sum() / mask.sum(),
-        lambda out, mask: (out.square() * mask).sum() / mask.sum().item(),
-        lambda out, mask: F.mse_loss(out[mask > 0], mask[mask > 0]),
-        lambda out, mask: out.masked_fill(mask == 0, torch.nan).nanmean(),
-    ],
-)
-def test_a_masked_mean_warns_when_the_counts_differ(loss_fn, kind):
-    pipe = hr.Pipeline(mlp(), loss_fn, **kind)
-    pipe.step(rows(), target=torch.ones(8, 6))
-    with pytest.warns(UserWarning, match=r"Return \(sum, count\)"):
-        pipe.step(rows(), target=torch.ones(8, 6).tril())
+def test_ctc_with_its_lengths_in_tensors(kind):
+    def loss_fn(out, target):
+        scores, frames = out.log_softmax(-1).transpose(0, 1), torch.full((8,), 5)
+        return F.ctc_loss(scores, target.clamp(min=1), frames, (target > 9).sum(1))
+
+    Twins(layered_gpt(1), loss_fn, **kind).step(tokens(), target=tokens(8, 2))
+
+
+def test_a_penalty_on_the_weights_counts_once(kind):
+    model, x = mlp(), rows()
+
+    def loss_fn(out, _):
+        return out.sum() + model[0][0].bias.norm()
+
+    (expected,) = torch.autograd.grad(loss_fn(model(x), None), model[0][0].bias)
+    hr.Pipeline(model, loss_fn, **kind).step(x)
+    assert_close(model[0][0].bias.grad, expected)
+
+
+def test_two_cross_entropies_and_a_micro_batch_with_no_target(kind):
+    def loss_fn(out, target):
+        return token_loss(out, target) + token_loss(out[:, 1:], target[:, :-1])
+
+    Twins(layered_gpt(1), loss_fn, **kind).step(tokens(), target=ragged_targets())
+
+
+class AuxiliaryLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(_ctx, hidden, _loss):
+        return hidden.clone()
+
+    @staticmethod
+    def backward(_ctx, gradient):
+        return gradient, torch.ones(())
+
+
+@pytest.mark.parametrize("reduce", [torch.mean, torch.sum])
+def test_a_function_that_gives_an_auxiliary_loss_its_gradient(reduce, kind):
+    model = around(lambda _m, h: AuxiliaryLoss.apply(h, reduce(h.square())))
+    Twins(model, **kind).step(rows(), target=rows())
+
+
+def test_per_microbatch_weighs_each_ones_own_loss(kind):
+    loss_fn = MIXING["contrastive"]
+    for reduction, weights in (("mean", [0.3, 0.3, 0.2, 0.2]), ("sum", [1, 1, 1, 1])):
+        twins = Twins(mlp(4), loss_fn, per_microbatch=True, reduction=reduction, **kind)
+        x, y = rows(10), rows(10)
+        parts = zip(weights, x.tensor_split(4), y.tensor_split(4), strict=True)
+        expected = sum(weight * loss_fn(twins.reference(a), b) for weight, a, b in parts)
+        expected.backward()
+        assert_close(twins.pipe.step(x, target=y), expected)
+        assert_same_gradients(twins.model, twins.reference)
 
 
 def test_a_loss_module_with_weights(kind):
@@ -127,33 +177,6 @@ def test_a_loss_module_with_weights(kind):
     (expected,) = torch.autograd.grad(loss_fn(model(x), y), loss_fn.scale)
     hr.Pipeline(model, loss_fn, **kind).step(x, target=y)
     torch.testing.assert_close(loss_fn.scale.grad, expected)
-
-
-def summed_error(out, y):
-    return F.mse_loss(out, y, reduction="sum")
-
-
-@pytest.mark.parametrize(
-    ("loss_fn", "message"),
-    [
-        (lambda out, y: summed_error(out, y) + 0.5 * out.square().sum(), 'Pass reduction="sum"'),
-        (lambda out, y: summed_error(out, y) / torch.tensor(8.0), 'Pass reduction="sum"'),
-        (lambda out, y: summed_error(out, y) + F.l1_loss(out, y), "neither a sum nor a mean"),
-        (lambda out, y: F.mse_loss(out, y).sqrt(), "neither a sum nor a mean"),
-        (lambda out, y: (out - y).amax() + 1, "neither a sum nor a mean"),
-    ],
-)
-def test_a_loss_that_is_no_mean_warns(loss_fn, message, kind):
-    with pytest.warns(UserWarning, match=message):
-        hr.Pipeline(mlp(2), loss_fn, **kind).step(rows(), target=rows())
-
-
-def test_means_that_add_up_are_refused_as_a_sum(kind):
-    pipe = hr.Pipeline(
-        mlp(2), lambda *both: F.mse_loss(*both) + F.l1_loss(*both), reduction="sum", **kind
-    )
-    with pytest.raises(ValueError, match='Pass reduction="mean"'):
-        pipe.step(rows(), target=rows())
 
 
 @pytest.mark.parametrize(

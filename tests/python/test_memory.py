@@ -77,6 +77,7 @@ def test_live_activations(schedule, recompute, expected, kind):
         split=["1", "2"],
         schedule=schedule,
         checkpoint=recompute,
+        per_microbatch=True,  # which needs no rule for the operator
         **kind,
     )
     pipe.prepare(rows(12), target=rows(12))

@@ -128,6 +128,8 @@ def test_the_casts_are_shared_by_the_micro_batches(device):
         addresses.append(weight)  # held, so that no other has its address
         return x @ weight
 
+    hr.register_rule(f"headrace_tests::noted_on_{device}", "mk,kn->mn")
+
     class Layer(nn.Linear):
         def forward(self, x):
             return noted(x, self.weight.detach().bfloat16()).float() + self.bias

@@ -145,9 +145,8 @@ def test_the_last_step_is_traced(count, kind, tmp_path):
     assert name[:-1] in "".join(ElementTree.parse(tmp_path / "step.svg").getroot().itertext())
     events = json.loads((tmp_path / "step.json").read_text())["traceEvents"]
     slices = {event["name"]: event for event in events if event["ph"] == "X"}
-    assert slices.keys() == {
-        f"{s}{p}{i}" for s in "01" for p in "FIW" for i in range(min(count, 4))
-    }
+    parts = min(count - (not kind["compile"]), 4)  # the first of eager stages has two rows
+    assert slices.keys() == {f"{s}{p}{i}" for s in "01" for p in "FIW" for i in range(parts)}
     assert slices["0F0"]["ts"] + slices["0F0"]["dur"] <= slices["1F0"]["ts"] < slices["0I0"]["ts"]
     with pytest.raises(ValueError, match=r"\.svg"):
         pipe.trace(tmp_path / "step.png")

@@ -98,6 +98,27 @@ def test_attention(queries, keys, width, scale, is_causal):
         assert_close(*pair, scale=cotangent.norm())
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_attention_with_a_mask(seed):
+    draw = random.Random(seed)
+    queries, keys = draw.choices([1, 5, 17, 40, 71, 150], k=2)
+    shape = draw.choice(
+        [(queries, keys), (2, 1, queries, keys), (2, 1, 1, keys), (1, 3, queries, keys)]
+    )
+    allowed = torch.arange(keys) < torch.randint(keys + 1, (*shape[:-1], 1))  # perhaps none
+    if seed % 2:
+        allowed = allowed.tril(draw.randrange(keys))
+    mask = allowed if seed % 3 else torch.randn(shape).masked_fill(~allowed, -torch.inf)
+    inputs = [leaf(2, 3, length, 16) for length in (queries, keys, keys)]
+    cotangent = torch.randn(2, 3, queries, 16)
+    attend = F.scaled_dot_product_attention
+    actual, expected = hr.compile(lambda *all: attend(*all))(*inputs, mask), attend(*inputs, mask)
+    assert_close(actual, expected)
+    gradients = (torch.autograd.grad(each, inputs, cotangent) for each in (actual, expected))
+    for pair in zip(*gradients, strict=True):
+        assert_close(*pair, scale=cotangent.norm())
+
+
 def test_attention_whose_cotangent_is_expanded_and_whose_keys_are_shared():
     def attend(q, k):
         k = k.expand_as(q)

@@ -36,24 +36,51 @@ def with_average(function):
     return model
 
 
-@pytest.mark.parametrize("checkpoint", ["never", "always"])
+STATEFUL = [
+    lambda: Around(lambda m, h, _x: m.norm(h), norm=nn.BatchNorm1d(6)),
+    lambda: Around(lambda m, h, _x: m.norm(m.first(m.norm(h).sin())), norm=nn.BatchNorm1d(6)),
+    lambda: Around(
+        lambda m, h, _x: m.norm(h.view(-1, 2, 3)).flatten(1),
+        norm=nn.InstanceNorm1d(2, track_running_stats=True),
+    ),
+    lambda: with_average(average_by_rebinding),
+    lambda: with_average(average_through_data),
+]
+
+
+def follow_the_batch(model, h, _x):
+    model.average.add_(h.detach().mean())
+    return h * model.average.clone()
+
+
+@pytest.mark.parametrize("static", [False, True])
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: Around(lambda m, h, _x: m.norm(h), norm=nn.BatchNorm1d(6)),
-        lambda: Around(lambda m, h, _x: m.norm(m.first(m.norm(h).sin())), norm=nn.BatchNorm1d(6)),
-        lambda: Around(
-            lambda m, h, _x: m.norm(h.view(-1, 2, 3)).flatten(1),
-            norm=nn.InstanceNorm1d(2, track_running_stats=True),
-        ),
-        lambda: with_average(average_by_rebinding),
-        lambda: with_average(average_through_data),
+        *STATEFUL,
+        lambda: Around(lambda m, h, _x: m.norm(h), norm=nn.BatchNorm1d(6, momentum=None)),
+        lambda: with_average(follow_the_batch),
     ],
 )
-def test_running_statistics_see_each_micro_batch_once(make, checkpoint):
+def test_buffers_see_the_whole_batch_once(make, static):
+    twins = Twins(make(), static=static)
+    twins.pipe.prepare(rows(10), target=rows(10))
+    assert_same_buffers(twins.model, twins.reference)
+    for _ in range(2):
+        x = rows(10)
+        twins.step(rows(10), target=rows(10))
+        assert_close(twins.pipe(x), twins.reference(x))
+        assert_same_buffers(twins.model, twins.reference)
+
+
+@pytest.mark.parametrize("checkpoint", ["never", "always"])
+@pytest.mark.parametrize("make", STATEFUL)
+def test_per_microbatch_running_statistics_see_each_one_once(make, checkpoint):
     model = make()
     reference = copy.deepcopy(model)
-    pipe = hr.Pipeline(model, F.mse_loss, microbatches=4, checkpoint=checkpoint)
+    pipe = hr.Pipeline(
+        model, F.mse_loss, microbatches=4, checkpoint=checkpoint, per_microbatch=True
+    )
     pipe.prepare(rows(32), target=rows(32))
     assert_same_buffers(model, reference)
     for _ in range(2):
@@ -64,10 +91,21 @@ def test_running_statistics_see_each_micro_batch_once(make, checkpoint):
     assert_same_buffers(model, reference)
 
 
-def test_a_cumulative_average_is_refused():
+def test_per_microbatch_a_cumulative_average_is_refused():
     model = Around(lambda m, h, _x: m.norm(h), norm=nn.BatchNorm1d(6, momentum=None))
-    with pytest.raises(hr.CaptureError, match="set a momentum"):
-        hr.Pipeline(model, F.mse_loss).step(rows(32), target=rows(32))
+    with pytest.raises(hr.CaptureError, match="momentum=None"):
+        hr.Pipeline(model, F.mse_loss, per_microbatch=True).step(rows(32), target=rows(32))
+
+
+@pytest.mark.parametrize("options", [{}, {"affine": True, "track_running_stats": True}])
+def test_an_instance_norm_mixes_no_rows(options):
+    def normalize(model, h, x):
+        return model.norm(model.both(h, x).view(-1, 2, 3)).flatten(1)
+
+    model = Around(normalize, norm=nn.InstanceNorm1d(2, **options), both=nn.Bilinear(6, 6, 6))
+    twins = Twins(model).step(rows(10), target=rows(10))
+    assert_same_buffers(model, twins.reference)
+    assert twins.pipe.plan.barriers == []
 
 
 def test_spectral_norm_iterates_once_per_step():
@@ -77,7 +115,6 @@ def test_spectral_norm_iterates_once_per_step():
     assert_same_buffers(model, twins.reference)
 
 
-@pytest.mark.filterwarnings("ignore:.*stores a tensor in 1.0.weight")
 def test_a_weight_that_a_hook_computes():
     models = []
     for _ in range(2):
@@ -103,7 +140,7 @@ def test_a_mask_cached_on_first_use():
     assert torch.equal(twins.model.mask, twins.reference.mask)
 
 
-def test_a_tensor_left_for_the_loss_warns_and_is_right():
+def test_a_tensor_left_for_the_loss_has_its_gradient_and_its_value():
     def remember(model, h, _x):
         model.penalty = h.square().mean()
         return h
@@ -112,10 +149,11 @@ def test_a_tensor_left_for_the_loss_warns_and_is_right():
     reference = copy.deepcopy(model)
     (F.mse_loss(reference(x), y) + reference.penalty).backward()
     pipe = hr.Pipeline(model, lambda out, target: F.mse_loss(out, target) + model.penalty)
-    with pytest.warns(UserWarning, match="stores a tensor in penalty"):
-        pipe.step(x, target=y)
+    pipe.step(x, target=y)
     assert_same_gradients(model, reference)
-    assert not hasattr(model, "penalty")
+    assert_close(model.penalty, reference.penalty)
+    with pytest.raises(RuntimeError, match="no backward pass"):
+        model.penalty.backward()
 
 
 def test_an_argument_written_in_place():
@@ -141,7 +179,9 @@ def test_a_view_of_a_weight_made_before_the_capture():
 def test_deferred_batch_norm_has_the_whole_batchs_statistics():
     model = Around(lambda m, h, _x: m.norm(h + 5), norm=nn.BatchNorm1d(6))
     reference = copy.deepcopy(model)
-    pipe = hr.Pipeline(model, F.mse_loss, microbatches=4, deferred_batch_norm=True)
+    pipe = hr.Pipeline(
+        model, F.mse_loss, microbatches=4, deferred_batch_norm=True, per_microbatch=True
+    )
     for _ in range(2):
         x = rows(18)
         pipe.step(x, target=rows(18))

@@ -32,7 +32,7 @@ graph::Capture capture_of(Net& net, const at::Tensor& x) {
   subject.run = [&](const graph::Tensors& inputs) {
     return graph::Result{.outputs = {net.forward(inputs[0])}};
   };
-  graph::Capture capture = graph::capture(subject, {{"x", x}}, graph::Goal::loss, 0);
+  graph::Capture capture = graph::trace(subject, {{"x", x}}, {.goal = graph::Goal::loss}).capture;
   graph::clean_up(capture);
   return capture;
 }

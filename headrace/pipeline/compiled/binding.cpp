@@ -1,16 +1,18 @@
 #include "headrace/pipeline/compiled/binding.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace headrace::pipeline {
 
 MicroBatch::MicroBatch(Chunk chunk, std::shared_ptr<const Variant> variant,
-                       const std::vector<graph::NamedTensor>& state)
-    : Binding(variant->capture(), state, chunk.arguments, chunk.seed),
+                       const std::vector<graph::NamedTensor>& state,
+                       const graph::Tensors& constants)
+    : Binding(variant->capture(), {state, chunk.arguments, constants}, chunk.seed),
       chunk_(std::move(chunk)),
       variant_(std::move(variant)),
       running_(variant_.get()),
-      unused_(capture().outputs.size()) {}
+      unused_(std::max(capture().outputs.size(), chunk_.arguments.size())) {}
 
 const graph::Tensors& MicroBatch::sources_of(size_t stage) {
   if (brought_.empty()) brought_.resize(variant().stages().size(), graph::Tensors(sources_.size()));
@@ -23,24 +25,12 @@ void MicroBatch::bring_sources(size_t stage, size_t pass, Copies& copies) {
   }
 }
 
-graph::Counted MicroBatch::reduced(size_t output, bool have_run) {
-  const graph::Reduced& refs = capture().outputs[output].reduced;
-  graph::Counted numbers{.terms = refs.terms, .has_fixed_term = refs.has_fixed_term};
-  if (refs.count && (have_run || !capture().graph.values[refs.count->value].depends_on_weights)) {
-    numbers.count = evaluate(*refs.count).item<double>();
-  }
-  for (size_t i = 0; have_run && i < refs.mixed_counts.size(); ++i) {
-    numbers.mixed_counts.push_back(evaluate(refs.mixed_counts[i]).item<double>());
-  }
-  return numbers;
-}
-
-void MicroBatch::set_cotangent(size_t output, const at::Tensor& cotangent) {
-  unused_[output] = !cotangent.defined();
+void MicroBatch::set_cotangent(size_t index, const at::Tensor& cotangent) {
+  unused_[index] = !cotangent.defined();
   const dispatch::Bypass bypass;
   for (size_t i = 0; i < sources_.size(); ++i) {
     const graph::Source& source = capture().sources[i];
-    if (source.kind != graph::Source::Kind::cotangent || source.index != output) continue;
+    if (source.kind != graph::Source::Kind::cotangent || source.index != index) continue;
     sources_[i] = compile::laid_out_as(cotangent, capture().graph.type(source.value));
   }
 }

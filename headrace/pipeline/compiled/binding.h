@@ -15,7 +15,7 @@ namespace headrace::pipeline {
 class MicroBatch final : public compile::Binding {
  public:
   MicroBatch(Chunk chunk, std::shared_ptr<const Variant> variant,
-             const std::vector<graph::NamedTensor>& state);
+             const std::vector<graph::NamedTensor>& state, const graph::Tensors& constants);
 
   [[nodiscard]] const Variant& variant() const { return *running_; }
   [[nodiscard]] const Chunk& chunk() const { return chunk_; }
@@ -23,10 +23,8 @@ class MicroBatch final : public compile::Binding {
   const graph::Tensors& sources_of(size_t stage);
   void bring_sources(size_t stage, size_t pass, Copies& copies);
 
-  /// With the counts that depend on a weight only if its stages `have_run`.
-  graph::Counted reduced(size_t output, bool have_run);
-  /// Zeros if `cotangent` is undefined.
-  void set_cotangent(size_t output, const at::Tensor& cotangent);
+  /// By the `index` of its source. Undefined if it is unused.
+  void set_cotangent(size_t index, const at::Tensor& cotangent);
   /// Fits `variant()` to the cotangents that were set, and says whether that changed it.
   bool drop_unused_outputs(const graph::Cut& cut);
   /// Throws if a source no longer has the type that the stages were compiled for.
@@ -36,7 +34,7 @@ class MicroBatch final : public compile::Binding {
   Chunk chunk_;
   std::shared_ptr<const Variant> variant_;
   const Variant* running_;
-  std::vector<bool> unused_;             // by output
+  std::vector<bool> unused_;             // by the index of a cotangent
   std::vector<graph::Tensors> brought_;  // by stage
 };
 

@@ -19,6 +19,7 @@ std::vector<const graph::Source*> read_by_caller(const Variant& variant) {
   }
   std::vector<graph::ValueId> open;
   open.reserve(capture.outputs.size());
+  open.insert(open.end(), capture.kept.begin(), capture.kept.end());
   for (const graph::Output& output : capture.outputs) open.push_back(output.ref.value);
   for (const graph::Update& update : capture.updates) {
     open.insert(open.end(), {update.ref.value, capture.sources[update.source].value});
@@ -48,6 +49,18 @@ Facts facts_of(const MicroBatches& microbatches) {
          .value = microbatch.variant().checksum()});
   }
   return facts;
+}
+
+Facts facts_of(std::span<const compile::Traced> traces) {
+  std::string checksums;
+  for (const compile::Traced& traced : traces) {
+    for (const graph::Source& source : traced.capture().sources) {
+      if (source.is_temporary) checksums += checksum_of(traced.constants[source.index]);
+    }
+  }
+  return {{.about = Fact::About::operators,
+           .subject = "the checksum of the numbers that the model's code has made",
+           .value = std::to_string(std::hash<std::string>()(checksums))}};
 }
 
 bool runs_only_aten(const MicroBatches& microbatches) {

@@ -1,9 +1,11 @@
 // What processes that each compile a model for themselves must know about a variant.
 #pragma once
 
+#include <span>
 #include <string>
 #include <vector>
 
+#include "headrace/compile/tracer.h"
 #include "headrace/pipeline/compiled/binding.h"
 #include "headrace/pipeline/distributed/copies.h"
 
@@ -11,6 +13,9 @@ namespace headrace::pipeline {
 
 /// Those under which the micro-batches' stages fit together.
 Facts facts_of(const MicroBatches& microbatches);
+
+/// And under which they compute with the same numbers, of those that the code has made.
+Facts facts_of(std::span<const compile::Traced> traces);
 
 /// Any other operator may be written in Python.
 bool runs_only_aten(const MicroBatches& microbatches);

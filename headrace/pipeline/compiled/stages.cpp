@@ -3,12 +3,14 @@
 #include <malloc.h>
 
 #include <algorithm>
+#include <list>
 #include <utility>
 
 #include "headrace/base/dump.h"
 #include "headrace/compile/passes.h"
-#include "headrace/graph/relocation.h"
-#include "headrace/pipeline/compiled/batch.h"
+#include "headrace/graph/side_effects.h"
+#include "headrace/pipeline/compiled/separate_batch.h"
+#include "headrace/pipeline/compiled/whole_batch.h"
 #include "headrace/pipeline/distributed/records.h"
 #include "headrace/pipeline/microbatch.h"
 #include "headrace/pipeline/placement.h"
@@ -18,24 +20,57 @@
 namespace headrace::pipeline {
 namespace {
 
-graph::Capture capture_call(const Call& call, graph::Goal goal, const graph::Tensors& tensors,
-                            uint64_t seed, const std::vector<c10::Device>& devices) {
+// They differ in what a mask or an index selects from each micro-batch.
+constexpr size_t kMostPartitions = 4;
+
+// What is kept with each known capture.
+struct Compiled {
+  std::shared_ptr<const Variant> variant;  // for a micro-batch that is a batch of its own
+  std::string obstacle;                    // to there being several
+  std::list<Partitioned> partitions;       // for a whole batch, the latest first
+};
+
+Compiled& compiled_for(const compile::Traced& traced) {
+  std::shared_ptr<void>& compiled = traced.known->compiled;
+  if (!compiled) compiled = std::make_shared<Compiled>();
+  return *static_cast<Compiled*>(compiled.get());
+}
+
+graph::Trace trace_call(const Call& call, const graph::Tensors& tensors,
+                        const graph::Tracing& tracing, bool divides) {
   const std::vector<graph::NamedTensor> arguments = named_arguments(call, tensors);
-  try {
-    const Stash stash;  // a capture that is refused midway leaves nothing stashed
-    if (call.capture) return call.capture(arguments, seed);
-    const graph::Subject subject = with_whole_outputs(call.subject);
-    if (devices.empty()) return graph::capture(subject, arguments, goal, seed);
-    graph::Capture capture = graph::capture_on(devices[0], subject, arguments, goal, seed);
-    check_on_one_device(capture, devices[0]);
-    retarget(capture, devices[0], devices[0]);  // for the devices that have no index
-    return capture;
-  } catch (const graph::CarriedState&) {
-    throw;
-  } catch (const CaptureError& error) {
-    if (first_sharded(call) != nullptr) throw;
-    throw NeedsEagerStages(error.what());
+  const Stash stash;  // a capture that is refused midway leaves nothing stashed
+  if (call.trace) return call.trace(arguments, tracing.seed);
+  graph::Subject subject = with_whole_outputs(call.subject);
+  if (divides) {
+    subject.run = [run = std::move(subject.run)](const graph::Tensors& inputs) {
+      graph::Result result = run(inputs);
+      result.outputs = divide_by_count(std::move(result.outputs));
+      return result;
+    };
   }
+  graph::Trace trace = graph::trace(subject, arguments, tracing);
+  if (tracing.device) {
+    check_on_one_device(trace.capture, *tracing.device);
+    retarget(trace.capture, *tracing.device,
+             *tracing.device);  // for the devices that have no index
+  }
+  return trace;
+}
+
+// Replicas that are apart each know only their own count, if that is a Python number. Their rows
+// weigh it, as a mean over them of 1 does.
+Call with_pooled_count(Call call, size_t batched) {
+  call.subject.run = [run = std::move(call.subject.run), batched](const graph::Tensors& inputs) {
+    graph::Result result = run(inputs);
+    if (result.outputs.size() == 2 && !graph::follows_batch(result.outputs[1])) {
+      const at::Tensor rows = inputs[batched].detach();
+      const at::Tensor one = rows.eq(rows).logical_or(rows.ne(rows)).mean(c10::kDouble);
+      result.outputs[1] = one.mul(result.outputs[1].to(one.device()));
+    }
+    return result;
+  };
+  return call;
 }
 
 // The statistics of a sharded batch come from plain arithmetic, in which nothing can be pooled.
@@ -50,64 +85,263 @@ void check_deferrable(const Call& call, const graph::Capture& capture) {
   }
 }
 
+// Whether the batch dimensions that were found are those of the replicas' rows. A model that mixes
+// its rows looks like one whose sequences come first, unless the operator is one for sequences.
+bool finds_rows(const std::string& caller, const JointInputs& joint,
+                const shard::Partition& partition) {
+  const std::string op = partition.obstacle.substr(0, partition.obstacle.find(" at "));
+  const bool is_for_sequences =
+      op.find("attention") != std::string::npos || op.find("rnn") != std::string::npos;
+  const Input& first =
+      *std::ranges::find_if(joint.inputs, &std::optional<int64_t>::has_value, &Input::dim);
+  const bool is_clear = partition.is_split && partition.barriers.empty();
+  if (is_for_sequences && !is_clear && !first.is_given && first.dim == 0) {
+    fail<ArgumentError>(caller, ": the replicas' rows may lie along another dimension of \"",
+                        first.name, "\" than the first, along which ", partition.obstacle,
+                        ". Name each argument's dimension in chunk_spec.");
+  }
+  if (!is_clear || is_for_sequences) return is_clear;
+  for (size_t i = 0; i < joint.inputs.size(); ++i) {
+    const Input& input = joint.inputs[i];
+    if (!input.dim || !partition.dims[i] || partition.dims[i] == input.dim) continue;
+    if (first.is_given) return false;
+    fail<ArgumentError>(caller, ": the replicas' rows may lie along dimension ", *input.dim, " or ",
+                        *partition.dims[i], " of \"", input.name, "\". Along the former, ",
+                        partition.obstacle, ". Name each argument's dimension in chunk_spec.");
+  }
+  return true;
+}
+
+void check_like_example(const Call& call, const compile::Traced& traced, const Chunk& chunk) {
+  if (guards_hold(traced, call.subject.state, chunk.arguments, chunk.seed)) return;
+  fail<ArgumentError>(call.name, ": the model reads values or shapes from these inputs that ",
+                      "differ from the example's, so it might take another path. Split it ",
+                      "with an example like them, or call the pipe itself.");
+}
+
 }  // namespace
 
-std::shared_ptr<Batch> CompiledStages::bind(const Call& call, graph::Goal goal,
-                                            std::vector<Chunk> chunks) {
-  const bool is_sharded = first_sharded(call) != nullptr;
-  std::optional<Call> pieces = is_sharded ? std::optional(with_pieces(call)) : std::nullopt;
-  const Call& local = pieces ? *pieces : call;
-  const compile::CallKey key(local.subject.state, local.arguments, local.attributes, goal,
-                             !site_->settings.devices.empty());
-  variants_.begin_call();
-  std::vector<std::shared_ptr<const Variant>> variants;
-  variants.reserve(chunks.size());
-  for (const Chunk& chunk : chunks) {
-    variants.push_back(variant_for(key, call, local, goal, chunk.arguments, chunk.seed));
+CompiledStages::CompiledStages(std::shared_ptr<Site> site)
+    : site_(std::move(site)),
+      tracers_{compile::Tracer(site_->settings.is_static),
+               compile::Tracer(site_->settings.is_static)} {}
+
+void CompiledStages::forget_captures() { std::ranges::for_each(tracers_, &compile::Tracer::clear); }
+
+void CompiledStages::forget_varying_numbers() {
+  if (site_->crew && std::ranges::any_of(tracers_, &compile::Tracer::has_varying_numbers))
+    forget_captures();
+}
+
+// A process borrows the other ranks' weights only once the model has turned out to read some.
+compile::Traced CompiledStages::trace(const Call& call, const Call& local, graph::Goal goal,
+                                      const graph::Tensors& arguments, uint64_t seed,
+                                      bool divides) {
+  const Settings& settings = site_->settings;
+  const bool is_settled = site_->residence.is_settled();
+  const bool is_spread = site_->crew && site_->crew->ranks() > 1 && is_settled;
+  std::optional<Loan> loan;
+  if (is_spread && reads_weights_) {
+    loan.emplace(*site_->crew, site_->residence.holdings(), call.subject.state,
+                 everything_everywhere(call.subject.parameters, site_->crew->ranks()));
   }
-  // One size of micro-batch does not show which dimensions follow the rows, so capture another.
-  std::optional<OutputShapes> probe;
-  if (goal == graph::Goal::outputs && chunks.size() > 1 && chunks[0].rows == chunks.back().rows) {
-    probe = {.rows = 2 * chunks[0].rows};
-    const auto larger =
-        variant_for(key, call, local, goal, first_rows(call, probe->rows), chunks[0].seed);
-    for (const graph::Output& output : larger->capture().outputs) {
-      probe->sizes.push_back(output.ref.type.sizes);
+  const auto run = [&](const graph::Tracing& tracing) {
+    return trace_call(call, arguments, tracing, divides);
+  };
+  try {
+    return tracers_.at(static_cast<size_t>(goal))
+        .trace({.state = local.subject.state,
+                .arguments = arguments,
+                .tracing = {.goal = goal,
+                            .seed = seed,
+                            .device = settings.devices.empty() ? std::nullopt
+                                                               : std::optional(settings.devices[0]),
+                            .has_weights =
+                                is_spread ? reads_weights_ : is_settled || !settings.weights,
+                            .counts_targets = !settings.per_microbatch && call.batches.empty()},
+                .trace = run,
+                .key = local.key + (divides ? "/" : "")});
+  } catch (const graph::CarriedState&) {
+    throw;
+  } catch (const CaptureError& error) {
+    if (dynamic_cast<const graph::NeedsWeights*>(&error) != nullptr && is_spread && !call.trace &&
+        !std::exchange(reads_weights_, true)) {
+      call.subject.rewind();
+      return trace(call, local, goal, arguments, seed, divides);
     }
+    if (first_sharded(call) != nullptr) throw;
+    throw NeedsEagerStages(error.what());
   }
-  site_->residence.settle(call, layout_->plan, homes_of_state(call), /*is_eager=*/false);
+}
+
+Partitioned CompiledStages::partition(const Call& call, const compile::Traced& traced,
+                                      graph::Goal goal, const Chunk& whole,
+                                      const std::vector<Input>& inputs, const JointInputs* joint) {
+  const Settings& settings = site_->settings;
+  shard::Partitioning request{
+      .microbatches = static_cast<size_t>(settings.microbatches),
+      .replicas = joint != nullptr ? joint->rows.size() : 1,
+      .replica = joint != nullptr ? static_cast<size_t>(site_->crew->replica()) : 0,
+      .ranks = static_cast<size_t>(settings.ranks)};
+  for (const Input& input : inputs) {
+    request.dims.push_back(input.dim);
+    request.is_fixed.push_back(input.is_given);
+  }
+  if (joint != nullptr && joint->are_apart) {
+    for (const Input& input : inputs) request.is_late.push_back(input.dim.has_value());
+    std::tie(request.rows, request.owners) = rows_by_microbatch(
+        joint->rows, [&](int64_t rows) { return even_rows(rows, settings.microbatches); });
+  }
+  const graph::Inputs sources{
+      .state = call.subject.state, .arguments = whole.arguments, .constants = traced.constants};
+  const uint64_t seed = seed_of_part(whole.seed, 0);
+  std::list<Partitioned>& known = compiled_for(traced).partitions;
+  for (const Partitioned& each : known) {
+    const graph::Capture& capture = each.partition->capture;
+    compile::GatheringEvaluator values(
+        capture.graph, [&](graph::ValueId value) { return sources[capture.source_of(value)]; },
+        seed);
+    if (each.request == request && each.partition->holds(values)) return each;
+  }
+  auto partition = std::make_shared<shard::Partition>(shard::partition(
+      traced.capture(), request, [&](const graph::Source& source) { return sources[source]; },
+      seed));
+  if (!request.rows.empty()) check_apart(call.name, *partition);
+  if (!layout_) {
+    // The caller may have some layers to itself, and the cut must still name them.
+    const graph::Capture& part = partition->rounds.back().graphs[0];
+    const bool has_all = graph::count_layers(part) >= graph::count_layers(partition->capture);
+    graph::Capture planned = has_all || partition->barriers.empty() ? part : partition->capture;
+    compile::optimize_microbatch(planned, goal);
+    lay_out(call, planned);
+  }
+  Partitioned made{.request = std::move(request), .partition = partition};
+  for (shard::Round& round : partition->rounds) {
+    auto& variants = made.variants.emplace_back();
+    for (graph::Capture& graph : std::exchange(round.graphs, {}))
+      variants.push_back(make_variant(call, std::move(graph), goal));
+  }
+  known.push_front(made);
+  if (known.size() > kMostPartitions) known.pop_back();
+  return made;
+}
+
+// The replicas' rows were joined before anything showed along which dimension they lie. Returns
+// whether that was another.
+bool CompiledStages::adopt_batch_dims(const std::string& caller, const JointInputs& joint,
+                                      const Partitioned& partitioned) {
+  const shard::Partition& partition = *partitioned.partition;
+  if (joint.are_apart || !partition.has_searched || !finds_rows(caller, joint, partition))
+    return false;
+  bool has_changed = false;
+  for (size_t i = 0; i < joint.inputs.size(); ++i) {
+    const Input& input = joint.inputs[i];
+    if (input.is_given || partition.dims[i] == input.dim ||
+        (!partition.dims[i] && !joint.is_alike[i]))
+      continue;
+    has_changed |= dims_.try_emplace(input.name, partition.dims[i]).second;
+  }
+  return has_changed;
+}
+
+std::shared_ptr<Batch> CompiledStages::bind_whole(const Call& call, graph::Goal goal,
+                                                  uint64_t seed) {
+  std::optional<Call> pieces =
+      first_sharded(call) != nullptr ? std::optional(with_pieces(call)) : std::nullopt;
+  const Call& local = pieces ? *pieces : call;
+  std::vector<Input> inputs = batch_inputs(call);
+  std::optional<JointInputs> joint;
+  if (call.joins_replicas && site_->replicas() > 1) {
+    for (Input& input : inputs) {
+      const auto found = dims_.find(input.name);
+      if (found != dims_.end() && !input.is_given && found->second < input.tensor.dim())
+        input.dim = found->second;
+    }
+    joint = join_replicas(inputs, count_rows(call.name, inputs), *site_->crew);
+    inputs = joint->inputs;
+  }
+  Chunk whole = whole_chunk(call.name, inputs, seed);
+  const auto batched =
+      std::ranges::find_if(inputs, &std::optional<int64_t>::has_value, &Input::dim);
+  const bool is_loss = goal == graph::Goal::loss;
+  compile::Traced traced =
+      joint && joint->are_apart
+          ? trace(with_pooled_count(call, batched - inputs.begin()), local, goal, whole.arguments,
+                  seed_of_part(seed, 0), is_loss)
+          : trace(call, local, goal, whole.arguments, seed_of_part(seed, 0), is_loss);
+  Partitioned partitioned =
+      partition(local, traced, goal, whole, inputs, joint ? &*joint : nullptr);
+  if ((joint && adopt_batch_dims(call.name, *joint, partitioned)) ||
+      settle(call, !traced.weight_read.empty())) {
+    call.subject.rewind();
+    return bind_whole(call, goal, seed);
+  }
+  report(partitioned.partition->barriers, traced.weight_read);
   if (pieces) *pieces = with_pieces(call);  // which may have moved
-  const auto batch = std::make_shared<CompiledBatch>(site_, layout_, local, std::move(chunks),
-                                                     variants, std::move(probe));
+  const auto batch =
+      std::make_shared<WholeBatch>(site_, layout_, local, std::move(whole), std::move(traced),
+                                   std::move(partitioned), std::move(joint));
   batch->pieces = std::move(pieces);
   return batch;
 }
 
-std::shared_ptr<const Variant> CompiledStages::variant_for(const compile::CallKey& key,
-                                                           const Call& call, const Call& local,
-                                                           graph::Goal goal,
-                                                           const graph::Tensors& arguments,
-                                                           uint64_t seed) {
-  auto variant = variants_.find<Variant>(key, local.subject.state, arguments, seed);
-  if (!variant) {
-    variant = make_variant(call, goal, arguments, seed);
-    variants_.add(key, arguments, variant);
-    if (call.capture && !variants_.find<Variant>(key, call.subject.state, arguments, seed)) {
-      fail<ArgumentError>(call.name, ": the model reads values or shapes from these inputs that ",
-                          "differ from the example's, so it might take another path. Split it ",
-                          "with an example like them, or call the pipe itself.");
+std::shared_ptr<Batch> CompiledStages::bind_separate(const Call& call, graph::Goal goal,
+                                                     std::vector<Chunk> chunks) {
+  const bool is_sharded = first_sharded(call) != nullptr;
+  std::optional<Call> pieces = is_sharded ? std::optional(with_pieces(call)) : std::nullopt;
+  const Call& local = pieces ? *pieces : call;
+  std::vector<compile::Traced> traces;
+  std::vector<std::shared_ptr<const Variant>> variants;
+  std::string weight_read;
+  for (const Chunk& chunk : chunks) {
+    const Call& own = chunk.call != nullptr ? *chunk.call : call;
+    const compile::Traced& traced = traces.emplace_back(
+        is_sharded
+            ? trace(own, with_pieces(own), goal, chunk.arguments, chunk.seed, chunk.call != nullptr)
+            : trace(own, own, goal, chunk.arguments, chunk.seed, chunk.call != nullptr));
+    Compiled& compiled = compiled_for(traced);
+    if (!compiled.variant) {
+      graph::Capture capture = traced.capture();
+      compiled.obstacle = graph::classify_updates(capture);
+      if (site_->settings.deferred_batch_norm && is_sharded) check_deferrable(call, capture);
+      compiled.variant = make_variant(call, std::move(capture), goal);
     }
+    if (!compiled.obstacle.empty() && (chunks.size() > 1 || site_->replicas() > 1)) {
+      fail<CaptureError>(call.name, ": the model ", compiled.obstacle,
+                         ", so its micro-batches depend on each ",
+                         "other. Do that outside the model, or call step on the whole batch "
+                         "without per_microbatch.");
+    }
+    if (call.trace) check_like_example(call, traced, chunk);
+    variants.push_back(compiled.variant);
+    if (weight_read.empty()) weight_read = traced.weight_read;
   }
-  return variant;
+  if (settle(call, !weight_read.empty())) {
+    call.subject.rewind();
+    return bind_separate(call, goal, std::move(chunks));
+  }
+  report({}, weight_read);
+  if (pieces) *pieces = with_pieces(call);  // which may have moved
+  const auto batch = std::make_shared<SeparateBatch>(site_, layout_, local, std::move(chunks),
+                                                     std::move(traces), variants);
+  batch->pieces = std::move(pieces);
+  return batch;
 }
 
-std::shared_ptr<const Variant> CompiledStages::make_variant(const Call& call, graph::Goal goal,
-                                                            const graph::Tensors& tensors,
-                                                            uint64_t seed) {
-  graph::Capture capture = capture_call(call, goal, tensors, seed, site_->settings.devices);
-  for (const std::string& warning : capture.warnings) site_->warn_once("Pipeline: " + warning);
-  if (site_->settings.deferred_batch_norm && first_sharded(call) != nullptr)
-    check_deferrable(call, capture);
+OutputShapes CompiledStages::probe(const Call& call, int64_t rows) {
+  const std::optional<Call> pieces =
+      first_sharded(call) != nullptr ? std::optional(with_pieces(call)) : std::nullopt;
+  const compile::Traced traced =
+      trace(call, pieces ? *pieces : call, graph::Goal::outputs, first_rows(call, rows), 0, false);
+  OutputShapes shapes{.rows = rows};
+  for (const graph::Output& output : traced.capture().outputs)
+    shapes.sizes.push_back(output.ref.type.sizes);
+  return shapes;
+}
+
+std::shared_ptr<const Variant> CompiledStages::make_variant(const Call& call,
+                                                            graph::Capture capture,
+                                                            graph::Goal goal) {
   if (!call.is_verbatim) compile::optimize_microbatch(capture, goal);
   if (dumping(Dump::graph)) dump("graph", concat(capture));
   if (!layout_) lay_out(call, capture);
@@ -149,19 +383,32 @@ void CompiledStages::lay_out(const Call& call, const graph::Capture& capture) {
       layout.devices.by_stage.push_back(stage.device);
   }
   if (dumping(Dump::plan)) dump("plan", concat(layout.plan));
+  plan_ = layout.plan;
   layout_ = std::make_shared<const CompiledLayout>(std::move(layout));
   // Capturing and timing ran real kernels, and left free memory in arenas that steps may not use.
   malloc_trim(0);
 }
 
-Homes CompiledStages::homes_of_state(const Call& call) const {
+bool CompiledStages::settle(const Call& call, bool has_read_weights) {
+  reads_weights_ = has_read_weights;
   Homes homes;
-  if (layout_->devices.by_stage.empty()) return homes;
-  for (const graph::NamedTensor& entry : call.subject.state) {
-    const auto home = homes_.find(entry.name);
+  for (size_t i = 0; !layout_->devices.by_stage.empty() && i < call.subject.state.size(); ++i) {
+    const auto home = homes_.find(call.subject.state[i].name);
     homes.push_back(home != homes_.end() ? std::optional(home->second) : std::nullopt);
   }
-  return homes;
+  const bool is_first = !site_->residence.is_settled();
+  site_->residence.settle(call, layout_->plan, std::move(homes), /*is_eager=*/false);
+  return is_first && site_->crew && has_read_weights;
+}
+
+void CompiledStages::report(std::vector<std::string> barriers, const std::string& weight_read) {
+  if (!weight_read.empty()) {
+    barriers.insert(barriers.begin(),
+                    weight_read +
+                        " reads a value that depends on a weight. Cost: tracing computes "
+                        "the model up to there, with no overlap.");
+  }
+  plan_.value().barriers = std::move(barriers);
 }
 
 }  // namespace headrace::pipeline

@@ -1,16 +1,21 @@
-// A pipeline's compiled stages: captures, plans and compiles what a call needs.
+// A pipeline's compiled stages: traces each call, and plans and compiles what it needs.
 #pragma once
 
+#include <array>
+#include <map>
 #include <memory>
 #include <string>
 #include <unordered_map>
 
-#include "headrace/compile/variant_cache.h"
+#include "headrace/compile/tracer.h"
 #include "headrace/pipeline/compiled/planner.h"
 #include "headrace/pipeline/compiled/variant.h"
 #include "headrace/pipeline/stages.h"
 
 namespace headrace::pipeline {
+
+struct JointInputs;
+struct Partitioned;
 
 /// The model cannot be captured, but might run eagerly.
 class NeedsEagerStages : public CaptureError {
@@ -20,30 +25,43 @@ class NeedsEagerStages : public CaptureError {
 
 class CompiledStages final : public Stages {
  public:
-  explicit CompiledStages(std::shared_ptr<Site> site) : site_(std::move(site)) {}
+  explicit CompiledStages(std::shared_ptr<Site> site);
 
-  std::shared_ptr<Batch> bind(const Call& call, graph::Goal goal,
-                              std::vector<Chunk> chunks) override;
-  [[nodiscard]] const Plan* plan() const override { return layout_ ? &layout_->plan : nullptr; }
+  std::shared_ptr<Batch> bind_whole(const Call& call, graph::Goal goal, uint64_t seed) override;
+  std::shared_ptr<Batch> bind_separate(const Call& call, graph::Goal goal,
+                                       std::vector<Chunk> chunks) override;
+  OutputShapes probe(const Call& call, int64_t rows) override;
+  [[nodiscard]] const Plan* plan() const override { return plan_ ? &*plan_ : nullptr; }
 
   /// Keeps the plan.
-  void forget_captures() { variants_.clear(); }
+  void forget_captures();
+  /// After a call that has failed, perhaps before this rank saw a number change and after another.
+  void forget_varying_numbers();
 
  private:
   /// `local` is the call with pieces in place of sharded tensors.
-  std::shared_ptr<const Variant> variant_for(const compile::CallKey& key, const Call& call,
-                                             const Call& local, graph::Goal goal,
-                                             const graph::Tensors& arguments, uint64_t seed);
-  std::shared_ptr<const Variant> make_variant(const Call& call, graph::Goal goal,
-                                              const graph::Tensors& tensors, uint64_t seed);
+  compile::Traced trace(const Call& call, const Call& local, graph::Goal goal,
+                        const graph::Tensors& arguments, uint64_t seed, bool divides);
+  Partitioned partition(const Call& call, const compile::Traced& traced, graph::Goal goal,
+                        const Chunk& whole, const std::vector<Input>& inputs,
+                        const JointInputs* joint);
+  bool adopt_batch_dims(const std::string& caller, const JointInputs& joint,
+                        const Partitioned& partitioned);
+  std::shared_ptr<const Variant> make_variant(const Call& call, graph::Capture capture,
+                                              graph::Goal goal);
   void lay_out(const Call& call, const graph::Capture& capture);
-  [[nodiscard]] Homes homes_of_state(const Call& call) const;
+  /// Returns whether the weights may have changed since a trace that read them.
+  bool settle(const Call& call, bool has_read_weights);
+  void report(std::vector<std::string> barriers, const std::string& weight_read);
 
   std::shared_ptr<Site> site_;
   std::shared_ptr<const CompiledLayout> layout_;
-  compile::VariantCache variants_{"Pipeline"};
-  std::unordered_map<std::string, c10::Device>
-      homes_;  // by name, from the first capture to read it
+  std::optional<Plan> plan_;                // with the latest call's barriers
+  std::array<compile::Tracer, 2> tracers_;  // by goal
+  bool reads_weights_ = false;              // the latest trace did
+  // By name:
+  std::unordered_map<std::string, c10::Device> homes_;  // from the first capture to read it
+  std::map<std::string, std::optional<int64_t>> dims_;  // that have been found for arguments
 };
 
 }  // namespace headrace::pipeline

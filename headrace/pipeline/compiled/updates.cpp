@@ -1,6 +1,7 @@
 #include "headrace/pipeline/compiled/updates.h"
 
 #include <algorithm>
+#include <ranges>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
@@ -10,14 +11,6 @@
 namespace headrace::pipeline {
 namespace {
 
-std::vector<graph::NamedTensor> named_inputs(const Call& call) {
-  std::vector<graph::NamedTensor> named;
-  named.reserve(call.inputs.size());
-  for (const Input& input : call.inputs)
-    named.push_back({.name = input.name, .tensor = input.tensor});
-  return named;
-}
-
 const at::Tensor& target_of(const MicroBatch& microbatch, const graph::Update& update) {
   const graph::Source& source = microbatch.capture().sources[update.source];
   return source.kind == graph::Source::Kind::argument ? microbatch.chunk().views[source.index]
@@ -26,28 +19,25 @@ const at::Tensor& target_of(const MicroBatch& microbatch, const graph::Update& u
 
 }  // namespace
 
-void prepare_updates(const Call& call, MicroBatches& microbatches, bool is_divided) {
+void prepare_updates(MicroBatches& microbatches) {
   const dispatch::Bypass bypass;
   std::unordered_map<const void*, at::Tensor> copies;
-  const graph::Capture* checked = nullptr;
   for (MicroBatch& microbatch : microbatches) {
     const graph::Capture& capture = microbatch.capture();
-    if (!capture.feedback.empty() && is_divided) {
-      fail<CaptureError>(call.name, ": the model updates \"", capture.feedback,
-                         "\" from the batch ",
-                         "and also computes with it, so micro-batches would give other gradients ",
-                         "than the whole batch. Update it outside the model, or use microbatches=1 "
-                         "and no replicas.");
-    }
-    if (capture.updates.empty()) continue;
-    if (std::exchange(checked, &capture) != &capture) {
-      compile::check_unshared(call.name, capture, named_inputs(call), call.subject.state);
-    }
     for (const graph::Update& update : capture.updates) {
       const at::Tensor& origin = microbatch.origins()[update.source];
       at::Tensor& copy = copies[origin.unsafeGetTensorImpl()];
       if (!copy.defined()) copy = dispatch::snapshot(origin);
       microbatch.sources()[update.source] = copy;
+    }
+    // The next micro-batch computes with what this one writes, which depends on no batch.
+    for (const graph::Update& update : capture.updates) {
+      if (update.chained || &microbatch == &microbatches.back() ||
+          capture.sources[update.source].kind == graph::Source::Kind::argument)
+        continue;
+      const at::Tensor& origin = microbatch.origins()[update.source];
+      at::Tensor& copy = copies[origin.unsafeGetTensorImpl()];
+      copy = dispatch::snapshot(copy).copy_(microbatch.evaluate(update.ref));
     }
   }
 }
@@ -92,7 +82,7 @@ std::vector<graph::NamedTensor> updated_state(const MicroBatches& microbatches) 
 
 std::vector<Write> undoing_updates(MicroBatches& microbatches) {
   std::vector<Write> writes;
-  for (MicroBatch& microbatch : microbatches) {
+  for (MicroBatch& microbatch : std::views::reverse(microbatches)) {
     const graph::Capture& capture = microbatch.capture();
     for (const graph::Update& update : capture.updates) {
       if (capture.sources[update.source].kind == graph::Source::Kind::argument) continue;

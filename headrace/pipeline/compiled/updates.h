@@ -10,9 +10,9 @@ namespace headrace::pipeline {
 
 using compile::Write;
 
-/// Refuses writes that micro-batches cannot reproduce, and gives the stages their own copy of
-/// what is written, since a backward pass may follow the write.
-void prepare_updates(const Call& call, MicroBatches& microbatches, bool is_divided);
+/// Gives the stages their own copy of what is written, since a backward pass may follow the write.
+/// Where they compute with it, each micro-batch's has the earlier ones' writes.
+void prepare_updates(MicroBatches& microbatches);
 
 /// Once the stages have run. Changes nothing.
 std::vector<Write> collect_updates(MicroBatches& microbatches, bool deferred_batch_norm);

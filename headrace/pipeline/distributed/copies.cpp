@@ -103,6 +103,14 @@ void check_tied_copies(const std::string& caller, Crew& crew, const Holdings& ho
   }
 }
 
+std::vector<Need> everything_everywhere(size_t entries, int ranks) {
+  std::vector<Need> needs;
+  for (size_t entry = 0; entry < entries; ++entry) {
+    for (int rank = 0; rank < ranks; ++rank) needs.push_back({.entry = entry, .rank = rank});
+  }
+  return needs;
+}
+
 std::vector<std::pair<at::Tensor, at::Tensor>> fetch(Crew& crew, const Holdings& holdings,
                                                      const State& state, std::vector<Need> needs) {
   std::erase_if(

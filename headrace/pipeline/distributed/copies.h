@@ -25,6 +25,9 @@ struct Need {
   auto operator<=>(const Need&) const = default;
 };
 
+/// The first `entries` of the state, on each rank.
+std::vector<Need> everything_everywhere(size_t entries, int ranks);
+
 /// This rank's tensors among those needed, each with its first holder's piece. All ranks of the
 /// pipeline pass the same needs. Those of a holder are met already.
 std::vector<std::pair<at::Tensor, at::Tensor>> fetch(Crew& crew, const Holdings& holdings,

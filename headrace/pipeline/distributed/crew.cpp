@@ -110,9 +110,14 @@ Crew::Heard Crew::hold(Meeting meeting, bool with_replicas) {
                {{.subject = "the call", .value = caller_},
                 {.subject = "the pipeline's random number", .value = std::to_string(token_)},
                 {.subject = "its stage of work", .value = std::string(meeting.topic)}});
+  const auto of_replicas = std::ranges::stable_partition(
+      facts, [](const Fact& fact) { return fact.about != Fact::About::replicas; });
+  const Facts for_replicas(of_replicas.begin(), of_replicas.end());
+  facts.erase(of_replicas.begin(), of_replicas.end());
   Heard heard{.pipeline = exchange(*pipeline_, std::move(meeting.to_pipeline), facts)};
   std::erase_if(facts, [](const Fact& fact) { return !fact.binds_shards(); });
   heard.shards = exchange(*shards_, {std::move(meeting.to_shards)}, facts);
+  facts.insert(facts.end(), for_replicas.begin(), for_replicas.end());
   if (replicas() > 1 && (with_replicas || error_)) {
     std::erase_if(facts, [](const Fact& fact) { return !fact.binds_replicas(); });
     heard.replicas = exchange(*replicas_, {std::move(meeting.to_replicas)}, facts);

@@ -7,6 +7,7 @@
 
 #include "headrace/dispatch/autograd.h"
 #include "headrace/dispatch/phantom.h"
+#include "headrace/dispatch/withholding.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -17,6 +18,7 @@ struct Custody {
   std::vector<int> members;  // the pipeline's ranks, as the world numbers them
   std::vector<int> holders;
   std::optional<int64_t> stale_version;  // of this process's copy, unless it is a holder
+  bool may_differ = false;               // from the holders'
 };
 
 struct Custodies {
@@ -47,9 +49,41 @@ std::optional<Custody> foreign_custody(const at::Tensor& tensor, const Crew* cre
   return found->second;
 }
 
+bool is_stale(const std::unordered_map<const void*, Custody>& all, const at::Tensor& tensor) {
+  const auto found = all.find(tensor.unsafeGetTensorImpl());
+  return found != all.end() && found->second.may_differ &&
+         found->second.stale_version == dispatch::version_of(tensor);
+}
+
+std::string describe_stale(const std::string& name) {
+  return concat(
+      "another process trains \"", name, "\", so this one's copy is stale. Call pipe(x) to ",
+      "evaluate and pipe.save to save, and keep an EMA of pipe.parameters() alone. Or, on all ",
+      "ranks, use the model inside pipe.gathered().");
+}
+
 }  // namespace
 
-void take_custody(const Crew& crew, const Holdings& holdings) {
+std::string stale_error(const std::string& name, const at::Tensor& tensor) {
+  const std::scoped_lock lock(custodies().mutex);
+  const bool is_refused = dispatch::is_withheld(tensor) ||
+                          (tensor.is_meta() && is_stale(custodies().by_tensor, tensor));
+  return is_refused ? describe_stale(name) : "";
+}
+
+StaleAccess::StaleAccess(std::vector<graph::NamedTensor> tensors) : tensors_(std::move(tensors)) {
+  for (const graph::NamedTensor& each : tensors_) dispatch::give_back(each.tensor);
+}
+
+StaleAccess::~StaleAccess() {
+  const std::scoped_lock lock(custodies().mutex);
+  for (const auto& [name, tensor] : tensors_) {
+    if (is_stale(custodies().by_tensor, tensor))
+      dispatch::withhold(tensor, "Pipeline: " + describe_stale(name));
+  }
+}
+
+void take_custody(const Crew& crew, const Holdings& holdings, bool were_loaded) {
   if (crew.ranks() == 1) return;
   const std::vector<int> members = members_of(crew);
   const std::scoped_lock lock(custodies().mutex);
@@ -60,7 +94,10 @@ void take_custody(const Crew& crew, const Holdings& holdings) {
                     .pipeline = crew.token(),
                     .members = members,
                     .holders = holdings.holders(name)};
-    if (!holdings.holds(crew.rank(), name)) custody.stale_version = dispatch::version_of(tensor);
+    if (!holdings.holds(crew.rank(), name)) {
+      custody.stale_version = dispatch::version_of(tensor);
+      custody.may_differ = were_loaded || tensor.requires_grad() || is_stale(all, tensor);
+    }
     all.insert_or_assign(tensor.unsafeGetTensorImpl(), std::move(custody));
   }
   if (all.size() == before) return;

@@ -9,8 +9,25 @@
 
 namespace headrace::pipeline {
 
-/// From now on, the values that count are those of these holders.
-void take_custody(const Crew& crew, const Holdings& holdings);
+/// From now on, the values that count are those of these holders. Unless they `were_loaded`, the
+/// other copies of a frozen parameter stay as good as they were.
+void take_custody(const Crew& crew, const Holdings& holdings, bool were_loaded);
+
+/// Why this process's copy must not be read, or nothing.
+std::string stale_error(const std::string& name, const at::Tensor& tensor);
+
+/// Between a pipeline's calls, a stale copy has no data and raises that error. While this lives,
+/// those among the tensors have their data again.
+class StaleAccess {
+ public:
+  explicit StaleAccess(std::vector<graph::NamedTensor> tensors);
+  StaleAccess(const StaleAccess&) = delete;
+  StaleAccess& operator=(const StaleAccess&) = delete;
+  ~StaleAccess();
+
+ private:
+  std::vector<graph::NamedTensor> tensors_;
+};
 
 /// Gives these holders the values that count, where another pipeline has custody. If that had other
 /// ranks, throws `ArgumentError` for a stale copy. `crew` may be null.

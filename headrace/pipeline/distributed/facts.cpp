@@ -21,7 +21,7 @@ struct Wording {
   std::string_view remedy;
 };
 
-constexpr std::array<Wording, 5> kWordings{{
+constexpr std::array<Wording, 6> kWordings{{
     {"what to do", "Make the same calls in the same order on every rank."},
     {"the options", "Make the pipeline with the same options on every rank."},
     {"the model",
@@ -33,6 +33,9 @@ constexpr std::array<Wording, 5> kWordings{{
     {"what the model computes",
      "Give the model the same flags, numbers and other arguments on every rank, and do not let it "
      "branch on the rank or on Python's own random numbers."},
+    {"the batch that their rows make up",
+     "Pass the same kinds of argument on every replica, and let the model take the same path on "
+     "all, or pass per_microbatch=True."},
 }};
 
 std::string checksum(std::string_view bytes) {
@@ -71,8 +74,8 @@ std::string_view value_in(const Facts& facts, const std::string& subject) {
 std::string checksum_of(const at::Tensor& tensor, int64_t elements) {
   if (!dispatch::is_plain(tensor) || tensor.is_meta() || tensor.numel() == 0) return "none";
   const dispatch::Bypass bypass;
-  const int64_t step =
-      (2 * (tensor.numel() / (2 * elements))) + 1;  // odd, so as not to stay in one column
+  // Odd, so as not to stay in one column.
+  const int64_t step = elements == 0 ? 1 : (2 * (tensor.numel() / (2 * elements))) + 1;
   const at::Tensor sample = tensor.reshape(-1).slice(0, 0, tensor.numel(), step).cpu().contiguous();
   return checksum({static_cast<const char*>(sample.const_data_ptr()), sample.nbytes()});
 }
@@ -93,6 +96,8 @@ Facts facts_of(const Settings& settings) {
   add("checkpoint", kCheckpointNames.at(static_cast<size_t>(settings.checkpoint)));
   add("reduction", kReductionNames.at(static_cast<size_t>(settings.reduction)));
   add("deferred_batch_norm", std::boolalpha, settings.deferred_batch_norm);
+  add("per_microbatch", std::boolalpha, settings.per_microbatch);
+  add("static", std::boolalpha, settings.is_static);
   add("weights", settings.weights ? "given" : "not given");
   return facts;
 }
@@ -107,7 +112,13 @@ Facts facts_of(const Call& call) {
                .value = dispatch::describe_modes()}};
   for (size_t i = 0; i < call.subject.parameters; ++i)
     facts.push_back(fact_of(call.subject.state[i]));
-  for (const Input& input : call.inputs) {
+  std::vector<Input> inputs = call.batches.empty() ? call.inputs : std::vector<Input>();
+  for (size_t i = 0; i < call.batches.size(); ++i) {
+    for (const Input& input : call.batches[i]->inputs)
+      inputs.push_back(
+          {.name = concat(input.name, " of batch ", i), .tensor = input.tensor, .dim = 0});
+  }
+  for (const Input& input : inputs) {
     const std::string split = input.dim ? ", split along " + std::to_string(*input.dim) : ", whole";
     facts.push_back({.about = About::batch,
                      .subject = "argument \"" + input.name + '"',
@@ -116,7 +127,7 @@ Facts facts_of(const Call& call) {
   facts.push_back({.about = About::model,
                    .subject = "the checksum of the modules' types and training flags",
                    .value = checksum(call.outline())});
-  for (const Input& input : call.inputs) {
+  for (const Input& input : inputs) {
     // The replicas add up its gradient.
     const bool is_common = !input.dim && input.tensor.requires_grad();
     facts.push_back({.about = is_common ? About::model : About::batch,

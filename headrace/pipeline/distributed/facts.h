@@ -11,14 +11,17 @@
 namespace headrace::pipeline {
 
 struct Fact {
-  /// Replicas may differ in the last two, and ranks that share a stage in the last.
-  enum class About : std::uint8_t { call, options, model, batch, operators };
+  /// Replicas may differ in the batch and the operators, and ranks that share a stage in the
+  /// operators. The last binds a rank only to its counterparts in the other replicas.
+  enum class About : std::uint8_t { call, options, model, batch, operators, replicas };
 
   About about = About::call;
   std::string subject;
   std::string value;
 
-  [[nodiscard]] bool binds_replicas() const { return about < About::batch; }
+  [[nodiscard]] bool binds_replicas() const {
+    return about < About::batch || about == About::replicas;
+  }
   [[nodiscard]] bool binds_shards() const { return about < About::operators; }
 };
 
@@ -31,8 +34,8 @@ Facts facts_of(const Call& call);
 
 Fact fact_of(const graph::NamedTensor& state);
 
-/// Of a sample of about that many elements, if there are more.
-std::string checksum_of(const at::Tensor& tensor, int64_t elements = 65'536);
+/// Of all of it, or of a sample of about that many elements.
+std::string checksum_of(const at::Tensor& tensor, int64_t elements = 0);
 
 /// Eight bytes.
 std::string digest_of(const Facts& facts);

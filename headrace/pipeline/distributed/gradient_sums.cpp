@@ -21,7 +21,7 @@ at::Tensor entries_of(const at::Tensor& sum) { return sum.is_sparse() ? sum._val
 }  // namespace
 
 GradientSums::GradientSums(Crew& crew, const Holdings& holdings, const Call& call,
-                           const std::vector<Chunk>& chunks, Gradients& gradients)
+                           const Batch& batch, Gradients& gradients)
     : crew_(crew), holdings_(holdings), call_(call), gradients_(gradients) {
   graph::Tensors held;
   for (const auto& [own_name, tensor] : call.subject.state) {
@@ -29,12 +29,16 @@ GradientSums::GradientSums(Crew& crew, const Holdings& holdings, const Call& cal
     name(own_name, tensor);
     if (dispatch::is_plain(tensor) && holdings.holds(crew.rank(), own_name)) held.push_back(tensor);
   }
+  const std::vector<Chunk>& chunks = batch.chunks();
   for (size_t i = 0; i < chunks.size(); ++i) {
     for (size_t j = 0; j < chunks[i].views.size(); ++j) {
       if (!chunks[i].views[j].requires_grad()) continue;
       // An argument that is not split is the same for all replicas, as a parameter is.
-      const std::string place =
-          call.inputs[j].dim ? concat(kRowsSign, i, ' ', j) : concat(kWholeSign, j);
+      const bool has_rows =
+          chunks[i].call != nullptr ||
+          (call.inputs[j].dim && !batch.is_whole() &&
+           (chunks.size() == 1 || !chunks[0].views[j].is_same(chunks[1].views[j])));
+      const std::string place = has_rows ? concat(kRowsSign, i, ' ', j) : concat(kWholeSign, j);
       name(place, chunks[i].views[j]);
       name(place + " dense", chunks[i].arguments[j]);
     }

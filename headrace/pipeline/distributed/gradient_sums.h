@@ -5,18 +5,18 @@
 #include <string>
 #include <unordered_map>
 
+#include "headrace/pipeline/batch.h"
 #include "headrace/pipeline/distributed/buckets.h"
 #include "headrace/pipeline/distributed/crew.h"
 #include "headrace/pipeline/distributed/holdings.h"
-#include "headrace/pipeline/microbatch.h"
 
 namespace headrace::pipeline {
 
 class GradientSums {
  public:
   /// Before the step.
-  GradientSums(Crew& crew, const Holdings& holdings, const Call& call,
-               const std::vector<Chunk>& chunks, Gradients& gradients);
+  GradientSums(Crew& crew, const Holdings& holdings, const Call& call, const Batch& batch,
+               Gradients& gradients);
 
   /// Empty unless the caller must add up some gradients over the replicas.
   [[nodiscard]] const std::string& warning() const { return warning_; }

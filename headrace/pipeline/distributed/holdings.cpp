@@ -6,6 +6,7 @@
 #include <span>
 #include <utility>
 
+#include "headrace/base/error.h"
 #include "headrace/dispatch/copies.h"
 #include "headrace/graph/relocation.h"
 

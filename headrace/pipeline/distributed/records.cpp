@@ -30,20 +30,20 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Action, stage, pass, microbatch)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StagePlan, rank, parameters, share, saved_bytes)
 namespace graph {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Cut, stages, marks, parameters)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LossTerm, kind, is_declared, scale, elements)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Counted, terms, has_fixed_term, count, mixed_counts)
 }  // namespace graph
 namespace pipeline {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Fact, about, subject, value)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StageSource, stage, takes_all, outputs, arguments)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Declaration, sources, microbatches, names, has_replicas)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LossShare, rows, reduced, returns_count)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LossShare, rows, count)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RowNote, kind, dim, inner, count)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Label::Extent, storage, begin, end)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Label::Item, requires_grad, reduced, extent)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Label::Item, requires_grad, rows, extent)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Label::Underway, skip, destination, extent)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Label, items, value, structure, skips, underway, next_stream)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(EagerReport, is_random, uses_half_precision, divisor, shares,
-                                   outputs)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Label, items, value, structure, skips, underway, next_stream,
+                                   is_postponed)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(EagerReport, is_random, uses_half_precision, uses_numbers,
+                                   written, divisor, shares, outputs, barrier, meetings)
 }  // namespace pipeline
 }  // namespace headrace
 // NOLINTEND(misc-use-internal-linkage)

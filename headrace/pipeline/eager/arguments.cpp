@@ -23,26 +23,43 @@ at::Tensor lend_argument(const at::Tensor& origin, int rank, const Settings& set
 
 }  // namespace
 
-LentArguments::LentArguments(const std::vector<Chunk>& chunks, size_t targets, const Plan& plan,
-                             const Settings& settings)
+LentArguments::LentArguments(const std::vector<Chunk>& chunks, const std::vector<size_t>& targets,
+                             const Plan& plan, const Settings& settings, bool are_dense)
     : chunks_(chunks), spans_processes_(settings.mesh.has_value()) {
   const std::vector<int>& ranks = plan.schedule.placement();
   Copies copies;
   for (const Chunk& chunk : chunks) {
     graph::Tensors& lent = lent_.emplace_back();
     for (const at::Tensor& origin : chunk.views) {
-      const bool is_target = lent.size() + targets >= chunk.views.size();
-      lent.push_back(lend_argument(origin, is_target ? ranks.back() : ranks[0], settings, copies));
+      const bool is_target = lent.size() + targets[lent_.size() - 1] >= chunk.views.size();
+      const at::Tensor& given = are_dense ? chunk.arguments[lent.size()] : origin;
+      lent.push_back(lend_argument(given, is_target ? ranks.back() : ranks[0], settings, copies));
+      if (dispatch::is_plain(origin) && !origin.is_alias_of(lent.back()))
+        is_read_.try_emplace(origin.storage().unsafeGetStorageImpl());
     }
   }
 }
 
-void LentArguments::take_back() const {
+void LentArguments::note_reads(const dispatch::Stack& operands) {
+  const auto note = [&](const at::Tensor& tensor) {
+    if (!tensor.defined() || !tensor.has_storage()) return;
+    const auto found = is_read_.find(tensor.storage().unsafeGetStorageImpl());
+    if (found != is_read_.end()) found->second = true;
+  };
+  for (size_t i = 0; i < operands.size() && !is_read_.empty(); ++i)
+    graph::for_each_tensor(operands[i], note);
+}
+
+std::vector<std::pair<size_t, size_t>> LentArguments::take_back() const {
+  std::vector<std::pair<size_t, size_t>> written;
   for (size_t i = 0; i < lent_.size(); ++i) {
     for (size_t j = 0; j < lent_[i].size(); ++j) {
-      if (!lent_[i][j].is_inference() && lent_[i][j]._version() != 0) write_back(i, j);
+      if (lent_[i][j].is_inference() || lent_[i][j]._version() == 0) continue;
+      write_back(i, j);
+      if (!chunks_[i].views[j].requires_grad()) written.emplace_back(i, j);
     }
   }
+  return written;
 }
 
 void LentArguments::write_back(size_t microbatch, size_t argument) const {
@@ -52,7 +69,8 @@ void LentArguments::write_back(size_t microbatch, size_t argument) const {
   const auto is_copy = [&](size_t i) { return !origins[i].is_alias_of(lent[i]); };
   if (!origin.requires_grad()) {
     if (!origin.is_inference()) dispatch::mark_written(origin);
-    if (lent_.size() > 1 && chunks_[0].views[argument].is_same(chunks_[1].views[argument])) {
+    if (lent_.size() > 1 && chunks_[0].call == nullptr &&
+        chunks_[0].views[argument].is_same(chunks_[1].views[argument])) {
       fail("Pipeline: a layer writes in place to an argument that all micro-batches share. Have ",
            "the layer write to a clone().");
     }
@@ -63,7 +81,13 @@ void LentArguments::write_back(size_t microbatch, size_t argument) const {
     fail("Pipeline: a layer writes in place to an argument that shares memory with another, and ",
          "a stage has only a copy of one of them. Pass a clone().");
   }
-  if (origin.requires_grad() || !dispatch::is_plain(origin) || !is_copy(argument)) return;
+  if (!dispatch::is_plain(origin) || !is_copy(argument)) return;
+  if (is_read_.at(origin.storage().unsafeGetStorageImpl())) {
+    fail(
+        "Pipeline: a layer writes in place to an argument, and one also reads that tensor through ",
+        "a closure or an attribute, where the write does not show. Write to a clone().");
+  }
+  if (origin.requires_grad()) return;
   const c10::InferenceMode any_tensor;
   origin.copy_(lent[argument]);
 }

@@ -1,6 +1,8 @@
 // A call's arguments as eager stages get them, and what becomes of the stages' writes to them.
 #pragma once
 
+#include <atomic>
+#include <unordered_map>
 #include <vector>
 
 #include "headrace/graph/graph.h"
@@ -12,14 +14,18 @@ namespace headrace::pipeline {
 class LentArguments {
  public:
   /// Refers to `chunks`. The last `targets` of each one's tensors go to the plan's last stage, and
-  /// the others to its first.
-  LentArguments(const std::vector<Chunk>& chunks, size_t targets, const Plan& plan,
-                const Settings& settings);
+  /// the others to its first. If they `are_dense`, those with gaps are copied.
+  LentArguments(const std::vector<Chunk>& chunks, const std::vector<size_t>& targets,
+                const Plan& plan, const Settings& settings, bool are_dense);
 
   [[nodiscard]] const graph::Tensors& of(size_t microbatch) const { return lent_[microbatch]; }
 
+  /// For each operator that a stage calls, on any thread.
+  void note_reads(const dispatch::Stack& operands);
+
   /// Once the stages have run. Passes their writes on to the caller's tensors, or refuses them.
-  void take_back() const;
+  /// Returns the micro-batch and the position of each that has changed.
+  std::vector<std::pair<size_t, size_t>> take_back() const;
 
  private:
   void write_back(size_t microbatch, size_t argument) const;
@@ -27,6 +33,8 @@ class LentArguments {
   const std::vector<Chunk>& chunks_;
   bool spans_processes_;
   std::vector<graph::Tensors> lent_;
+  /// By the storage of an argument that is lent as a copy: whether a layer has read the original.
+  std::unordered_map<const void*, std::atomic<bool>> is_read_;
 };
 
 }  // namespace headrace::pipeline

@@ -5,6 +5,7 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -17,7 +18,9 @@
 namespace headrace::pipeline {
 namespace {
 
-Outputs outputs_in(const comm::Message& message, int64_t rows) {
+Outputs outputs_in(const comm::Message& message, int64_t rows, bool locates_rows) {
+  const auto dims = locates_rows ? row_dims_of(message, rows)
+                                 : std::vector<std::optional<RowDim>>(message.tensors.size());
   const Parcel& parcel = Parcel::of(message);
   Outputs outputs{.rows = rows, .structure = parcel.structure};
   for (const Parcel::Place place : parcel.value) {
@@ -25,7 +28,7 @@ Outputs outputs_in(const comm::Message& message, int64_t rows) {
     const Parcel::Item& item = parcel.items[*place];
     outputs.tensors.push_back({.tensor = message.tensors[*place].variable_data(),
                                .requires_grad = item.requires_grad,
-                               .reduced = item.reduced.value_or(graph::Counted())});
+                               .rows = dims[*place]});
   }
   return outputs;
 }
@@ -43,6 +46,32 @@ EagerBatch::EagerBatch(std::shared_ptr<Site> site, std::shared_ptr<const EagerLa
 }
 
 EagerBatch::~EagerBatch() { buffers_.restore(); }
+
+void EagerBatch::keep_exact(Whole whole) {
+  whole_ = std::move(whole);
+  context_.rows.emplace();
+}
+
+void EagerBatch::compare_numbers(const RowRegistry& other) {
+  context_.rows.value().expect_numbers_of(other);
+  may_recompute_ = false;
+  run(Passes::forward, nullptr);
+  if (site().crew) share({}, {});
+}
+
+void EagerBatch::check_numbers() const {
+  if (!whole_ || !whole_->check_numbers) return;
+  // One row cannot show whether the rows are mixed.
+  bool is_due = elsewhere_.uses_numbers || context_.rows.value().uses_numbers() ||
+                std::ranges::max(whole_->rows) == 1;
+  if (whole_->owners.back() > 0) is_due = site().crew->pool({is_due ? 1.0 : 0.0})[0] > 0;
+  if (is_due) whole_->check_numbers(context_.rows.value());
+}
+
+void EagerBatch::keep_apart(std::vector<detail::Chain> chains) {
+  context_.own_chains = std::move(chains);
+  context_.divides_losses = true;
+}
 
 void EagerBatch::replicate(const graph::Subject& subject) {
   for (const StagePlan& stage : context_.layout->plan.stages) {
@@ -125,10 +154,12 @@ void EagerBatch::make_tasks(const LentArguments& arguments) {
 
 void EagerBatch::give_inputs(size_t microbatch, const graph::Tensors& lent) {
   const graph::Tensors& origins = chunks()[microbatch].views;
-  const auto arguments = static_cast<ptrdiff_t>(origins.size() - context_.chain.targets);
+  const auto arguments =
+      static_cast<ptrdiff_t>(origins.size() - context_.chain_of(microbatch).targets);
   const auto give = [&](EagerTask& to, ptrdiff_t begin, ptrdiff_t end) {
     to.add_inputs({lent.begin() + begin, lent.begin() + end},
-                  {origins.begin() + begin, origins.begin() + end});
+                  {origins.begin() + begin, origins.begin() + end},
+                  whole_ ? std::span(whole_->dims) : std::span<const std::optional<int64_t>>());
   };
   give(task(microbatch, 0), 0, arguments);
   if (context_.weigh) give(last_task(microbatch), arguments, std::ssize(lent));
@@ -151,11 +182,21 @@ void EagerBatch::expect_terms(Buckets& buckets) const {
 std::pair<EagerReport, graph::Tensors> EagerBatch::share(EagerReport own, graph::Tensors tensors) {
   own.is_random = is_random();
   own.uses_half_precision = uses_half_precision();
+  own.uses_numbers = context_.rows && context_.rows->uses_numbers();
+  own.written = std::exchange(written_, {});
+  for (const auto& [microbatch, argument] : own.written)
+    tensors.push_back(chunks()[microbatch].views[argument].clone());
   Messages heard = compare_notes({.tensors = std::move(tensors), .text = encode(own)});
-  for (const comm::Message& message : heard) {
+  for (comm::Message& message : heard) {
     const auto report = decode<EagerReport>(message.text);
+    for (const auto& [microbatch, argument] : std::views::reverse(report.written)) {
+      const c10::InferenceMode any_tensor;
+      chunks()[microbatch].views[argument].copy_(message.tensors.back());
+      message.tensors.pop_back();
+    }
     elsewhere_.is_random |= report.is_random;
     elsewhere_.uses_half_precision |= report.uses_half_precision;
+    elsewhere_.uses_numbers |= report.uses_numbers;
   }
   comm::Message& last = heard[context_.layout->plan.stages.back().rank];
   return {decode<EagerReport>(last.text), std::move(last.tensors)};
@@ -168,10 +209,13 @@ void EagerBatch::run(Passes passes, Gradients* gradients) {
     for (const BufferSnapshot::Entry& entry : buffers_.entries()) {
       context_.buffer_memory.insert(entry.tensor.storage().unsafeGetStorageImpl());
     }
-    if (site().settings.deferred_batch_norm) context_.deferred_statistics = identities(buffers_);
-    make_tasks(arguments.emplace(chunks(), context_.chain.targets, context_.layout->plan,
-                                 site().settings));
+    if (defers_statistics()) context_.deferred_statistics = identities(buffers_);
+    std::vector<size_t> targets(chunks().size());
+    for (size_t i = 0; i < targets.size(); ++i) targets[i] = context_.chain_of(i).targets;
+    make_tasks(arguments.emplace(chunks(), targets, context_.layout->plan, site().settings,
+                                 whole_.has_value()));
   }
+  context_.arguments = arguments ? &*arguments : nullptr;
   context_.gradients = gradients;
   context_.backward_state = at::ThreadLocalState();
   const dispatch::GradientShelter shelter(gradients != nullptr ? weights_ : graph::Tensors());
@@ -180,6 +224,10 @@ void EagerBatch::run(Passes passes, Gradients* gradients) {
             .passes = passes,
             .buckets = context_.buckets,
             .attach_thread = context_.chain.attach_thread});
+  if (whole_ && shelter.has_new_hooks()) {
+    fail("Pipeline: a layer registers a hook on a parameter as it runs, which eager stages would ",
+         "lose. Register it before the step, or use compile=True.");
+  }
   // Reentrant checkpoints, for one, call backward() themselves.
   for (size_t i = 0; gradients != nullptr && i < weights_.size(); ++i) {
     if (weights_[i].grad().defined())
@@ -193,29 +241,26 @@ void EagerBatch::run(Passes passes, Gradients* gradients) {
     }
   }
   if (!arguments) return;
-  arguments->take_back();
+  written_ = arguments->take_back();
   if (context_.access) context_.access->check_unwritten();
-  if (is_divided() || site().crew) {
-    site().warn_once(check_updates(buffers_, context_.chain, *context_.layout, is_divided()));
-  }
+  if (whole_) check_no_updates(buffers_);
+  if (is_divided() || site().crew) check_updates(buffers_, context_.chain, *context_.layout);
 }
 
 // Counts are known only as the micro-batches arrive. The first gives an estimate of their total,
 // which keeps gradients in the range of half precision. Replicas need one in common, and so take
 // their rows.
 Loss EagerBatch::step(double scale, Gradients& gradients, Buckets* buckets) {
-  const Reduction reduction = site().settings.reduction;
+  context_.buckets = buckets;
+  if (buckets != nullptr) expect_terms(*buckets);
+  if (whole_) return step_whole(scale, gradients);
+  const Reduction reduction = this->reduction();
   double rows = 0;
   for (const Chunk& chunk : chunks()) rows += static_cast<double>(chunk.rows);
   std::optional<double> divisor = reduction == Reduction::sum ? std::optional(1.0) : std::nullopt;
-  if (buckets != nullptr) {
-    divisor = divisor.value_or(site().crew->pool({rows})[0]);
-    expect_terms(*buckets);
-  }
-  context_.buckets = buckets;
+  if (buckets != nullptr && !divisor) divisor = site().crew->pool({rows})[0];
   context_.weigh = [&](const LossShare& share) {
-    check_reduction(share, reduction, is_divided());
-    if (!divisor) divisor = rows * std::max(1.0, share.count() / static_cast<double>(share.rows));
+    if (!divisor) divisor = rows * std::max(1.0, share.size() / static_cast<double>(share.rows));
     return filled(graph::TensorType::of(share.value), scale * share.weight(reduction) / *divisor);
   };
   run(Passes::both, &gradients);
@@ -227,6 +272,47 @@ Loss EagerBatch::step(double scale, Gradients& gradients, Buckets* buckets) {
   if (site().crew) std::tie(report, values) = share(std::move(report), std::move(values));
   for (size_t i = 0; i < values.size(); ++i) report.shares[i].value = values[i];
   return loss_of(std::move(report.shares), report.divisor.value());
+}
+
+Loss EagerBatch::step_whole(double scale, Gradients& gradients) {
+  const Whole& whole = whole_.value();
+  std::optional<WholeLoss> loss;
+  if (runs(context_.layout->stages() - 1)) {
+    context_.whole_loss =
+        &loss.emplace(WholeLoss::Setting{.site = site(),
+                                         .chain = context_.chain,
+                                         .traces = *whole.traces,
+                                         .registry = context_.rows.value(),
+                                         .access = context_.access ? &*context_.access : nullptr,
+                                         .gradients = gradients,
+                                         .targets = whole.targets,
+                                         .rows = whole.rows,
+                                         .owners = whole.owners,
+                                         .are_apart = whole.are_apart,
+                                         .seed = whole.seed,
+                                         .scale = scale,
+                                         .locate = whole.locate});
+  }
+  const auto forget_loss = c10::make_scope_exit([this] { context_.whole_loss = nullptr; });
+  run(Passes::both, &gradients);
+  EagerReport report;
+  if (loss) report = {.barrier = loss->barrier(), .meetings = loss->meetings()};
+  if (site().crew) report = share(std::move(report), {}).first;
+  graph::Tensors value;
+  std::vector<graph::Tensors> cotangents;
+  if (loss) value = {loss->finish(cotangents)};
+  for (size_t i = 0; !loss && i < report.meetings.size(); ++i)
+    site().crew->meet({.topic = report.meetings[i]});
+  if (!report.barrier.empty()) {
+    *whole.barriers = {report.barrier};
+    for (size_t i = 0; i < cotangents.size(); ++i)
+      last_task(i).set_cotangents(std::move(cotangents[i]));
+    context_.buckets = nullptr;  // which have been summed. What comes now is summed apart.
+    run(Passes::backward, &gradients);
+  }
+  if (site().crew) value = share({}, std::move(value)).second;
+  check_numbers();
+  return {.value = value.at(0)};
 }
 
 Messages EagerBatch::take_outputs() {
@@ -261,7 +347,8 @@ Gathered EagerBatch::forward_apart() {
   run(Passes::forward, nullptr);
   Gathered gathered;
   for (const comm::Message& message : take_outputs()) {
-    gathered.microbatches.push_back(outputs_in(message, chunks()[output_notes_.size()].rows));
+    gathered.microbatches.push_back(
+        outputs_in(message, chunks()[output_notes_.size()].rows, whole_ && output_notes_.empty()));
     output_notes_.push_back(message.note);
   }
   return gathered;
@@ -269,12 +356,14 @@ Gathered EagerBatch::forward_apart() {
 
 Gathered EagerBatch::forward() {
   Gathered gathered = forward_apart();
-  gathered.follows_batch = find_followers(gathered.microbatches);
+  check_numbers();
+  gathered.knows_rows = whole_.has_value();
+  if (!whole_) gathered.follows_batch = find_followers(gathered.microbatches);
   return gathered;
 }
 
 std::vector<graph::NamedTensor> EagerBatch::commit() {
-  if (site().settings.deferred_batch_norm) {
+  if (defers_statistics()) {
     std::vector<std::vector<DeferredStatistics>> statistics(tasks_.size());
     for (size_t i = 0; i < tasks_.size(); ++i) {
       for (size_t stage = 0; stage < tasks_[i].size(); ++stage) {

@@ -9,6 +9,7 @@
 #include "headrace/pipeline/eager/arguments.h"
 #include "headrace/pipeline/eager/buffers.h"
 #include "headrace/pipeline/eager/task.h"
+#include "headrace/pipeline/eager/whole_loss.h"
 
 namespace headrace::pipeline {
 
@@ -37,12 +38,36 @@ class EagerBatch final : public Batch {
   /// Before `forward`. Each rank's forward passes go through `pace`.
   void set_pace(decltype(EagerContext::pace) pace) { context_.pace = std::move(pace); }
   void forbid_recomputation() { may_recompute_ = false; }
-  /// Before `step` or `forward`. Lets each stage use the state that lives on other devices.
+  /// Before `step` or `forward`. The chunks are parts of one batch, and together must compute what
+  /// it would.
+  struct Whole {
+    std::vector<std::optional<int64_t>> dims;  // of the arguments
+    std::vector<Input> targets;                // these four as in `WholeLoss`
+    std::vector<int64_t> rows;
+    std::vector<size_t> owners;
+    bool are_apart = false;
+    uint64_t seed = 0;
+    LossTraces* traces = nullptr;
+    std::vector<std::string>* barriers = nullptr;  // to which a step adds its loss's
+    std::function<std::string()> locate;           // as in `Subject`
+    /// If set, it is called where the layers might count the rows and all micro-batches have
+    /// equally many.
+    std::function<void(const RowRegistry&)> check_numbers;
+  };
+  void keep_exact(Whole whole);
+  /// Runs the forward pass only to see that the layers compute with the same numbers as for
+  /// `other`.
+  void compare_numbers(const RowRegistry& other);
+  /// Likewise. Its one chunk is the whole batch, or each has a chain of its own.
+  void keep_apart(std::vector<detail::Chain> chains = {});
+  /// Likewise. Lets each stage use the state that lives on other devices.
   void replicate(const graph::Subject& subject);
   /// Likewise, across processes.
   void restrict_access(const graph::Subject& subject);
 
  private:
+  Loss step_whole(double scale, Gradients& gradients);
+  void check_numbers() const;
   void connect_stages();
   void make_tasks(const LentArguments& arguments);
   void give_inputs(size_t microbatch, const graph::Tensors& lent);
@@ -50,6 +75,9 @@ class EagerBatch final : public Batch {
   void expect_terms(Buckets& buckets) const;
   std::pair<EagerReport, graph::Tensors> share(EagerReport own, graph::Tensors tensors);
   Messages take_outputs();
+  [[nodiscard]] bool defers_statistics() const {
+    return site().settings.deferred_batch_norm && !whole_;
+  }
   [[nodiscard]] bool runs(int stage) const;
   [[nodiscard]] EagerTask& task(size_t microbatch, size_t stage) const;
   [[nodiscard]] EagerTask& last_task(size_t microbatch) const;
@@ -57,8 +85,10 @@ class EagerBatch final : public Batch {
 
   EagerContext context_;
   graph::Tensors weights_;
+  std::optional<Whole> whole_;
   bool may_recompute_ = true;
-  EagerReport elsewhere_;  // what the stages of other processes have done
+  EagerReport elsewhere_;                           // what the stages of other processes have done
+  std::vector<std::pair<size_t, size_t>> written_;  // arguments, until they have been told
   Tasks tasks_;
   std::vector<std::shared_ptr<const void>> output_notes_;
   BufferSnapshot buffers_;  // until they are committed

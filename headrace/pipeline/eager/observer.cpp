@@ -1,8 +1,24 @@
 #include "headrace/pipeline/eager/observer.h"
 
+#include <c10/core/GradMode.h>
+
+#include "headrace/dispatch/autograd.h"
 #include "headrace/dispatch/modes.h"
 
 namespace headrace::pipeline {
+
+bool computes_plainly(const dispatch::Stack& stack) {
+  const dispatch::Unobserved unobserved;
+  bool is_plain = !dispatch::is_tracing();
+  for (const c10::IValue& argument : stack) {
+    if (argument.isDevice() && argument.toDevice().is_meta()) return false;
+    graph::for_each_tensor(argument, [&](const at::Tensor& tensor) {
+      is_plain =
+          is_plain && (!tensor.defined() || (dispatch::is_plain(tensor) && !tensor.is_meta()));
+    });
+  }
+  return is_plain;
+}
 
 void StageObserver::observe(const dispatch::Operator& op, dispatch::Stack& stack,
                             dispatch::Proceed proceed) {
@@ -11,16 +27,24 @@ void StageObserver::observe(const dispatch::Operator& op, dispatch::Stack& stack
     proceed();
     return;
   }
-  if (access != nullptr && scalars != nullptr) access->check_reads(stack);
+  if (access != nullptr && is_first_forward) access->check_reads(stack);
+  if (arguments != nullptr && is_first_forward) arguments->note_reads(stack);
   if (!deferred_.empty()) defer_statistics(op, stack);
   if (replicas != nullptr) replicas->substitute(stack);
   const auto run = [&] { seeding.observe(op, stack, proceed); };
-  if (scalars == nullptr) {
-    run();
+  if (!is_first_forward) {
+    const bool is_followed = rows != nullptr && !c10::GradMode::is_enabled() &&
+                             dispatch::running_backward_node() && !dispatch::runs_own_formula() &&
+                             computes_plainly(stack);
+    is_followed ? rows->observe_gradient(op, stack, run) : run();
     return;
   }
   saw_saved_tensor_hooks |= dispatch::has_saved_tensor_hooks();
-  computes_plainly(stack) ? scalars->observe(op, stack, run) : run();
+  if (rows != nullptr && computes_plainly(stack)) {
+    rows->observe(op, stack, run);
+  } else {
+    run();
+  }
   saw_half_precision |= !stack.empty() && stack[0].isTensor() && stack[0].toTensor().defined() &&
                         c10::isReducedFloatingType(stack[0].toTensor().scalar_type());
 }
@@ -29,7 +53,7 @@ void StageObserver::defer_statistics(const dispatch::Operator& op, dispatch::Sta
   const std::optional<graph::RunningStatistics> running = graph::running_statistics(op, stack);
   if (!running || !deferred_.contains(running->mean.unsafeGetTensorImpl())) return;
   graph::drop_running_statistics(op, stack);
-  if (scalars == nullptr) return;
+  if (!is_first_forward) return;
   const dispatch::Bypass bypass;
   statistics.push_back({.running = *running, .moments = graph::moments_of(stack[0].toTensor())});
 }

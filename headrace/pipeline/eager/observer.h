@@ -1,4 +1,4 @@
-// Watches one micro-batch in one eager stage: seeds its random operators, follows its scalars and
+// Watches one micro-batch in one eager stage: seeds its random operators, follows its rows and
 // sets BatchNorm's statistics aside.
 #pragma once
 
@@ -8,10 +8,15 @@
 #include "headrace/dispatch/seeding.h"
 #include "headrace/graph/statistics.h"
 #include "headrace/pipeline/eager/access.h"
+#include "headrace/pipeline/eager/arguments.h"
 #include "headrace/pipeline/eager/replicas.h"
-#include "headrace/pipeline/eager/scalars.h"
+#include "headrace/pipeline/eager/rows.h"
 
 namespace headrace::pipeline {
+
+/// Whether an observer may look at an operator with these arguments. torch.compile's stand-ins and
+/// tensor subclasses answer even a question about their shape with an operator.
+bool computes_plainly(const dispatch::Stack& stack);
 
 struct DeferredStatistics {
   graph::RunningStatistics running;
@@ -30,8 +35,9 @@ class StageObserver final : public dispatch::Observer {
   dispatch::Seeding seeding;
   Replicas* replicas = nullptr;
   const ParameterAccess* access = nullptr;
-  /// Set during the first forward pass, the only one that fills the members below.
-  ScalarTracker* scalars = nullptr;
+  LentArguments* arguments = nullptr;
+  RowTracker* rows = nullptr;
+  bool is_first_forward = false;  // the only pass that fills the members below
   std::vector<DeferredStatistics> statistics;
   bool saw_saved_tensor_hooks = false;
   bool saw_half_precision = false;

@@ -51,7 +51,7 @@ Parcel::Place Packer::add(const at::Tensor& tensor) {
     tensors_.push_back(is_buffer ? tensor.detach().clone() : tensor.detach());
     parcel_.items.push_back({.requires_grad = tensor.requires_grad() && c10::GradMode::is_enabled(),
                              .version = dispatch::version_of(tensors_.back()),
-                             .reduced = scalars_.find(tensor),
+                             .rows = rows_ != nullptr ? rows_->note_of(tensor) : RowNote(),
                              .extent = original_extent(tensor, inputs_)});
   }
   return place->second;
@@ -89,12 +89,12 @@ comm::Message Packer::finish(uint64_t next_stream) && {
 }
 
 detail::Value unpack(const comm::Message& message, dispatch::Tape& tape, Stash& stash,
-                     ScalarTracker& scalars) {
+                     RowTracker* rows) {
   const Parcel& parcel = Parcel::of(message);
   detail::Tensors inputs;
   for (const Parcel::Item& item : parcel.items) {
     inputs.push_back(tape.admit(message.tensors[inputs.size()], item.requires_grad));
-    if (item.reduced) scalars.assign(inputs.back(), *item.reduced);
+    if (rows != nullptr) rows->admit(inputs.back(), item.rows);
   }
   const auto at = [&](Parcel::Place place) { return place ? inputs[*place] : at::Tensor(); };
   for (const auto& [skip, place] : parcel.skips) stash.put(skip, at(place));

@@ -11,7 +11,7 @@
 #include "headrace/dispatch/copies.h"
 #include "headrace/dispatch/tape.h"
 #include "headrace/pipeline/chain.h"
-#include "headrace/pipeline/eager/scalars.h"
+#include "headrace/pipeline/eager/rows.h"
 #include "headrace/pipeline/stash.h"
 
 namespace headrace::pipeline {
@@ -21,7 +21,7 @@ struct Parcel {
   struct Item {
     bool requires_grad = false;
     int64_t version = 0;
-    std::optional<graph::Counted> reduced;
+    RowNote rows;
     /// Where it would lie had nothing been copied to another device.
     std::optional<dispatch::Extent> extent;
   };
@@ -38,7 +38,8 @@ struct Parcel {
   std::shared_ptr<const void> structure;
   std::vector<std::pair<SkipName, Place>> skips;
   std::vector<Underway> underway;
-  uint64_t next_stream = 0;  // of the micro-batch's random numbers
+  uint64_t next_stream = 0;   // of the micro-batch's random numbers
+  bool is_postponed = false;  // in place of gradients: the loss waits for all micro-batches
 
   static const Parcel& of(const comm::Message& message) {
     return *static_cast<const Parcel*>(message.note.get());
@@ -47,12 +48,12 @@ struct Parcel {
 
 class Packer {
  public:
-  /// Appends to `originals` each tensor that it packs, with its history. `inputs` are the stage's.
+  /// Appends to `originals` each tensor that it packs, with its history. `rows` may be null, and
+  /// `inputs` are the stage's.
   /// What lies in `buffer_memory` is copied, since the next micro-batch may write to it.
-  Packer(detail::Tensors& originals, const ScalarTracker& scalars,
-         std::span<const comm::Message> inputs = {},
+  Packer(detail::Tensors& originals, RowTracker* rows, std::span<const comm::Message> inputs = {},
          const std::unordered_set<const void*>* buffer_memory = nullptr)
-      : originals_(originals), scalars_(scalars), inputs_(inputs), buffer_memory_(buffer_memory) {}
+      : originals_(originals), rows_(rows), inputs_(inputs), buffer_memory_(buffer_memory) {}
 
   void add_value(const detail::Value& value);
   void add_skip(const SkipName& skip, const at::Tensor& tensor);
@@ -65,7 +66,7 @@ class Packer {
   Parcel::Place add(const at::Tensor& tensor);
 
   detail::Tensors& originals_;
-  const ScalarTracker& scalars_;
+  RowTracker* rows_;
   std::span<const comm::Message> inputs_;
   const std::unordered_set<const void*>* buffer_memory_;
   Parcel parcel_;
@@ -75,7 +76,7 @@ class Packer {
 
 /// Admits the message's tensors to the tape, stashes its skips, and returns its value.
 detail::Value unpack(const comm::Message& message, dispatch::Tape& tape, Stash& stash,
-                     ScalarTracker& scalars);
+                     RowTracker* rows);
 
 /// With copies of its tensors.
 comm::Message duplicate(const comm::Message& message);

@@ -34,9 +34,11 @@ dispatch::Extent Postage::read(const Label::Extent& extent) {
 }
 
 Label Postage::label_of(const Parcel& parcel) {
-  Label label{.value = parcel.value, .next_stream = parcel.next_stream};
+  Label label{.value = parcel.value,
+              .next_stream = parcel.next_stream,
+              .is_postponed = parcel.is_postponed};
   for (const Parcel::Item& item : parcel.items) {
-    label.items.push_back({.requires_grad = item.requires_grad, .reduced = item.reduced});
+    label.items.push_back({.requires_grad = item.requires_grad, .rows = item.rows});
     if (item.extent) label.items.back().extent = write(*item.extent);
   }
   if (parcel.structure) label.structure = chain_.write_structure(parcel.structure);
@@ -49,11 +51,12 @@ Label Postage::label_of(const Parcel& parcel) {
 }
 
 comm::Message Postage::open(const Label& label, detail::Tensors tensors) {
-  Parcel parcel{.value = label.value, .next_stream = label.next_stream};
+  Parcel parcel{
+      .value = label.value, .next_stream = label.next_stream, .is_postponed = label.is_postponed};
   for (const Label::Item& item : label.items) {
     parcel.items.push_back({.requires_grad = item.requires_grad,
                             .version = dispatch::version_of(tensors.at(parcel.items.size())),
-                            .reduced = item.reduced});
+                            .rows = item.rows});
     if (item.extent) parcel.items.back().extent = read(*item.extent);
   }
   if (label.structure) parcel.structure = chain_.read_structure(*label.structure);

@@ -22,7 +22,7 @@ struct Label {
   };
   struct Item {
     bool requires_grad = false;
-    std::optional<graph::Counted> reduced;
+    RowNote rows;
     std::optional<Extent> extent;
   };
   struct Underway {
@@ -37,6 +37,7 @@ struct Label {
   std::vector<std::pair<size_t, Parcel::Place>> skips;
   std::vector<Underway> underway;
   uint64_t next_stream = 0;
+  bool is_postponed = false;
 };
 
 /// What each rank tells the others once its stages have run. Its message holds the tensors of the
@@ -44,10 +45,15 @@ struct Label {
 struct EagerReport {
   bool is_random = false;
   bool uses_half_precision = false;
+  bool uses_numbers = false;  // as in `RowRegistry`
+  /// As `LentArguments::take_back` returns them. Their contents are the message's last tensors.
+  std::vector<std::pair<size_t, size_t>> written;
   // From the last stage:
   std::optional<double> divisor;
   std::vector<LossShare> shares;
   std::vector<Label> outputs;
+  std::string barrier;  // these two as in `WholeLoss`
+  std::vector<std::string> meetings;
 };
 
 /// One rank's, for one batch.

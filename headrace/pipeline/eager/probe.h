@@ -11,8 +11,4 @@ namespace headrace::pipeline {
 /// their rows.
 std::vector<bool> find_followers(const std::vector<Outputs>& microbatches);
 
-/// Whether the micro-batches all have as many rows, and their outputs' shapes leave it open which
-/// dimension holds those.
-bool needs_probe(const Gathered& gathered);
-
 }  // namespace headrace::pipeline

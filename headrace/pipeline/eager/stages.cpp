@@ -1,10 +1,12 @@
 #include "headrace/pipeline/eager/stages.h"
 
+#include <ATen/ops/cat.h>
 #include <c10/core/GradMode.h>
+
+#include <algorithm>
 
 #include "headrace/base/dump.h"
 #include "headrace/pipeline/distributed/records.h"
-#include "headrace/pipeline/eager/probe.h"
 #include "headrace/pipeline/sharded.h"
 
 namespace headrace::pipeline {
@@ -22,6 +24,43 @@ EagerLayout shared_layout(Crew& crew, const detail::Chain& chain, const Settings
   return {.layers = std::move(names), .bounds = std::move(bounds), .plan = std::move(plan)};
 }
 
+detail::Chain chain_of(const Call& call) {
+  if (!call.chain) {
+    fail<ArgumentError>(call.name, ": eager stages run a model's layers in turn, but ",
+                        call.unchained,
+                        ". Pass its layers as a Sequential or a list, or use compile=True.");
+  }
+  if (const graph::NamedTensor* sharded = first_sharded(call)) {
+    fail<ArgumentError>(call.name, ": \"", sharded->name, "\" is sharded, which only compiled ",
+                        "stages can take. Leave out compile=False.");
+  }
+  return call.chain();
+}
+
+// A replica may make other calls alone, and the replicas must check their steps together.
+std::string kind_of_call(const Call& call) {
+  return call.outline() + (call.joins_replicas ? " step" : "");
+}
+
+// The targets go to the loss whole, and an argument with other rows whole to each micro-batch.
+void assign_inputs(std::vector<Input>& inputs, size_t targets, int64_t rows,
+                   const std::optional<JointInputs>& joint, EagerBatch::Whole& whole) {
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    Input& input = inputs[i];
+    if (i + targets >= inputs.size()) {
+      input = whole.targets.emplace_back(joint ? joint->inputs[i] : input);
+      input.dim.reset();
+      continue;
+    }
+    if (joint) input.dim = joint->inputs[i].dim;
+    if (input.dim && input.tensor.size(*input.dim) != rows) {
+      if (joint) refuse_mixing('"' + input.name + "\" has other rows than the first argument");
+      input.dim.reset();
+    }
+    whole.dims.push_back(input.dim);
+  }
+}
+
 }  // namespace
 
 void EagerStages::lay_out(const Call& call, const detail::Chain& chain) {
@@ -34,21 +73,14 @@ void EagerStages::lay_out(const Call& call, const detail::Chain& chain) {
       site_->crew ? shared_layout(*site_->crew, chain, settings) : make_layout(chain, settings);
   assign_devices(layout.plan, call, settings);
   if (dumping(Dump::plan)) dump("plan", concat(layout.plan));
+  plan_ = layout.plan;
   layout_ = std::make_shared<const EagerLayout>(std::move(layout));
 }
 
-std::shared_ptr<EagerBatch> EagerStages::make_batch(const Call& call, std::vector<Chunk> chunks) {
-  if (!call.chain) {
-    fail<ArgumentError>(call.name, ": eager stages run a model's layers in turn, but ",
-                        call.unchained,
-                        ". Pass its layers as a Sequential or a list, or use compile=True.");
-  }
-  if (const graph::NamedTensor* sharded = first_sharded(call)) {
-    fail<ArgumentError>(call.name, ": \"", sharded->name, "\" is sharded, which only compiled ",
-                        "stages can take. Leave out compile=False.");
-  }
-  detail::Chain chain = call.chain();
+std::shared_ptr<EagerBatch> EagerStages::make_batch(const Call& call, detail::Chain chain,
+                                                    std::vector<Chunk> chunks) {
   if (!layout_ || !layout_->fits(chain)) lay_out(call, chain);
+  plan_.value().barriers.clear();
   const bool has_devices = !site_->settings.devices.empty();
   site_->residence.settle(call, layout_->plan,
                           has_devices ? homes_of(call.subject, chain, *layout_) : Homes(),
@@ -60,32 +92,94 @@ std::shared_ptr<EagerBatch> EagerStages::make_batch(const Call& call, std::vecto
   return batch;
 }
 
-std::shared_ptr<Batch> EagerStages::bind(const Call& call, graph::Goal /*goal*/,
-                                         std::vector<Chunk> chunks) {
-  return make_batch(call, std::move(chunks));
+// Runs the layers once more, on a few more rows: an odd number, and enough to change their half.
+void EagerStages::check_numbers(const Call& call, const std::vector<Input>& inputs,
+                                std::vector<std::optional<int64_t>> dims, int64_t rows,
+                                const RowRegistry& seen) {
+  const int64_t more = rows < 3 ? 1 : 3;
+  Chunk chunk{.rows = rows + more};
+  for (const Input& input : inputs) {
+    const at::Tensor tensor = input.tensor.detach();
+    chunk.views.push_back(input.dim ? at::cat({tensor.narrow(*input.dim, 0, rows),
+                                               tensor.narrow(*input.dim, 0, more)},
+                                              *input.dim)
+                                    : tensor.clone());
+  }
+  chunk.arguments = chunk.views;
+  const std::vector<std::string> barriers = plan_.value().barriers;
+  const std::shared_ptr<EagerBatch> batch = make_batch(call, chain_of(call), {std::move(chunk)});
+  plan_.value().barriers = barriers;
+  batch->set_streams(comm::Streams(accelerators_of(call, site_->settings)));
+  batch->keep_exact({.dims = std::move(dims)});
+  batch->compare_numbers(seen);
+  checked_.insert(kind_of_call(call));
 }
 
-void EagerStages::add_probe(const Call& call, Gathered& gathered) {
-  if (!needs_probe(gathered)) return;
-  const Outputs& first = gathered.microbatches[0];
-  // Processes describe the same call in other words, and must all decide alike.
-  std::string shapes = concat(first.rows, site_->crew ? "" : call.arguments + call.attributes);
-  for (const Output& output : first.tensors) shapes += concat(output.tensor.sizes());
-  if (shapes != probed_shapes_) {
-    const c10::NoGradGuard no_grad;
-    Chunk chunk{.rows = 2 * first.rows, .views = first_rows(call, 2 * first.rows)};
-    for (at::Tensor& argument : chunk.views) argument = argument.clone();
-    probe_ = {.rows = chunk.rows};
-    probed_shapes_.clear();
-    const std::shared_ptr<EagerBatch> batch = make_batch(call, {std::move(chunk)});
-    batch->set_streams(comm::Streams(accelerators_of(call, site_->settings)));
-    const Gathered larger = batch->forward_apart();
-    for (const Output& output : larger.microbatches[0].tensors) {
-      probe_.sizes.emplace_back(output.tensor.sizes());
-    }
-    probed_shapes_ = std::move(shapes);
+std::shared_ptr<Batch> EagerStages::bind_whole(const Call& call, graph::Goal /*goal*/,
+                                               uint64_t seed) {
+  detail::Chain chain = chain_of(call);
+  std::vector<Input> inputs = batch_inputs(call);
+  const int64_t rows = count_rows(call.name, inputs);
+  std::optional<JointInputs> joint;
+  if (call.joins_replicas && site_->replicas() > 1)
+    joint = join_replicas(inputs, rows, *site_->crew);
+  const auto mixing = mixing_.find(call.outline());
+  // Only several rows can show that they are mixed, so the first micro-batch has at least two.
+  const auto divide = [&](int64_t own) {
+    return even_rows(own, std::clamp<int64_t>(own - 1, 1, site_->settings.microbatches));
+  };
+  if (!joint && (mixing != mixing_.end() || divide(rows).size() == 1)) {
+    const auto batch =
+        make_batch(call, std::move(chain), {whole_chunk(call.name, inputs, seed_of_part(seed, 0))});
+    batch->keep_apart();
+    if (mixing != mixing_.end())
+      plan_.value().barriers = {mixing->second +
+                                ". Cost: the batch runs as one micro-batch, with no overlap."};
+    return batch;
   }
-  gathered.probe = probe_;
+  EagerBatch::Whole whole{
+      .are_apart = joint && joint->are_apart, .seed = seed, .traces = &loss_traces_};
+  std::tie(whole.rows, whole.owners) =
+      rows_by_microbatch(joint ? joint->rows : std::vector{rows}, divide);
+  assign_inputs(inputs, chain.targets, rows, joint, whole);
+  std::vector<Chunk> chunks = split(inputs, divide(rows), seed);
+  const size_t first =
+      std::ranges::find(whole.owners, joint ? site_->crew->replica() : 0) - whole.owners.begin();
+  for (size_t i = 0; i < chunks.size(); ++i) chunks[i].seed = seed_of_part(seed, first + i);
+  if (!checked_.contains(kind_of_call(call))) {
+    whole.check_numbers = [this, &call, inputs, dims = whole.dims,
+                           own = chunks[0].rows](const RowRegistry& seen) {
+      check_numbers(call, inputs, dims, own, seen);
+    };
+  }
+  const auto batch = make_batch(call, std::move(chain), std::move(chunks));
+  whole.locate = call.subject.locate;
+  whole.barriers = &plan_.value().barriers;
+  batch->keep_exact(std::move(whole));
+  return batch;
+}
+
+std::shared_ptr<Batch> EagerStages::bind_separate(const Call& call, graph::Goal /*goal*/,
+                                                  std::vector<Chunk> chunks) {
+  const auto batch = make_batch(call, chain_of(call), std::move(chunks));
+  std::vector<detail::Chain> chains;
+  chains.reserve(call.batches.size());
+  for (const Call* own : call.batches) chains.push_back(chain_of(*own));
+  if (!chains.empty()) batch->keep_apart(std::move(chains));
+  return batch;
+}
+
+OutputShapes EagerStages::probe(const Call& call, int64_t rows) {
+  const c10::NoGradGuard no_grad;
+  Chunk chunk{.rows = rows, .views = first_rows(call, rows)};
+  for (at::Tensor& argument : chunk.views) argument = argument.clone();
+  const std::shared_ptr<EagerBatch> batch = make_batch(call, chain_of(call), {std::move(chunk)});
+  batch->set_streams(comm::Streams(accelerators_of(call, site_->settings)));
+  const Gathered larger = batch->forward_apart();
+  OutputShapes shapes{.rows = rows};
+  for (const Output& output : larger.microbatches[0].tensors)
+    shapes.sizes.emplace_back(output.tensor.sizes());
+  return shapes;
 }
 
 }  // namespace headrace::pipeline

@@ -1,9 +1,11 @@
-// A pipeline's eager stages: shares the model's layers out, and binds each call to them.
+// A pipeline's eager stages: plans the model's layers, and binds each call to them.
 #pragma once
 
+#include <map>
 #include <memory>
+#include <optional>
+#include <set>
 #include <string>
-#include <utility>
 
 #include "headrace/pipeline/eager/batch.h"
 #include "headrace/pipeline/stages.h"
@@ -12,23 +14,35 @@ namespace headrace::pipeline {
 
 class EagerStages final : public Stages {
  public:
-  explicit EagerStages(std::shared_ptr<Site> site) : site_(std::move(site)) {}
+  explicit EagerStages(std::shared_ptr<Site> site)
+      : site_(std::move(site)), loss_traces_{.tracer = compile::Tracer(/*is_static=*/false)} {}
 
-  std::shared_ptr<Batch> bind(const Call& call, graph::Goal goal,
-                              std::vector<Chunk> chunks) override;
-  /// Runs the layers once more, and undoes what they write. The result serves again while the
-  /// shapes stay the same.
-  void add_probe(const Call& call, Gathered& gathered) override;
-  [[nodiscard]] const Plan* plan() const override { return layout_ ? &layout_->plan : nullptr; }
+  std::shared_ptr<Batch> bind_whole(const Call& call, graph::Goal goal, uint64_t seed) override;
+  std::shared_ptr<Batch> bind_separate(const Call& call, graph::Goal goal,
+                                       std::vector<Chunk> chunks) override;
+  OutputShapes probe(const Call& call, int64_t rows) override;
+  [[nodiscard]] const Plan* plan() const override { return plan_ ? &*plan_ : nullptr; }
+
+  /// From now on, calls like this one run as one micro-batch.
+  void keep_whole(const Call& call, std::string cause) {
+    mixing_[call.outline()] = std::move(cause);
+  }
+  void split_again(const Call& call) { mixing_.erase(call.outline()); }
 
  private:
-  std::shared_ptr<EagerBatch> make_batch(const Call& call, std::vector<Chunk> chunks);
   void lay_out(const Call& call, const detail::Chain& chain);
+  std::shared_ptr<EagerBatch> make_batch(const Call& call, detail::Chain chain,
+                                         std::vector<Chunk> chunks);
+  void check_numbers(const Call& call, const std::vector<Input>& inputs,
+                     std::vector<std::optional<int64_t>> dims, int64_t rows,
+                     const RowRegistry& seen);
 
   std::shared_ptr<Site> site_;
   std::shared_ptr<const EagerLayout> layout_;
-  std::string probed_shapes_;
-  OutputShapes probe_;
+  std::optional<Plan> plan_;  // with the latest call's barriers
+  LossTraces loss_traces_;
+  std::map<std::string, std::string> mixing_;  // causes, by the modules' types and training flags
+  std::set<std::string> checked_;              // likewise: their numbers do not follow the rows
 };
 
 }  // namespace headrace::pipeline

@@ -11,6 +11,7 @@
 #include "headrace/dispatch/modes.h"
 #include "headrace/pipeline/distributed/buckets.h"
 #include "headrace/pipeline/distributed/records.h"
+#include "headrace/pipeline/eager/whole_loss.h"
 
 namespace headrace::pipeline {
 
@@ -35,10 +36,19 @@ std::span<const int> EagerTask::receivers(Pass pass) const {
 
 bool EagerTask::is_last() const { return options_.stage + 1 == std::ssize(context_.stages); }
 
-void EagerTask::add_inputs(const Tensors& tensors, const Tensors& origins) {
+void EagerTask::add_inputs(const Tensors& tensors, const Tensors& origins,
+                           std::span<const std::optional<int64_t>> dims) {
   Tensors packed;
-  const ScalarTracker none;
-  Packer packer(packed, none);
+  std::optional<RowTracker> rows;
+  for (size_t i = 0; context_.rows && i < dims.size(); ++i) {
+    if (!rows) rows.emplace(*context_.rows, options_.stage, options_.rows);
+    if (!dims[i]) continue;
+    rows->admit(tensors[i],
+                {.kind = options_.rows > 1 ? RowNote::Kind::rows : RowNote::Kind::unlocated,
+                 .dim = *dims[i],
+                 .count = options_.rows});
+  }
+  Packer packer(packed, rows ? &*rows : nullptr);
   packer.add_value({.tensors = tensors});
   own_inputs_.push_back(std::move(packer).finish(0));
   for (const at::Tensor& tensor : packed) {
@@ -70,6 +80,9 @@ Messages EagerTask::run_pass(Pass pass, Messages received) {
     context_.pace ? context_.pace(options_.microbatch, options_.stage, proceed) : proceed();
     return sent;
   }
+  if (pass == Pass::input_gradient && !is_last())
+    awaits_loss_ = Parcel::of(received[0]).is_postponed;
+  if (awaits_loss_) return pass == Pass::input_gradient ? send_back({}) : Messages();
   std::shared_lock shared(context_.generator, std::defer_lock);
   std::unique_lock alone(context_.generator, std::defer_lock);
   observer_.seeding.may_rewind() ? alone.lock() : shared.lock();
@@ -93,10 +106,27 @@ Messages EagerTask::forward(Messages received) {
   if (options_.recompute) {
     recomputation_.emplace(received, context_.layout->layers_of(context_.chain, options_.stage));
   }
-  ScalarTracker scalars;
-  observer_.scalars = &scalars;
-  const auto stop_tracking = c10::make_scope_exit([this] { observer_.scalars = nullptr; });
-  Ran ran = run_layers(received, scalars, options_.recompute ? Run::checkpointing : Run::plain);
+  std::optional<RowTracker> rows;
+  if (context_.rows) observer_.rows = &rows.emplace(*context_.rows, options_.stage, options_.rows);
+  observer_.is_first_forward = true;
+  observer_.arguments = context_.arguments;
+  const auto stop_tracking = c10::make_scope_exit([this] {
+    observer_.rows = nullptr;
+    observer_.is_first_forward = false;
+  });
+  // The first micro-batch may fill a cache. What the second changes would happen once unsplit.
+  const bool is_watched = rows && options_.microbatch == 1 && watch_layers();
+  Ran ran;
+  try {
+    ran =
+        run_layers(received, observer_.rows, options_.recompute ? Run::checkpointing : Run::plain);
+  } catch (...) {
+    if (rows) rows->check();  // which may be why
+    throw;
+  }
+  if (rows) rows->finish();
+  if (rows && options_.microbatch == 0) check_attributes(*rows);
+  if (is_watched) check_unchanged();
   check_writes_are_private(received);
   is_random_ = observer_.seeding.next_stream() != first_stream_;
   weights_ = tape_->weights();
@@ -107,18 +137,24 @@ Messages EagerTask::forward(Messages received) {
   }
   if (std::ranges::none_of(ran.outputs, &at::Tensor::requires_grad)) recomputation_.reset();
   if (!is_last()) return std::move(ran.sent);
-  if (!context_.weigh) output_ = std::move(ran.sent[0]);
+  if (context_.whole_loss != nullptr) {
+    std::optional<Tensors> cotangents = context_.whole_loss->take(options_.microbatch, ran.sent[0]);
+    awaits_loss_ = !cotangents;
+    cotangents_ = std::move(cotangents).value_or(Tensors());
+  } else if (!context_.weigh) {
+    output_ = std::move(ran.sent[0]);
+  }
   return {};
 }
 
-EagerTask::Ran EagerTask::run_layers(Messages& inputs, ScalarTracker& scalars, Run run) {
+EagerTask::Ran EagerTask::run_layers(Messages& inputs, RowTracker* rows, Run run) {
   const RunGuard guard(run);
   dispatch::set_autocast_cache(false);
   tape_.emplace();
   Stash stash;
   std::vector<detail::Value> values;
   for (const comm::Message& message : inputs)
-    values.push_back(unpack(message, *tape_, stash, scalars));
+    values.push_back(unpack(message, *tape_, stash, rows));
   const bool has_loss = is_last() && context_.weigh;
   const Tensors targets = has_loss ? std::move(values.back().tensors) : Tensors();
   detail::Value value = std::move(values[values.size() - (has_loss ? 2 : 1)]);
@@ -126,25 +162,58 @@ EagerTask::Ran EagerTask::run_layers(Messages& inputs, ScalarTracker& scalars, R
   {
     const dispatch::Interception interception(observer_);
     const std::vector<size_t>& bounds = context_.layout->bounds;
-    value =
-        context_.chain.run(bounds[options_.stage], bounds[options_.stage + 1], std::move(value));
-    if (has_loss) value = {.tensors = context_.chain.loss(std::move(value), targets)};
+    const detail::Chain& chain = context_.chain_of(options_.microbatch);
+    value = chain.run(bounds[options_.stage], bounds[options_.stage + 1], std::move(value));
+    if (has_loss) value = {.tensors = chain.loss(std::move(value), targets)};
+    if (has_loss && context_.divides_losses)
+      value.tensors = divide_by_count(std::move(value.tensors));
   }
-  if (has_loss && run != Run::recomputing) note_loss(value.tensors, scalars);
-  Ran ran = has_loss ? Ran{.outputs = {value.tensors.at(0)}} : pack(value, inputs, stash, scalars);
+  if (has_loss && run != Run::recomputing) note_loss(value.tensors);
+  Ran ran = has_loss ? Ran{.outputs = {value.tensors.at(0)}} : pack(value, inputs, stash, rows);
   tape_->close(ran.outputs);
   return ran;
 }
 
+// It would hold one micro-batch's result, and a later stage in another process an old one.
+void EagerTask::check_attributes(RowTracker& rows) const {
+  if (!context_.chain.attributes) return;
+  const auto later = std::span(context_.layout->plan.schedule.placement()).subspan(options_.stage);
+  const std::vector<size_t>& bounds = context_.layout->bounds;
+  for (const auto& [name, tensor] :
+       context_.chain.attributes(bounds[options_.stage], bounds[options_.stage + 1])) {
+    if (!rows.follows(tensor)) continue;
+    if (!context_.postage || std::ranges::count(later, later[0]) == std::ssize(later))
+      refuse_mixing("a layer leaves a result in \"" + name + '"');
+    fail("Pipeline: a layer leaves a result in \"", name, "\", where no other process can see it. ",
+         "Return it or stash it. If no later layer reads it, pass per_microbatch=True.");
+  }
+}
+
+bool EagerTask::watch_layers() const {
+  if (!context_.chain.watch) return false;
+  const std::vector<size_t>& bounds = context_.layout->bounds;
+  context_.chain.watch(bounds[options_.stage], bounds[options_.stage + 1]);
+  return true;
+}
+
+void EagerTask::check_unchanged() const {
+  const std::string name =
+      context_.chain.changed(context_.layout->bounds[options_.stage], /*undo=*/false);
+  if (name.empty()) return;
+  if (!context_.postage) refuse_mixing('"' + name + "\" changes in each call");
+  fail("Pipeline: a layer changes \"", name, "\" in each call, which would happen once for each ",
+       "micro-batch and in one process. Keep it in a buffer, or pass per_microbatch=True.");
+}
+
 // The last stage's message is for the caller.
 EagerTask::Ran EagerTask::pack(const detail::Value& value, const Messages& inputs, Stash& stash,
-                               const ScalarTracker& scalars) const {
+                               RowTracker* rows) const {
   const EagerContext::Stage& stage = context_.stages[options_.stage];
   Tensors stashed;
   for (const SkipRoute& route : stage.stashes) stashed.push_back(stash.take(route.skip));
   Ran ran;
   for (const int to : is_last() ? std::vector{options_.stage + 1} : stage.later) {
-    Packer packer(ran.outputs, scalars, inputs, &context_.buffer_memory);
+    Packer packer(ran.outputs, rows, inputs, &context_.buffer_memory);
     const bool is_next = to == options_.stage + 1;
     if (is_next) packer.add_value(value);
     if (is_next) packer.pass_on_underway(to);
@@ -158,25 +227,20 @@ EagerTask::Ran EagerTask::pack(const detail::Value& value, const Messages& input
   return ran;
 }
 
-void EagerTask::note_loss(const Tensors& outputs, const ScalarTracker& scalars) {
+void EagerTask::note_loss(const Tensors& outputs) {
   graph::check_loss(outputs);
-  loss_ = {.rows = options_.rows,
-           .reduced = scalars.find(outputs[0]).value_or(graph::Counted()),
-           .returns_count = outputs.size() == 2,
-           .value = outputs[0].detach()};
-  if (loss_.returns_count) {
-    loss_.reduced = {.has_fixed_term = loss_.reduced.has_fixed_term,
-                     .count = outputs[1].item<double>()};
-  }
+  loss_ = {.rows = options_.rows, .value = outputs[0].detach()};
+  if (outputs.size() == 2) loss_.count = outputs[1].item<double>();
   cotangents_ = {context_.weigh(loss_)};
 }
 
 void EagerTask::recompute() {
   const at::ThreadLocalStateGuard state(context_.forward_state);
   Messages inputs = recomputation_->take_inputs(context_.retain_graph);
-  ScalarTracker unused;
-  recomputation_->check_outputs(run_layers(inputs, unused, Run::recomputing).outputs,
-                                options_.stage);
+  const bool is_watched = !context_.rows && watch_layers();
+  const Tensors outputs = run_layers(inputs, nullptr, Run::recomputing).outputs;
+  if (is_watched) context_.chain.changed(context_.layout->bounds[options_.stage], /*undo=*/true);
+  recomputation_->check_outputs(outputs, options_.stage);
 }
 
 Messages EagerTask::input_gradients(Messages received) {
@@ -196,16 +260,29 @@ Messages EagerTask::input_gradients(Messages received) {
   tape_->retain_graph(context_.retain_graph && !recomputation_);
   // Saved tensors that hooks bring back, as a checkpoint's are, would be brought back twice.
   is_whole_ |= observer_.saw_saved_tensor_hooks;
+  Tensors gradients;
+  observe_backward([&] {
+    gradients = is_whole_ ? tape_->backward(cotangents, std::bind_front(&EagerTask::collect, this))
+                          : tape_->input_gradients(cotangents);
+  });
+  return send_back(std::move(gradients));
+}
+
+void EagerTask::observe_backward(c10::function_ref<void()> pass) {
+  RowRegistry registry;
+  RowTracker rows(registry, options_.stage, options_.rows,
+                  context_.rows ? &*context_.rows : nullptr);
+  if (context_.rows) observer_.rows = &rows;
+  const auto stop_tracking = c10::make_scope_exit([this] { observer_.rows = nullptr; });
   const dispatch::Interception interception(observer_);
-  return send_back(is_whole_
-                       ? tape_->backward(cotangents, std::bind_front(&EagerTask::collect, this))
-                       : tape_->input_gradients(cotangents));
+  pass();
+  rows.check();
 }
 
 // Missing gradients are undefined.
 Messages EagerTask::send_back(Tensors gradients) {
-  const auto note =
-      std::make_shared<const Parcel>(Parcel{.next_stream = observer_.seeding.next_stream()});
+  const auto note = std::make_shared<const Parcel>(
+      Parcel{.next_stream = observer_.seeding.next_stream(), .is_postponed = awaits_loss_});
   Messages sent;
   size_t next = 0;
   const auto take = [&] {
@@ -227,8 +304,7 @@ void EagerTask::weight_gradients() {
   if (tape_ && !is_whole_) {
     // Earlier stages go on from where I ended, so these streams lie far from theirs.
     observer_.seeding.begin_backward(static_cast<uint64_t>(options_.stage + 1) << 32U);
-    const dispatch::Interception interception(observer_);
-    tape_->weight_gradients(std::bind_front(&EagerTask::collect, this));
+    observe_backward([&] { tape_->weight_gradients(std::bind_front(&EagerTask::collect, this)); });
   }
   if (!context_.retain_graph || recomputation_) tape_.reset();
 }

@@ -20,6 +20,7 @@
 namespace headrace::pipeline {
 
 class Buckets;
+class WholeLoss;
 
 /// What all tasks of a batch share.
 struct EagerContext {
@@ -30,6 +31,7 @@ struct EagerContext {
   };
 
   detail::Chain chain;
+  std::vector<detail::Chain> own_chains;  // by micro-batch, in `accumulate`
   std::shared_ptr<const EagerLayout> layout;
   std::vector<Stage> stages;
   std::vector<Replicas> replicas;  // by stage, or empty
@@ -39,15 +41,24 @@ struct EagerContext {
   at::ThreadLocalState backward_state;
   /// Shared by every pass but one that may rewind the default generator.
   std::shared_mutex generator;
-  /// In a step, gives the cotangent of a micro-batch's loss. Otherwise empty.
+  /// In a step, one of these two gives the cotangents: of each micro-batch's own loss, or of its
+  /// part of the whole batch's outputs.
   std::function<at::Tensor(const LossShare&)> weigh;
+  bool divides_losses = false;  // a (sum, count) stands for its own quotient
+  WholeLoss* whole_loss = nullptr;
+  std::optional<RowRegistry> rows;  // if the micro-batches must compute what the whole batch would
   /// If set, it is given each forward pass to run.
   std::function<void(int microbatch, int stage, dispatch::Proceed)> pace;
   Gradients* gradients = nullptr;
   Buckets* buckets = nullptr;
   std::optional<Postage> postage;         // across processes
   std::optional<ParameterAccess> access;  // likewise
+  LentArguments* arguments = nullptr;     // during the forward pass
   bool retain_graph = false;
+
+  [[nodiscard]] const detail::Chain& chain_of(size_t microbatch) const {
+    return own_chains.empty() ? chain : own_chains[microbatch];
+  }
 };
 
 class EagerTask final : public Task {
@@ -67,8 +78,9 @@ class EagerTask final : public Task {
   Messages run(Pass pass, Messages received) override;
 
   /// The first stage needs the arguments and then the last stage the targets. `origins` are the
-  /// tensors that get their gradients.
-  void add_inputs(const detail::Tensors& tensors, const detail::Tensors& origins);
+  /// tensors that get their gradients, and `dims` where they have their rows, if they are followed.
+  void add_inputs(const detail::Tensors& tensors, const detail::Tensors& origins,
+                  std::span<const std::optional<int64_t>> dims = {});
   /// Leaves nothing for W, which saves work if the schedule runs that straight after I.
   void keep_backward_whole() { is_whole_ = true; }
 
@@ -81,7 +93,10 @@ class EagerTask final : public Task {
 
   /// The model's output, outside a step.
   comm::Message take_output() { return std::move(output_); }
-  void set_cotangents(detail::Tensors cotangents) { cotangents_ = std::move(cotangents); }
+  void set_cotangents(detail::Tensors cotangents) {
+    cotangents_ = std::move(cotangents);
+    awaits_loss_ = false;
+  }
   [[nodiscard]] const LossShare& loss() const { return loss_; }
 
  private:
@@ -92,10 +107,14 @@ class EagerTask final : public Task {
 
   Messages run_pass(Pass pass, Messages received);
   Messages forward(Messages received);
-  Ran run_layers(Messages& inputs, ScalarTracker& scalars, Run run);
+  Ran run_layers(Messages& inputs, RowTracker* rows, Run run);
   Ran pack(const detail::Value& value, const Messages& inputs, Stash& stash,
-           const ScalarTracker& scalars) const;
-  void note_loss(const detail::Tensors& outputs, const ScalarTracker& scalars);
+           RowTracker* rows) const;
+  void check_attributes(RowTracker& rows) const;
+  void observe_backward(c10::function_ref<void()> pass);
+  [[nodiscard]] bool watch_layers() const;
+  void check_unchanged() const;
+  void note_loss(const detail::Tensors& outputs);
   void recompute();
   Messages input_gradients(Messages received);
   Messages send_back(detail::Tensors gradients);
@@ -108,6 +127,7 @@ class EagerTask final : public Task {
   StageObserver observer_;
   bool is_whole_ = false;
   bool is_random_ = false;
+  bool awaits_loss_ = false;  // so that its backward pass is still to come
   Messages own_inputs_;
   detail::Tensors origins_;
   std::vector<size_t> received_counts_;  // of tensors, by sender

@@ -4,15 +4,9 @@
 #include <map>
 #include <unordered_map>
 
+#include "headrace/pipeline/eager/rows.h"
+
 namespace headrace::pipeline {
-namespace {
-
-bool is_running_statistic(const std::string& name) {
-  return name.ends_with("running_mean") || name.ends_with("running_var") ||
-         name.ends_with("num_batches_tracked");
-}
-
-}  // namespace
 
 std::unordered_set<const void*> identities(const BufferSnapshot& buffers) {
   std::unordered_set<const void*> all;
@@ -21,10 +15,14 @@ std::unordered_set<const void*> identities(const BufferSnapshot& buffers) {
   return all;
 }
 
-std::string check_updates(const BufferSnapshot& before, const detail::Chain& chain,
-                          const EagerLayout& layout, bool is_divided) {
+void check_no_updates(const BufferSnapshot& before) {
+  const BufferSnapshot changed = before.changed();
+  if (!changed.entries().empty()) refuse_mixing('"' + changed.entries()[0].name + "\" is updated");
+}
+
+void check_updates(const BufferSnapshot& before, const detail::Chain& chain,
+                   const EagerLayout& layout) {
   std::unordered_map<const void*, ptrdiff_t> stages;
-  std::vector<std::string> names;
   const BufferSnapshot changed = before.changed();
   for (const BufferSnapshot::Entry& entry : changed.entries()) {
     const auto layer = static_cast<size_t>(entry.layer - chain.layers.data());
@@ -34,13 +32,7 @@ std::string check_updates(const BufferSnapshot& before, const detail::Chain& cha
            "depends on their timing. Keep those layers in one stage with split, or use "
            "compile=True.");
     }
-    if (!is_running_statistic(entry.name)) names.push_back(entry.name);
   }
-  if (names.empty() || !is_divided) return {};
-  return concat(
-      "Pipeline: eager stages update \"", names[0], "\" once per micro-batch. If the model ",
-      "also computes with it, as spectral norm does, the gradients differ from the whole ",
-      "batch's. Use compile=True, or check with verify.");
 }
 
 void apply_deferred(const std::vector<std::vector<DeferredStatistics>>& microbatches,

@@ -13,10 +13,12 @@ namespace headrace::pipeline {
 
 std::unordered_set<const void*> identities(const BufferSnapshot& buffers);
 
-/// Throws `Error` for a buffer that was written while two stages hold it. Returns a warning, or
-/// nothing, about one whose updates the whole batch would not have made.
-std::string check_updates(const BufferSnapshot& before, const detail::Chain& chain,
-                          const EagerLayout& layout, bool is_divided);
+/// Refuses any as a mixing of rows, since the whole batch would make it once.
+void check_no_updates(const BufferSnapshot& before);
+
+/// Throws `Error` if a buffer that two stages hold has been written to.
+void check_updates(const BufferSnapshot& before, const detail::Chain& chain,
+                   const EagerLayout& layout);
 
 /// Moves each BatchNorm's running statistics once, from those of each micro-batch's calls.
 void apply_deferred(const std::vector<std::vector<DeferredStatistics>>& microbatches,

@@ -8,14 +8,15 @@
 #include "headrace/dispatch/copies.h"
 #include "headrace/dispatch/interceptor.h"
 #include "headrace/dispatch/modes.h"
-#include "headrace/pipeline/eager/scalars.h"
+#include "headrace/pipeline/eager/observer.h"
 #include "headrace/pipeline/local/handover.h"
+#include "headrace/pipeline/local/reductions.h"
 
 namespace headrace::pipeline {
 // It changes no operator, so random numbers come from the default generator as in plain PyTorch.
 class LocalTask::Watcher final : public dispatch::Observer {
  public:
-  explicit Watcher(bool follows_scalars) : follows_scalars_(follows_scalars) {}
+  Watcher(bool follows_scalars, int64_t rows) : scalars(rows), follows_scalars_(follows_scalars) {}
 
   void observe(const dispatch::Operator& op, dispatch::Stack& stack,
                dispatch::Proceed proceed) override {
@@ -28,7 +29,7 @@ class LocalTask::Watcher final : public dispatch::Observer {
     follows_scalars_ ? scalars.observe(op, stack, proceed) : proceed();
   }
 
-  ScalarTracker scalars;
+  ReductionTracker scalars;
   bool saw_saved_tensor_hooks = false;
 
  private:
@@ -67,7 +68,7 @@ Messages LocalTask::forward(const Messages& received) {
   for (const at::Tensor& given : context_.batch.given.at(microbatch_)) {
     if (!given.is_leaf()) origins_.push_back(dispatch::history_of(given));
   }
-  Watcher watcher(follows_loss());
+  Watcher watcher(follows_loss(), follows_loss() ? context_.batch.rows.at(microbatch_) : 1);
   const StageValue value = run_stage(std::move(inputs), watcher);
   intake.check_writes(stage_.own->index);
   graph::Tensors outputs;
@@ -107,10 +108,8 @@ at::Tensor LocalTask::run_loss(Watcher& watcher) {
     fail<ArgumentError>("loss_fn returned a tensor that does not require grad. Compute it from ",
                         "the output without detaching, or call eval.");
   }
-  loss_cotangent_ =
-      context_.weighing.cotangent({.rows = context_.batch.rows.at(microbatch_),
-                                   .reduced = watcher.scalars.find(loss).value_or(graph::Counted()),
-                                   .value = loss});
+  loss_cotangent_ = context_.weighing.cotangent(loss, context_.batch.rows.at(microbatch_),
+                                                watcher.scalars.find(loss).value_or(Reduced()));
   return loss;
 }
 

@@ -2,16 +2,19 @@
 
 #include <algorithm>
 
+#include "headrace/pipeline/loss.h"
+
 namespace headrace::pipeline {
 
-at::Tensor Weighing::cotangent(const LossShare& share) {
-  const graph::TensorType type = graph::TensorType::of(share.value);
+at::Tensor Weighing::cotangent(const at::Tensor& loss, int64_t rows, const Reduced& reduced) {
+  const graph::TensorType type = graph::TensorType::of(loss);
+  const double count = reduced.count.value_or(static_cast<double>(rows));
   if (!averages_) return filled(type, 1);
   if (!unit_) {
-    are_sums_ = share.has_term(Reduction::sum) && !share.has_term(Reduction::mean);
-    unit_ = are_sums_ ? 1 : std::max(share.count(), static_cast<double>(share.rows));
+    are_sums_ = reduced.is_sum;
+    unit_ = are_sums_ ? 1 : std::max(count, static_cast<double>(rows));
   }
-  const double weight = are_sums_ ? 1 : share.count();
+  const double weight = are_sums_ ? 1 : count;
   total_ += weight;
   return filled(type, weight / *unit_);
 }

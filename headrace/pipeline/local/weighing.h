@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "headrace/pipeline/loss.h"
+#include "headrace/pipeline/local/reductions.h"
 
 namespace headrace::pipeline {
 
@@ -13,7 +13,7 @@ class Weighing {
   explicit Weighing(bool averages) : averages_(averages) {}
 
   /// All ones, as long as the micro-batches count alike.
-  at::Tensor cotangent(const LossShare& share);
+  at::Tensor cotangent(const at::Tensor& loss, int64_t rows, const Reduced& reduced);
 
   /// What the gradients must still be multiplied by.
   [[nodiscard]] double factor() const { return total_ > 0 ? unit_.value_or(1) / total_ : 1; }

@@ -67,7 +67,17 @@ Plan plan_repeat(const Call& call) {
     result += is_kept ? all[dim.number] : kWhole;
     if (is_kept) operand[dim.number] = all[dim.number];
   }
-  return call.plan(rearranging(call, operand, result));
+  // Each micro-batch may repeat a single element for its own rows.
+  const Labels own = layout::numbered_labels(all.size() + result.size()).substr(all.size());
+  Labels repeated(result.size(), kWhole);
+  for (size_t back = 1; back <= result.size() && !call.is_across_ranks(); ++back) {
+    const size_t dim = result.size() - back;
+    if (result[dim] == kWhole && (back > all.size() || call.sizes()[all.size() - back] == 1))
+      result[dim] = repeated[dim] = own[dim];
+  }
+  Recipe recipe = rearranging(call, operand, result);
+  recipe.size_arguments = {{"repeats", repeated}};
+  return call.plan(recipe);
 }
 
 Plan plan_padding(const Call& call) {
@@ -84,14 +94,14 @@ Plan plan_padding(const Call& call) {
 // The gradient of a view, put among zeros of the input's shape.
 Plan plan_view_backward(const Call& call) {
   const Sizes sizes = call["input_sizes"].toIntVector();
-  if (call.sizes() == sizes) {
+  if (call.sizes() == sizes && call.is_across_ranks()) {
     return composed([](const Invocation& call) {
       return Stack{call.tensor("grad_output").clone(c10::MemoryFormat::Contiguous)};
     });
   }
   const size_t dim = call.dim("dim", sizes.size());
-  const Labels input =
-      with_whole(layout::numbered_labels(sizes.size()), {static_cast<int64_t>(dim)});
+  Labels input = layout::numbered_labels(sizes.size());
+  if (call.sizes() != sizes) input[dim] = kWhole;
   const Labels gradient = call.name() == "select_backward" ? Labels(input).erase(dim, 1) : input;
   Recipe recipe = rearranging(call, gradient, input);
   recipe.size_arguments = {{"input_sizes", input}};

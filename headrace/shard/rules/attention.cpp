@@ -6,16 +6,20 @@ namespace {
 
 // Several of the queries' heads, `H`, may share one of the keys', `h`. A causal mask counts from
 // the first query, so only without one can the queries, `q`, be cut. Dropout's mask is drawn
-// for the whole.
+// for the whole, or by each micro-batch for itself.
 Plan plan_attention(const Call& call) {
   const size_t query = call.operand("query");
   const size_t key = call.operand("key");
   if (call.dims(query) != 4 || call.dims(key) != 4 || call.sizes(key)[1] == 0 ||
-      call.sizes(query)[1] < call.sizes(key)[1] || call["dropout_p"].toDouble() != 0) {
+      call.sizes(query)[1] < call.sizes(key)[1] ||
+      (call.is_across_ranks() && call["dropout_p"].toDouble() != 0)) {
     return call.gathering();
   }
   const bool is_on_cpu = call.name().find("for_cpu") != std::string_view::npos;
-  const Labels rows = is_on_cpu ? "bHq" : "bH_";  // other kernels pad them
+  // Other kernels pad them, and cuDNN's has one more dimension.
+  const bool is_cudnn = call.name().find("cudnn") != std::string_view::npos;
+  const Labels padded = is_cudnn ? "bH__" : "bH_";
+  const Labels rows = is_on_cpu ? "bHq" : padded;
   const Sizes scores{call.sizes(query)[0], call.sizes(query)[1], call.sizes(query)[2],
                      call.sizes(key)[2]};
   const std::map<std::string_view, Labels> by_name{
@@ -51,7 +55,8 @@ void add_attention(Table& table) {
              "_scaled_dot_product_flash_attention_for_cpu_backward",
              "_scaled_dot_product_flash_attention", "_scaled_dot_product_flash_attention_backward",
              "_scaled_dot_product_efficient_attention",
-             "_scaled_dot_product_efficient_attention_backward"},
+             "_scaled_dot_product_efficient_attention_backward",
+             "_scaled_dot_product_cudnn_attention", "_scaled_dot_product_cudnn_attention_backward"},
             plan_attention);
 }
 

@@ -52,18 +52,45 @@ void add_convolutions(Table& table) {
              "upsample_linear1d_backward", "reflection_pad1d", "reflection_pad1d_backward",
              "replication_pad1d", "replication_pad1d_backward"},
             plan_spatial<1>);
-  table.add({"max_pool2d_with_indices", "max_pool2d_with_indices_backward", "avg_pool2d",
-             "avg_pool2d_backward", "_adaptive_avg_pool2d", "_adaptive_avg_pool2d_backward",
-             "adaptive_max_pool2d", "adaptive_max_pool2d_backward", "upsample_nearest2d",
-             "upsample_nearest2d_backward", "upsample_bilinear2d", "upsample_bilinear2d_backward",
-             "upsample_bicubic2d", "upsample_bicubic2d_backward", "reflection_pad2d",
-             "reflection_pad2d_backward", "replication_pad2d", "replication_pad2d_backward"},
+  table.add({"max_pool2d_with_indices",
+             "max_pool2d_with_indices_backward",
+             "avg_pool2d",
+             "avg_pool2d_backward",
+             "_adaptive_avg_pool2d",
+             "_adaptive_avg_pool2d_backward",
+             "adaptive_max_pool2d",
+             "adaptive_max_pool2d_backward",
+             "upsample_nearest2d",
+             "upsample_nearest2d_backward",
+             "upsample_bilinear2d",
+             "upsample_bilinear2d_backward",
+             "upsample_bicubic2d",
+             "upsample_bicubic2d_backward",
+             "reflection_pad2d",
+             "reflection_pad2d_backward",
+             "replication_pad2d",
+             "replication_pad2d_backward",
+             "_upsample_nearest_exact2d",
+             "_upsample_nearest_exact2d_backward",
+             "_upsample_bilinear2d_aa",
+             "_upsample_bilinear2d_aa_backward",
+             "_upsample_bicubic2d_aa",
+             "_upsample_bicubic2d_aa_backward",
+             "max_unpool2d"},
             plan_spatial<2>);
   table.add({"max_pool3d_with_indices", "max_pool3d_with_indices_backward", "avg_pool3d",
              "avg_pool3d_backward", "_adaptive_avg_pool3d", "_adaptive_avg_pool3d_backward",
              "upsample_nearest3d", "upsample_nearest3d_backward", "upsample_trilinear3d",
-             "upsample_trilinear3d_backward", "pixel_shuffle", "pixel_unshuffle"},
+             "upsample_trilinear3d_backward", "pixel_shuffle", "pixel_unshuffle",
+             "adaptive_max_pool3d", "adaptive_max_pool3d_backward", "reflection_pad3d",
+             "reflection_pad3d_backward", "replication_pad3d", "replication_pad3d_backward"},
             plan_spatial<3>);
+  table.add({"im2col"}, "n___->n__");
+  table.add({"col2im"}, "n__->n___");
+  table.add({"channel_shuffle"}, "n___->n___");
+  table.add({"grid_sampler_2d", "cudnn_grid_sampler"}, "n___,n___->n___");
+  table.add({"grid_sampler_2d_backward", "cudnn_grid_sampler_backward"},
+            "n___,n___,n___->n___,n___");
 }
 
 }  // namespace headrace::shard

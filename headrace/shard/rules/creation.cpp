@@ -1,6 +1,7 @@
 // Copies, fills, and tensors that are made after another.
 #include <algorithm>
 
+#include "headrace/graph/traits.h"
 #include "headrace/shard/rules/table.h"
 
 namespace headrace::shard {
@@ -103,6 +104,18 @@ Stack new_tensor(const Invocation& call) {
 }
 
 }  // namespace
+
+void describe_creation(const Call& call) {
+  if (!graph::is_one_of(
+          call.op, {"full", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros",
+                    "normal", "ones", "rand", "randint", "randn", "zeros"})) {
+    return;
+  }
+  Recipe recipe;
+  recipe.results = {layout::numbered_labels(call["size"].toListRef().size())};
+  recipe.size_arguments = {{"size", recipe.results[0]}};
+  std::ignore = call.plan(recipe);
+}
 
 void add_creation(Table& table) {
   table.add({"clone"}, plan_clone);

@@ -54,10 +54,16 @@ void embedding_backward_of_own_rows(const LocalCall& call) {
   call.stack[0] = call.stack[0].toTensor().slice(0, 0, own.length);
 }
 
+Recipe embedding_backward_recipe(const Call& call) {
+  Recipe recipe = call.recipe("...d,...->vd");
+  if (recipe.fits && call["scale_grad_by_freq"].toBool()) recipe.whole = recipe.operands[1];
+  return recipe;
+}
+
 // The arguments do not show how the weight is cut, so autograd is asked each time.
 void embedding_backward(const Invocation& invocation) {
   const Call call(invocation);
-  Recipe recipe = call.recipe("...d,...->vd");
+  Recipe recipe = embedding_backward_recipe(call);
   if (!recipe.fits) {
     call.gathering()(invocation);
     return;
@@ -71,7 +77,6 @@ void embedding_backward(const Invocation& invocation) {
   recipe.operands.emplace_back("vd");
   recipe.unread = {2};
   recipe.unbroken = "v";
-  if (call["scale_grad_by_freq"].toBool()) recipe.whole = recipe.operands[1];
   recipe.kernel = embedding_backward_of_own_rows;
   const auto solution = layout::propagate(recipe, operands, call.grid->shape());
   (solution ? call.plan(recipe, *solution) : call.gathering())(invocation);
@@ -176,8 +181,12 @@ Plan plan_index_put(const Call& call) {
 
 void add_indexing(Table& table) {
   table.add({"embedding"}, plan_embedding);
-  table.add({"embedding_dense_backward"}, [](const Call& /*call*/) { return embedding_backward; });
+  table.add({"embedding_dense_backward"}, [](const Call& call) {
+    return call.is_across_ranks() ? embedding_backward : call.plan(embedding_backward_recipe(call));
+  });
   table.add({"gather", "scatter", "scatter_add", "scatter_reduce"}, plan_by_element);
+  table.add({"bucketize.Tensor"}, "...,_->...");
+  table.add({"isin.Tensor_Tensor"}, "...,_->...");
   table.add({"index_select", "index_add", "index_copy", "index_fill"}, plan_by_slice);
   table.add({"index", "_unsafe_index"}, plan_index);
   table.add({"index_put", "_index_put_impl", "_unsafe_index_put"}, plan_index_put);

@@ -55,6 +55,7 @@ Plan plan_likelihood(const Call& call) {
   if (is_backward) {
     recipe.operands.insert(recipe.operands.begin(), losses);
     recipe.results = {scores};
+    if (reduction != at::Reduction::Mean) recipe.unread = {call.operand("total_weight")};
   }
   recipe.unbroken = "c";
   recipe.kernel = [classes = call.sizes(self)[class_dim]](const LocalCall& call) {

@@ -46,16 +46,6 @@ Planner softmax_with(Stack (*across)(const Invocation&)) {
   };
 }
 
-// Labels by the names of the arguments. The others are whole.
-Recipe by_names(const Call& call, const std::map<std::string_view, Labels>& labels) {
-  Recipe recipe;
-  for (const Slot& slot : call.slots()) {
-    const auto found = labels.find(call.op.schema().arguments()[slot.argument].name());
-    recipe.operands.push_back(found != labels.end() ? found->second : Labels());
-  }
-  return recipe;
-}
-
 bool is_backward(const Call& call) { return call.name().ends_with("backward"); }
 
 Plan plan_layer_norm(const Call& call) {
@@ -158,11 +148,30 @@ Stack batch_norm_backward_across(const Invocation& call) {
   return results;
 }
 
+// Statistics keep the channels apart, and an instance norm has the rows among those.
+Plan by_channels(const Call& call) {
+  Labels input(call.dims(), kWhole);
+  input[1] = 'c';
+  Recipe recipe;
+  for (size_t i = 0; i < call.slots().size(); ++i) {
+    const at::Tensor& tensor = call.slots()[i].tensor;
+    const bool is_channels = tensor.defined() && tensor.dim() == 1 && tensor.numel() > 0;
+    recipe.operands.push_back(is_channels ? "c" : Labels());
+    if (tensor.defined() && tensor.dim() > 1) recipe.operands.back() = input;
+  }
+  recipe.results = {"c", "c"};
+  if (call.name() != "batch_norm_update_stats")
+    recipe.results.insert(recipe.results.begin(), input);
+  return call.plan(recipe);
+}
+
 Plan plan_batch_norm(const Call& call) {
   if (call.dims() < 2 || call.is_replicated() || layout::product_of(call.sizes()) == 0) {
     return call.gathering();
   }
   if (call[is_backward(call) ? "train" : "training"].toBool()) {
+    if (call.name().starts_with("cudnn")) return call.gathering();
+    if (!call.is_across_ranks()) return by_channels(call);
     return composed(is_backward(call) ? batch_norm_backward_across : batch_norm_across);
   }
   const Labels all = with_whole(call.labels(), {1});
@@ -181,8 +190,12 @@ void add_normalization(Table& table) {
   table.add({"native_layer_norm", "native_layer_norm_backward", "_fused_rms_norm_backward"},
             plan_layer_norm);
   table.add({"native_group_norm", "native_group_norm_backward"}, plan_group_norm);
-  table.add({"native_batch_norm", "_native_batch_norm_legit", "native_batch_norm_backward"},
+  table.add({"native_batch_norm", "_native_batch_norm_legit", "native_batch_norm_backward",
+             "cudnn_batch_norm"},
             plan_batch_norm);
+  table.add({"batch_norm_update_stats"}, [](const Call& call) {
+    return call.is_across_ranks() ? call.gathering() : by_channels(call);
+  });
 }
 
 }  // namespace headrace::shard

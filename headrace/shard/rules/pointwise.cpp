@@ -116,6 +116,7 @@ void add_pointwise(Table& table) {
              "relu",
              "remainder",
              "rsub",
+             "rrelu_with_noise_backward",
              "softplus",
              "softplus_backward",
              "softshrink",

@@ -20,6 +20,20 @@ Planner with_addend(std::string_view rule) {
   };
 }
 
+// Of nn.Bilinear. Each operand lacks the dimensions that it is expanded along.
+Plan plan_trilinear(const Call& call) {
+  const Labels all = layout::numbered_labels(call.dims(0) + call["expand1"].toListRef().size());
+  const auto without = [&](std::string_view argument) {
+    Labels labels = with_whole(all, call[argument].toIntVector());
+    std::erase(labels, kWhole);
+    return labels;
+  };
+  Recipe recipe;
+  recipe.operands = {without("expand1"), without("expand2"), without("expand3")};
+  recipe.results = {without("sumdim")};
+  return call.plan(recipe);
+}
+
 }  // namespace
 
 void add_products(Table& table) {
@@ -27,6 +41,9 @@ void add_products(Table& table) {
   table.add({"bmm"}, "bik,bkj->bij");
   table.add({"mv"}, "ik,k->i");
   table.add({"dot", "vdot"}, "k,k->");
+  table.add({"_euclidean_dist", "_cdist_forward"}, "...i_,...j_->...ij");
+  table.add({"_cdist_backward"}, "...ij,...i_,...j_,...ij->...i_");
+  table.add({"_trilinear"}, plan_trilinear);
   table.add({"addmm"}, with_addend("...,ik,kj->ij"));
   table.add({"baddbmm"}, with_addend("...,bik,bkj->bij"));
   table.add({"addbmm"}, with_addend("...,bik,bkj->ij"));

@@ -7,6 +7,7 @@
 #include <algorithm>
 
 #include "headrace/dispatch/random.h"
+#include "headrace/graph/traits.h"
 #include "headrace/shard/conversion.h"
 #include "headrace/shard/generators.h"
 #include "headrace/shard/rules/table.h"
@@ -76,6 +77,18 @@ void cut_like(const at::Tensor& model, const Invocation& call) {
 }
 
 }  // namespace
+
+void describe_random(const Call& call) {
+  if (graph::is_one_of(call.op, {"multinomial"}))
+    std::ignore = call.plan(call.recipe("..._->..._"));
+  if (graph::is_one_of(
+          call.op,
+          {"_standard_gamma", "bernoulli", "bernoulli_", "binomial", "cauchy_", "exponential_",
+           "geometric_", "log_normal_", "native_dropout", "normal", "normal_", "poisson",
+           "rand_like", "randint_like", "randn_like", "random_", "rrelu_with_noise", "uniform_"})) {
+    plan_pointwise(call);
+  }
+}
 
 Plan plan_random(const Call& call) {
   const std::string_view name = call.name();

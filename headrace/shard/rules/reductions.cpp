@@ -40,7 +40,8 @@ Plan plan_sum(const Call& call) {
   const bool casts =
       call.has("dtype") && call["dtype"].toScalarType() != call.slots()[0].tensor.scalar_type();
   if (keeps_sums(call, 0) && !casts) recipe.linear = {0};
-  if (call.name() == "mean" && call.is_divided(0, reduced_dims(call))) {
+  if (call.name() == "mean" &&
+      (!call.is_across_ranks() || call.is_divided(0, reduced_dims(call)))) {
     Labels averaged(call.dims(), kWhole);
     for (const int64_t dim : reduced_dims(call)) averaged[dim] = recipe.operands[0][dim];
     weigh_by_share(recipe, averaged, call.sizes());
@@ -178,6 +179,7 @@ void add_reductions(Table& table) {
             along("dim"));
   table.add({"sort"}, along("dim", /*keeps_order=*/true));
   table.add({"flip"}, along("dims", /*keeps_order=*/true));
+  table.add({"_fft_r2c", "_fft_c2r", "_fft_c2c", "linalg_cross"}, along("dim"));
   table.add({"roll"}, along("dims"));
 }
 

@@ -9,6 +9,8 @@
 
 #include "headrace/dispatch/phantom.h"
 #include "headrace/dispatch/random.h"
+#include "headrace/graph/shapes.h"
+#include "headrace/shard/move.h"
 
 namespace headrace::shard {
 namespace {
@@ -16,9 +18,10 @@ namespace {
 const Table& operator_table() {
   static const Table table = [] {
     Table all;
-    for (const auto add : {add_assembly, add_attention, add_convolutions, add_creation,
-                           add_indexing, add_losses, add_normalization, add_optimizers,
-                           add_pointwise, add_products, add_queries, add_reductions, add_views}) {
+    for (const auto add :
+         {add_assembly, add_attention, add_convolutions, add_creation, add_indexing, add_losses,
+          add_normalization, add_optimizers, add_pointwise, add_products, add_queries,
+          add_recurrent, add_reductions, add_views}) {
       add(all);
     }
     return all;
@@ -142,6 +145,20 @@ Plan refusing_sparse_gradient(const Call& call, Plan plan) {
   };
 }
 
+// From a term for each slot.
+Recipe by_operand(Recipe recipe, const Call& call) {
+  recipe.operands.resize(call.slots().size());
+  for (size_t slot = call.slots().size(); slot-- > 0;) {
+    if (graph::is_operand(call.slots()[slot].tensor)) continue;
+    recipe.operands.erase(recipe.operands.begin() + static_cast<ptrdiff_t>(slot));
+    for (std::vector<size_t>* list : {&recipe.linear, &recipe.addends, &recipe.unread}) {
+      std::erase(*list, slot);
+      for (size_t& each : *list) each -= each > slot ? 1 : 0;
+    }
+  }
+  return recipe;
+}
+
 }  // namespace
 
 void Table::add(std::initializer_list<std::string_view> names, const Planner& planner) {
@@ -181,6 +198,29 @@ Plan plan_for(const Call& call) {
   return refusing_sparse_gradient(call, gathering_with_warning(call));
 }
 
+std::optional<Recipe> describe(const Operator& op, Stack arguments) {
+  static const std::shared_ptr<Grid> kNoGrid;
+  const Call call({kNoGrid, op, arguments});
+  const Planner* planner = operator_table().find(call);
+  if (count_outs(op.schema()) > 0) return std::nullopt;
+  if (const auto rule = RankState::current()->rule_for(concat(op.operator_name()))) {
+    Recipe recipe = call.recipe(rule->text);
+    recipe.whole = rule->whole;
+    std::ignore = call.plan(recipe);
+  } else if (dispatch::is_move(op)) {
+    std::ignore = call.plan(call.recipe(move_of(arguments.back()).rule()));
+  } else if (dispatch::is_aten(op) && call.has("size")) {
+    describe_creation(call);
+  } else if (planner != nullptr) {
+    (*planner)(call);
+  } else if (is_pointwise(op)) {
+    plan_pointwise(call);
+  } else if (dispatch::is_aten(op) && dispatch::is_random(op, arguments)) {
+    describe_random(call);
+  }
+  return call.noted_recipe() ? std::optional(by_operand(*call.noted_recipe(), call)) : std::nullopt;
+}
+
 Plan composed(std::function<Stack(const Invocation&)> results) {
   return [results = std::move(results)](const Invocation& call) { call.stack = results(call); };
 }
@@ -191,6 +231,7 @@ bool keeps_sums(const Call& call, size_t operand) {
 }
 
 void weigh_by_share(Recipe& recipe, const Labels& labels, const Sizes& sizes) {
+  recipe.averaged = labels;
   recipe.kernel = [labels, sizes](const LocalCall& call) {
     call.run();
     double share = 1;

@@ -39,6 +39,7 @@ void add_optimizers(Table& table);
 void add_pointwise(Table& table);
 void add_products(Table& table);
 void add_queries(Table& table);
+void add_recurrent(Table& table);
 void add_reductions(Table& table);
 void add_views(Table& table);
 
@@ -50,6 +51,14 @@ Plan plan_unknown_view(const Call& call);
 
 /// Finds the operator's plan, and keeps none.
 Plan plan_for(const Call& call);
+
+/// The rule by which the call can run on parts of its operands, with a term for each tensor that
+/// is there and is no Python number. Nothing if it has none.
+std::optional<Recipe> describe(const Operator& op, Stack arguments);
+
+// Those parts of it that sharded tensors have no use for.
+void describe_creation(const Call& call);
+void describe_random(const Call& call);
 
 /// A plan that computes the results from other operators on sharded tensors.
 Plan composed(std::function<Stack(const Invocation&)> results);

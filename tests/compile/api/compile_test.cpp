@@ -56,11 +56,36 @@ TEST(Compile, SharesAModulesStateAndFollowsItsMode) {
 
 TEST(Compile, RefusesBadOptionsAndWhatItCannotCapture) {
   EXPECT_THROW(headrace::compile(cube, {.memory_budget = 2}), headrace::ArgumentError);
+  const auto peeking =
+      headrace::compile([](const at::Tensor& x) { return x * x.accessor<float, 1>()[0]; });
+  EXPECT_THAT([&] { peeking(torch::ones({1})); },
+              ThrowsMessage<headrace::CaptureError>(HasSubstr("without calling an operator")));
+}
+
+TEST(Compile, AFunctionMayCallBackwardAndReadGradients) {
+  const auto step_with = [](const at::Tensor& weight) {
+    return [weight](const at::Tensor& x) {
+      (weight * x).square().sum().backward();
+      return x * weight.grad();
+    };
+  };
+  const at::Tensor ours = torch::ones({3}, torch::requires_grad());
+  const at::Tensor theirs = torch::ones({3}, torch::requires_grad());
+  const auto compiled = headrace::compile(step_with(ours));
+  for (int i = 1; i < 4; ++i) {
+    const at::Tensor x = torch::arange(3.0) + i;
+    EXPECT_TRUE(compiled(x).allclose(step_with(theirs)(x)));
+    EXPECT_TRUE(ours.grad().allclose(theirs.grad()));
+  }
+}
+
+TEST(Compile, FollowsABranchOnAWeight) {
   const at::Tensor weight = torch::ones({1}, torch::requires_grad());
   const auto branching =
       headrace::compile([&](const at::Tensor& x) { return weight.item<float>() > 0 ? x : -x; });
-  EXPECT_THAT([&] { branching(torch::ones({1})); },
-              ThrowsMessage<headrace::CaptureError>(HasSubstr("depends on a weight")));
+  EXPECT_EQ(branching(torch::ones({1})).item<float>(), 1);
+  weight.detach().neg_();
+  EXPECT_EQ(branching(torch::ones({1})).item<float>(), -1);
 }
 
 }  // namespace

@@ -31,9 +31,9 @@ def use_the_other_members(rank, kind, folder):
     assert_close(twins.pipe.clip_grad_norm(0.01), expected)
     twins.check_gradients()
     twins.descend()
-    before = [each.clone() for each in twins.model.parameters()]
+    before = [each.clone() for each in twins.pipe.parameters()]
     twins.pipe.verify(x, target=y)
-    assert all(map(torch.equal, before, twins.model.parameters()))
+    assert all(map(torch.equal, before, twins.pipe.parameters()))
     assert not any(each is not None for each in gradients(twins.model).values())
     if rank == 1:
         twins.pipe.trace(folder / "trace.json")
@@ -48,7 +48,7 @@ def test_clipping_verify_and_trace(transport, kind, tmp_path):
 
 def verify_a_model_that_mixes_rows(_rank):
     model = randomized(nn.Sequential(nn.Linear(6, 6), Apply(lambda _, x: x - x.mean(0)), *mlp(1)))
-    pipe = hr.Pipeline(model, F.mse_loss, microbatches=4)
+    pipe = hr.Pipeline(model, F.mse_loss, microbatches=4, per_microbatch=True)
     return str(error_of(pipe.verify, normal(0, 8, 6), target=normal(1, 8, 6)))
 
 

@@ -119,22 +119,27 @@ def test_every_rank_gets_the_output(transport, kind):
     launch.run(transport, 2, evaluate, kind)
 
 
-def normalize(_rank, kind, deferred):
+def normalize(_rank, options):
     model = nn.Sequential(nn.BatchNorm1d(6), *mlp(2), nn.BatchNorm1d(6))
-    twins = RankTwins(model, deferred_batch_norm=deferred, split=["2"], **kind)
-    threads = hr.Pipeline(
-        twins.reference, F.mse_loss, ranks=2, microbatches=4, deferred_batch_norm=deferred, **kind
-    )
+    twins = RankTwins(model, split=["2"], **options)
+    threads = hr.Pipeline(twins.reference, F.mse_loss, ranks=2, microbatches=4, **options)
     for pipe in (twins.pipe, threads):
         pipe.step(normal(0, 16, 6), target=normal(1, 16, 6))
     twins.check_gradients()
     assert_same_buffers(model, twins.reference)
-    assert model[0].num_batches_tracked == model[3].num_batches_tracked == (1 if deferred else 4)
+    return model[0].num_batches_tracked, model[3].num_batches_tracked
 
 
-@pytest.mark.parametrize("deferred", [False, True])
-def test_every_rank_has_the_running_statistics(kind, deferred):
-    launch.run("gloo", 2, normalize, kind, deferred)
+@pytest.mark.parametrize(
+    ("options", "updates"),
+    [
+        ({}, 1),
+        ({"per_microbatch": True}, 4),
+        ({"per_microbatch": True, "deferred_batch_norm": True}, 1),
+    ],
+)
+def test_every_rank_has_the_running_statistics(kind, options, updates):
+    assert launch.run("gloo", 2, normalize, kind | options) == [(updates, updates)] * 2
 
 
 def drop_out(rank, kind):
@@ -170,9 +175,40 @@ def test_threads_that_share_the_generator_draw_alike(kind):
 
 
 def fall_back(_rank):
-    twins = RankTwins(around(lambda _, x: x * 2 if x.sum() > -1e9 else x))
+    twins = RankTwins(around(lambda _, x: x * bool(x.data_ptr())))
     with pytest.warns(UserWarning, match="will run eagerly"):
         twins.step(normal(0, 8, 6), target=normal(1, 8, 6))
+
+
+def write_to_an_argument(_rank, kind):
+    twins, x = RankTwins(nn.Sequential(nn.ReLU(inplace=True), *mlp(2)), **kind), normal(0, 8, 6)
+    twins.pipe.step(x, target=normal(1, 8, 6))
+    assert torch.equal(x, normal(0, 8, 6).relu())
+
+
+def test_every_rank_sees_a_write_to_an_argument(kind):
+    launch.run("gloo", 2, write_to_an_argument, kind)
+
+
+def leave_a_tensor(_rank):
+    model = around(lambda m, h: setattr(m, "gate", h.detach()) or h, gate=None)
+    pipe = RankTwins(model, split=["2"], compile=False).pipe
+    return str(error_of(pipe.step, normal(0, 8, 6), target=normal(1, 8, 6)))
+
+
+def test_an_eager_layer_may_leave_nothing_for_another_process():
+    for message in launch.run("threads", 2, leave_a_tensor):
+        assert 'leaves a result in "1.gate"' in message
+
+
+def read_the_weights(_rank):
+    twins = RankTwins(around(lambda _, x: x * x.sum().item()))
+    for step in range(3):
+        twins.step(normal(step, 8, 6) / 9, target=normal(1, 8, 6)).descend()
+
+
+def test_code_that_reads_another_ranks_weights_sees_their_trained_values():
+    launch.run("gloo", 2, read_the_weights)
 
 
 def test_all_ranks_fall_back_to_eager_stages():

@@ -65,12 +65,82 @@ def reduce_otherwise(rank, kind):
         x, target=y, rows=UNEVEN[rank]
     )
     RankTwins(mlp(2), counted, mesh=replicas(), **kind).step(x, target=y, rows=UNEVEN[rank])
-    pipe = hr.Pipeline(mlp(2), summed, mesh=replicas(), microbatches=1, **kind)
-    assert 'Pass reduction="sum"' in str(error_of(pipe.step, x, target=y))
+    for loss_fn in (summed, lambda out, y: F.cross_entropy(out @ y.t(), torch.arange(len(y)))):
+        RankTwins(mlp(2), loss_fn, mesh=replicas(), **kind).step(x, target=y, rows=UNEVEN[rank])
 
 
-def test_sums_and_counts(kind):
+def test_sums_counts_and_a_contrastive_loss(kind):
     launch.run("threads", 2, reduce_otherwise, kind)
+
+
+def divide_a_plain_sum(rank, kind):
+    x, y = normal(0, 10, 6), normal(1, 10, 6)
+    twins = RankTwins(
+        mlp(2), lambda out, y: out.sum() / (y > 0).sum().item(), mesh=replicas(), **kind
+    )
+    assert twins.step(x, target=y, rows=UNEVEN[rank]).pipe.plan.barriers == []
+    RankTwins(mlp(2), mesh=replicas(), **kind).step(x[:2], target=y[:2], rows=slice(rank, rank + 1))
+
+
+def test_a_constant_cotangent_and_one_row_each(kind):
+    launch.run("threads", 2, divide_a_plain_sum, kind)
+
+
+class Weighed(nn.Linear):
+    def forward(self, x, facts):
+        scales = torch.stack([each["extra"].sum() * each["weight"] for each in facts])
+        return super().forward(x) * scales[:, None]
+
+
+def pass_a_list(rank):
+    x, y, own = normal(0, 10, 6), normal(1, 10, 6), UNEVEN[rank]
+    facts = [{"weight": i / 5, "extra": normal(i, i)} for i in range(10)]
+    model, reference = randomized(Weighed(6, 6)), randomized(Weighed(6, 6))
+    F.mse_loss(reference(x, facts), y).backward()
+    pipe = hr.Pipeline(model, F.mse_loss, mesh=replicas())
+    assert 'chunk_spec={"facts": 0}' in str(error_of(pipe.step, x[:3], facts[:3], target=y[:3]))
+    pipe.step(x[own], facts[own], target=y[own])
+    assert_close(model.weight.grad, reference.weight.grad)
+
+
+def test_a_list_with_an_entry_for_each_row_is_joined_too():
+    launch.run("threads", 2, pass_a_list)
+
+
+class Recurrent(nn.LSTM):
+    def forward(self, x):
+        return super().forward(x)[0]
+
+
+def find_the_rows(rank):
+    x, y, own = normal(0, 4, 4, 6), normal(1, 4, 4, 6), slice(2 * rank, 2 * rank + 2)
+    for make in (
+        lambda: Recurrent(6, 6),
+        lambda: nn.TransformerEncoderLayer(6, 2, 8, dropout=0),
+    ):
+        twins = RankTwins(nn.Sequential(make()), mesh=replicas())
+        F.mse_loss(twins.reference(x), y).backward()
+        twins.pipe.step(x[:, own], target=y[:, own])
+        twins.check_gradients()
+    model = partial(Around, lambda _m, h, _x: h.cumsum(0))
+    error = error_of(RankTwins(model(), mesh=replicas()).pipe.step, x[own], target=y[own])
+    assert "along dimension 0 or 1" in str(error)
+    RankTwins(model(), mesh=replicas(), chunk_spec={0: 0}).step(x, target=y, rows=own)
+
+
+def test_rows_that_do_not_come_first_are_found_unless_that_is_ambiguous():
+    launch.run("threads", 2, find_the_rows)
+
+
+def mix_in_one_replica(rank):
+    model = Around(lambda _m, h, _x: h - h.mean(0) if rank else h)
+    pipe = hr.Pipeline(model, F.mse_loss, mesh=replicas(), timeout=20)
+    return str(error_of(pipe.step, normal(rank, 8, 6), target=normal(2, 8, 6)))
+
+
+def test_replicas_that_mix_their_rows_in_different_ways_get_an_error():
+    for message in launch.run("threads", 2, mix_in_one_replica):
+        assert "take the same path on all" in message
 
 
 def branch_by_replica(rank):
@@ -106,7 +176,9 @@ def test_sparse_gradients_and_terms_that_come_after_their_bucket(transport):
 
 def keep_buffers_and_masks(rank, kind):
     model = randomized(nn.Sequential(nn.BatchNorm1d(6), nn.Dropout(), nn.Linear(6, 6)))
-    pipe = hr.Pipeline(model, F.mse_loss, mesh=replicas(), microbatches=1, **kind)
+    pipe = hr.Pipeline(
+        model, F.mse_loss, mesh=replicas(), microbatches=1, per_microbatch=True, **kind
+    )
     x = (normal(0, 8, 6) + rank).requires_grad_()
     pipe.step(x, target=normal(1, 8, 6))
     assert_close(model[0].running_mean, 0.1 * normal(0, 8, 6).mean(0))
@@ -115,9 +187,39 @@ def keep_buffers_and_masks(rank, kind):
     return x.grad
 
 
-def test_replicas_take_the_first_ones_buffers_and_draw_their_own_masks(kind):
+def test_per_microbatch_replicas_take_the_first_ones_buffers_and_draw_their_own_masks(kind):
     first, second = launch.run("gloo", 2, keep_buffers_and_masks, kind)
     assert not torch.allclose(first, second, atol=1e-3)
+
+
+def normalize_all_rows(rank):
+    model = nn.Sequential(nn.Linear(6, 6, bias=False), nn.BatchNorm1d(6), nn.Linear(6, 6))
+    twins = RankTwins(model, mesh=replicas())
+    twins.step(normal(0, 10, 6), target=normal(1, 10, 6), rows=UNEVEN[rank])
+    assert_close(model[1].running_var, twins.reference[1].running_var)
+
+
+def test_batch_norm_sees_the_rows_of_all_replicas():
+    launch.run("gloo", 2, normalize_all_rows)
+
+
+def pad_to_other_lengths(rank, kind):
+    twins = RankTwins(layered_gpt(1), token_loss, mesh=replicas(), **kind)
+    batches = [(words(i, 5 - i, 3 + i), words(9 + i, 5 - i, 3 + i)) for i in range(2)]
+    total = sum(token_loss(twins.reference(x), y, reduction="sum") for x, y in batches)
+    expected = total / sum(y.numel() for _, y in batches)
+    expected.backward()
+    assert_close(twins.pipe.step(batches[rank][0], target=batches[rank][1]), expected)
+    twins.check_gradients()
+    twins.both(nn.Module.zero_grad)
+    losses = [token_loss(twins.reference(x), y) for x, y in batches]
+    sum(losses).backward()
+    assert_close(twins.pipe.accumulate([batches[rank]])[0], losses[rank])
+    twins.check_gradients()
+
+
+def test_replicas_whose_batches_have_other_lengths(kind):
+    launch.run("threads", 2, pad_to_other_lengths, kind)
 
 
 def fail_in_one_replica(rank, fails_in):
@@ -189,7 +291,9 @@ def test_an_argument_that_all_replicas_share_gets_the_whole_gradient():
 
 def write_to_a_parameter(rank):
     model = nn.Sequential(nn.Embedding(31, 6, max_norm=0.1))
-    pipe = hr.Pipeline(model, F.mse_loss, mesh=replicas(), microbatches=1, compile=False)
+    pipe = hr.Pipeline(
+        model, F.mse_loss, mesh=replicas(), microbatches=1, compile=False, per_microbatch=True
+    )
     return str(error_of(pipe.step, words(rank, 4), target=normal(1, 4, 6)))
 
 

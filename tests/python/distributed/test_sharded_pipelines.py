@@ -103,8 +103,12 @@ def reduce_a_cut_output(_rank):
     ShardedTwins(mlp(3), MLP_PLAN, lambda out, y: (out - y).square().mean()).step(x, y)
     summed = partial(F.mse_loss, reduction="sum")
     ShardedTwins(mlp(3), MLP_PLAN, summed, reduction="sum").step(x, y)
-    pipe = ShardedTwins(mlp(3), MLP_PLAN, summed).pipe
-    assert 'Pass reduction="sum"' in str(error_of(pipe.step, x, target=y))
+    for loss_fn in (
+        summed,
+        lambda out, y: F.mse_loss(out, y).sqrt(),
+        lambda out, _: out.var(0).sum(),
+    ):
+        ShardedTwins(mlp(3), MLP_PLAN, loss_fn).step(x, y)
 
 
 def test_losses_of_an_output_that_is_cut():
@@ -136,6 +140,7 @@ def fail_on_rank(x: torch.Tensor, rank: int) -> torch.Tensor:
 
 
 fail_on_rank.register_autograd(lambda _, gradient: (gradient, None))
+hr.register_rule("headrace_tests::fail_on_rank", "ij->ij")
 
 
 def fail_in_one_shard(_rank, shape, plan):
@@ -194,7 +199,7 @@ def pass_what_stages_cannot_take(_rank):
     assert 'argument "input" is sharded' in refusal(mlp(3), MLP_PLAN, rows)
     normalized = nn.Sequential(nn.Linear(6, 6), nn.BatchNorm1d(6))
     assert "cannot be deferred" in refusal(
-        normalized, {"0.*": [Shard(0)]}, deferred_batch_norm=True
+        normalized, {"0.*": [Shard(0)]}, deferred_batch_norm=True, per_microbatch=True
     )
 
 

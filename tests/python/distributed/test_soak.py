@@ -75,7 +75,7 @@ class Soak:
         self.model = randomized(nn.Sequential(*layers).double())
         self.plain = copy.deepcopy(self.model)
         options |= {"microbatches": MICROBATCHES, "split": ["2"], "schedule": "zb-h1"}
-        self.pipe = hr.Pipeline(self.model, class_loss, **options)
+        self.pipe = hr.Pipeline(self.model, class_loss, per_microbatch=True, **options)
         self.dice, self.generator = random.Random(0), torch.Generator().manual_seed(0)
 
     def run(self, steps):

@@ -100,6 +100,7 @@ CASES = {
     "addmm, few terms": (torch.addmm, "d", "ac", "cd"),
     "bmm": (torch.bmm, "acb", "abd"),
     "baddbmm": (torch.baddbmm, "1cd", "acb", "abd"),
+    "bilinear": (F.bilinear, "ab", "ac", "dbc"),
     "addbmm": (torch.addbmm, "cd", "acb", "abd"),
     "mv": (torch.mv, "ab", "b"),
     "addmv": (torch.addmv, "a", "ab", "b"),

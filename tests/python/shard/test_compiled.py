@@ -130,7 +130,7 @@ def test_a_kept_view_that_moves_data_is_refused():
 
 
 REFUSALS = {
-    "reads a value that depends on": lambda x, hidden: x * x.detach().sum().item(),
+    "reads the result of a collective": lambda x, hidden: x * x.detach().sum().item(),
     "changes the sharded argument": lambda x, hidden: x.sin_(),
     "owes a gradient to one of shape": lambda x, hidden: x * next(hidden),
     "the ranks must meet": lambda x, hidden: hr.from_local(hr.to_local(x), hr.mesh_of(x), [R]),

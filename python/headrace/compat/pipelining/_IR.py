@@ -116,7 +116,8 @@ class Pipe(nn.Module):
 
     def _run(self, arguments: Arguments) -> Any:
         call = self._split_model.call("Pipe", arguments, is_split=self._rank.microbatches > 1)
-        tensors, structure = self._rank.engine.forward(call)
+        with call:
+            tensors, structure = self._rank.engine.forward(call)
         return with_tensors(structure, tensors)
 
 

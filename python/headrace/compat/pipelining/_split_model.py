@@ -26,13 +26,14 @@ Arguments = tuple[Named, Named]  # the positional ones, by their parameters' nam
 class OneRank:
     """An engine that runs the stages in turn, on all intra-op threads. A copy starts anew."""
 
-    def __init__(self, microbatches: int = 1) -> None:
+    def __init__(self, microbatches: int = 1, static: bool = False) -> None:
         options = _C.PipelineOptions()
-        options.ranks, options.microbatches = 1, microbatches
-        self.microbatches, self.engine = microbatches, _C.Engine(options)
+        options.ranks, options.microbatches, options.per_microbatch = 1, microbatches, True
+        options.static = static
+        self.microbatches, self.static, self.engine = microbatches, static, _C.Engine(options)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return OneRank, (self.microbatches,)
+        return OneRank, (self.microbatches, self.static)
 
 
 class VerbatimCall(Call):
@@ -48,16 +49,20 @@ class VerbatimCall(Call):
         arguments: Arguments,
         dims: Mapping[str, int | None] | None = None,
     ) -> None:
-        subject = Subject(model, loss_fn=None, marked={}, chunk_spec={}, compile=True)
+        subject = Subject(
+            model, loss_fn=None, marked={}, chunk_spec={}, is_static=True, per_microbatch=True
+        )
         super().__init__(name, subject, *arguments, None, lambda output, _: output)
         self._markers = markers
         self.unchained = "its stages are cut at markers"
         self.is_whole = dims is None
-        self.inputs = [(path, tensor, (dims or {}).get(path)) for path, tensor, _ in self.inputs]
+        self.inputs = [
+            (path, tensor, (dims or {}).get(path), True) for path, tensor, *_ in self.inputs
+        ]
 
     @contextmanager
-    def _capturing(self) -> Iterator[None]:
-        with super()._capturing(), marking(self._markers):
+    def _capturing(self, originals: Mapping[int, Tensor]) -> Iterator[None]:
+        with super()._capturing(originals), marking(self._markers):
             yield
 
 

@@ -63,7 +63,7 @@ class StageModule(Part):
         super().__init__(model.model, members)
         self._split_model, self._stage_index, self._stage_inputs = model, index, graph[index]
         self._is_last_stage = index + 1 == len(graph)
-        self._rank = OneRank()
+        self._rank = OneRank(static=True)  # a trace runs the code of all the stages
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         inputs = self._ordered(args, kwargs)

@@ -23,6 +23,7 @@ class Settings(NamedTuple):
         options.devices = list(self.devices)
         options.checkpoint = self.checkpoint
         options.deferred_batch_norm = self.deferred_batch_norm
+        options.per_microbatch = True
         return options
 
 

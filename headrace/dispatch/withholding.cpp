@@ -1,0 +1,55 @@
+#include "headrace/dispatch/withholding.h"
+
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+
+#include <memory>
+
+#include "headrace/dispatch/sharded.h"
+#include "headrace/dispatch/tensor_type.h"
+
+namespace headrace::dispatch {
+namespace {
+
+// The empty storage owns the data that it stands for.
+void delete_original(void* original) {
+  const std::unique_ptr<at::Tensor> owned(static_cast<at::Tensor*>(original));
+}
+
+const at::Tensor* original_of(const at::Tensor& tensor) {
+  const Payload* payload = payload_of(tensor);
+  const at::Tensor memory = payload != nullptr ? payload->memory() : tensor;
+  if (!memory.has_storage()) return nullptr;
+  return memory.storage()
+      .unsafeGetStorageImpl()
+      ->_mutable_data_ptr_no_checks()
+      .cast_context<at::Tensor>(&delete_original);
+}
+
+}  // namespace
+
+void withhold(const at::Tensor& tensor, const std::string& error) {
+  const c10::InferenceMode same_kind(tensor.is_inference());
+  const c10::NoGradGuard no_grad;
+  const at::Tensor piece = piece_of(tensor);
+  if (!is_plain(piece) || piece.is_meta() || is_withheld(tensor)) return;
+  const TensorType type = TensorType::of(piece).at_offset(0);
+  const c10::Storage storage(c10::Storage::use_byte_size_t(), type.extent_bytes(),
+                             c10::DataPtr(nullptr, type.device));
+  c10::StorageImpl& empty = *storage.unsafeGetStorageImpl();
+  empty.release_data_and_set_meta_custom_data_ptr_error_msg_(error);
+  empty._mutable_data_ptr_no_checks() = {
+      nullptr, std::make_unique<at::Tensor>(tensor.variable_data()).release(), &delete_original,
+      type.device};
+  const at::Tensor twin = tensor_over(storage, type);
+  const Payload* payload = payload_of(tensor);
+  tensor.set_data(payload != nullptr ? payload->distribution()->assemble(twin) : twin);
+}
+
+bool is_withheld(const at::Tensor& tensor) { return original_of(tensor) != nullptr; }
+
+void give_back(const at::Tensor& tensor) {
+  if (const at::Tensor* original = original_of(tensor)) tensor.set_data(at::Tensor(*original));
+}
+
+}  // namespace headrace::dispatch

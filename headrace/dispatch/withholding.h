@@ -1,0 +1,18 @@
+// Sets a tensor's data aside, so that whatever reads or writes it gets an error that says why.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <string>
+
+namespace headrace::dispatch {
+
+/// Does nothing to a tensor that has no dense data. Others over the same memory keep it.
+void withhold(const at::Tensor& tensor, const std::string& error);
+
+bool is_withheld(const at::Tensor& tensor);
+
+/// Undoes `withhold`, if that has been done.
+void give_back(const at::Tensor& tensor);
+
+}  // namespace headrace::dispatch

@@ -1,0 +1,466 @@
+#include "headrace/pipeline/eager/rows.h"
+
+#include <algorithm>
+#include <memory>
+#include <utility>
+
+#include "headrace/dispatch/random.h"
+#include "headrace/graph/shapes.h"
+#include "headrace/graph/signature.h"
+#include "headrace/graph/traits.h"
+#include "headrace/pipeline/distributed/facts.h"
+#include "headrace/shard/rank_state.h"
+#include "headrace/shard/rules/table.h"
+#include "headrace/shard/solver.h"
+
+namespace headrace::pipeline {
+namespace {
+
+using graph::is_one_of;
+using graph::Operator;
+using graph::Stack;
+using graph::Tensors;
+using graph::TensorType;
+using Kind = RowNote::Kind;
+
+constexpr std::string_view kPreface = "Pipeline: in the model's layers, ";
+constexpr std::string_view kVerdict = ", so eager stages cannot split the batch. ";
+constexpr std::string_view kWayOut =
+    "Pass per_microbatch=True to make each micro-batch a batch of its own, or use compile=True.";
+constexpr std::string_view kForeignRead = "a tensor from another stage or micro-batch is read";
+constexpr size_t kMostRecipes = 4096;
+
+const void* memory_of(const at::Tensor& tensor) { return tensor.storage().unsafeGetStorageImpl(); }
+
+bool follows_rows(Kind kind) { return kind >= Kind::rows; }
+bool is_located(Kind kind) { return kind == Kind::rows || kind == Kind::indices; }
+
+RowNote rows_along(const at::Tensor& tensor, int64_t dim, Kind kind = Kind::rows) {
+  if (dim >= tensor.dim() || tensor.size(dim) < 2) return {.kind = Kind::unlocated};
+  return {.kind = kind, .dim = dim, .count = tensor.size(dim)};
+}
+
+// Of the Python numbers among its arguments, which sizes and dimensions are not. 0 if it has none.
+uint64_t digest_numbers(const Operator& op, const Stack& arguments) {
+  graph::Signature numbers;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const c10::IValue& value = arguments[i];
+    const bool is_wrapped =
+        value.isTensor() && value.toTensor().defined() && !graph::is_operand(value.toTensor());
+    const bool is_scalar =
+        value.isInt() && op.schema().arguments()[i].type()->kind() == c10::TypeKind::NumberType;
+    const bool is_shift = op.schema().arguments()[i].name() == "shifts";
+    if (is_wrapped || is_shift || value.isDouble() || (is_scalar && value.toInt() != 1))
+      numbers.add(value, /*with_numbers=*/true);
+  }
+  const std::string bytes = std::move(numbers).take();
+  return bytes.empty() ? 0 : std::hash<std::string>()(bytes);
+}
+
+std::shared_ptr<const std::optional<shard::Recipe>> recipe_for(const Operator& op,
+                                                               const Stack& arguments) {
+  thread_local std::unordered_map<std::string, std::shared_ptr<const std::optional<shard::Recipe>>>
+      known;
+  if (known.size() >= kMostRecipes) known.clear();
+  auto& recipe = known[graph::key_of(op, arguments) + std::to_string(shard::rules_version())];
+  if (!recipe) {
+    const dispatch::Bypass bypass;
+    const c10::impl::ExcludeDispatchKeyGuard no_modes(c10::python_ks);
+    recipe = std::make_shared<const std::optional<shard::Recipe>>(shard::describe(op, arguments));
+  }
+  return recipe;
+}
+
+bool takes_shapes(const Operator& op, const Stack& arguments) {
+  if (!dispatch::is_aten(op)) return true;
+  try {
+    graph::shapes_from_types(op, arguments, [](const at::Tensor&) { return at::Tensor(); });
+    return true;
+  } catch (const c10::Error&) {
+    return false;
+  }
+}
+
+bool has_kind(const auto& operands, Kind kind) {
+  return std::ranges::any_of(operands, [&](const auto& each) { return each.note.kind == kind; });
+}
+
+bool fills_exactly(const at::Tensor& target, const at::Tensor& mask, const at::Tensor& values) {
+  const dispatch::Bypass bypass;
+  return mask.expand(target.sizes()).count_nonzero().item<int64_t>() == values.numel();
+}
+
+std::string misfit(const Operator& op, const c10::Error& error) {
+  return concat(op.schema().name(), " does not take a micro-batch's shapes (", error.msg(), ')');
+}
+
+std::string mixes(const Operator& op) {
+  return op.schema().name() + " may mix the rows of the batch";
+}
+
+}  // namespace
+
+void refuse_mixing(const std::string& cause) { fail(kPreface, cause, kVerdict, kWayOut); }
+
+std::optional<std::string> mixing_in(const std::exception& error) {
+  const std::string_view text = error.what();
+  const size_t begin = text.find(kPreface);
+  const size_t end = text.find(kVerdict);
+  if (begin == std::string_view::npos || end == std::string_view::npos) return std::nullopt;
+  return std::string(text.substr(begin + kPreface.size(), end - begin - kPreface.size()));
+}
+
+void RowRegistry::check_reads(const at::Tensor& tensor) {
+  if (!tensor.defined() || !dispatch::is_plain(tensor)) return;
+  const std::scoped_lock lock(mutex_);
+  const auto found = entries_.find(memory_of(tensor));
+  if (found != entries_.end() && found->second.follows_rows)
+    refuse_mixing(std::string(kForeignRead));
+}
+
+bool RowRegistry::uses_numbers() const {
+  return std::ranges::any_of(first_runs_, [](const auto& run) { return run.second.uses_numbers; });
+}
+
+void RowTracker::refuse(std::string cause) {
+  if (cause_.empty()) cause_ = std::move(cause);
+}
+
+void RowTracker::admit(const at::Tensor& tensor, const RowNote& note) {
+  if (!dispatch::is_plain(tensor) || note.kind == Kind::fixed) return;
+  const TensorType type = TensorType::of(tensor);
+  const int64_t begin = type.offset * type.item_bytes();
+  const int64_t step =
+      is_located(note.kind) ? note.inner * type.strides[note.dim] * type.item_bytes() : 0;
+  regions_.emplace(memory_of(tensor),
+                   Region{.storage = tensor.storage().getWeakStorageImpl(),
+                          .begin = begin,
+                          .end = begin + type.extent_bytes(),
+                          .kind = is_located(note.kind) && step == 0 ? Kind::uniform : note.kind,
+                          .step = step,
+                          .count = note.count});
+}
+
+RowTracker::Operand RowTracker::find(const at::Tensor& tensor) {
+  Operand operand{.tensor = tensor};
+  TensorType type = TensorType::of(tensor);
+  const int64_t begin = type.offset * type.item_bytes();
+  const auto [first, last] = regions_.equal_range(memory_of(tensor));
+  const auto found = std::find_if(first, last, [&](const auto& entry) {
+    return type.numel() == 0 || (begin >= entry.second.begin && begin < entry.second.end);
+  });
+  if (found == last) return operand;
+  const Region& region = found->second;
+  operand.note.kind = region.kind;
+  operand.cause = region.cause;
+  if (!is_located(region.kind)) return operand;
+  type.offset = (begin - region.begin) / type.item_bytes();
+  const shard::Axis axis{.starts = {0, region.count}};
+  const shard::SplitDim dim = shard::split_dim(type, {.axis = &axis, .inner = region.step}, axes_);
+  if (dim && !dim.is_range) {
+    operand.note = {
+        .kind = region.kind, .dim = dim.dim, .inner = dim.split.inner, .count = region.count};
+  } else {
+    operand.note.kind = type.numel() == 0 ? Kind::unlocated : Kind::mixed;
+    operand.cause = "a view takes some of the rows of the batch";
+  }
+  return operand;
+}
+
+// A write to a view decides what all of its memory is.
+void RowTracker::assign(const at::Tensor& tensor, const RowNote& note, std::string cause) {
+  if (note.kind == Kind::mixed && tensor.requires_grad()) refuse(cause);
+  const Kind before = find(tensor).note.kind;
+  if (follows_rows(before) && note.kind != Kind::mixed) return;
+  regions_.erase(memory_of(tensor));
+  if (note.kind == Kind::fixed) return;
+  admit(tensor, note);
+  Region& region = regions_.find(memory_of(tensor))->second;
+  region.begin = 0;
+  region.end = static_cast<int64_t>(tensor.storage().nbytes());
+  region.cause = std::move(cause);
+  if (!follows_rows(note.kind)) return;
+  const std::scoped_lock lock(registry_.mutex_);
+  registry_.entries_.insert_or_assign(
+      memory_of(tensor), RowRegistry::Entry{.storage = region.storage, .follows_rows = true});
+}
+
+void RowTracker::observe(const Operator& op, Stack& stack, dispatch::Proceed proceed) {
+  const bool is_literal = is_one_of(op, {"lift_fresh"});
+  const graph::Role role =
+      dispatch::has_own_kernel(op) ? graph::role_of(op) : graph::Role::metadata;
+  if (role == graph::Role::metadata && is_one_of(op, {"expand", "view"})) {
+    observe_view(op, stack, proceed);
+    return;
+  }
+  if (role == graph::Role::metadata || role == graph::Role::effect) {
+    proceed();
+    return;
+  }
+  const Stack arguments = stack;
+  Operands operands;
+  for (const at::Tensor& tensor : graph::operands_of(arguments)) operands.push_back(find(tensor));
+  uint64_t digest = check_fixed(op, arguments, operands);
+  if (forward_ == nullptr) check_writes(op, arguments);
+  if (is_literal) digest = std::hash<std::string>()(checksum_of(operands[0].tensor));
+  const bool has_rows = std::ranges::any_of(
+      operands, [](const Operand& each) { return follows_rows(each.note.kind); });
+  try {
+    proceed();
+  } catch (const c10::Error& error) {
+    if (!takes_shapes(op, arguments)) refuse(misfit(op, error));
+    throw;
+  }
+  Tensors results;
+  for (const c10::IValue& result : stack)
+    graph::for_each_tensor(result, [&](const at::Tensor& each) { results.push_back(each); });
+  if (role == graph::Role::read && (has_rows || has_kind(operands, Kind::noise)))
+    refuse("item() or a branch reads a number that is the micro-batch's own");
+  if (std::ranges::any_of(results, [](const at::Tensor& each) {
+        return each.defined() && !dispatch::is_plain(each);
+      })) {
+    if (has_rows) refuse(mixes(op));
+    return;
+  }
+  has_rows ? follow_rows(op, arguments, operands, results, digest)
+           : follow_fixed(op, arguments, operands, results, digest);
+}
+
+// Its sizes may be meant for the whole batch. Two rows fit a size that stands for its halves.
+void RowTracker::observe_view(const Operator& op, const Stack& stack, dispatch::Proceed proceed) {
+  const bool has_rows = follows(stack[0].toTensor());
+  run_.uses_numbers |= has_rows && run_.rows == 2 && stack[1].isIntList() &&
+                       !stack[1].toListRef().empty() && stack[1].toListRef()[0].toInt() == 2;
+  try {
+    proceed();
+  } catch (const c10::Error& error) {
+    if (has_rows) refuse(misfit(op, error));
+    throw;
+  }
+}
+
+// Before the write, which could not be taken back.
+void RowTracker::check_writes(const Operator& op, const Stack& arguments) {
+  for (size_t i = 0; op.schema().is_mutable() && i < arguments.size(); ++i) {
+    if (!graph::writes_argument(op, i)) continue;
+    for (const at::Tensor& tensor : graph::operands_of({arguments[i]})) {
+      if (find(tensor).note.kind != Kind::fixed) continue;
+      const std::scoped_lock lock(registry_.mutex_);
+      if (registry_.entries_.contains(memory_of(tensor))) continue;
+      refuse(op.schema().name() + " updates a buffer or another tensor that outlives the call");
+      check();
+    }
+  }
+}
+
+uint64_t RowTracker::check_fixed(const Operator& op, const Stack& arguments,
+                                 const Operands& operands) {
+  uint64_t digest = is_one_of(op, {"arange"}) ? 0 : digest_numbers(op, arguments);
+  for (const Operand& operand : operands) {
+    if (follows_rows(operand.note.kind)) continue;
+    const std::scoped_lock lock(registry_.mutex_);
+    const at::Tensor& tensor = operand.tensor;
+    if (tensor.requires_grad()) {
+      registry_.weight_shapes_.insert(tensor.sizes().vec());
+      if (tensor.is_view()) registry_.weight_shapes_.insert(tensor._base().sizes().vec());
+    }
+    // A sum of as many ones as there are rows counts them.
+    if (operand.note.kind == Kind::uniform && is_one_of(op, {"count_nonzero", "sum"}))
+      digest = dispatch::mix_seed(digest, tensor.numel());
+    const auto found = registry_.entries_.find(memory_of(tensor));
+    if (found == registry_.entries_.end()) {
+      registry_.read_.insert(memory_of(tensor));
+      continue;
+    }
+    if (found->second.follows_rows) refuse(std::string(kForeignRead));
+    if (found->second.digest != 0) digest = dispatch::mix_seed(digest, found->second.digest);
+  }
+  return digest;
+}
+
+void RowTracker::follow_rows(const Operator& op, const Stack& arguments, const Operands& operands,
+                             const Tensors& results, uint64_t digest) {
+  const auto has = [&](Kind kind) { return has_kind(operands, kind); };
+  if (digest != 0) run_.numbers = dispatch::mix_seed(run_.numbers, digest);
+  run_.uses_numbers |= digest != 0;
+  run_.operators = dispatch::mix_seed(run_.operators, std::hash<Operator>()(op));
+  if (!has(Kind::mixed) &&
+      (follow_selection(op, arguments, operands, results) ||
+       (!has(Kind::unlocated) && follow_rule(op, arguments, operands, results)))) {
+    return;
+  }
+  const auto mixed =
+      std::ranges::find(operands, Kind::mixed, [](const Operand& each) { return each.note.kind; });
+  const Kind kind = has(Kind::unlocated) && mixed == operands.end() ? Kind::unlocated : Kind::mixed;
+  for (const at::Tensor& result : results) {
+    // The operators inside a library's own have been followed.
+    if (!result.defined() || (!dispatch::is_aten(op) && follows_rows(find(result).note.kind)))
+      continue;
+    assign(result, {.kind = kind}, mixed != operands.end() ? mixed->cause : mixes(op));
+  }
+}
+
+void RowTracker::follow_fixed(const Operator& op, const Stack& arguments, const Operands& operands,
+                              const Tensors& results, uint64_t digest) {
+  const auto is = [](Kind kind) {
+    return [kind](const Operand& each) { return each.note.kind == kind; };
+  };
+  Kind kind = Kind::fixed;
+  // A layer's own generator may start anew for each micro-batch.
+  const bool has_generator = std::ranges::any_of(arguments, &c10::IValue::isGenerator);
+  if (has_generator) {
+    refuse(op.schema().name() + " draws from a generator of the layer's own");
+  } else if (dispatch::is_random(op, arguments) || std::ranges::any_of(operands, is(Kind::noise))) {
+    kind = Kind::noise;
+  } else if (is_one_of(op, {"arange"}) && op.schema().overload_name().empty()) {
+    kind = Kind::positions;
+  } else if (is_one_of(op, {"empty", "empty_strided", "full", "ones", "scalar_tensor", "zeros"}) ||
+             (graph::ignores_contents(op, 0) && operands.size() == 1) ||
+             (op.hasTag(at::Tag::pointwise) && std::ranges::all_of(operands, is(Kind::uniform)))) {
+    kind = Kind::uniform;
+  }
+  for (const at::Tensor& result : results) {
+    if (!result.defined()) continue;
+    assign(result, {.kind = kind});
+    const std::scoped_lock lock(registry_.mutex_);
+    registry_.entries_.insert_or_assign(
+        memory_of(result),
+        RowRegistry::Entry{.storage = result.storage().getWeakStorageImpl(), .digest = digest});
+  }
+}
+
+// By a mask of the rows, or by the places that one gives. The selected rows are then the rows.
+bool RowTracker::follow_selection(const Operator& op, const Stack& arguments,
+                                  const Operands& operands, const Tensors& results) {
+  const Operand& self = operands[0];
+  if (is_one_of(op, {"nonzero"})) {
+    run_.selects = true;
+    assign(results[0], rows_along(results[0], 0, Kind::indices));
+    return true;
+  }
+  if (op.schema().name().starts_with("aten::new_")) {
+    assign(results[0], {.kind = Kind::uniform});
+    return true;
+  }
+  const bool reads = is_one_of(op, {"index", "index_select", "masked_select"});
+  if (!reads &&
+      !is_one_of(op, {"index_put", "index_put_", "_index_put_impl_", "index_add", "index_add_",
+                      "index_copy", "index_copy_", "masked_scatter", "masked_scatter_"})) {
+    return false;
+  }
+  int64_t dim =
+      arguments[1].isInt() ? c10::maybe_wrap_dim(arguments[1].toInt(), self.tensor.dim()) : 0;
+  while (arguments[1].isList() && dim + 1 < std::ssize(arguments[1].toListRef()) &&
+         graph::operands_of({arguments[1].toListRef()[dim]}).empty()) {
+    ++dim;
+  }
+  if (operands.size() < 2) return false;
+  const Operand& index = operands[1];
+  const bool is_mask =
+      index.tensor.element_size() == 1 && index.note.kind == Kind::rows && index.note.dim == 0;
+  const bool is_each_row = index.note.kind == Kind::positions && is_located(self.note.kind) &&
+                           index.tensor.sizes() == c10::IntArrayRef{self.tensor.size(dim)};
+  if (!is_mask && !is_each_row && index.note.kind != Kind::indices &&
+      index.note.kind != Kind::unlocated)
+    return false;
+  // Another index, or the values to scatter, would go with the rows in their order.
+  const auto goes_by_place = [&](const Operand& each) {
+    if (is_one_of(op, {"masked_scatter", "masked_scatter_"}))
+      return !follows_rows(each.note.kind) ||
+             !fills_exactly(self.tensor, index.tensor, each.tensor);
+    return each.note.kind == Kind::positions ||
+           (each.note.kind == Kind::fixed && each.tensor.numel() > 1 &&
+            !each.tensor.is_floating_point());
+  };
+  if (std::any_of(operands.begin() + 2, operands.end(), goes_by_place)) return false;
+  if (is_located(self.note.kind) ? self.note.dim != dim : self.note.kind == Kind::fixed)
+    return false;
+  run_.selects |= !is_each_row;
+  if (reads ? is_each_row : follows_rows(self.note.kind)) {
+    assign(results[0], self.note);
+  } else if (reads) {
+    assign(results[0], rows_along(results[0], dim));
+  } else {
+    const int64_t size = results[0].size(dim);
+    const bool has_all = run_.rows > 1 && size % run_.rows == 0;
+    assign(
+        results[0],
+        has_all
+            ? RowNote{.kind = Kind::rows, .dim = dim, .inner = size / run_.rows, .count = run_.rows}
+            : rows_along(results[0], dim));
+  }
+  return true;
+}
+
+bool RowTracker::follow_rule(const Operator& op, const Stack& arguments, const Operands& operands,
+                             const Tensors& results) {
+  const auto found = recipe_for(op, arguments);
+  if (!*found) return false;
+  const shard::Recipe& recipe = **found;
+  const auto first = std::ranges::find_if(
+      operands, [](const Operand& each) { return is_located(each.note.kind); });
+  const RowNote& rows = first->note;
+  const shard::Labels& labels = recipe.operands[first - operands.begin()];
+  if (rows.dim >= std::ssize(labels)) return false;
+  const shard::Axis axis{.starts = {0, rows.count}};
+  const auto splits =
+      shard::splits_from(recipe, labels[rows.dim], {.axis = &axis, .inner = rows.inner});
+  const auto note_for = [&](const shard::Labels& term) {
+    for (int64_t dim = 0; dim < std::ssize(term); ++dim) {
+      if (const auto split = splits.find(term[dim]); split != splits.end())
+        return RowNote{
+            .kind = Kind::rows, .dim = dim, .inner = split->second.inner, .count = rows.count};
+    }
+    return RowNote{.kind = Kind::mixed};
+  };
+  for (size_t i = 0; i < operands.size(); ++i) {
+    const RowNote wanted = note_for(recipe.operands[i]);
+    const RowNote& actual = operands[i].note;
+    if (actual.kind == Kind::indices) return false;  // they count from the micro-batch's first row
+    const bool has_rows = wanted.kind == Kind::rows && operands[i].tensor.stride(wanted.dim) != 0;
+    if (actual.kind == Kind::rows && (!has_rows || actual.dim != wanted.dim ||
+                                      actual.inner * actual.count != wanted.inner * wanted.count))
+      return false;
+    if (has_rows ? actual.kind == Kind::fixed || actual.kind == Kind::positions
+                 : actual.kind == Kind::noise)
+      return false;
+  }
+  for (size_t i = 0; i < results.size(); ++i) {
+    if (!results[i].defined() || i >= recipe.results.size() ||
+        recipe.results[i] == shard::kAuxiliary)
+      continue;
+    assign(results[i], note_for(recipe.results[i]), mixes(op));
+  }
+  return true;
+}
+
+bool RowTracker::follows(const at::Tensor& tensor) {
+  return dispatch::is_plain(tensor) && follows_rows(find(tensor).note.kind);
+}
+
+RowNote RowTracker::note_of(const at::Tensor& tensor) {
+  if (!dispatch::is_plain(tensor)) return {.kind = Kind::unlocated};
+  const Operand found = find(tensor);
+  if (found.note.kind == Kind::mixed) refuse(found.cause);
+  return found.note;
+}
+
+void RowTracker::check() const {
+  if (!cause_.empty()) refuse_mixing(cause_);
+}
+
+void RowTracker::finish() {
+  check();
+  const std::scoped_lock lock(registry_.mutex_);
+  const RowRegistry::Run& first = registry_.first_runs_.try_emplace(stage_, run_).first->second;
+  const bool is_comparable = first.rows == run_.rows && !first.selects && !run_.selects;
+  if (first.numbers == run_.numbers && (!is_comparable || first.operators == run_.operators))
+    return;
+  if (!is_comparable) refuse_mixing("a number depends on the micro-batch");
+  // What has changed may be beyond taking back, so the batch must not run again.
+  fail(
+      "Pipeline: a layer computes otherwise for each micro-batch, as one that counts its calls or ",
+      "draws Python's random numbers does, and so differs from the unsplit model. ", kWayOut);
+}
+
+}  // namespace headrace::pipeline

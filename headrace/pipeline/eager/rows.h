@@ -1,0 +1,155 @@
+// Follows the rows of a micro-batch through the operators that eager stages run, by the dimension
+// rules, to find whether its layers compute what they would on the whole batch.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <string>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "headrace/graph/graph.h"
+#include "headrace/pipeline/outputs.h"
+#include "headrace/shard/split.h"
+
+namespace headrace::pipeline {
+
+/// Throws the error after which the batch may run again, as one micro-batch.
+[[noreturn]] void refuse_mixing(const std::string& cause);
+
+/// That cause, if `error` is such a one, whichever rank has thrown it.
+std::optional<std::string> mixing_in(const std::exception& error);
+
+/// What a tensor has to do with the batch.
+struct RowNote {
+  enum class Kind : std::uint8_t {
+    fixed,      // nothing
+    uniform,    // nor this, which is the same for any row
+    positions,  // 0, 1, 2...
+    noise,      // random numbers, which are right if each row gets its own
+    rows,       // each row, or each selected one, has a part of it
+    indices,    // the same, and it holds their places in the micro-batch
+    unlocated,  // it has too few rows to show where they are
+    mixed,
+  };
+  Kind kind = Kind::fixed;
+  int64_t dim = 0;  // these three for rows and indices
+  int64_t inner = 1;
+  int64_t count = 0;
+};
+
+/// What the micro-batches of one call share. Any thread may use it.
+class RowRegistry {
+ public:
+  /// Throws if an earlier stage or micro-batch has computed the tensor from its rows.
+  void check_reads(const at::Tensor& tensor);
+
+  // Once the stages have run:
+
+  /// Whether one has done arithmetic on its rows with a Python number, which might count them.
+  [[nodiscard]] bool uses_numbers() const;
+  /// The stages must compute with the numbers that they have for `other`.
+  void expect_numbers_of(const RowRegistry& other) { first_runs_ = other.first_runs_; }
+
+ private:
+  friend class RowTracker;
+  struct Entry {
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // keeps its address from being reused
+    bool follows_rows = false;
+    uint64_t digest = 0;  // of the numbers that it was made from
+  };
+  struct Run {
+    int64_t rows = 0;
+    uint64_t numbers = 0;
+    uint64_t operators = 0;
+    bool selects = false;
+    bool uses_numbers = false;
+  };
+
+  bool has_weight_like(const at::Tensor& tensor);
+
+  std::mutex mutex_;
+  std::unordered_map<const void*, Entry> entries_;
+  std::unordered_set<const void*> read_;  // the storages of other operands that have no rows
+  std::set<std::vector<int64_t>> weight_shapes_;  // of all such operands that require grad
+  std::map<int, Run> first_runs_;                 // by stage
+};
+
+/// For one micro-batch in one stage.
+class RowTracker {
+ public:
+  /// One for a backward pass has a registry of its own, and takes that of the `forward` one.
+  RowTracker(RowRegistry& registry, int stage, int64_t rows, RowRegistry* forward = nullptr)
+      : registry_(registry), forward_(forward), stage_(stage), run_{.rows = rows} {}
+
+  /// An input of the stage.
+  void admit(const at::Tensor& tensor, const RowNote& note);
+  /// Has `proceed` call the operator.
+  void observe(const graph::Operator& op, graph::Stack& stack, dispatch::Proceed proceed);
+  /// The same for the model's own code in a backward pass, such as a hook. Nothing says where a
+  /// gradient has its rows, so it takes them to come first in a tensor that has as many.
+  void observe_gradient(const graph::Operator& op, graph::Stack& stack, dispatch::Proceed proceed);
+  /// Whether the stage has computed the tensor from its rows.
+  bool follows(const at::Tensor& tensor);
+  /// For an output of the stage.
+  RowNote note_of(const at::Tensor& tensor);
+
+  /// Throws if the rows have been mixed.
+  void check() const;
+  /// Also throws if another micro-batch has made this stage compute otherwise.
+  void finish();
+
+ private:
+  struct Region {
+    c10::weak_intrusive_ptr<c10::StorageImpl> storage;
+    int64_t begin = 0;  // bytes
+    int64_t end = 0;
+    RowNote::Kind kind = RowNote::Kind::fixed;
+    int64_t step = 0;  // from one row to the next
+    int64_t count = 0;
+    std::string cause;  // if it is mixed
+  };
+  struct Operand {
+    at::Tensor tensor;
+    RowNote note;
+    std::string cause;
+  };
+  using Operands = std::vector<Operand>;
+
+  Operand find(const at::Tensor& tensor);
+  void assign(const at::Tensor& tensor, const RowNote& note, std::string cause = {});
+  /// Of the operands that do not follow this micro-batch's rows. Returns their numbers' digest.
+  uint64_t check_fixed(const graph::Operator& op, const graph::Stack& arguments,
+                       const Operands& operands);
+  void follow_rows(const graph::Operator& op, const graph::Stack& arguments,
+                   const Operands& operands, const graph::Tensors& results, uint64_t digest);
+  void follow_fixed(const graph::Operator& op, const graph::Stack& arguments,
+                    const Operands& operands, const graph::Tensors& results, uint64_t digest);
+  bool follow_selection(const graph::Operator& op, const graph::Stack& arguments,
+                        const Operands& operands, const graph::Tensors& results);
+  bool follow_rule(const graph::Operator& op, const graph::Stack& arguments,
+                   const Operands& operands, const graph::Tensors& results);
+  void observe_view(const graph::Operator& op, const graph::Stack& stack,
+                    dispatch::Proceed proceed);
+  void check_writes(const graph::Operator& op, const graph::Stack& arguments);
+  bool is_weight_gradient(const at::Tensor& tensor);
+  void check_rows_stay_apart(const Operands& operands, const at::Tensor& rows,
+                             const Operand& result);
+  void refuse(std::string cause);
+
+  RowRegistry& registry_;
+  RowRegistry* forward_;
+  int stage_;
+  RowRegistry::Run run_;
+  shard::Axes axes_;
+  std::unordered_multimap<const void*, Region> regions_;
+  // In a backward pass, the storages of the micro-batch's terms of weights' gradients.
+  std::unordered_map<const void*, c10::weak_intrusive_ptr<c10::StorageImpl>> terms_;
+  std::string cause_;
+};
+
+}  // namespace headrace::pipeline

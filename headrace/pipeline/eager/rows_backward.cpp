@@ -1,0 +1,123 @@
+// The part of `RowTracker` for the model's own code in a backward pass.
+#include <algorithm>
+
+#include "headrace/dispatch/phantom.h"
+#include "headrace/graph/shapes.h"
+#include "headrace/graph/traits.h"
+#include "headrace/pipeline/eager/rows.h"
+
+namespace headrace::pipeline {
+namespace {
+
+// Whether the micro-batches' results add up to the whole batch's, if those operands do. An operator
+// that also `has_rows` adds their sum.
+bool is_linear_in(const graph::Operator& op, const graph::Stack& arguments,
+                  const std::vector<bool>& is_term, bool has_rows) {
+  const graph::Tensors operands = graph::operands_of(arguments);
+  if (graph::is_one_of(op, {"add", "add_", "addmm", "addmm_", "cat", "index_add", "index_add_",
+                            "scatter_add", "scatter_add_", "stack", "sub", "sub_", "where"})) {
+    for (size_t i = 0; i < operands.size(); ++i) {
+      if (!is_term[i] && operands[i].is_floating_point() && !has_rows) return false;
+    }
+    return operands.size() > 1;
+  }
+  if (graph::is_one_of(op, {"copy_"})) return is_term[1] || has_rows;
+  if (std::ranges::count(is_term, true) > 1) return false;
+  if (graph::is_one_of(op, {"bmm", "mm", "mul", "mul_", "mv"})) return true;
+  if (graph::is_one_of(op, {"masked_fill", "masked_fill_"}))
+    return is_term[0] && arguments[2].isScalar() && arguments[2].toScalar().equal(0);
+  return is_term[0] && !op.schema().argumentIndexWithName("rounding_mode") &&
+         graph::is_one_of(op, {"_to_copy", "clone", "div", "div_", "flip", "gather", "index",
+                               "index_select", "mean", "neg", "sum", "tril", "triu"});
+}
+
+// Whether it multiplies or divides by that number.
+bool counts(const graph::Operator& op, const graph::Stack& arguments, int64_t rows) {
+  if (rows < 2 || !graph::is_one_of(op, {"div", "div_", "mul", "mul_"})) return false;
+  const c10::IValue& other = arguments[1];
+  if (other.isTensor() && graph::is_operand(other.toTensor())) return false;
+  const dispatch::Bypass bypass;
+  const c10::Scalar number = other.isTensor() ? other.toTensor().item() : other.toScalar();
+  return number.equal(rows) || number.equal(1 / static_cast<double>(rows));
+}
+
+}  // namespace
+
+bool RowRegistry::has_weight_like(const at::Tensor& tensor) {
+  const std::scoped_lock lock(mutex_);
+  return weight_shapes_.contains(tensor.sizes().vec());
+}
+
+// Nothing says so, but it has the shape of a weight and the forward pass has not seen it.
+bool RowTracker::is_weight_gradient(const at::Tensor& tensor) {
+  const void* memory = tensor.storage().unsafeGetStorageImpl();
+  if (terms_.contains(memory)) return true;
+  if (tensor.requires_grad() || c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/true) ||
+      registry_.entries_.contains(memory))
+    return false;
+  if (!forward_->has_weight_like(tensor)) return false;
+  const std::scoped_lock lock(forward_->mutex_);
+  return !forward_->entries_.contains(memory) && !forward_->read_.contains(memory);
+}
+
+// A sum over the rows is a weight's gradient, unless it goes back into the rows.
+void RowTracker::observe_gradient(const graph::Operator& op, graph::Stack& stack,
+                                  dispatch::Proceed proceed) {
+  if (!dispatch::has_own_kernel(op) || graph::role_of(op) == graph::Role::metadata) {
+    const bool takes_rows = graph::is_one_of(op, {"select", "slice"}) && stack[1].toInt() == 0 &&
+                            stack[0].toTensor().size(0) == run_.rows &&
+                            !stack[0].toTensor().requires_grad();
+    const int64_t before = takes_rows ? stack[0].toTensor().numel() : 0;
+    proceed();
+    if (takes_rows && stack[0].toTensor().numel() < before)
+      refuse("a view in the backward pass takes some of the rows of the batch");
+    return;
+  }
+  const graph::Stack arguments(stack.begin(), stack.end());  // which the call replaces
+  Operands operands;
+  std::vector<bool> is_term;
+  for (const at::Tensor& tensor : graph::operands_of(arguments)) {
+    is_term.push_back(is_weight_gradient(tensor));
+    const bool is_weight = tensor.is_leaf() && tensor.requires_grad();
+    if (tensor.dim() > 0 && tensor.size(0) == run_.rows && run_.rows > 1 && !is_weight &&
+        find(tensor).note.kind == RowNote::Kind::fixed) {
+      admit(tensor, {.kind = RowNote::Kind::rows, .count = run_.rows});
+    }
+    operands.push_back(find(tensor));
+  }
+  observe(op, stack, proceed);
+  const bool has_tensor = !stack.empty() && stack[0].isTensor() && stack[0].toTensor().defined() &&
+                          dispatch::is_plain(stack[0].toTensor());
+  const Operand result = has_tensor ? find(stack[0].toTensor()) : Operand();
+  const auto rows = std::ranges::find(operands, RowNote::Kind::rows,
+                                      [](const Operand& each) { return each.note.kind; });
+  const bool has_rows = rows != operands.end();
+  const bool has_terms = std::ranges::count(is_term, true) > 0 &&
+                         (operands.size() > 1 || !graph::ignores_contents(op, 0));
+  if (has_terms && !is_linear_in(op, arguments, is_term, has_rows))
+    refuse("the backward pass's " + op.schema().name() + " is not linear in a weight's gradient");
+  const bool is_zero = graph::is_one_of(op, {"new_zeros", "zero_", "zeros", "zeros_like"});
+  if (has_tensor && (has_terms || result.note.kind == RowNote::Kind::mixed ||
+                     (is_zero && forward_->has_weight_like(result.tensor)))) {
+    const c10::Storage& storage = result.tensor.storage();
+    terms_.try_emplace(storage.unsafeGetStorageImpl(), storage.getWeakStorageImpl());
+  }
+  if (has_rows && counts(op, arguments, run_.rows))
+    refuse("the backward pass's " + op.schema().name() + " computes with the number of rows");
+  if (has_rows) check_rows_stay_apart(operands, rows->tensor, result);
+}
+
+void RowTracker::check_rows_stay_apart(const Operands& operands, const at::Tensor& rows,
+                                       const Operand& result) {
+  bool has_positions = false;
+  for (const Operand& each : operands) {
+    has_positions |= each.note.kind == RowNote::Kind::positions;
+    if (each.note.kind == RowNote::Kind::mixed && each.tensor.numel() < rows.numel())
+      refuse("the backward pass's " + each.cause);
+  }
+  if ((operands.size() == 1 || has_positions) && result.note.kind == RowNote::Kind::mixed &&
+      result.tensor.sizes() == rows.sizes())
+    refuse("the backward pass's " + result.cause);
+}
+
+}  // namespace headrace::pipeline

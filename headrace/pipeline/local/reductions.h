@@ -1,0 +1,41 @@
+// Follows a drop-in schedule's loss, whose gradients `scale_grads` divides: whether it is a sum,
+// and how many targets a mean cross-entropy counts.
+#pragma once
+
+#include <optional>
+#include <unordered_map>
+
+#include "headrace/graph/graph.h"
+
+namespace headrace::pipeline {
+
+struct Reduced {
+  bool is_sum = false;
+  std::optional<double> count;
+};
+
+class ReductionTracker {
+ public:
+  /// `rows` are the micro-batch's. A sum that is divided by a multiple of them is a mean.
+  explicit ReductionTracker(int64_t rows) : rows_(rows) {}
+
+  /// Has `proceed` call the operator.
+  void observe(const graph::Operator& op, graph::Stack& stack, dispatch::Proceed proceed);
+
+  [[nodiscard]] std::optional<Reduced> find(const at::Tensor& tensor) const;
+
+ private:
+  struct Entry {
+    c10::Storage storage;  // keeps its address from being reused
+    Reduced reduced;
+  };
+
+  [[nodiscard]] std::optional<Reduced> follow(const graph::Operator& op,
+                                              const graph::Stack& arguments) const;
+
+  int64_t rows_;
+  std::unordered_map<const void*, Entry> entries_;  // by storage, so that views are covered
+  const void* averaged_ = nullptr;                  // the last result that may hold means
+};
+
+}  // namespace headrace::pipeline

@@ -1,0 +1,57 @@
+"""A plain tensor that meets a sharded one must be the same on every rank."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import headrace as hr
+
+WAYS = {
+    "other values": lambda rank: torch.full((4, 8), 1.0 + rank),
+    "another order": lambda rank: torch.arange(32.0).view(4, 8).roll(rank, 1),
+    "dropout": lambda _rank: F.dropout(torch.ones(4, 8)),
+}
+
+
+def multiply(make, wrap=lambda function: function):
+    def main(rank):
+        weight = hr.distribute_tensor(torch.ones(8, 6), hr.Mesh((2,)), [hr.Shard(0)])
+        try:
+            return hr.full_tensor(wrap(lambda x, w: (x @ w).relu())(make(rank), weight))
+        except (RuntimeError, hr.ArgumentError) as error:
+            assert hr.full_tensor(torch.ones(4, 8) @ weight).eq(8).all()  # the mesh still works
+            return error
+
+    return hr.spawn(2, main)
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, hr.compile])
+@pytest.mark.parametrize("name", WAYS)
+def test_one_that_differs_is_an_error_on_every_rank(name, wrap):
+    for result in multiply(WAYS[name], wrap):
+        assert "differs between rank 0 and rank 1. Pass it through distribute_tensor" in str(result)
+
+
+def test_rounding_is_no_difference():
+    for result in multiply(lambda rank: torch.full((4, 8), 1 + rank * 1e-6)):
+        torch.testing.assert_close(result, torch.full((4, 6), 8.0))
+
+
+def test_one_rank_alone_reads_a_tensor_that_differs_only_in_a_number():
+    def main(rank):
+        x = hr.distribute_tensor(torch.ones(8), hr.Mesh((2,)), [hr.Shard(0)])
+        first, second = (x * 2).sum(), (x * 3).sum()
+        return (second if rank else first).item()
+
+    with pytest.raises(RuntimeError, match="The ranks disagree"):
+        hr.spawn(2, main)
+
+
+def test_a_write_through_data_to_a_piece_that_is_a_copy():
+    def main(_rank):
+        x = hr.distribute_tensor(torch.ones(4, 2), hr.Mesh((2,)), [hr.Shard(0)])
+        hr.to_local(x[3]).data.zero_()
+        return x + 1
+
+    with pytest.raises(RuntimeError, match="did not reach its base"):
+        hr.spawn(2, main)
