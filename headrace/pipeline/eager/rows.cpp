@@ -85,6 +85,16 @@ bool has_kind(const auto& operands, Kind kind) {
   return std::ranges::any_of(operands, [&](const auto& each) { return each.note.kind == kind; });
 }
 
+// From a dimension, or from a list of indices in which the first ones may be absent.
+int64_t indexed_dim(const c10::IValue& argument, int64_t dims) {
+  int64_t dim = argument.isInt() ? c10::maybe_wrap_dim(argument.toInt(), dims) : 0;
+  while (argument.isList() && dim + 1 < std::ssize(argument.toListRef()) &&
+         graph::operands_of({argument.toListRef()[dim]}).empty()) {
+    ++dim;
+  }
+  return dim;
+}
+
 bool fills_exactly(const at::Tensor& target, const at::Tensor& mask, const at::Tensor& values) {
   const dispatch::Bypass bypass;
   return mask.expand(target.sizes()).count_nonzero().item<int64_t>() == values.numel();
@@ -348,12 +358,7 @@ bool RowTracker::follow_selection(const Operator& op, const Stack& arguments,
                       "index_copy", "index_copy_", "masked_scatter", "masked_scatter_"})) {
     return false;
   }
-  int64_t dim =
-      arguments[1].isInt() ? c10::maybe_wrap_dim(arguments[1].toInt(), self.tensor.dim()) : 0;
-  while (arguments[1].isList() && dim + 1 < std::ssize(arguments[1].toListRef()) &&
-         graph::operands_of({arguments[1].toListRef()[dim]}).empty()) {
-    ++dim;
-  }
+  const int64_t dim = indexed_dim(arguments[1], self.tensor.dim());
   if (operands.size() < 2) return false;
   const Operand& index = operands[1];
   const bool is_mask =

@@ -136,6 +136,8 @@ class RowTracker {
   void observe_view(const graph::Operator& op, const graph::Stack& stack,
                     dispatch::Proceed proceed);
   void check_writes(const graph::Operator& op, const graph::Stack& arguments);
+  void observe_gradient_view(const graph::Operator& op, const graph::Stack& stack,
+                             dispatch::Proceed proceed);
   bool is_weight_gradient(const at::Tensor& tensor);
   void check_rows_stay_apart(const Operands& operands, const at::Tensor& rows,
                              const Operand& result);

@@ -60,17 +60,22 @@ bool RowTracker::is_weight_gradient(const at::Tensor& tensor) {
   return !forward_->entries_.contains(memory) && !forward_->read_.contains(memory);
 }
 
+void RowTracker::observe_gradient_view(const graph::Operator& op, const graph::Stack& stack,
+                                       dispatch::Proceed proceed) {
+  const bool takes_rows = graph::is_one_of(op, {"select", "slice"}) && stack[1].toInt() == 0 &&
+                          stack[0].toTensor().size(0) == run_.rows &&
+                          !stack[0].toTensor().requires_grad();
+  const int64_t before = takes_rows ? stack[0].toTensor().numel() : 0;
+  proceed();
+  if (takes_rows && stack[0].toTensor().numel() < before)
+    refuse("a view in the backward pass takes some of the rows of the batch");
+}
+
 // A sum over the rows is a weight's gradient, unless it goes back into the rows.
 void RowTracker::observe_gradient(const graph::Operator& op, graph::Stack& stack,
                                   dispatch::Proceed proceed) {
   if (!dispatch::has_own_kernel(op) || graph::role_of(op) == graph::Role::metadata) {
-    const bool takes_rows = graph::is_one_of(op, {"select", "slice"}) && stack[1].toInt() == 0 &&
-                            stack[0].toTensor().size(0) == run_.rows &&
-                            !stack[0].toTensor().requires_grad();
-    const int64_t before = takes_rows ? stack[0].toTensor().numel() : 0;
-    proceed();
-    if (takes_rows && stack[0].toTensor().numel() < before)
-      refuse("a view in the backward pass takes some of the rows of the batch");
+    observe_gradient_view(op, stack, proceed);
     return;
   }
   const graph::Stack arguments(stack.begin(), stack.end());  // which the call replaces

@@ -153,8 +153,8 @@ Plan by_channels(const Call& call) {
   Labels input(call.dims(), kWhole);
   input[1] = 'c';
   Recipe recipe;
-  for (size_t i = 0; i < call.slots().size(); ++i) {
-    const at::Tensor& tensor = call.slots()[i].tensor;
+  for (const Slot& slot : call.slots()) {
+    const at::Tensor& tensor = slot.tensor;
     const bool is_channels = tensor.defined() && tensor.dim() == 1 && tensor.numel() > 0;
     recipe.operands.push_back(is_channels ? "c" : Labels());
     if (tensor.defined() && tensor.dim() > 1) recipe.operands.back() = input;
