@@ -64,6 +64,7 @@ std::string timing_key(const graph::Graph& graph, const Node& node) {
 // Of the step that will run the node. 0 if that fails.
 double time_on_zeros(const graph::Graph& graph, const Node& node) {
   const dispatch::Bypass bypass;
+  const auto turn = dispatch::lock_generator();  // another rank may still be tracing
   const dispatch::GeneratorRewind rewind(dispatch::default_generator());
   const std::unique_ptr<Step> step = make_step(graph, node, /*is_verbatim=*/false);
   std::vector<int> slots(graph.values.size());

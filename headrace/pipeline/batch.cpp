@@ -33,7 +33,9 @@ graph::Tensors differentiate_batch(Batch& batch, const graph::Tensors& inputs,
 
 void Batch::consume_seed() const {
   const bool is_guest = site_->crew && site_->crew->is_guest();
-  if (is_random() && !is_guest) dispatch::draw(dispatch::default_generator());
+  if (!is_random() || is_guest) return;
+  const auto turn = dispatch::lock_generator();  // or another thread's trace might take it back
+  dispatch::draw(dispatch::default_generator());
 }
 
 dispatch::Seeding Batch::seeding(uint64_t seed) const {
