@@ -408,8 +408,11 @@ std::shared_ptr<void> Engine::gather(const Call& call) {
   return whole;
 }
 
+// By the mesh, since between calls the crew counts only the replicas that shared the last one.
 bool Engine::joins_replicas() const {
-  return state_->site->replicas() > 1 && !state_->site->settings.per_microbatch;
+  const Settings& settings = state_->site->settings;
+  const std::optional<int> axis = settings.mesh ? settings.mesh->axis("dp") : std::nullopt;
+  return axis && settings.mesh->shape()[*axis] > 1 && !settings.per_microbatch;
 }
 
 std::vector<std::string> Engine::tell_replicas(const std::string& caller,

@@ -99,8 +99,11 @@ def pass_a_list(rank):
     F.mse_loss(reference(x, facts), y).backward()
     pipe = hr.Pipeline(model, F.mse_loss, mesh=replicas())
     assert 'chunk_spec={"facts": 0}' in str(error_of(pipe.step, x[:3], facts[:3], target=y[:3]))
-    pipe.step(x[own], facts[own], target=y[own])
-    assert_close(model.weight.grad, reference.weight.grad)
+    for _ in range(2):
+        model.zero_grad()
+        pipe.step(x[own], facts[own], target=y[own])
+        assert_close(model.weight.grad, reference.weight.grad)
+        pipe(x[own], facts[own])  # a call that each replica makes on its own
 
 
 def test_a_list_with_an_entry_for_each_row_is_joined_too():
