@@ -42,6 +42,14 @@ at::Tensor densified(const at::Tensor& tensor) {
                                                                               : tensor.contiguous();
 }
 
+Chunk with_whole_inputs(Chunk chunk, const std::vector<Input>& inputs) {
+  for (const Input& input : inputs) {
+    chunk.views.push_back(input.tensor);
+    chunk.arguments.push_back(densified(input.tensor));
+  }
+  return chunk;
+}
+
 }  // namespace
 
 const Input& first_split(const Call& call) { return first_of(call.name, call.inputs); }
@@ -84,12 +92,7 @@ std::vector<int64_t> even_rows(int64_t rows, int64_t count) {
 }
 
 Chunk whole_chunk(const std::string& caller, const std::vector<Input>& inputs, uint64_t seed) {
-  Chunk chunk{.rows = count_rows(caller, inputs), .seed = seed};
-  for (const Input& input : inputs) {
-    chunk.views.push_back(input.tensor);
-    chunk.arguments.push_back(densified(input.tensor));
-  }
-  return chunk;
+  return with_whole_inputs({.rows = count_rows(caller, inputs), .seed = seed}, inputs);
 }
 
 std::vector<Chunk> split(const std::vector<Input>& inputs, const std::vector<int64_t>& rows,
@@ -121,13 +124,9 @@ std::vector<Chunk> split(const Call& call, int count, uint64_t seed) {
 
 std::vector<Chunk> chunks_of_batches(const Call& call, uint64_t seed) {
   std::vector<Chunk> chunks;
-  for (const Call* batch : call.batches) {
-    Chunk& chunk = chunks.emplace_back(Chunk{.rows = 1, .call = batch});
-    for (const Input& input : batch->inputs) {
-      chunk.views.push_back(input.tensor);
-      chunk.arguments.push_back(densified(input.tensor));
-    }
-  }
+  chunks.reserve(call.batches.size());
+  for (const Call* batch : call.batches)
+    chunks.push_back(with_whole_inputs({.rows = 1, .call = batch}, batch->inputs));
   assign_seeds(chunks, seed);
   return chunks;
 }
