@@ -258,8 +258,11 @@ def interrupt_compiled_stages(rank):
     pipe = hr.Pipeline(model, F.mse_loss, microbatches=256, split=["1"], schedule="1f1b")
     x = normal(0, 1, 512).expand(256 * 256, 512)
     pipe.prepare(x, target=x)
+    start = time.monotonic()
+    pipe.prepare(x, target=x)  # all that a step does before its stages run
+    delay = 0.5 + 3 * (time.monotonic() - start)
     if rank == 0:
-        threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
+        threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
     error = error_of(pipe.step, x, target=x)
     assert has_no_gradient(model)
     assert pipe.step(x[:2], target=x[:2]).isfinite()
