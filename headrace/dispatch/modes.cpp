@@ -2,6 +2,7 @@
 
 #include <ATen/Context.h>
 #include <ATen/SavedTensorHooks.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/core/DefaultDtype.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/impl/PythonDispatcherTLS.h>
@@ -36,6 +37,11 @@ std::string describe_modes() {
     }
   }
   return text;
+}
+
+bool is_autocast(const c10::OperatorHandle& op) {
+  return op.hasKernelForAnyDispatchKey(c10::autocast_dispatch_keyset -
+                                       c10::impl::tls_local_dispatch_key_set().excluded_);
 }
 
 void clear_autocast_cache() { at::autocast::clear_cache(); }

@@ -5,10 +5,17 @@
 
 #include <string>
 
+namespace c10 {
+class OperatorHandle;
+}
+
 namespace headrace::dispatch {
 
 /// Grad mode, autocast, the default dtype and the choice of kernels, as text to compare.
 std::string describe_modes();
+
+/// Whether autocast would now cast the operator's operands.
+bool is_autocast(const c10::OperatorHandle& op);
 
 /// Autocast keeps casts of the weights, which must neither enter nor leave a capture.
 void clear_autocast_cache();

@@ -47,6 +47,9 @@ struct Chain {
   /// After that, names one that has changed in more than its tensors, or is empty. Puts them all
   /// back if it is to `undo`.
   std::function<std::string(size_t begin, bool undo)> changed;
+  /// Calls a function that runs some layers. Returns whether their code may have computed with the
+  /// size of a tensor, or branched on one. If it is not set, any code may.
+  std::function<bool(const std::function<void()>&)> uses_sizes;
   /// The loss, or a sum and a count.
   std::function<Tensors(Value output, Tensors targets)> loss;
   /// A value's structure as bytes for another process, and back. The first may throw.

@@ -1,6 +1,8 @@
 // Python's descriptions of a call, as the library's. Their functions take the GIL themselves.
 #include "bindings.h"
 
+#include <c10/util/ScopeExit.h>
+
 namespace headrace::python {
 namespace {
 
@@ -30,6 +32,22 @@ std::shared_ptr<void> attach_thread() {
             PyErr_Clear();
             PyGILState_Release(before);
           }};
+}
+
+// The code objects that this thread enters meanwhile, with their globals. A rank's thread has no
+// profiler to displace.
+py::dict code_entered_by(const std::function<void()>& run) {
+  const Py_tracefunc note = [](PyObject* entered, PyFrameObject* frame, int event, PyObject*) {
+    if (event != PyTrace_CALL) return 0;
+    const py::handle own(reinterpret_cast<PyObject*>(frame));
+    return PyDict_SetItem(entered, own.attr("f_code").ptr(), own.attr("f_globals").ptr());
+  };
+  py::dict entered;
+  PyEval_SetProfile(note, entered.ptr());
+  const auto stop = c10::make_scope_exit([] { PyEval_SetProfile(nullptr, nullptr); });
+  const py::gil_scoped_release released;
+  run();
+  return entered;
 }
 
 // `source` is a `headrace._chain.Layer`.
@@ -83,6 +101,10 @@ detail::Chain to_chain(py::handle source) {
     chain.watch = method_of<void>(source, "watch");
     chain.changed = method_of<std::string>(source, "changed");
   }
+  chain.uses_sizes = [judge = share(source.attr("uses_sizes"))](const std::function<void()>& run) {
+    const py::gil_scoped_acquire gil;
+    return borrow(judge)(code_entered_by(run)).cast<bool>();
+  };
   chain.loss = [loss = method_of<Tensors>(source, "loss")](const detail::Value& output,
                                                            const Tensors& targets) {
     return loss(output.tensors, borrow(output.structure), targets);

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from headrace._sizes import uses_sizes
 from headrace._skip import skips_of
 from headrace._snapshot import Snapshot
 from headrace._state import FunctionState
@@ -43,6 +44,7 @@ class Chain:
     If it `is_exact`, the layers' Python state must end as after one call on the whole batch.
     """
 
+    uses_sizes = staticmethod(uses_sizes)
     write_structure = staticmethod(write_structure)
     read_structure = staticmethod(read_structure)
 

@@ -351,6 +351,14 @@ MIXING = {
     "the first row": lambda _m, h: h + h[:1],
     "a row's position": lambda _m, h: h + torch.arange(len(h))[:, None],
     "the number of rows": lambda _m, h: h * (1 + 1 / len(h)),
+    "a branch on their number": lambda _m, h: h.tanh() if len(h) > 6 else h.sin(),
+    "a weight by their number": lambda m, h: h * (m.norm.bias if len(h) < 8 else m.norm.weight),
+    "a column by their number": lambda _m, h: h * h[:, min(len(h), 5), None],
+    "columns by their number": lambda _m, h: h * h[:, : len(h)].sum(1, keepdim=True),
+    "a table's entry by their number": lambda m, h: h * m.table[len(h) - 1],
+    "as many of the largest": lambda _m, h: h * h.repeat(1, 2).topk(len(h))[0][:, -1:],
+    "a shift by their number": lambda _m, h: h.roll(len(h), 1),
+    "a number that grows in steps": lambda _m, h: h * (1 + len(h) // 8),
     "a branch on the rows": lambda _m, h: h if h[0, 0] > 0 else -h,
     "a table with a row for each": lambda m, h: h * m.table,
     "batch norm": lambda m, h: m.norm(h),
@@ -377,6 +385,68 @@ def test_a_layer_that_mixes_rows_gets_the_whole_batch(name):
     twins.step(rows(), target=rows()).step(rows(), target=rows())
     assert_same_buffers(twins.model, twins.reference)
     assert "the batch runs as one micro-batch" in twins.pipe.plan.barriers[0]
+
+
+def reads_memory(h):
+    assert h.data_ptr()
+    return h
+
+
+WIDE = {
+    "operators": lambda _m, h: h.relu_(),
+    "a read of memory": lambda _m, h: reads_memory(h),
+    "a selection": lambda _m, h: h.index_put((h > 0,), h[h > 0] * 2),
+}
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("counts", [False, True])
+@pytest.mark.parametrize("name", WIDE)
+def test_large_layers_are_checked_for_counting_the_rows(name, counts, autocast):
+    def branch(_m, h):
+        return h.tanh() if counts and len(h) > 6 else h.sin()
+
+    wide = 1 << 17
+    layers = nn.Linear(6, wide), Apply(WIDE[name]), nn.Linear(wide, 6), Apply(branch)
+    pipe = hr.Pipeline(nn.Sequential(*layers), F.mse_loss, ranks=2, split=["2"], compile=False)
+    with torch.autocast("cpu", enabled=autocast):
+        pipe.step(rows(), target=rows())
+    assert ["the number of rows" in each for each in pipe.plan.barriers] == [True] * counts
+
+
+def test_the_check_for_counting_never_computes_a_large_result():
+    wide, has_data = 1 << 17, []
+
+    def look(_m, h):
+        try:
+            has_data.append((len(h), h.data_ptr() != 0))
+        except RuntimeError:
+            has_data.append((len(h), False))
+        return h * 2
+
+    model = nn.Sequential(nn.Linear(6, wide), Apply(look), nn.Linear(wide, 6))
+    pipe = hr.Pipeline(model, F.mse_loss, ranks=2, split=["2"], microbatches=2, **EAGER)
+    for _ in range(2):
+        pipe.step(rows(), target=rows())
+    assert has_data == [(4, True), (4, True), (8, False), (4, True), (4, True)]
+
+
+def test_a_large_result_that_a_hook_keeps_has_values():
+    wide, kept = 1 << 17, {}
+    model = nn.Sequential(nn.Linear(6, wide), nn.LayerNorm(wide), nn.Linear(wide, 6))
+    model[0].register_forward_hook(lambda _m, _x, out: kept.update(out=out.detach()))
+    x = rows()
+    hr.Pipeline(model, F.mse_loss, ranks=2, compile=False).step(x, target=rows())
+    torch.testing.assert_close(kept["out"], F.linear(x, model[0].weight, model[0].bias))
+
+
+def test_layers_that_cannot_count_the_rows_run_once_for_each_micro_batch():
+    seen = []
+    model = around(lambda _m, h: (seen.append(len(h)), h)[1])
+    hr.Pipeline(model, F.mse_loss, microbatches=4, checkpoint="never", **THREE).step(
+        rows(), target=rows()
+    )
+    assert seen == [2] * 4
 
 
 def test_a_linear_hook_on_a_weights_copy_costs_no_overlap():

@@ -48,24 +48,26 @@ EagerBatch::EagerBatch(std::shared_ptr<Site> site, std::shared_ptr<const EagerLa
 EagerBatch::~EagerBatch() { buffers_.restore(); }
 
 void EagerBatch::keep_exact(Whole whole) {
+  context_.watches_code = whole.watches_code;
   whole_ = std::move(whole);
-  context_.rows.emplace();
+  context_.rows.emplace(context_.chain);
 }
 
-void EagerBatch::compare_numbers(const RowRegistry& other) {
-  context_.rows.value().expect_numbers_of(other);
+void EagerBatch::dry_run(const RowRegistry& microbatches) {
+  context_.rows.value().expect_runs_of(microbatches);
+  context_.is_dry_run = true;
   may_recompute_ = false;
   run(Passes::forward, nullptr);
   if (site().crew) share({}, {});
 }
 
-void EagerBatch::check_numbers() const {
-  if (!whole_ || !whole_->check_numbers) return;
+void EagerBatch::check_counting() const {
+  if (!whole_ || !whole_->check_counting) return;
   // One row cannot show whether the rows are mixed.
-  bool is_due = elsewhere_.uses_numbers || context_.rows.value().uses_numbers() ||
+  bool is_due = elsewhere_.may_count_rows || context_.rows.value().may_count_rows() ||
                 std::ranges::max(whole_->rows) == 1;
   if (whole_->owners.back() > 0) is_due = site().crew->pool({is_due ? 1.0 : 0.0})[0] > 0;
-  if (is_due) whole_->check_numbers(context_.rows.value());
+  whole_->check_counting(is_due ? &context_.rows.value() : nullptr);
 }
 
 void EagerBatch::keep_apart(std::vector<detail::Chain> chains) {
@@ -182,7 +184,7 @@ void EagerBatch::expect_terms(Buckets& buckets) const {
 std::pair<EagerReport, graph::Tensors> EagerBatch::share(EagerReport own, graph::Tensors tensors) {
   own.is_random = is_random();
   own.uses_half_precision = uses_half_precision();
-  own.uses_numbers = context_.rows && context_.rows->uses_numbers();
+  own.may_count_rows = context_.rows && context_.rows->may_count_rows();
   own.written = std::exchange(written_, {});
   for (const auto& [microbatch, argument] : own.written)
     tensors.push_back(chunks()[microbatch].views[argument].clone());
@@ -196,7 +198,7 @@ std::pair<EagerReport, graph::Tensors> EagerBatch::share(EagerReport own, graph:
     }
     elsewhere_.is_random |= report.is_random;
     elsewhere_.uses_half_precision |= report.uses_half_precision;
-    elsewhere_.uses_numbers |= report.uses_numbers;
+    elsewhere_.may_count_rows |= report.may_count_rows;
   }
   comm::Message& last = heard[context_.layout->plan.stages.back().rank];
   return {decode<EagerReport>(last.text), std::move(last.tensors)};
@@ -311,7 +313,7 @@ Loss EagerBatch::step_whole(double scale, Gradients& gradients) {
     run(Passes::backward, &gradients);
   }
   if (site().crew) value = share({}, std::move(value)).second;
-  check_numbers();
+  check_counting();
   return {.value = value.at(0)};
 }
 
@@ -356,7 +358,7 @@ Gathered EagerBatch::forward_apart() {
 
 Gathered EagerBatch::forward() {
   Gathered gathered = forward_apart();
-  check_numbers();
+  check_counting();
   gathered.knows_rows = whole_.has_value();
   if (!whole_) gathered.follows_batch = find_followers(gathered.microbatches);
   return gathered;

@@ -50,14 +50,11 @@ class EagerBatch final : public Batch {
     LossTraces* traces = nullptr;
     std::vector<std::string>* barriers = nullptr;  // to which a step adds its loss's
     std::function<std::string()> locate;           // as in `Subject`
-    /// If set, it is called where the layers might count the rows and all micro-batches have
-    /// equally many.
-    std::function<void(const RowRegistry&)> check_numbers;
+    /// If set, it is called after the stages have run: with null, unless they might count the rows.
+    std::function<void(const RowRegistry*)> check_counting;
+    bool watches_code = false;  // as in `EagerContext`
   };
   void keep_exact(Whole whole);
-  /// Runs the forward pass only to see that the layers compute with the same numbers as for
-  /// `other`.
-  void compare_numbers(const RowRegistry& other);
   /// Likewise. Its one chunk is the whole batch, or each has a chain of its own.
   void keep_apart(std::vector<detail::Chain> chains = {});
   /// Likewise. Lets each stage use the state that lives on other devices.
@@ -65,9 +62,13 @@ class EagerBatch final : public Batch {
   /// Likewise, across processes.
   void restrict_access(const graph::Subject& subject);
 
+  /// Its one chunk is the whole batch. Runs the forward pass only to see that the layers call what
+  /// they did for the micro-batches.
+  void dry_run(const RowRegistry& microbatches);
+
  private:
   Loss step_whole(double scale, Gradients& gradients);
-  void check_numbers() const;
+  void check_counting() const;
   void connect_stages();
   void make_tasks(const LentArguments& arguments);
   void give_inputs(size_t microbatch, const graph::Tensors& lent);

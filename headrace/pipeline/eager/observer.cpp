@@ -2,8 +2,11 @@
 
 #include <c10/core/GradMode.h>
 
+#include <algorithm>
+
 #include "headrace/dispatch/autograd.h"
 #include "headrace/dispatch/modes.h"
+#include "headrace/dispatch/phantom.h"
 
 namespace headrace::pipeline {
 
@@ -27,11 +30,15 @@ void StageObserver::observe(const dispatch::Operator& op, dispatch::Stack& stack
     proceed();
     return;
   }
+  const auto run = [&] { seeding.observe(op, stack, proceed); };
+  if (large_results != nullptr && large_results->is_casting()) {
+    large_results->observe(op, stack, run, proceed);
+    return;
+  }
   if (access != nullptr && is_first_forward) access->check_reads(stack);
   if (arguments != nullptr && is_first_forward) arguments->note_reads(stack);
   if (!deferred_.empty()) defer_statistics(op, stack);
   if (replicas != nullptr) replicas->substitute(stack);
-  const auto run = [&] { seeding.observe(op, stack, proceed); };
   if (!is_first_forward) {
     const bool is_followed = rows != nullptr && !c10::GradMode::is_enabled() &&
                              dispatch::running_backward_node() && !dispatch::runs_own_formula() &&
@@ -41,7 +48,13 @@ void StageObserver::observe(const dispatch::Operator& op, dispatch::Stack& stack
   }
   saw_saved_tensor_hooks |= dispatch::has_saved_tensor_hooks();
   if (rows != nullptr && computes_plainly(stack)) {
-    rows->observe(op, stack, run);
+    // What the rows have no part in may go into a cache, and so needs its values.
+    const bool is_spared = large_results != nullptr &&
+                           std::ranges::any_of(graph::operands_of(stack), [&](const auto& each) {
+                             return rows->follows(each) || dispatch::is_phantom(each);
+                           });
+    rows->observe(op, stack,
+                  [&] { is_spared ? large_results->observe(op, stack, run, proceed) : run(); });
   } else {
     run();
   }

@@ -9,6 +9,7 @@
 #include "headrace/graph/statistics.h"
 #include "headrace/pipeline/eager/access.h"
 #include "headrace/pipeline/eager/arguments.h"
+#include "headrace/pipeline/eager/large_results.h"
 #include "headrace/pipeline/eager/replicas.h"
 #include "headrace/pipeline/eager/rows.h"
 
@@ -37,6 +38,7 @@ class StageObserver final : public dispatch::Observer {
   const ParameterAccess* access = nullptr;
   LentArguments* arguments = nullptr;
   RowTracker* rows = nullptr;
+  LargeResults* large_results = nullptr;  // only with `rows`
   bool is_first_forward = false;  // the only pass that fills the members below
   std::vector<DeferredStatistics> statistics;
   bool saw_saved_tensor_hooks = false;

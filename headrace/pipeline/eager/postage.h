@@ -45,7 +45,7 @@ struct Label {
 struct EagerReport {
   bool is_random = false;
   bool uses_half_precision = false;
-  bool uses_numbers = false;  // as in `RowRegistry`
+  bool may_count_rows = false;  // as in `RowRegistry`
   /// As `LentArguments::take_back` returns them. Their contents are the message's last tensors.
   std::vector<std::pair<size_t, size_t>> written;
   // From the last stage:

@@ -9,6 +9,7 @@
 #include "headrace/graph/signature.h"
 #include "headrace/graph/traits.h"
 #include "headrace/pipeline/distributed/facts.h"
+#include "headrace/pipeline/eager/digests.h"
 #include "headrace/shard/rank_state.h"
 #include "headrace/shard/rules/table.h"
 #include "headrace/shard/solver.h"
@@ -38,23 +39,6 @@ bool is_located(Kind kind) { return kind == Kind::rows || kind == Kind::indices;
 RowNote rows_along(const at::Tensor& tensor, int64_t dim, Kind kind = Kind::rows) {
   if (dim >= tensor.dim() || tensor.size(dim) < 2) return {.kind = Kind::unlocated};
   return {.kind = kind, .dim = dim, .count = tensor.size(dim)};
-}
-
-// Of the Python numbers among its arguments, which sizes and dimensions are not. 0 if it has none.
-uint64_t digest_numbers(const Operator& op, const Stack& arguments) {
-  graph::Signature numbers;
-  for (size_t i = 0; i < arguments.size(); ++i) {
-    const c10::IValue& value = arguments[i];
-    const bool is_wrapped =
-        value.isTensor() && value.toTensor().defined() && !graph::is_operand(value.toTensor());
-    const bool is_scalar =
-        value.isInt() && op.schema().arguments()[i].type()->kind() == c10::TypeKind::NumberType;
-    const bool is_shift = op.schema().arguments()[i].name() == "shifts";
-    if (is_wrapped || is_shift || value.isDouble() || (is_scalar && value.toInt() != 1))
-      numbers.add(value, /*with_numbers=*/true);
-  }
-  const std::string bytes = std::move(numbers).take();
-  return bytes.empty() ? 0 : std::hash<std::string>()(bytes);
 }
 
 std::shared_ptr<const std::optional<shard::Recipe>> recipe_for(const Operator& op,
@@ -128,8 +112,21 @@ void RowRegistry::check_reads(const at::Tensor& tensor) {
     refuse_mixing(std::string(kForeignRead));
 }
 
-bool RowRegistry::uses_numbers() const {
-  return std::ranges::any_of(first_runs_, [](const auto& run) { return run.second.uses_numbers; });
+RowRegistry::RowRegistry(const detail::Chain& chain) {
+  for (const detail::Layer& layer : chain.layers) {
+    for (const auto& [name, tensor] : layer.parameters) {
+      if (dispatch::is_plain(tensor)) parameters_.insert(memory_of(tensor));
+    }
+  }
+}
+
+bool RowRegistry::may_count_rows() const {
+  return std::ranges::any_of(first_runs_, [](const auto& run) { return run.second.may_count; });
+}
+
+void RowRegistry::expect_runs_of(const RowRegistry& microbatches) {
+  first_runs_ = microbatches.first_runs_;
+  is_whole_batch_ = true;
 }
 
 void RowTracker::refuse(std::string cause) {
@@ -203,6 +200,11 @@ void RowTracker::observe(const Operator& op, Stack& stack, dispatch::Proceed pro
     observe_view(op, stack, proceed);
     return;
   }
+  if (role == graph::Role::metadata &&
+      is_one_of(op, {"diagonal", "select", "slice", "split", "split_with_sizes", "unfold"})) {
+    observe_indexing(op, stack, proceed);
+    return;
+  }
   if (role == graph::Role::metadata || role == graph::Role::effect) {
     proceed();
     return;
@@ -236,11 +238,10 @@ void RowTracker::observe(const Operator& op, Stack& stack, dispatch::Proceed pro
            : follow_fixed(op, arguments, operands, results, digest);
 }
 
-// Its sizes may be meant for the whole batch. Two rows fit a size that stands for its halves.
+// Its sizes may be meant for the whole batch.
 void RowTracker::observe_view(const Operator& op, const Stack& stack, dispatch::Proceed proceed) {
   const bool has_rows = follows(stack[0].toTensor());
-  run_.uses_numbers |= has_rows && run_.rows == 2 && stack[1].isIntList() &&
-                       !stack[1].toListRef().empty() && stack[1].toListRef()[0].toInt() == 2;
+  run_.may_count |= has_rows && mentions_rows(op, stack, run_.rows);
   try {
     proceed();
   } catch (const c10::Error& error) {
@@ -248,6 +249,20 @@ void RowTracker::observe_view(const Operator& op, const Stack& stack, dispatch::
     throw;
   }
 }
+
+// A slice that leaves nothing out may be that of all the rows.
+void RowTracker::observe_indexing(const Operator& op, const Stack& stack,
+                                  dispatch::Proceed proceed) {
+  const int64_t before = stack[0].toTensor().numel();
+  const uint64_t settings = digest_settings(op, stack);
+  const bool may_count = mentions_rows(op, stack, run_.rows);
+  proceed();
+  run_.may_count |= may_count;
+  const Tensors views = graph::operands_of(stack);
+  if (views.size() != 1 || views[0].numel() != before) add_to_form(settings);
+}
+
+void RowTracker::add_to_form(uint64_t digest) { run_.form = dispatch::mix_seed(run_.form, digest); }
 
 // Before the write, which could not be taken back.
 void RowTracker::check_writes(const Operator& op, const Stack& arguments) {
@@ -280,6 +295,8 @@ uint64_t RowTracker::check_fixed(const Operator& op, const Stack& arguments,
     const auto found = registry_.entries_.find(memory_of(tensor));
     if (found == registry_.entries_.end()) {
       registry_.read_.insert(memory_of(tensor));
+      if (registry_.parameters_.contains(memory_of(tensor)))
+        add_to_form(std::hash<const void*>()(memory_of(tensor)));
       continue;
     }
     if (found->second.follows_rows) refuse(std::string(kForeignRead));
@@ -292,7 +309,8 @@ void RowTracker::follow_rows(const Operator& op, const Stack& arguments, const O
                              const Tensors& results, uint64_t digest) {
   const auto has = [&](Kind kind) { return has_kind(operands, kind); };
   if (digest != 0) run_.numbers = dispatch::mix_seed(run_.numbers, digest);
-  run_.uses_numbers |= digest != 0;
+  run_.may_count |= digest != 0 || mentions_rows(op, arguments, run_.rows);
+  add_to_form(op, arguments, operands);
   run_.operators = dispatch::mix_seed(run_.operators, std::hash<Operator>()(op));
   if (!has(Kind::mixed) &&
       (follow_selection(op, arguments, operands, results) ||
@@ -307,6 +325,16 @@ void RowTracker::follow_rows(const Operator& op, const Stack& arguments, const O
     if (!result.defined() || (!dispatch::is_aten(op) && follows_rows(find(result).note.kind)))
       continue;
     assign(result, {.kind = kind}, mixed != operands.end() ? mixed->cause : mixes(op));
+  }
+}
+
+// Whether a composite copies may depend on the sizes.
+void RowTracker::add_to_form(const Operator& op, const Stack& arguments, const Operands& operands) {
+  if (is_one_of(op, {"clone"})) return;
+  add_to_form(digest_settings(op, arguments));
+  for (const auto& [tensor, note, cause] : operands) {
+    for (int64_t dim = 0; is_located(note.kind) && dim < tensor.dim(); ++dim)
+      add_to_form(tensor.size(dim) / (dim == note.dim ? note.count : 1));
   }
 }
 
@@ -458,7 +486,10 @@ void RowTracker::finish() {
   check();
   const std::scoped_lock lock(registry_.mutex_);
   const RowRegistry::Run& first = registry_.first_runs_.try_emplace(stage_, run_).first->second;
-  const bool is_comparable = first.rows == run_.rows && !first.selects && !run_.selects;
+  const bool selects = first.selects || run_.selects;
+  if (registry_.is_whole_batch_ && !selects && first.rows > 1 && first.form != run_.form)
+    refuse_mixing("a branch or an index depends on the number of rows");
+  const bool is_comparable = first.rows == run_.rows && !selects;
   if (first.numbers == run_.numbers && (!is_comparable || first.operators == run_.operators))
     return;
   if (!is_comparable) refuse_mixing("a number depends on the micro-batch");

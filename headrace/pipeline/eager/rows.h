@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "headrace/graph/graph.h"
+#include "headrace/pipeline/chain.h"
 #include "headrace/pipeline/outputs.h"
 #include "headrace/shard/split.h"
 
@@ -45,15 +46,19 @@ struct RowNote {
 /// What the micro-batches of one call share. Any thread may use it.
 class RowRegistry {
  public:
+  RowRegistry() = default;
+  explicit RowRegistry(const detail::Chain& chain);
+
   /// Throws if an earlier stage or micro-batch has computed the tensor from its rows.
   void check_reads(const at::Tensor& tensor);
 
   // Once the stages have run:
 
-  /// Whether one has done arithmetic on its rows with a Python number, which might count them.
-  [[nodiscard]] bool uses_numbers() const;
-  /// The stages must compute with the numbers that they have for `other`.
-  void expect_numbers_of(const RowRegistry& other) { first_runs_ = other.first_runs_; }
+  /// Whether one has computed with a number, or taken a branch, that might come from the number of
+  /// rows.
+  [[nodiscard]] bool may_count_rows() const;
+  /// This one is for the whole batch, whose stages must call what they did for the micro-batches.
+  void expect_runs_of(const RowRegistry& microbatches);
 
  private:
   friend class RowTracker;
@@ -66,8 +71,9 @@ class RowRegistry {
     int64_t rows = 0;
     uint64_t numbers = 0;
     uint64_t operators = 0;
+    uint64_t form = 0;  // the operators with their settings, parameters and sizes for one row
     bool selects = false;
-    bool uses_numbers = false;
+    bool may_count = false;
   };
 
   bool has_weight_like(const at::Tensor& tensor);
@@ -77,6 +83,8 @@ class RowRegistry {
   std::unordered_set<const void*> read_;  // the storages of other operands that have no rows
   std::set<std::vector<int64_t>> weight_shapes_;  // of all such operands that require grad
   std::map<int, Run> first_runs_;                 // by stage
+  std::unordered_set<const void*> parameters_;    // their storages
+  bool is_whole_batch_ = false;
 };
 
 /// For one micro-batch in one stage.
@@ -97,6 +105,9 @@ class RowTracker {
   bool follows(const at::Tensor& tensor);
   /// For an output of the stage.
   RowNote note_of(const at::Tensor& tensor);
+
+  /// The layers' code may have done with the number of rows what no operator shows.
+  void suspect_counting() { run_.may_count = true; }
 
   /// Throws if the rows have been mixed.
   void check() const;
@@ -135,6 +146,11 @@ class RowTracker {
                    const Operands& operands, const graph::Tensors& results);
   void observe_view(const graph::Operator& op, const graph::Stack& stack,
                     dispatch::Proceed proceed);
+  void observe_indexing(const graph::Operator& op, const graph::Stack& stack,
+                        dispatch::Proceed proceed);
+  void add_to_form(uint64_t digest);
+  void add_to_form(const graph::Operator& op, const graph::Stack& arguments,
+                   const Operands& operands);
   void check_writes(const graph::Operator& op, const graph::Stack& arguments);
   void observe_gradient_view(const graph::Operator& op, const graph::Stack& stack,
                              dispatch::Proceed proceed);

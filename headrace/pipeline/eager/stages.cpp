@@ -1,13 +1,14 @@
 #include "headrace/pipeline/eager/stages.h"
 
-#include <ATen/ops/cat.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "headrace/base/dump.h"
 #include "headrace/pipeline/distributed/records.h"
 #include "headrace/pipeline/sharded.h"
+#include "headrace/pipeline/verification.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -92,27 +93,18 @@ std::shared_ptr<EagerBatch> EagerStages::make_batch(const Call& call, detail::Ch
   return batch;
 }
 
-// Runs the layers once more, on a few more rows: an odd number, and enough to change their half.
-void EagerStages::check_numbers(const Call& call, const std::vector<Input>& inputs,
-                                std::vector<std::optional<int64_t>> dims, int64_t rows,
-                                const RowRegistry& seen) {
-  const int64_t more = rows < 3 ? 1 : 3;
-  Chunk chunk{.rows = rows + more};
-  for (const Input& input : inputs) {
-    const at::Tensor tensor = input.tensor.detach();
-    chunk.views.push_back(input.dim ? at::cat({tensor.narrow(*input.dim, 0, rows),
-                                               tensor.narrow(*input.dim, 0, more)},
-                                              *input.dim)
-                                    : tensor.clone());
-  }
+void EagerStages::dry_run(const Call& call, const std::vector<Input>& inputs,
+                          std::vector<std::optional<int64_t>> dims, int64_t rows,
+                          const RowRegistry& microbatches) {
+  Chunk chunk{.rows = rows};
+  for (const Input& input : inputs) chunk.views.push_back(independent_copy(input.tensor));
   chunk.arguments = chunk.views;
   const std::vector<std::string> barriers = plan_.value().barriers;
   const std::shared_ptr<EagerBatch> batch = make_batch(call, chain_of(call), {std::move(chunk)});
   plan_.value().barriers = barriers;
   batch->set_streams(comm::Streams(accelerators_of(call, site_->settings)));
   batch->keep_exact({.dims = std::move(dims)});
-  batch->compare_numbers(seen);
-  checked_.insert(kind_of_call(call));
+  batch->dry_run(microbatches);
 }
 
 std::shared_ptr<Batch> EagerStages::bind_whole(const Call& call, graph::Goal /*goal*/,
@@ -146,10 +138,15 @@ std::shared_ptr<Batch> EagerStages::bind_whole(const Call& call, graph::Goal /*g
   const size_t first =
       std::ranges::find(whole.owners, joint ? site_->crew->replica() : 0) - whole.owners.begin();
   for (size_t i = 0; i < chunks.size(); ++i) chunks[i].seed = seed_of_part(seed, first + i);
-  if (!checked_.contains(kind_of_call(call))) {
-    whole.check_numbers = [this, &call, inputs, dims = whole.dims,
-                           own = chunks[0].rows](const RowRegistry& seen) {
-      check_numbers(call, inputs, dims, own, seen);
+  const int64_t all_rows = std::reduce(whole.rows.begin(), whole.rows.end());
+  const std::string kind = concat(kind_of_call(call), ' ', join(whole.rows));
+  const auto known = has_passed_.find(kind);
+  whole.watches_code = known == has_passed_.end();
+  if (whole.watches_code || !known->second) {
+    whole.check_counting = [this, &call, kind, all_rows, dims = whole.dims,
+                            all = joint ? joint->inputs : inputs](const RowRegistry* counting) {
+      if (counting != nullptr) dry_run(call, all, dims, all_rows, *counting);
+      has_passed_[kind] = counting != nullptr;
     };
   }
   const auto batch = make_batch(call, std::move(chain), std::move(chunks));

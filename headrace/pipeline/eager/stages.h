@@ -4,7 +4,6 @@
 #include <map>
 #include <memory>
 #include <optional>
-#include <set>
 #include <string>
 
 #include "headrace/pipeline/eager/batch.h"
@@ -33,16 +32,17 @@ class EagerStages final : public Stages {
   void lay_out(const Call& call, const detail::Chain& chain);
   std::shared_ptr<EagerBatch> make_batch(const Call& call, detail::Chain chain,
                                          std::vector<Chunk> chunks);
-  void check_numbers(const Call& call, const std::vector<Input>& inputs,
-                     std::vector<std::optional<int64_t>> dims, int64_t rows,
-                     const RowRegistry& seen);
+  void dry_run(const Call& call, const std::vector<Input>& inputs,
+               std::vector<std::optional<int64_t>> dims, int64_t rows,
+               const RowRegistry& microbatches);
 
   std::shared_ptr<Site> site_;
   std::shared_ptr<const EagerLayout> layout_;
   std::optional<Plan> plan_;  // with the latest call's barriers
   LossTraces loss_traces_;
   std::map<std::string, std::string> mixing_;  // causes, by the modules' types and training flags
-  std::set<std::string> checked_;              // likewise: their numbers do not follow the rows
+  /// By those and the micro-batches' rows: whether a dry run has, or none was needed so far.
+  std::map<std::string, bool> has_passed_;
 };
 
 }  // namespace headrace::pipeline

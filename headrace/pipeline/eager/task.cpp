@@ -103,6 +103,7 @@ Messages EagerTask::forward(Messages received) {
   }
   if (!received.empty()) first_stream_ = Parcel::of(received.back()).next_stream;
   std::ranges::move(std::exchange(own_inputs_, {}), std::back_inserter(received));
+  if (context_.is_dry_run) return dry_run(std::move(received));
   if (options_.recompute) {
     recomputation_.emplace(received, context_.layout->layers_of(context_.chain, options_.stage));
   }
@@ -117,9 +118,15 @@ Messages EagerTask::forward(Messages received) {
   // The first micro-batch may fill a cache. What the second changes would happen once unsplit.
   const bool is_watched = rows && options_.microbatch == 1 && watch_layers();
   Ran ran;
-  try {
+  const auto run = [&] {
     ran =
         run_layers(received, observer_.rows, options_.recompute ? Run::checkpointing : Run::plain);
+  };
+  const bool watches_code = rows && options_.microbatch == 0 && context_.watches_code;
+  try {
+    const auto& uses_sizes = context_.chain.uses_sizes;
+    if (!watches_code || !uses_sizes) run();
+    if (watches_code && (!uses_sizes || uses_sizes(run))) rows->suspect_counting();
   } catch (...) {
     if (rows) rows->check();  // which may be why
     throw;
@@ -145,6 +152,35 @@ Messages EagerTask::forward(Messages received) {
     output_ = std::move(ran.sent[0]);
   }
   return {};
+}
+
+// Layers that read or keep a phantom run again, with values.
+Messages EagerTask::dry_run(Messages received) {
+  observer_.is_first_forward = true;
+  const auto stop_tracking = c10::make_scope_exit([this] {
+    observer_.rows = nullptr;
+    observer_.large_results = nullptr;
+  });
+  for (bool computes = false;; computes = true) {
+    RowTracker rows(context_.rows.value(), options_.stage, options_.rows);
+    LargeResults large_results(computes);
+    observer_.rows = &rows;
+    observer_.large_results = &large_results;
+    Messages sent;
+    try {
+      sent = run_layers(received, &rows, Run::plain).sent;
+    } catch (const std::exception& error) {
+      if (large_results.has_made_phantoms()) continue;
+      rows.check();
+      refuse_mixing(concat("the whole batch raises an error (", error.what(), ')'));
+    }
+    tape_.reset();
+    if (is_last()) sent.clear();
+    for (const comm::Message& message : sent) std::ranges::for_each(message.tensors, fill_with_zeros);
+    if (large_results.has_live_phantoms()) continue;
+    rows.finish();
+    return sent;
+  }
 }
 
 EagerTask::Ran EagerTask::run_layers(Messages& inputs, RowTracker* rows, Run run) {

@@ -47,6 +47,8 @@ struct EagerContext {
   bool divides_losses = false;  // a (sum, count) stands for its own quotient
   WholeLoss* whole_loss = nullptr;
   std::optional<RowRegistry> rows;  // if the micro-batches must compute what the whole batch would
+  bool watches_code = false;        // for the uses of sizes, in the first micro-batch
+  bool is_dry_run = false;          // of the whole batch, to see what its layers call
   /// If set, it is given each forward pass to run.
   std::function<void(int microbatch, int stage, dispatch::Proceed)> pace;
   Gradients* gradients = nullptr;
@@ -107,6 +109,7 @@ class EagerTask final : public Task {
 
   Messages run_pass(Pass pass, Messages received);
   Messages forward(Messages received);
+  Messages dry_run(Messages received);
   Ran run_layers(Messages& inputs, RowTracker* rows, Run run);
   Ran pack(const detail::Value& value, const Messages& inputs, Stash& stash,
            RowTracker* rows) const;
