@@ -65,6 +65,11 @@ bool is_plain(const at::Tensor& tensor);
 /// A Python number that PyTorch passes as a tensor.
 bool is_wrapped_number(const at::Tensor& tensor);
 
+/// Tells the tensor's storage from all others that are alive.
+inline const void* memory_of(const at::Tensor& tensor) {
+  return tensor.storage().unsafeGetStorageImpl();
+}
+
 /// Whether two plain tensors' ranges of bytes meet. False for other tensors.
 bool overlap(const at::Tensor& left, const at::Tensor& right);
 

@@ -4,6 +4,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include <memory>
+#include <utility>
 
 #include "headrace/dispatch/sharded.h"
 #include "headrace/dispatch/tensor_type.h"
@@ -44,6 +45,22 @@ void withhold(const at::Tensor& tensor, const std::string& error) {
   const at::Tensor twin = tensor_over(storage, type);
   const Payload* payload = payload_of(tensor);
   tensor.set_data(payload != nullptr ? payload->distribution()->assemble(twin) : twin);
+}
+
+void withdraw(c10::StorageImpl& storage, const std::string& error) {
+  storage.release_data_and_set_meta_custom_data_ptr_error_msg_(error);
+}
+
+void withdraw_from_aliases(const at::Tensor& tensor, const std::string& error) {
+  if (!is_plain(tensor) || tensor.is_meta() || tensor.storage().use_count() == 1) return;
+  const TensorType type = TensorType::of(tensor);
+  const c10::Storage shared = tensor.storage();
+  if (std::cmp_not_equal(shared.nbytes(), type.extent_bytes())) return;
+  const c10::Storage own(c10::Storage::use_byte_size_t(), shared.nbytes(),
+                         shared.set_data_ptr({nullptr, type.device}), shared.allocator(),
+                         shared.resizable());
+  rebind(tensor, own, type);
+  withdraw(*shared.unsafeGetStorageImpl(), error);
 }
 
 bool is_withheld(const at::Tensor& tensor) { return original_of(tensor) != nullptr; }

@@ -10,6 +10,12 @@ namespace headrace::dispatch {
 /// Does nothing to a tensor that has no dense data. Others over the same memory keep it.
 void withhold(const at::Tensor& tensor, const std::string& error);
 
+/// For good, from all tensors over that memory.
+void withdraw(c10::StorageImpl& storage, const std::string& error);
+
+/// The same, from all but this tensor. Does nothing if it has only a part of its memory.
+void withdraw_from_aliases(const at::Tensor& tensor, const std::string& error);
+
 bool is_withheld(const at::Tensor& tensor);
 
 /// Undoes `withhold`, if that has been done.

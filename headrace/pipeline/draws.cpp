@@ -1,6 +1,5 @@
 #include "headrace/pipeline/draws.h"
 
-#include <ATen/ops/cat.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
@@ -8,6 +7,7 @@
 
 #include "headrace/graph/shapes.h"
 #include "headrace/graph/traits.h"
+#include "headrace/pipeline/outputs.h"
 #include "headrace/pipeline/partition_run.h"
 
 namespace headrace::pipeline {
@@ -16,12 +16,6 @@ namespace {
 using dispatch::Operator;
 using dispatch::Stack;
 using shard::SplitDim;
-
-at::Tensor joined(graph::Tensors parts, const SplitDim& dim) {
-  for (size_t part = 0; part < parts.size(); ++part)
-    parts[part] = parts[part].unflatten(dim.dim, {-1, dim.split.local(dim.split.period(), part)});
-  return at::cat(parts, dim.dim + 1).flatten(dim.dim, dim.dim + 1);
-}
 
 // Under autograd, so that a backward pass that draws again finds each part's own state.
 void draw_in_parts(const Operator& op, Stack& stack, const shard::Draw& draw, size_t parts,
@@ -57,9 +51,14 @@ void draw_in_parts(const Operator& op, Stack& stack, const shard::Draw& draw, si
   stack = results[0];
   for (size_t i = 0; i < std::min(stack.size(), draw.results.size()); ++i) {
     if (!draw.results[i]) continue;
+    const SplitDim& along = draw.results[i];
     graph::Tensors each;
-    for (const Stack& own : results) each.push_back(own[i].toTensor());
-    stack[i] = joined(std::move(each), draw.results[i]);
+    std::vector<int64_t> rows;
+    for (const Stack& own : results) {
+      rows.push_back(along.split.axis->count(each.size()));
+      each.push_back(own[i].toTensor());
+    }
+    stack[i] = join_rows(each, rows, {.dim = along.dim, .inner = along.split.inner});
   }
 }
 

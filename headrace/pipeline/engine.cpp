@@ -82,11 +82,7 @@ Loss step_and_sum(const Call& call, Batch& batch, double loss_scale, Gradients& 
     sums.emplace(*site.crew, site.residence.holdings(), batch.pieces ? *batch.pieces : call, batch,
                  gradients);
   Loss loss = batch.step(loss_scale, gradients, sums ? sums->buckets() : nullptr);
-  if (sums) {
-    // A warning may throw, and so comes before the meeting after which the ranks commit.
-    site.warn_once(sums->warning());
-    sums->complete();
-  }
+  if (sums) sums->complete();
   batch.add_own_terms(gradients);
   if (sums && site.has_scaler) sums->spread_overflow();
   return loss;
@@ -402,6 +398,7 @@ std::shared_ptr<void> Engine::gather(const Call& call) {
     catch_up(call.name, site.crew.get(), site.residence.holdings(), subject.state);
     whole->loan.emplace(*site.crew, site.residence.holdings(), subject.state,
                         everything_everywhere(subject.parameters, site.crew->ranks()));
+    note_borrowed(subject.state);
     site.crew->meet({.topic = "finishing"});
   });
   state_->gathered = whole;

@@ -93,9 +93,9 @@ bool needs_probe(const Gathered& gathered) {
 }
 
 at::Tensor join_rows(const graph::Tensors& parts, const std::vector<int64_t>& rows, RowDim where) {
-  const c10::IntArrayRef first = parts[0].sizes();
-  std::vector<int64_t> sizes = first.vec();
-  sizes[where.dim] /= rows[0] * where.inner;
+  const auto largest = std::ranges::max_element(rows);
+  std::vector<int64_t> sizes = parts[largest - rows.begin()].sizes().vec();
+  sizes[where.dim] /= *largest * where.inner;
   sizes.insert(sizes.begin() + where.dim + 1, 0);
   graph::Tensors blocks;
   for (size_t i = 0; i < parts.size(); ++i) {

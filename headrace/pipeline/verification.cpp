@@ -140,11 +140,15 @@ double distance(const at::Tensor& left, const at::Tensor& right) {
   return norm_of(widened(left).sub(other).masked_fill(is_alike, 0));
 }
 
-std::string_view advice_for(const Settings& settings) {
+std::string_view advice_for(const Settings& settings, bool is_random) {
   if (settings.per_microbatch)
     return ". Under per_microbatch=True, what mixes the rows sees only one micro-batch's.";
   if (settings.is_static)
     return ". Under static=True, call recapture() when the model's code would do otherwise.";
+  if (!settings.compile && is_random) {
+    return ". If a layer draws random numbers for a selection of the rows, no unsplit run can "
+           "repeat them: call eval() first.";
+  }
   return ". Look for code that gives another result each time it runs.";
 }
 
@@ -171,7 +175,7 @@ void compare_with_unsplit(const Call& call, Batch& batch, uint64_t seed, const L
   const PlainStep plain = run_plain(call, batch, seed, Precision::own, retain_graph);
   const bool may_round = !tolerance && batch.uses_half_precision() && !batch.pieces;
   const double most = tolerance.value_or(batch.uses_half_precision() ? 3e-2 : 1e-4);
-  const std::string_view advice = advice_for(site.settings);
+  const std::string_view advice = advice_for(site.settings, batch.is_random());
   const std::vector<graph::NamedTensor>& state = call.subject.state;
   double largest = 0;
   for (const at::Tensor& gradient : plain.gradients)

@@ -163,10 +163,36 @@ class Writer {
     }
   }
 
+  // Another micro-batch runs it, or this one has none of its result.
+  [[nodiscard]] bool leaves_out(const Node& node, const Solution& solution) const {
+    if (solution.owner) return solution.owner != part_;
+    return solution.localize && type_of_output(node, node.results[0]).numel() == 0;
+  }
+
+  void leave_out(const Node& node, const Solution& solution) {
+    auto use = solution.uses.begin();
+    for (const graph::Argument& argument : node.arguments) {
+      for (size_t i = 0; i < argument.refs.size(); ++i, ++use) {
+        if (!argument.updates.empty() && use->form == Form::split)
+          names_[argument.updates[i]] = read(argument.refs[i].value, *use);
+      }
+    }
+    for (const ValueId output : node.outputs()) {
+      if (names_[output] != graph::kBlank) continue;
+      names_[output] = local_.graph.add_value(type_of_output(node, output));
+      compile::Replacement(local_.graph, node).overwrite(names_[output], "aten::zero_", "", {});
+    }
+  }
+
   void add(NodeId id) {
     const std::optional<Solution>& solution = state_.solutions[id];
+    if (solution && leaves_out(from_.nodes[id], *solution)) {
+      leave_out(from_.nodes[id], *solution);
+      return;
+    }
     Node node = solution ? resized(from_.nodes[id], *solution, part_) : from_.nodes[id];
     read_operands(node, solution);
+    if (solution && solution->localize) solution->localize(node, part_);
     const std::vector<ValueId> outputs = node.outputs();
     for (const ValueId output : outputs)
       names_[output] = local_.graph.add_value(type_of_output(node, output));
@@ -196,6 +222,7 @@ class Writer {
   }
 
   void add_term(const graph::Term& term) {
+    if (state_.layouts[term.ref.value].owner.value_or(part_) != part_) return;
     const ValueId target = read(whole_.capture.sources[term.source].value, {});
     const Node* producer = from_.producer(term.ref.value);
     Node model = producer != nullptr ? *producer : from_.nodes.back();

@@ -212,6 +212,7 @@ std::vector<std::string> describe_barriers(const graph::Capture& capture, const 
 void add_rounds(Partition& partition, const LocalGraphs& graphs, size_t replica) {
   bool has_ranges = false;
   for (const std::optional<Solution>& solution : graphs.propagated.solutions) {
+    has_ranges |= solution && (solution->owner || solution->localize);
     for (size_t i = 0; solution && i < solution->uses.size(); ++i)
       has_ranges |= solution->uses[i].dim.is_range;
   }

@@ -1,5 +1,6 @@
 #include "headrace/shard/plain_operands.h"
 
+#include <ATen/ops/arange.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/linalg_vector_norm.h>
 
@@ -22,17 +23,21 @@ constexpr size_t kRecentSamples = 8;
 struct Record {
   Identity use = 0;
   double tolerance = 0;
-  std::array<float, kNumbers> numbers{};  // the norm, and then some elements
+  std::array<float, kNumbers> numbers{};  // the norm, and then sums of the elements
 };
 
+// Sums of every `kNumbers - 1`th element, with weights that differ, so that each element counts.
 at::Tensor numbers_of(const at::Tensor& tensor) {
   const dispatch::Bypass bypass;
-  const at::Tensor flat = (tensor.is_complex() ? tensor.abs() : tensor).reshape(-1);
-  const int64_t step =
-      flat.numel() / (kNumbers - 1) / 2 * 2 + 1;  // odd, so as not to stay in one column
-  const at::Tensor some = flat.slice(0, 0, step * (kNumbers - 1), step).to(c10::kFloat);
-  const at::Tensor norm = at::linalg_vector_norm(flat.to(c10::kFloat).nan_to_num(0, 0, 0));
-  return at::cat({norm.reshape(1), some});
+  constexpr int64_t kSums = kNumbers - 1;
+  const c10::ScalarType dtype = tensor.is_floating_point() ? c10::kFloat : c10::kDouble;
+  const at::Tensor flat =
+      (tensor.is_complex() ? tensor.abs() : tensor).reshape(-1).to(dtype).nan_to_num(3, 2, -2);
+  const int64_t rows = flat.numel() / kSums;
+  const at::Tensor weights = at::arange(rows, flat.options()).mul_(2.4).cos_();
+  const at::Tensor sums = flat.narrow(0, 0, rows * kSums).view({rows, kSums}).t().mv(weights);
+  sums.narrow(0, 0, flat.numel() % kSums).add_(flat.slice(0, rows * kSums));
+  return at::cat({at::linalg_vector_norm(flat).reshape(1), sums}).to(c10::kFloat);
 }
 
 // Other processors and a GPU's atomic sums round otherwise.
@@ -43,17 +48,15 @@ double tolerance_of(c10::ScalarType dtype) {
 
 bool differ(const Record& left, const Record& right) {
   double error = 0;
-  double size = 0;
   for (size_t i = 1; i < left.numbers.size(); ++i) {
     const double one = left.numbers.at(i);
     const double other = right.numbers.at(i);
     if (std::isfinite(one) != std::isfinite(other)) return true;
     if (!std::isfinite(one)) continue;
     error += (one - other) * (one - other);
-    size += (one * one) + (other * other);
   }
   const auto [less, more] = std::minmax(left.numbers[0], right.numbers[0]);
-  return std::sqrt(error) > left.tolerance * std::sqrt(size) || more - less > left.tolerance * more;
+  return std::sqrt(error) > left.tolerance * more || more - less > left.tolerance * more;
 }
 
 }  // namespace

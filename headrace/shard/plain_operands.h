@@ -1,5 +1,5 @@
-// A plain tensor that meets a sharded one counts as replicated. Each rank takes a sample of it,
-// and the samples travel with the next collective, which fails if they differ.
+// A plain tensor that meets a sharded one counts as replicated. Each rank takes a few sums of it,
+// and these samples travel with the next collective, which fails if they differ.
 #pragma once
 
 #include <ATen/core/Tensor.h>

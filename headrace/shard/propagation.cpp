@@ -3,11 +3,14 @@
 #include "headrace/shard/propagation.h"
 
 #include <algorithm>
+#include <map>
+#include <set>
 #include <utility>
 
 #include "headrace/dispatch/sharded.h"
 #include "headrace/graph/traits.h"
 #include "headrace/shard/move.h"
+#include "headrace/shard/ranges.h"
 
 namespace headrace::shard {
 namespace {
@@ -21,6 +24,12 @@ bool is_broadcast(const TensorType& type) {
     if (type.sizes[dim] > 1 && type.strides[dim] == 0) return true;
   }
   return false;
+}
+
+bool moves_operands(const Node& node) {
+  const std::string_view name = node.name();
+  return graph::is_one_of(node.op, {"cat", "copy_", "stack", "where"}) ||
+         name.find("scatter") != std::string_view::npos || name.starts_with("aten::index_");
 }
 
 class Propagation {
@@ -97,6 +106,12 @@ class Propagation {
       state_.is_late[output] = is_late;
       state_.is_uniform[output] = is_uniform;
     }
+    if (node.is_linear && moves_operands(node) && any([&](ValueId v) {
+          return !state_.is_gradient[v] && !state_.is_uniform[v] &&
+                 !c10::isIntegralType(graph_.type(v).dtype, /*includeBool=*/true);
+        })) {
+      affine_.insert(node.position);
+    }
     if (!is_late) {
       pass_hints_on(id);
       return;
@@ -106,15 +121,20 @@ class Propagation {
     };
     const bool follows_caller = any([&](ValueId v) -> bool { return state_.needs_caller[v]; });
     std::optional<Solution> solution;
-    if (any(is_local)) {
-      const auto is_apart = [&](ValueId v) {
-        return is_local(v) && state_.joined_for[v] == graph::kNoNode;
-      };
-      if (!follows_caller || any(is_apart)) solution = solve_for_rows(id);
+    const auto has_rows = [&](ValueId v) { return is_local(v) || state_.layouts[v].owner; };
+    const auto is_apart = [&](ValueId v) {
+      return has_rows(v) && state_.joined_for[v] == graph::kNoNode;
+    };
+    const bool stays_apart = follows_caller ? any(is_apart) : any(has_rows);
+    if (stays_apart) solution = solve_for_ranges(solver_, id, state_);
+    if (solution || any(is_local)) {
+      if (!solution && stays_apart) solution = solve_for_rows(id);
     } else if (any([&](ValueId v) { return kind_of(v) == Kind::pending; })) {
       if (!follows_caller || node.backward || has_late_arguments_) solution = keep_pending(id);
     } else if (!follows_caller) {
       solution = solve_for_hints(id);
+    } else if (node.backward) {
+      solution = solve_like_matmul(id);
     }
     const auto is_pending = [](const RowLayout& layout) { return layout.kind == Kind::pending; };
     if (solution && seeds_.joins_sums && !node.backward && any(is_local) &&
@@ -149,6 +169,8 @@ class Propagation {
     }
     const std::vector<ValueId> outputs = node.outputs();
     for (size_t i = 0; i < outputs.size(); ++i) state_.layouts[outputs[i]] = solution.outputs[i];
+    if (!node.backward && graph::is_one_of(node.op, {"addmm", "mm"}) && !solution.owner)
+      matmuls_[node.position] = outputs[0];
     state_.solutions[id] = std::move(solution);
   }
 
@@ -179,6 +201,21 @@ class Propagation {
       if (std::optional<Solution> solution = solver_.solve(question, state_)) return solution;
     }
     return std::nullopt;
+  }
+
+  // A gradient that the caller has computed goes back to the micro-batches at the first matmul that
+  // they have run, even if no activation of theirs comes before.
+  std::optional<Solution> solve_like_matmul(NodeId id) {
+    const auto matmul = matmuls_.find(graph_.nodes[id].position);
+    const auto refs = refs_of(graph_.nodes[id]);
+    if (matmul == matmuls_.end() || kind_of(matmul->second) != Kind::split || refs.empty() ||
+        !state_.layouts[matmul->second].can_be_joined() ||
+        refs[0]->type.sizes != graph_.type(matmul->second).sizes)
+      return std::nullopt;
+    Question question{.id = id, .operands = std::vector<SplitDim>(refs.size())};
+    question.operands[0] =
+        split_dim(graph_.type(matmul->second), state_.layouts[matmul->second].split, solver_.axes);
+    return solver_.solve(question, state_);
   }
 
   // A hint binds nothing. So where the rule gives none, a result of the operand's size takes its.
@@ -216,7 +253,8 @@ class Propagation {
     const bool varies_as_gradients = std::ranges::all_of(node.inputs(), [&](ValueId value) {
       return is_pending(value) == state_.is_gradient[value];
     });
-    if ((node.is_linear && varies_as_gradients) || graph::is_linear(node, is_pending))
+    if ((node.is_linear && varies_as_gradients && !affine_.contains(node.position)) ||
+        graph::is_linear(node, is_pending))
       return pending;
     return std::nullopt;
   }
@@ -315,6 +353,10 @@ class Propagation {
   Solver& solver_;
   Propagated state_;
   bool has_late_arguments_ = false;
+  /// The positions of the formulas that set a gradient beside other numbers, as that of
+  /// `matrix_exp` does. They are linear only as a whole.
+  std::set<int> affine_;
+  std::map<int, ValueId> matmuls_;  // the results of those that are solved, by position
   std::vector<bool> is_guarded_;  // these three by value
   std::vector<Split> wanted_;
   std::vector<bool> is_wanted_whole_;

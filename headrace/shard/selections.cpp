@@ -62,11 +62,11 @@ class Selector {
       return by_indices();
     if (is_one_of(op, {"index_select", "index_add", "index_add_", "index_copy", "index_copy_"}))
       return by_slices();
+    if (is_one_of(op, {"gather", "scatter_add", "scatter_add_"})) return by_elements();
     if (is_one_of(op, {"masked_select", "masked_scatter", "masked_scatter_",
                        "masked_scatter_backward"})) {
       return by_whole_mask();
     }
-    if (is_one_of(op, {"cat"})) return join_ranges();
     if (is_one_of(op, {"sort"})) return sort();
     if (is_one_of(op, {"floor_divide", "div"})) return divide_indices();
     if (is_one_of(op, {"histc"})) return count_groups();
@@ -229,6 +229,17 @@ class Selector {
     return select(std::move(recipe), {dim}, node_.name().starts_with("aten::index_add"));
   }
 
+  std::optional<Labelling> by_elements() {
+    const Recipe* plain = solver_.recipe_of(question_.id);
+    if (plain == nullptr || sizes(0).empty() || (refs_.size() > 2 && sizes(1) != sizes(2)))
+      return std::nullopt;
+    Recipe recipe = *plain;
+    const int64_t dim =
+        c10::maybe_wrap_dim(node_.argument("dim")->constant.toInt(), refs_[0]->type.dim());
+    for (size_t i = 1; i < refs_.size(); ++i) recipe.operands[i][dim] = 'i';
+    return select(std::move(recipe), {dim}, /*adds=*/false);
+  }
+
   // Operands 1, 2... index those dimensions of operand 0. One more may hold values to write.
   std::optional<Labelling> select(Recipe recipe, const std::vector<int64_t>& dims, bool adds) {
     const bool writes = refs_.size() > dims.size() + 1 || node_.argument("values") != nullptr;
@@ -304,33 +315,6 @@ class Selector {
     labelling.splits[kSelected] = positions;
     labelling.rebased[2] = positions;
     labelling.overrides[0].indexes = sorted;
-  }
-
-  // Ranges of the rows, in their order.
-  std::optional<Labelling> join_ranges() {
-    const int64_t dims = refs_[0]->type.dim();
-    if (!given(0)) return std::nullopt;
-    const int64_t dim = c10::maybe_wrap_dim(node_.argument("dim")->constant.toInt(), dims);
-    constexpr size_t kMostRanges = 100;
-    if (refs_.size() > kMostRanges) return std::nullopt;
-    const Labels own = layout::numbered_labels(refs_.size());
-    Labelling labelling;
-    Counts counts(state_.rows.axis->parts());
-    size_t reached = 0;
-    for (size_t i = 0; i < refs_.size(); ++i) {
-      const Split split = along(given(i), dim);
-      if (!split || split.is_sorted() || split.period() != sizes(i)[dim]) return std::nullopt;
-      for (size_t part = 0; part < counts.size(); ++part) {
-        if (split.axis->count(part) == 0) continue;
-        if (part < std::exchange(reached, part)) return std::nullopt;
-        counts[part] += split.axis->count(part) * split.inner;
-      }
-      labelling.recipe.operands.emplace_back(dims, kWhole)[dim] = own[i];
-      labelling.splits[own[i]] = split;
-    }
-    labelling.recipe.results.emplace_back(dims, kWhole)[dim] = kRows;
-    labelling.splits[kRows] = solver_.axes.of_counts(counts);
-    return labelling;
   }
 
   // Of integers, such as each token's expert. The order of a sort of scores is itself the result.

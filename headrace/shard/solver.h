@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -32,6 +33,8 @@ struct RowLayout {
   layout::Reduction reduction = layout::Reduction::sum;
   /// It holds indices into a dimension that is split so, which count from the micro-batch's first.
   Split indexes;
+  /// Of a pending sum: that micro-batch's term is all of it, and the others' are zeros.
+  std::optional<size_t> owner;
 
   /// Whether the whole value follows from the micro-batches'.
   [[nodiscard]] bool can_be_joined() const {
@@ -64,6 +67,10 @@ struct Solution {
   std::vector<RowLayout> outputs;  // by `Node::outputs`
   std::vector<SizeArgument> sizes;
   const Axis* averaged = nullptr;  // the first result is scaled by the micro-batch's share of it
+  /// Only that micro-batch runs the node. For the others, it makes zeros and writes nothing.
+  std::optional<size_t> owner;
+  /// If set, it fits the node's other arguments to a micro-batch.
+  std::function<void(graph::Node&, size_t part)> localize;
 };
 
 /// Its operands, blank ones too.
@@ -85,6 +92,7 @@ struct RowLayouts {
   /// How the dimension is split that a known index or mask has selected from.
   std::map<ValueId, Split> selected_from;
   std::map<ValueId, Split> sorted_by;  // the keys of a sort, and what it has made of their rows
+  std::set<int64_t> sizes_within_rows;  // the elements of what a loop over the rows works on
 };
 
 /// A rule, and the split of each label that is cut.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <utility>
 
 namespace headrace::shard {
 namespace {
@@ -19,14 +20,29 @@ std::vector<int64_t> starts_of(const std::vector<int64_t>& counts, int64_t unit)
   return starts;
 }
 
-// Each other dimension steps by whole periods, or stays within one step of this one.
-bool holds_axis(const TensorType& view, int64_t dim, int64_t period) {
-  int64_t reach = view.offset % period % view.strides[dim];
+// How far the view's other dimensions reach, but for those that step by whole periods.
+int64_t reach_of(const TensorType& view, int64_t dim, int64_t period) {
+  int64_t reach = 0;
   for (int64_t other = 0; other < view.dim(); ++other) {
     if (other != dim && view.strides[other] % period != 0)
       reach += (view.sizes[other] - 1) * view.strides[other];
   }
-  return reach < view.strides[dim];
+  return reach;
+}
+
+// By micro-batch, for a dimension that stays within one period. Empty if an index lies in two.
+std::vector<int64_t> counts_along(const TensorType& view, int64_t dim, Split elements) {
+  const int64_t first = view.offset % elements.period();
+  const int64_t reach = reach_of(view, dim, elements.period());
+  std::vector<int64_t> counts;
+  int64_t counted = 0;
+  for (size_t part = 0; part < elements.axis->parts(); ++part) {
+    const int64_t end = elements.start(part + 1);
+    const int64_t before = count_before(end - first, view.strides[dim], view.sizes[dim]);
+    if (before > 0 && first + ((before - 1) * view.strides[dim]) + reach >= end) return {};
+    counts.push_back(before - std::exchange(counted, before));
+  }
+  return counted == view.sizes[dim] ? counts : std::vector<int64_t>();
 }
 
 // The blocks of the dimension, and then one micro-batch's indices in each.
@@ -66,22 +82,33 @@ SplitDim split_dim(const TensorType& view, Split buffer, Axes& axes) {
   for (int64_t dim = 0; dim < view.dim(); ++dim) {
     const int64_t size = view.sizes[dim];
     const int64_t stride = view.strides[dim];
-    if (size == 1 || stride <= 0 || stride >= period || inner % stride != 0 ||
-        !holds_axis(view, dim, period)) {
-      continue;
-    }
+    if (size == 1 || stride <= 0 || stride >= period) continue;
+    const int64_t reach = reach_of(view, dim, period);
+    if (reach >= stride) continue;
     const Split all{.axis = buffer.axis, .inner = inner / stride};
-    const int64_t first = view.offset % period / stride;
-    if (first == 0 && size % all.period() == 0) return {.dim = dim, .split = all};
-    if (first + size > all.period() || all.is_sorted()) return {};
-    std::vector<int64_t> counts(all.axis->parts());
-    for (size_t part = 0; part < counts.size(); ++part) {
-      counts[part] = std::clamp(all.start(part + 1), first, first + size) -
-                     std::clamp(all.start(part), first, first + size);
-    }
+    if (inner % stride == 0 && (view.offset % period) + reach < stride && size % all.period() == 0)
+      return {.dim = dim, .split = all};
+    if (all.is_sorted()) return {};
+    const std::vector<int64_t> counts = counts_along(view, dim, {buffer.axis, inner});
+    if (counts.empty()) return {};
     return {.dim = dim, .split = axes.of_counts(counts), .is_range = true};
   }
   return {};
+}
+
+std::optional<size_t> part_holding(const TensorType& view, Split buffer) {
+  if (buffer.inner % view.item_bytes() != 0 || view.numel() == 0) return std::nullopt;
+  const Split elements{.axis = buffer.axis, .inner = buffer.inner / view.item_bytes()};
+  const int64_t first = view.offset % elements.period();
+  const int64_t last = first + reach_of(view, -1, elements.period());
+  for (size_t part = 0; part < buffer.axis->parts(); ++part) {
+    if (elements.start(part) <= first && last < elements.start(part + 1)) return part;
+  }
+  return std::nullopt;
+}
+
+int64_t count_before(int64_t bound, int64_t step, int64_t count) {
+  return bound <= 0 ? 0 : std::min((bound + step - 1) / step, count);
 }
 
 Split buffer_split(const TensorType& buffer, const TensorType& view, const SplitDim& wanted,
@@ -98,16 +125,17 @@ Split buffer_split(const TensorType& buffer, const TensorType& view, const Split
 TensorType local_type(const TensorType& view, Split buffer, const SplitDim& dim, size_t part) {
   const Split elements{.axis = buffer.axis, .inner = buffer.inner / view.item_bytes()};
   const int64_t period = elements.period();
-  const int64_t step = view.strides[dim.dim];
   TensorType local = view;
-  local.sizes[dim.dim] = dim.split.local(view.sizes[dim.dim], part);
+  if (dim) local.sizes[dim.dim] = dim.split.local(view.sizes[dim.dim], part);
   for (int64_t& stride : local.strides) {
     if (stride > 0 && stride % period == 0)
       stride = std::max<int64_t>(elements.local(stride, part), 1);
   }
   const int64_t within = view.offset % period;
-  local.offset = elements.local(view.offset - within, part) +
-                 std::max(within - elements.start(part), within % step);
+  int64_t first = within - elements.start(part);
+  if (const int64_t step = dim ? view.strides[dim.dim] : 1; first < 0)
+    first = ((first % step) + step) % step;
+  local.offset = elements.local(view.offset - within, part) + first;
   if (local.numel() == 0) local.offset = 0;
   return local;
 }

@@ -78,11 +78,17 @@ struct SplitDim {
 /// None if the view spreads the axis over several dimensions, or takes elements across it.
 SplitDim split_dim(const TensorType& view, Split buffer, Axes& axes);
 
+/// The micro-batch that has all of the view's elements, if one has.
+std::optional<size_t> part_holding(const TensorType& view, Split buffer);
+
+/// How many of 0, `step`, 2 `step`... are less than `bound`, among the first `count`.
+int64_t count_before(int64_t bound, int64_t step, int64_t count);
+
 /// The split of a buffer under which `view` is split so, if the whole buffer can be.
 Split buffer_split(const TensorType& buffer, const TensorType& view, const SplitDim& wanted,
                    Axes& axes);
 
-/// The view of one micro-batch's buffer.
+/// The view of one micro-batch's buffer. With no `dim`, that one holds all of it.
 TensorType local_type(const TensorType& view, Split buffer, const SplitDim& dim, size_t part);
 
 /// One micro-batch's indices of a dimension. Differentiable.

@@ -21,7 +21,7 @@ from headrace._capturing import capturing
 from headrace._chain import Chain
 from headrace._checkpoint import named_tensors
 from headrace._layers import LayerList, layers_of, obstacle, pass_on
-from headrace._snapshot import Snapshot
+from headrace._snapshot import Snapshot, generator_savers
 from headrace._state import ModelState
 from headrace._tree import SCALARS, Substitute, take_apart, walk, with_tensors
 
@@ -94,6 +94,7 @@ class Invocation(ABC):
         self._reading = reading
         self._snapshot: Snapshot | None = None
         self._undoers: list[Callable[[], None]] = []
+        self._savers: list[Callable[[], Any]] = []
         self.state = reading.tensors
         self.parameter_count = reading.parameter_count
 
@@ -156,9 +157,13 @@ class Invocation(ABC):
         self._undo_arguments()
         if self._snapshot:
             self._snapshot.restore()
+        for saver in self._savers:
+            saver()
 
     @contextmanager
-    def undone(self) -> Iterator[Self]:
+    def undone(self, *roots: Any) -> Iterator[Self]:
+        """The random generators that `roots` refer to are rewound too."""
+        self._savers = generator_savers(*roots)
         try:
             yield self
         finally:

@@ -146,7 +146,7 @@ class Pipeline:
         with self._describing("Pipeline.verify", is_apart=True):
             call = self._loss_call("Pipeline.verify", args, kwargs, target)
             tolerance = None if tolerance is None else float(tolerance)
-        with call.undone():
+        with call.undone(self._subject.model, self._subject.loss_fn):
             self._engine.verify(call, tolerance)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

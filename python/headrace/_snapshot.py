@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from headrace import _C
-from headrace._state import HOOKS, ModelState
+from headrace._state import HOOKS, ModelState, referred_to
 from headrace._tree import SCALARS, refill, tensors_in
 
 _ABSENT = object()
@@ -54,6 +54,11 @@ def _saver(value: Any) -> Callable[[], Any] | None:
     if numpy and (value is numpy or isinstance(value, numpy.RandomState)):
         return partial(value.set_state, value.get_state())
     return None
+
+
+def generator_savers(*roots: Any) -> list[Callable[[], Any]]:
+    """For the generators that code can reach from these, which takes too long for each step."""
+    return [saver for each in referred_to(*roots) if (saver := _saver(each))]
 
 
 class Snapshot:

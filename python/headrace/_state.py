@@ -58,6 +58,24 @@ def _neighbours(function: Any) -> Iterator[tuple[str, Any]]:
         yield from getattr(function, "__dict__", {}).items()
 
 
+def referred_to(*roots: Any) -> Iterator[Any]:
+    """What these refer to by name, as do their modules' `forward` and hooks, and so on."""
+    pending, seen = list(roots), {}
+    while pending:
+        value = pending.pop()
+        if id(value) in seen or isinstance(value, (Tensor, ModuleType, *SCALARS)):
+            continue
+        seen[id(value)] = value
+        yield value
+        if isinstance(value, (tuple, list, dict)):
+            items = value.values() if isinstance(value, dict) else value
+            pending += itertools.islice(items, _MOST_ITEMS)
+            continue
+        pending += (each for _, each in _neighbours(value))
+        if isinstance(value, nn.Module):
+            pending += [type(value).forward, *value.children()]
+
+
 class ModelState:
     """A reading of a model and its loss function, taken for each call."""
 

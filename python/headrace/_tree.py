@@ -71,16 +71,17 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 def _replace(
     value: Any,
-    take: Callable[[], Tensor],
+    is_replaced: Callable[[Any], bool],
+    take: Callable[[Any], Any],
     parents: tuple[int, ...] = (),
     copies: list[tuple[Any, Any]] | None = None,
 ) -> Any:
-    if isinstance(value, Tensor):
-        result = take()
+    if is_replaced(value):
+        result = take(value)
     else:
         old = (None if id(value) in parents else _children(value)) or {}
         inner = (*parents, id(value))
-        new = {key: _replace(child, take, inner, copies) for key, child in old.items()}
+        new = {key: _replace(child, is_replaced, take, inner, copies) for key, child in old.items()}
         if all(new[key] is old[key] for key in old):
             return value
         result = _with_children(value, new)
@@ -89,18 +90,20 @@ def _replace(
     return result
 
 
-def with_tensors(value: Any, tensors: Iterable[Tensor]) -> Any:
-    """A copy of `value` that holds `tensors`, in the order of `tensors_in`."""
-    return _replace(value, iter(tensors).__next__)
+def with_tensors(
+    value: Any, tensors: Iterable[Tensor], copies: list[tuple[Any, Any]] | None = None
+) -> Any:
+    """A copy of `value` that holds `tensors`, in the order of `tensors_in`.
+
+    `copies` gets each part that it has replaced, with its copy.
+    """
+    rest = iter(tensors)
+    return _replace(value, lambda each: isinstance(each, Tensor), lambda _: next(rest), (), copies)
 
 
-def with_parts(value: Any, parts: Mapping[int, Any], parents: tuple[int, ...] = ()) -> Any:
+def with_parts(value: Any, parts: Mapping[int, Any]) -> Any:
     """A copy of `value` in which those parts stand in for the ones with their ids."""
-    if id(value) in parts:
-        return parts[id(value)]
-    old = (None if id(value) in parents else _children(value)) or {}
-    new = {key: with_parts(child, parts, (*parents, id(value))) for key, child in old.items()}
-    return value if all(new[key] is old[key] for key in old) else _with_children(value, new)
+    return _replace(value, lambda each: id(each) in parts, lambda each: parts[id(each)])
 
 
 def refill(container: list[Any] | dict[Any, Any] | set[Any], items: Iterable[Any]) -> None:
@@ -126,7 +129,7 @@ class Substitute:
 
     def __init__(self, value: Any, tensors: Iterable[Tensor]) -> None:
         self._copies: list[tuple[Any, Any]] = []
-        self.value = _replace(value, iter(tensors).__next__, (), self._copies)
+        self.value = with_tensors(value, tensors, self._copies)
 
     def write_back(self) -> list[Callable[[], None]]:
         """Makes those changes in the original. Returns what undoes each."""

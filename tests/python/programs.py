@@ -78,6 +78,17 @@ def keep_a_tensor(m, h, _mask, _table):
     return h
 
 
+def write_each_row(m, h, _mask, _table):
+    out = torch.zeros_like(h)
+    for i, row in enumerate(h):
+        out[i, : 1 + i] = m.linear(row[: 1 + i]).sin()
+    return out
+
+
+def exponentiate(m, h, _mask, _table):
+    return h @ torch.matrix_exp(m.linear(h).tanh().mT @ h.tanh() / 8)
+
+
 ROW_WISE = [
     lambda m, h, *_: m.linear(h).tanh(),
     lambda m, h, *_: h + m.linear(h).relu_(),
@@ -100,6 +111,11 @@ ROW_WISE = [
     attend,
     write_a_slice,
     sort_by_expert,
+    write_each_row,
+    exponentiate,
+    lambda m, h, *_: torch.stack([m.linear(row).cumsum(0) for row in h]),
+    lambda m, h, *_: torch.cat([m.linear(part).tanh() for part in h.split(3)]),
+    lambda m, h, *_: h + torch.linalg.solve(h @ h.mT + torch.eye(h.size(1)), m.linear(h)),
 ]
 MIXING = [
     lambda _m, h, *_: h - h.mean(0),
@@ -109,6 +125,8 @@ MIXING = [
     lambda _m, h, *_: h + h.softmax(0),
     lambda _m, h, *_: h / (1 + h.abs().amax()),
     lambda _m, h, *_: h + h[:1],
+    lambda m, h, *_: h * m.linear(h[-1]).sigmoid(),
+    lambda m, h, *_: h @ torch.matrix_exp(m.linear(h).tanh().mean((0, 1)) * m.linear.weight),
     lambda _m, h, *_: h + torch.arange(len(h)).double()[:, None, None] / 7,
     lambda _m, h, *_: h if h.sum() > 0 else h.sin(),
     lambda _m, h, mask, _: h * mask.double().mean(),
@@ -170,6 +188,10 @@ TERMS = [
     lambda out, y, _: (out * y).amax(),
     lambda out, y, _: (out - y).square().sum((1, 2)).topk(2).values.mean(),
     lambda out, y, _: out.relu().sum() / (1 + (out > y).sum()),
+    lambda out, y, _: F.mse_loss(out[:3], y[:3]) + out[-1].exp().sum().log(),
+    lambda out, y, _: (out[::2] * y[::2]).square().mean() + out[1::3, :1].sin().sum(),
+    lambda out, y, _: sum(F.mse_loss(a, b).sqrt() for a, b in zip(out, y, strict=True)) / len(y),
+    lambda out, *_: torch.stack([out[i, 0, : 1 + i].norm() for i in range(len(out))]).mean(),
     contrastive,
     pairwise,
     balance,

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers as hf
-from support import Twins, assert_close, assert_same_buffers, tokens
+from support import Apply, Twins, around, assert_close, assert_same_buffers, rows, tokens
 from torch import nn
 
 SMALL = {
@@ -194,3 +194,45 @@ def test_torchs_own_layers(make, batch_first):
     twins = Twins(make(batch_first=batch_first), loss_fn)
     twins.step(torch.randn(8, 5, 6), target=torch.randn(8, 5, 6))
     assert twins.pipe.plan.barriers == []
+
+
+def each_row_in_place(m, h):
+    out = torch.zeros(len(h), 6)
+    for i in range(len(h)):
+        out[i] = m.inner(h[i]).softmax(0)
+    return out
+
+
+def with_a_kernel_for_each_row(_m, h):
+    kernels = h[:, :4].reshape(-1, 2, 1)
+    return F.conv1d(h.reshape(1, -1, 3), kernels, groups=len(h)).view(h.shape)
+
+
+ROW_WISE = {
+    "a loop and a stack": lambda m, h: torch.stack([m.inner(row).cumsum(0) for row in h]),
+    "a loop that writes": each_row_in_place,
+    "chunks": lambda m, h: torch.cat([m.inner(part).tanh() for part in h.split(3)]),
+    "a kernel for each row": with_a_kernel_for_each_row,
+    "an inverse for each row": lambda _m, h: h.exp().diag_embed().inverse().sum(1),
+}
+
+
+@pytest.mark.parametrize("name", ROW_WISE)
+def test_layers_that_only_seem_to_mix_rows_keep_their_overlap(name):
+    twins = Twins(around(ROW_WISE[name], inner=nn.Linear(6, 6)), ranks=2)
+    for count in (8, 11):
+        assert twins.step(rows(count), target=rows(count)).pipe.plan.barriers == []
+
+
+ROW_WISE_MODULES = {
+    "gru": lambda: Apply(lambda m, h: m.inner(h)[0], inner=nn.GRU(6, 6, batch_first=True)),
+    "instance norm": lambda: nn.InstanceNorm1d(5, affine=True),
+    "one_hot": lambda: Apply(lambda _m, h: h * F.one_hot(h.argmax(-1), 6)),
+}
+
+
+@pytest.mark.parametrize("name", ROW_WISE_MODULES)
+def test_eager_layers_that_only_seem_to_mix_rows_keep_their_overlap(name):
+    model = nn.Sequential(nn.Linear(6, 6), ROW_WISE_MODULES[name](), nn.Linear(6, 6))
+    x, y = torch.randn(2, 8, 5, 6)
+    assert Twins(model, ranks=2, compile=False).step(x, target=y).pipe.plan.barriers == []

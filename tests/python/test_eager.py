@@ -363,6 +363,7 @@ MIXING = {
     "a table with a row for each": lambda m, h: h * m.table,
     "batch norm": lambda m, h: m.norm(h),
     "a tensor from the last call": carry,
+    "an index for the whole batch": lambda _m, h: h * h.flatten()[torch.arange(8) * 6, None],
     "a diagonal": lambda _m, h: h * h[torch.arange(len(h)), torch.arange(len(h)) % 6, None],
     "values to scatter": lambda _m, h: h.masked_scatter(h > 0, torch.arange(48.0)),
     "more values than it scatters": lambda _m, h: h.masked_scatter(h > 0, h),

@@ -75,6 +75,13 @@ FREE = {
     "a selection": lambda out, y: F.mse_loss(out[y > 0], y[y > 0]),
     "a z-loss": lambda out, y: F.cross_entropy(out, y) + out.logsumexp(1).square().mean(),
     "a sum and a count": lambda out, y: (summed_error(out, y), 3),
+    "some rows": lambda out, y: F.mse_loss(out[:4], y[:4]) + out[4:].abs().mean(),
+    "one row": lambda out, _: out[5].exp().sum().log(),
+    "every other row": lambda out, y: F.mse_loss(out[1::2], y[1::2]),
+    "a loop over the rows": lambda out, y: sum(map(F.mse_loss, out, y)) / len(y),
+    "a root for each row": lambda out, _: torch.stack([row[:3].norm() for row in out]).mean(),
+    "gathered rows": lambda out, y: out.gather(0, (y[:, 0] > 0).nonzero().expand(-1, 6)).exp().sum(),
+    "margins": lambda out, y: F.multi_margin_loss(out, y.argmax(1)),
 }
 MIXING = {
     "a root of a mean": lambda out, y: F.mse_loss(out, y).sqrt(),
@@ -102,6 +109,17 @@ def test_a_loss_that_mixes_rows_is_exact_and_named(name, kind):
     assert f"test_losses.py:{line}" in barrier
     assert "Cost: " in barrier
     assert "one micro-batch" not in barrier
+
+
+def test_layers_with_no_activation_keep_their_overlap_under_a_loss_that_mixes_rows():
+    model = torch.nn.Sequential(*(torch.nn.Linear(6, 6) for _ in range(4)))
+    twins = Twins(model, MIXING["contrastive"], ranks=2).step(10 * rows(), target=rows())
+    assert "one more forward pass" in twins.pipe.plan.barriers[0]
+
+
+def test_a_formula_that_is_linear_only_as_a_whole_gets_the_whole_gradient():
+    model = around(lambda _m, h: h @ torch.matrix_exp(h.t() @ h / 8))
+    Twins(model, ranks=2).step(rows(), target=rows())
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8])

@@ -3,6 +3,7 @@
 import copy
 import random
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -76,6 +77,14 @@ def test_verify_repeats_and_takes_back_what_the_code_does():
     model = Around(function, calls=0, log=[], random=random.Random(0))
     hr.Pipeline(model, F.mse_loss).verify(rows(), target=rows())
     assert (model.calls, model.log, model.random.random()) == (0, [], random.Random(0).random())
+
+
+def test_verify_repeats_the_generators_that_the_code_closes_over():
+    layers, losses = numpy.random.default_rng(0), random.Random(0)
+    model = Around(lambda _m, h, _x: h * layers.random())
+    pipe = hr.Pipeline(model, lambda out, y: F.mse_loss(out, y) * losses.random())
+    pipe.verify(rows(), target=rows())
+    assert layers.random() == numpy.random.default_rng(0).random()
 
 
 @pytest.mark.parametrize("seed", range(3))

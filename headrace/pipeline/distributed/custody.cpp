@@ -19,6 +19,7 @@ struct Custody {
   std::vector<int> holders;
   std::optional<int64_t> stale_version;  // of this process's copy, unless it is a holder
   bool may_differ = false;               // from the holders'
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> borrowed;
 };
 
 struct Custodies {
@@ -62,7 +63,31 @@ std::string describe_stale(const std::string& name) {
       "ranks, use the model inside pipe.gathered().");
 }
 
+// A `state_dict` that was taken earlier would hold old values beside this rank's current ones.
+void outdate_views(const graph::NamedTensor& parameter, const Custody* before, bool is_shared) {
+  const auto error = [&] { return "Pipeline: " + describe_stale(parameter.name); };
+  if (!is_shared && parameter.tensor.storage().use_count() > 1)
+    dispatch::withdraw_from_aliases(parameter.tensor, error());
+  for (size_t i = 0; before != nullptr && i < before->borrowed.size(); ++i) {
+    if (const auto storage = before->borrowed[i].lock()) dispatch::withdraw(*storage, error());
+  }
+}
+
 }  // namespace
+
+void note_borrowed(const std::vector<graph::NamedTensor>& state) {
+  const std::scoped_lock lock(custodies().mutex);
+  for (const auto& [name, tensor] : state) {
+    const auto found = custodies().by_tensor.find(tensor.unsafeGetTensorImpl());
+    if (found == custodies().by_tensor.end() || !found->second.stale_version ||
+        !dispatch::is_plain(tensor))
+      continue;
+    // Between threads, what was lent may be the holder's own memory.
+    const at::Tensor copy = dispatch::snapshot(tensor);
+    dispatch::rebind(tensor, copy.storage(), graph::TensorType::of(copy));
+    found->second.borrowed.push_back(copy.storage().getWeakStorageImpl());
+  }
+}
 
 std::string stale_error(const std::string& name, const at::Tensor& tensor) {
   const std::scoped_lock lock(custodies().mutex);
@@ -89,6 +114,10 @@ void take_custody(const Crew& crew, const Holdings& holdings, bool were_loaded) 
   const std::scoped_lock lock(custodies().mutex);
   auto& all = custodies().by_tensor;
   const size_t before = all.size();
+  std::unordered_map<const void*, int> users;  // by storage
+  for (const auto& [name, tensor] : holdings.parameters()) {
+    if (dispatch::is_plain(tensor)) ++users[dispatch::memory_of(tensor)];
+  }
   for (const auto& [name, tensor] : holdings.parameters()) {
     Custody custody{.tensor = dispatch::WeakTensor(tensor),
                     .pipeline = crew.token(),
@@ -97,6 +126,11 @@ void take_custody(const Crew& crew, const Holdings& holdings, bool were_loaded) 
     if (!holdings.holds(crew.rank(), name)) {
       custody.stale_version = dispatch::version_of(tensor);
       custody.may_differ = were_loaded || tensor.requires_grad() || is_stale(all, tensor);
+    }
+    if (custody.may_differ && dispatch::is_plain(tensor)) {
+      const auto found = all.find(tensor.unsafeGetTensorImpl());
+      outdate_views({name, tensor}, found != all.end() ? &found->second : nullptr,
+                    users[dispatch::memory_of(tensor)] > 1);
     }
     all.insert_or_assign(tensor.unsafeGetTensorImpl(), std::move(custody));
   }

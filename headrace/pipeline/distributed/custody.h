@@ -10,8 +10,12 @@
 namespace headrace::pipeline {
 
 /// From now on, the values that count are those of these holders. Unless they `were_loaded`, the
-/// other copies of a frozen parameter stay as good as they were.
+/// other copies of a frozen parameter stay as good as they were. Views of those that go stale raise
+/// an error from now on.
 void take_custody(const Crew& crew, const Holdings& holdings, bool were_loaded);
+
+/// Their stale copies have given way to borrowed values, which count until the next step.
+void note_borrowed(const std::vector<graph::NamedTensor>& state);
 
 /// Why this process's copy must not be read, or nothing.
 std::string stale_error(const std::string& name, const at::Tensor& tensor);

@@ -48,7 +48,7 @@ GradientSums::GradientSums(Crew& crew, const Holdings& holdings, const Call& cal
   for (const Input& input : call.inputs) check_history(input);
 }
 
-// The gradient of a replica's rows goes on, unsummed, to whatever they were computed from.
+// The gradient of a replica's rows would go on, unsummed, to whatever they were computed from.
 void GradientSums::check_history(const Input& input) {
   if (!input.dim || input.tensor.is_leaf()) return;
   const dispatch::Tape history({input.tensor}, {});
@@ -59,9 +59,10 @@ void GradientSums::check_history(const Input& input) {
                           "replicas. Compute it inside the model.");
     }
     if (input.tensor.is_view() && input.tensor._base().is_same(leaf)) continue;
-    warning_ = concat(call_.name, ": argument \"", input.name, "\" was computed from tensors that ",
-                      "require grad. They get only this replica's share of the gradient, so sum ",
-                      "that over the replicas, or compute the argument inside the model.");
+    fail<ArgumentError>(
+        call_.name, ": argument \"", input.name, "\" was computed from tensors that require grad, ",
+        "which would get only this replica's share of their gradient. Compute it inside the model. ",
+        "Or pass its detach().requires_grad_(), and take that one's grad back to them yourself.");
   }
 }
 

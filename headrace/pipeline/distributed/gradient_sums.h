@@ -18,9 +18,6 @@ class GradientSums {
   GradientSums(Crew& crew, const Holdings& holdings, const Call& call, const Batch& batch,
                Gradients& gradients);
 
-  /// Empty unless the caller must add up some gradients over the replicas.
-  [[nodiscard]] const std::string& warning() const { return warning_; }
-
   /// Null with one replica.
   [[nodiscard]] Buckets* buckets() { return buckets_ ? &*buckets_ : nullptr; }
 
@@ -47,7 +44,6 @@ class GradientSums {
   std::unordered_map<const void*, std::string> names_;
   std::unordered_map<std::string, at::Tensor> tensors_;
   std::optional<Buckets> buckets_;
-  std::string warning_;
 };
 
 }  // namespace headrace::pipeline

@@ -209,7 +209,7 @@ void EagerBatch::run(Passes passes, Gradients* gradients) {
   if (passes != Passes::backward) {
     buffers_ = BufferSnapshot(context_.chain.layers);
     for (const BufferSnapshot::Entry& entry : buffers_.entries()) {
-      context_.buffer_memory.insert(entry.tensor.storage().unsafeGetStorageImpl());
+      context_.buffer_memory.insert(dispatch::memory_of(entry.tensor));
     }
     if (defers_statistics()) context_.deferred_statistics = identities(buffers_);
     std::vector<size_t> targets(chunks().size());

@@ -47,7 +47,7 @@ Parcel::Place Packer::add(const at::Tensor& tensor) {
   if (is_new) {
     originals_.push_back(tensor);
     const bool is_buffer = buffer_memory_ != nullptr && dispatch::is_plain(tensor) &&
-                           buffer_memory_->contains(tensor.storage().unsafeGetStorageImpl());
+                           buffer_memory_->contains(dispatch::memory_of(tensor));
     tensors_.push_back(is_buffer ? tensor.detach().clone() : tensor.detach());
     parcel_.items.push_back({.requires_grad = tensor.requires_grad() && c10::GradMode::is_enabled(),
                              .version = dispatch::version_of(tensors_.back()),

@@ -1,6 +1,9 @@
 #include "headrace/pipeline/eager/rows.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
+#include <functional>
 #include <memory>
 #include <utility>
 
@@ -17,6 +20,7 @@
 namespace headrace::pipeline {
 namespace {
 
+using dispatch::memory_of;
 using graph::is_one_of;
 using graph::Operator;
 using graph::Stack;
@@ -30,8 +34,6 @@ constexpr std::string_view kWayOut =
     "Pass per_microbatch=True to make each micro-batch a batch of its own, or use compile=True.";
 constexpr std::string_view kForeignRead = "a tensor from another stage or micro-batch is read";
 constexpr size_t kMostRecipes = 4096;
-
-const void* memory_of(const at::Tensor& tensor) { return tensor.storage().unsafeGetStorageImpl(); }
 
 bool follows_rows(Kind kind) { return kind >= Kind::rows; }
 bool is_located(Kind kind) { return kind == Kind::rows || kind == Kind::indices; }
@@ -82,6 +84,12 @@ int64_t indexed_dim(const c10::IValue& argument, int64_t dims) {
 bool fills_exactly(const at::Tensor& target, const at::Tensor& mask, const at::Tensor& values) {
   const dispatch::Bypass bypass;
   return mask.expand(target.sizes()).count_nonzero().item<int64_t>() == values.numel();
+}
+
+// Composites that seem not to: one reads the largest class, the other folds the rows into channels.
+bool keeps_first_dim_apart(const Operator& op, const Stack& arguments) {
+  if (is_one_of(op, {"one_hot"})) return arguments[1].toInt() >= 0;
+  return is_one_of(op, {"instance_norm"}) && graph::operands_of({arguments[3]}).empty();
 }
 
 std::string misfit(const Operator& op, const c10::Error& error) {
@@ -193,10 +201,16 @@ void RowTracker::assign(const at::Tensor& tensor, const RowNote& note, std::stri
 }
 
 void RowTracker::observe(const Operator& op, Stack& stack, dispatch::Proceed proceed) {
+  if (is_in_composite_) {
+    proceed();
+    return;
+  }
   const bool is_literal = is_one_of(op, {"lift_fresh"});
+  if (keeps_first_dim_apart(op, stack) && observe_composite(stack, proceed)) return;
+  const bool is_split = is_one_of(op, {"unsafe_split", "unsafe_split_with_sizes"});
   const graph::Role role =
-      dispatch::has_own_kernel(op) ? graph::role_of(op) : graph::Role::metadata;
-  if (role == graph::Role::metadata && is_one_of(op, {"expand", "view"})) {
+      dispatch::has_own_kernel(op) && !is_split ? graph::role_of(op) : graph::Role::metadata;
+  if (role == graph::Role::metadata && is_one_of(op, {"as_strided", "expand", "view"})) {
     observe_view(op, stack, proceed);
     return;
   }
@@ -220,7 +234,9 @@ void RowTracker::observe(const Operator& op, Stack& stack, dispatch::Proceed pro
   try {
     proceed();
   } catch (const c10::Error& error) {
-    if (!takes_shapes(op, arguments)) refuse(misfit(op, error));
+    const bool indexes_rows = is_one_of(op, {"gather", "index", "index_select"}) &&
+                              follows_rows(operands[0].note.kind);
+    if (indexes_rows || !takes_shapes(op, arguments)) refuse(misfit(op, error));
     throw;
   }
   Tensors results;
@@ -236,6 +252,19 @@ void RowTracker::observe(const Operator& op, Stack& stack, dispatch::Proceed pro
   }
   has_rows ? follow_rows(op, arguments, operands, results, digest)
            : follow_fixed(op, arguments, operands, results, digest);
+}
+
+bool RowTracker::observe_composite(Stack& stack, dispatch::Proceed proceed) {
+  const Tensors operands = graph::operands_of(stack);
+  const RowNote note = find(operands[0]).note;
+  if (note.kind != Kind::rows || note.dim != 0 ||
+      std::any_of(operands.begin() + 1, operands.end(), std::bind_front(&RowTracker::follows, this)))
+    return false;
+  is_in_composite_ = true;
+  const auto stop = c10::make_scope_exit([this] { is_in_composite_ = false; });
+  proceed();
+  assign(stack[0].toTensor(), note);
+  return true;
 }
 
 // Its sizes may be meant for the whole batch.
@@ -338,6 +367,15 @@ void RowTracker::add_to_form(const Operator& op, const Stack& arguments, const O
   }
 }
 
+// As a recurrent layer does with its first state.
+bool RowTracker::projects_uniform_rows(const Operator& op, const Operands& operands) const {
+  if (!is_one_of(op, {"addmm", "mm"}) || op.schema().is_mutable()) return false;
+  const Operand& rows = operands[operands.size() - 2];
+  return rows.note.kind == Kind::uniform && std::ranges::all_of(operands, [&](const Operand& each) {
+           return &each == &rows || registry_.parameters_.contains(memory_of(each.tensor));
+         });
+}
+
 void RowTracker::follow_fixed(const Operator& op, const Stack& arguments, const Operands& operands,
                               const Tensors& results, uint64_t digest) {
   const auto is = [](Kind kind) {
@@ -354,7 +392,8 @@ void RowTracker::follow_fixed(const Operator& op, const Stack& arguments, const 
     kind = Kind::positions;
   } else if (is_one_of(op, {"empty", "empty_strided", "full", "ones", "scalar_tensor", "zeros"}) ||
              (graph::ignores_contents(op, 0) && operands.size() == 1) ||
-             (op.hasTag(at::Tag::pointwise) && std::ranges::all_of(operands, is(Kind::uniform)))) {
+             (op.hasTag(at::Tag::pointwise) && std::ranges::all_of(operands, is(Kind::uniform))) ||
+             projects_uniform_rows(op, operands)) {
     kind = Kind::uniform;
   }
   for (const at::Tensor& result : results) {

@@ -144,6 +144,9 @@ class RowTracker {
                         const Operands& operands, const graph::Tensors& results);
   bool follow_rule(const graph::Operator& op, const graph::Stack& arguments,
                    const Operands& operands, const graph::Tensors& results);
+  [[nodiscard]] bool projects_uniform_rows(const graph::Operator& op,
+                                           const Operands& operands) const;
+  bool observe_composite(graph::Stack& stack, dispatch::Proceed proceed);
   void observe_view(const graph::Operator& op, const graph::Stack& stack,
                     dispatch::Proceed proceed);
   void observe_indexing(const graph::Operator& op, const graph::Stack& stack,
@@ -164,6 +167,7 @@ class RowTracker {
   int stage_;
   RowRegistry::Run run_;
   shard::Axes axes_;
+  bool is_in_composite_ = false;
   std::unordered_multimap<const void*, Region> regions_;
   // In a backward pass, the storages of the micro-batch's terms of weights' gradients.
   std::unordered_map<const void*, c10::weak_intrusive_ptr<c10::StorageImpl>> terms_;

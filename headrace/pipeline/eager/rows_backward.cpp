@@ -50,7 +50,7 @@ bool RowRegistry::has_weight_like(const at::Tensor& tensor) {
 
 // Nothing says so, but it has the shape of a weight and the forward pass has not seen it.
 bool RowTracker::is_weight_gradient(const at::Tensor& tensor) {
-  const void* memory = tensor.storage().unsafeGetStorageImpl();
+  const void* memory = dispatch::memory_of(tensor);
   if (terms_.contains(memory)) return true;
   if (tensor.requires_grad() || c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/true) ||
       registry_.entries_.contains(memory))

@@ -13,7 +13,7 @@ namespace {
 
 using graph::is_one_of;
 
-const void* storage_of(const at::Tensor& tensor) { return tensor.storage().unsafeGetStorageImpl(); }
+using dispatch::memory_of;
 
 // Of one of PyTorch's losses.
 std::optional<Reduced> declared_by(const graph::Operator& op, const graph::Stack& arguments) {
@@ -49,7 +49,7 @@ std::optional<Reduced> ReductionTracker::follow(const graph::Operator& op,
   const graph::Tensors operands = graph::operands_of(arguments);
   if (operands.empty()) return std::nullopt;
   if (operands[0].numel() != 1) {
-    return Reduced{.is_sum = is_one_of(op, {"sum"}) && storage_of(operands[0]) != averaged_ &&
+    return Reduced{.is_sum = is_one_of(op, {"sum"}) && memory_of(operands[0]) != averaged_ &&
                              is_multiple(static_cast<double>(operands[0].numel()), rows_)};
   }
   std::vector<Reduced> terms;
@@ -87,13 +87,13 @@ void ReductionTracker::observe(const graph::Operator& op, graph::Stack& stack,
   if (!result.defined() || !dispatch::is_plain(result)) return;
   std::optional<Reduced> reduced = declared_by(op, arguments);
   if (!reduced && computes && result.numel() == 1) reduced = follow(op, arguments);
-  if (reduced) entries_[storage_of(result)] = {.storage = result.storage(), .reduced = *reduced};
-  if (computes) averaged_ = is_one_of(op, {"mean", "div"}) ? storage_of(result) : nullptr;
+  if (reduced) entries_[memory_of(result)] = {.storage = result.storage(), .reduced = *reduced};
+  if (computes) averaged_ = is_one_of(op, {"mean", "div"}) ? memory_of(result) : nullptr;
 }
 
 std::optional<Reduced> ReductionTracker::find(const at::Tensor& tensor) const {
   if (!dispatch::is_plain(tensor)) return std::nullopt;
-  const auto found = entries_.find(storage_of(tensor));
+  const auto found = entries_.find(memory_of(tensor));
   return found != entries_.end() ? std::optional(found->second.reduced) : std::nullopt;
 }
 

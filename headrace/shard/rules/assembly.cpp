@@ -123,6 +123,15 @@ Plan plan_window_backward(const Call& call) {
   return call.plan(recipe);
 }
 
+Plan plan_diagonal_matrix(const Call& call) {
+  const Labels batch = layout::numbered_labels(call.dims() - 1);
+  const size_t first = call.dim("dim1", call.dims() + 1);
+  const size_t second = call.dim("dim2", call.dims() + 1);
+  Labels result = batch;
+  result.insert(std::min(first, second), 1, kWhole).insert(std::max(first, second), 1, kWhole);
+  return call.plan(rearranging(call, batch + kWhole, result));
+}
+
 Plan plan_view_scatter(const Call& call) {
   if (call.dims() == 0) return call.gathering();
   const size_t dim = call.dim("dim", call.dims());
@@ -144,6 +153,7 @@ void add_assembly(Table& table) {
   table.add({"slice_backward", "select_backward"}, plan_view_backward);
   table.add({"diagonal_backward", "unfold_backward"}, plan_window_backward);
   table.add({"slice_scatter", "select_scatter"}, plan_view_scatter);
+  table.add({"diag_embed"}, plan_diagonal_matrix);
   table.add({"tril", "triu"}, "...__->...__");
 }
 

@@ -10,11 +10,15 @@ Plan plan_convolution(const Call& call) {
   const size_t weight = call.operand("weight");
   if (call.dims(weight) < 3) return call.gathering();
   const Labels space(call.dims(weight) - 2, kWhole);
-  const bool is_grouped = call["groups"].toInt() != 1;
-  const Labels in = (is_grouped ? "n_" : "ni") + space;
-  const Labels out = (is_grouped ? "n_" : "no") + space;
-  const Labels channels = call["transposed"].toBool() ? "io" : "oi";
-  const Labels kernel = (is_grouped ? "__" : channels) + space;
+  const int64_t groups = call["groups"].toInt();
+  // Rows that each have a kernel of their own are folded into the groups.
+  const bool folds_rows = groups > 1 && !call.is_across_ranks() && call.sizes(input)[0] == 1;
+  const bool has_channels = groups == 1 || folds_rows;
+  const Labels in = (has_channels ? "ni" : "n_") + space;
+  const Labels out = (has_channels ? "no" : "n_") + space;
+  const bool is_transposed = call["transposed"].toBool();
+  Labels kernel = (has_channels ? (is_transposed ? "io" : "oi") : "__") + space;
+  if (folds_rows) kernel[1] = kWhole;
   const Labels bias = out.substr(1, 1);
   Recipe recipe;
   if (call.name() == "convolution") {
@@ -25,7 +29,13 @@ Plan plan_convolution(const Call& call) {
     recipe.operands = {out, in, kernel};
     recipe.results = {in, kernel, bias};
     recipe.size_arguments = {{"bias_sizes", bias}};
-    recipe.whole = "i";  // the bias's gradient does not sum over it
+    if (!folds_rows) recipe.whole = "i";  // the bias's gradient does not sum over it
+  }
+  if (folds_rows) {
+    const Sizes sizes = call.sizes(weight);
+    recipe.multiples = {{.label = kernel[0], .base = 'g', .inner = sizes[0] / groups},
+                        {.label = is_transposed ? 'o' : 'i', .base = 'g', .inner = sizes[1]}};
+    recipe.size_arguments.emplace_back("groups", "g");
   }
   recipe.orders = {call.spec(input).order, call.spec(weight).order};
   return call.plan(recipe);
@@ -41,6 +51,13 @@ Plan plan_spatial(const Call& call) {
   recipe.results.assign(call.op.schema().returns().size(), labels);
   recipe.orders.assign(recipe.results.size(), call.spec().order);
   recipe.size_arguments = {{"input_size", labels}};
+  return call.plan(recipe);
+}
+
+Plan plan_affine_grid(const Call& call) {
+  const Labels grid = 'n' + Labels(call["size"].toListRef().size() - 1, kWhole);
+  Recipe recipe = call.recipe("n__->" + grid);
+  recipe.size_arguments = {{"size", grid}};
   return call.plan(recipe);
 }
 
@@ -85,6 +102,7 @@ void add_convolutions(Table& table) {
              "adaptive_max_pool3d", "adaptive_max_pool3d_backward", "reflection_pad3d",
              "reflection_pad3d_backward", "replication_pad3d", "replication_pad3d_backward"},
             plan_spatial<3>);
+  table.add({"affine_grid_generator"}, plan_affine_grid);
   table.add({"im2col"}, "n___->n__");
   table.add({"col2im"}, "n__->n___");
   table.add({"channel_shuffle"}, "n___->n___");

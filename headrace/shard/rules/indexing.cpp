@@ -186,6 +186,10 @@ void add_indexing(Table& table) {
   });
   table.add({"gather", "scatter", "scatter_add", "scatter_reduce"}, plan_by_element);
   table.add({"bucketize.Tensor"}, "...,_->...");
+  table.add({"searchsorted.Tensor"}, [](const Call& call) {
+    if (call.has("sorter")) return call.gathering();
+    return call.plan(call.recipe(call.dims() == 1 ? "_,...->..." : "..._,...i->...i"));
+  });
   table.add({"isin.Tensor_Tensor"}, "...,_->...");
   table.add({"index_select", "index_add", "index_copy", "index_fill"}, plan_by_slice);
   table.add({"index", "_unsafe_index"}, plan_index);

@@ -85,11 +85,28 @@ Plan plan_elementwise_loss(const Call& call) {
   return call.plan(recipe);
 }
 
+Plan plan_margin_loss(const Call& call) {
+  const size_t self = call.operand("self");
+  if (call.dims(self) != 2) return call.gathering();
+  const int64_t reduction = call["reduction"].toInt();
+  const Labels losses = reduction == at::Reduction::None ? "n" : "";
+  Recipe recipe;
+  recipe.operands = {"n_", "n", "_"};
+  recipe.results = {losses};
+  if (call.name().ends_with("backward")) {
+    recipe.operands.insert(recipe.operands.begin(), losses);
+    recipe.results = {"n_"};
+  }
+  if (reduction == at::Reduction::Mean) weigh_by_share(recipe, "n", call.sizes(self));
+  return call.plan(recipe);
+}
+
 }  // namespace
 
 void add_losses(Table& table) {
   table.add({"nll_loss_forward", "nll_loss_backward", "nll_loss2d_forward", "nll_loss2d_backward"},
             plan_likelihood);
+  table.add({"multi_margin_loss", "multi_margin_loss_backward"}, plan_margin_loss);
   table.add(
       {"mse_loss", "mse_loss_backward", "smooth_l1_loss", "smooth_l1_loss_backward", "huber_loss",
        "huber_loss_backward", "binary_cross_entropy", "binary_cross_entropy_backward",

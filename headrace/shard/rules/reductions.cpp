@@ -157,6 +157,13 @@ Planner along(std::string_view argument, bool keeps_order = false) {
   };
 }
 
+// Each slice along the dimension has a norm of its own.
+Plan plan_renorm(const Call& call) {
+  Labels labels(call.dims(), kWhole);
+  labels[call.dim("dim", call.dims())] = 'n';
+  return call.plan(call.recipe(labels + "->" + labels));
+}
+
 }  // namespace
 
 void add_reductions(Table& table) {
@@ -180,6 +187,7 @@ void add_reductions(Table& table) {
   table.add({"sort"}, along("dim", /*keeps_order=*/true));
   table.add({"flip"}, along("dims", /*keeps_order=*/true));
   table.add({"_fft_r2c", "_fft_c2r", "_fft_c2c", "linalg_cross"}, along("dim"));
+  table.add({"renorm"}, plan_renorm);
   table.add({"roll"}, along("dims"));
 }
 

@@ -19,7 +19,7 @@ const Table& operator_table() {
   static const Table table = [] {
     Table all;
     for (const auto add :
-         {add_assembly, add_attention, add_convolutions, add_creation, add_indexing, add_losses,
+         {add_assembly, add_attention, add_convolutions, add_creation, add_indexing, add_linear_algebra, add_losses,
           add_normalization, add_optimizers, add_pointwise, add_products, add_queries,
           add_recurrent, add_reductions, add_views}) {
       add(all);
@@ -209,7 +209,7 @@ std::optional<Recipe> describe(const Operator& op, Stack arguments) {
     std::ignore = call.plan(recipe);
   } else if (dispatch::is_move(op)) {
     std::ignore = call.plan(call.recipe(move_of(arguments.back()).rule()));
-  } else if (dispatch::is_aten(op) && call.has("size")) {
+  } else if (dispatch::is_aten(op) && call.has("size") && call.name() != "affine_grid_generator") {
     describe_creation(call);
   } else if (planner != nullptr) {
     (*planner)(call);

@@ -33,6 +33,7 @@ void add_attention(Table& table);
 void add_convolutions(Table& table);
 void add_creation(Table& table);
 void add_indexing(Table& table);
+void add_linear_algebra(Table& table);
 void add_losses(Table& table);
 void add_normalization(Table& table);
 void add_optimizers(Table& table);

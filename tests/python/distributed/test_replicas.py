@@ -285,7 +285,9 @@ def pass_arguments_that_require_grad(rank):
     step = partial(error_of, twins.pipe.step, target=y[rows])
     assert 'the values in "prompt"' in str(step(x[rows], ours + rank))
     assert 'computed from "0.bias"' in str(step(x[rows] * twins.model[0].bias, ours))
-    assert "only this replica's share" in str(step(x[rows] * ours, ours))
+    error = step(x[rows] * ours, ours)
+    assert isinstance(error, hr.ArgumentError)
+    assert "only this replica's share" in str(error)
 
 
 def test_an_argument_that_all_replicas_share_gets_the_whole_gradient():

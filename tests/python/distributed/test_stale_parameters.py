@@ -46,6 +46,26 @@ def test_each_read_raises_and_gathered_is_the_way_out(transport, kind):
     launch.run(transport, 2, read_in_each_way, kind)
 
 
+def keep_views(_rank, kind):
+    twins, x = RankTwins(mlp(4), split=["2"], **kind), normal(0, 8, 6)
+    first = twins.model.state_dict()
+    twins.step(x, target=x).descend()
+    with twins.pipe.gathered():
+        second = twins.model.state_dict()
+    torch.testing.assert_close(second, twins.reference.state_dict())
+    twins.step(x, target=x).descend()
+    for kept in (first, second):
+        assert "pipe.gathered()" in str(error_of(torch.save, kept, io.BytesIO()))
+        for name, _ in twins.pipe.named_parameters():
+            assert_close(kept[name], twins.reference.get_parameter(name))
+    twins.step(x, target=x)
+
+
+@pytest.mark.parametrize("transport", ["threads", "gloo"])
+def test_a_state_dict_that_was_kept_over_a_step_raises(transport, kind):
+    launch.run(transport, 2, keep_views, kind)
+
+
 def use_all_gradients_at_once(_rank):
     twins, x = RankTwins(mlp(4)), normal(0, 8, 6)
     optimizer = torch.optim.LBFGS(twins.model.parameters())

@@ -53,6 +53,26 @@ def cross_entropy(**options):
     return lambda x, target: F.cross_entropy(x, target, **options)
 
 
+def searches(x, y):
+    bounds = x.detach().sort().values
+    return torch.searchsorted(bounds, y.detach()), torch.searchsorted(bounds[0], y.detach())
+
+
+def definite(x):
+    return x @ x.mT + torch.eye(3)
+
+
+def solutions(x, y):
+    root = torch.linalg.cholesky(definite(x))
+    return (
+        torch.linalg.solve(definite(x), y),
+        torch.linalg.solve(definite(x), y[..., 0]),
+        torch.linalg.solve_triangular(root, y, upper=False),
+        torch.cholesky_solve(y, root),
+        torch.cholesky_inverse(root),
+    )
+
+
 def foreach(x, y):
     x, y = x.detach().clone(), y.detach()
     sums = torch._foreach_add([x, y], [y, y], alpha=2)
@@ -165,7 +185,21 @@ CASES = {
     "split": (lambda x: (*x.split(4, 1), *x.unbind(2)[:2]), "abc"),
     "repeat": (lambda x: x.repeat(2, 1, 3), "ab"),
     "triangles": (lambda x: (x.tril(), x.triu(1)), "acd"),
+    "diag_embed": (lambda x: (x.diag_embed(), x.diag_embed(1, 0, 2)), "ac"),
+    "renorm": (lambda x: x.renorm(2, 1, 1.0), "ab"),
+    "searchsorted": (searches, "ac", "ad"),
+    "affine_grid": (lambda x: F.affine_grid(x, (len(x), 1, 3, 4), align_corners=False), "a23"),
+    # Linear algebra
+    "inverses": (lambda x: (definite(x).inverse(), definite(x).logdet(), x.det()), "a33"),
+    "solvers": (solutions, "a33", "a3c"),
+    "factors": (lambda x: (torch.linalg.qr(x)[1], torch.linalg.svdvals(x), x.matrix_exp()), "a33"),
+    "eigenvalues": (lambda x: torch.linalg.eigh(definite(x))[0], "a33"),
     # Losses
+    "margins": (
+        lambda x, t: (F.multi_margin_loss(x, t), F.multi_margin_loss(x, t, 2, reduction="none")),
+        "ab",
+        "b:a",
+    ),
     "cross_entropy": (cross_entropy(ignore_index=1), "ba", "a:b"),
     "cross_entropy, each": (cross_entropy(reduction="none"), "ac", "c:a"),
     "cross_entropy, smoothed": (cross_entropy(label_smoothing=0.1), "ab", "b:a"),

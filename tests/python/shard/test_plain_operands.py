@@ -32,6 +32,17 @@ def test_one_that_differs_is_an_error_on_every_rank(name, wrap):
         assert "differs between rank 0 and rank 1. Pass it through distribute_tensor" in str(result)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64])
+def test_two_elements_that_have_changed_places_are_a_difference(dtype):
+    def main(rank):
+        x = torch.zeros(4000, dtype=dtype)
+        x[1001 + rank] = 1
+        return hr.full_tensor(x * hr.distribute_tensor(x * 0, hr.Mesh((2,)), [hr.Shard(0)]))
+
+    with pytest.raises(RuntimeError, match="differs between rank 0 and rank 1"):
+        hr.spawn(2, main)
+
+
 def test_rounding_is_no_difference():
     for result in multiply(lambda rank: torch.full((4, 8), 1 + rank * 1e-6)):
         torch.testing.assert_close(result, torch.full((4, 6), 8.0))
