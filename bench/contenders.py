@@ -30,7 +30,10 @@ def check(workload: str, pipe: hr.Pipeline, loss: torch.Tensor) -> None:
     expected.backward()
     pairs = {"the loss": (loss, expected)}
     for name, parameter in pipe.named_parameters():
-        pairs[f"the gradient of {name}"] = (parameter.grad, model.get_parameter(name).grad)
+        gradient = parameter.grad
+        assert gradient is not None
+        whole = hr.full_tensor(gradient) if hr.is_sharded(gradient) else gradient
+        pairs[f"the gradient of {name}"] = (whole, model.get_parameter(name).grad)
     for name, (ours, theirs) in pairs.items():
         error = (ours - theirs).norm() / theirs.norm()
         if not error <= TOLERANCE:

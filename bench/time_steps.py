@@ -36,6 +36,15 @@ def steps_in_turn(contender: Contender) -> int:
     return math.ceil(TURN_SECONDS / warm_ups[-1])
 
 
+def median_seconds(contenders: dict[str, Contender]) -> dict[str, float]:
+    steps = {name: steps_in_turn(each) for name, each in contenders.items()}
+    rounds = [
+        {name: take_turn(each, steps[name]) for name, each in contenders.items()}
+        for _ in range(ROUNDS)
+    ]
+    return {name: statistics.median(each[name] for each in rounds) for name in contenders}
+
+
 def operations_in_products(workload: str) -> int:
     work = pipeline_workload(workload)
     with FlopCounterMode(display=False) as counter:
@@ -55,12 +64,7 @@ def main() -> None:
         **(pytorch(workload, compiled=True) if "--compile" in sys.argv else {}),
         "floor": Contender(lambda: torch.mm(a, b, out=c)),
     }
-    steps = {name: steps_in_turn(each) for name, each in contenders.items()}
-    rounds = [
-        {name: take_turn(each, steps[name]) for name, each in contenders.items()}
-        for _ in range(ROUNDS)
-    ]
-    seconds = {name: statistics.median(each[name] for each in rounds) for name in contenders}
+    seconds = median_seconds(contenders)
     # The workload's products, at the rate that both cores reach on large ones.
     seconds["floor"] *= operations_in_products(workload) / (2 * 2 * SQUARE**3)
     if dist.get_rank() == 0:

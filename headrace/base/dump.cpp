@@ -12,7 +12,7 @@
 namespace headrace {
 
 bool dumping(Dump topic) {
-  constexpr std::array<std::string_view, 3> kTopics{"graph", "kernels", "plan"};
+  constexpr std::array<std::string_view, 4> kTopics{"graph", "kernels", "plan", "program"};
   const char* setting = std::getenv("HEADRACE_DUMP");
   std::istringstream words(setting != nullptr ? setting : "");
   bool found = false;

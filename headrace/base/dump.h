@@ -6,7 +6,7 @@
 
 namespace headrace {
 
-enum class Dump : std::uint8_t { graph, kernels, plan };
+enum class Dump : std::uint8_t { graph, kernels, plan, program };
 
 /// Throws `ArgumentError` if the variable holds an unknown word.
 bool dumping(Dump topic);

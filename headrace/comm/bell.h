@@ -7,6 +7,9 @@
 
 namespace headrace::comm {
 
+/// For a peer that is running, and so about to answer.
+inline constexpr std::chrono::microseconds kPeerPatience{500};
+
 /// It may lie in shared memory, where zeros are a new one. A waiter takes `rings()`, looks at its
 /// condition, and then waits with that count, so that it misses nothing.
 class alignas(64) Bell {
@@ -20,6 +23,15 @@ class alignas(64) Bell {
   /// Both return at the next ring or at `deadline`, and `sleep` also for a signal.
   void poll(uint32_t heard, Clock::time_point deadline) const;
   void sleep(uint32_t heard, Clock::time_point deadline = Clock::time_point::max());
+
+  /// Waking from sleep takes longer than a small stage does, so it polls for a moment first.
+  template <class Condition>
+  void wait_until(const Condition& holds) {
+    for (uint32_t heard = rings(); !holds(); heard = rings()) {
+      poll(heard, Clock::now() + kPeerPatience);
+      if (rings() == heard) sleep(heard);
+    }
+  }
 
  private:
   std::atomic<uint32_t> rings_ = 0;

@@ -26,13 +26,14 @@ class RankError : public Error {
 };
 
 namespace comm {
-class Peers;
+class Communicator;
 }
 
 /// A handle, cheap to copy. c10d.h and mpi.h make one from a backend or a communicator.
 class Group {
  public:
-  explicit Group(std::shared_ptr<comm::Peers> peers) : peers_(std::move(peers)) {}
+  explicit Group(std::shared_ptr<comm::Communicator> communicator)
+      : communicator_(std::move(communicator)) {}
 
   /// The ranks of `spawn` on one of its threads, and else those that the launcher started. Nothing
   /// if there is no launcher. Throws `Error` for a launcher that this process cannot join.
@@ -48,10 +49,12 @@ class Group {
   [[nodiscard]] at::Tensor broadcast(const at::Tensor& tensor) const;
 
   /// Internal.
-  [[nodiscard]] const std::shared_ptr<comm::Peers>& peers() const { return peers_; }
+  [[nodiscard]] const std::shared_ptr<comm::Communicator>& communicator() const {
+    return communicator_;
+  }
 
  private:
-  std::shared_ptr<comm::Peers> peers_;
+  std::shared_ptr<comm::Communicator> communicator_;
 };
 
 /// Runs `main(rank)` on that many threads, each with all of them as its world, and waits for them.

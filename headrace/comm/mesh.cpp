@@ -4,7 +4,7 @@
 #include <set>
 #include <utility>
 
-#include "headrace/comm/world.h"
+#include "headrace/comm/communicator.h"
 
 namespace headrace {
 namespace {
@@ -91,7 +91,7 @@ Mesh Mesh::operator[](const std::string& name) const {
 bool Mesh::operator==(const Mesh& other) const {
   if (shape_ != other.shape_ || names_ != other.names_) return false;
   return std::ranges::all_of(comm::first_ranks(group_.size()), [&](int rank) {
-    return group_.peers()->world_rank(rank) == other.group_.peers()->world_rank(rank);
+    return group_.communicator()->world_rank(rank) == other.group_.communicator()->world_rank(rank);
   });
 }
 

@@ -2,18 +2,17 @@
 #include "headrace/comm/mpi.h"
 
 #include <unistd.h>
+#include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include <algorithm>
 #include <array>
-#include <condition_variable>
+#include <atomic>
 #include <cstdlib>
-#include <mutex>
 #include <thread>
 #include <tuple>
 #include <utility>
 
-#include "headrace/comm/memberships.h"
-#include "headrace/comm/wire.h"
+#include "headrace/comm/world.h"
 
 namespace headrace {
 namespace comm {
@@ -24,11 +23,12 @@ using std::chrono::microseconds;
 // MPI counts in int.
 constexpr int64_t kLongestRequest = 1024 * 1024 * 1024;
 // MPI's own waits never sleep. Ours poll for a moment, then nap for a share of the time since
-// anything happened. A long transfer moves only while it is polled.
+// they began. A long transfer moves only while it is polled.
 constexpr microseconds kPollingTime{300};
 constexpr microseconds kShortestNap{50};
 constexpr microseconds kLongestNap{2000};
 constexpr int kIdleTimePerNap = 16;
+constexpr size_t kLongTransfer = 64 * 1024;
 
 void check_mpi(int code) {
   if (code == MPI_SUCCESS) return;
@@ -38,137 +38,166 @@ void check_mpi(int code) {
   fail("MPI: ", text.data());
 }
 
-class MpiWire final : public Wire {
+class MpiWork final : public c10d::Work {
  public:
-  explicit MpiWire(MPI_Comm communicator) {
-    check_mpi(MPI_Comm_dup(communicator, &communicator_));
-    check_mpi(MPI_Comm_set_errhandler(communicator_, MPI_ERRORS_RETURN));
-    poller_ = std::thread(&MpiWire::poll, this);
+  MpiWork(std::vector<at::Tensor> tensors, bool is_receive)
+      : tensors_(std::move(tensors)), is_receive_(is_receive) {}
+
+  // Only a receive may be cancelled, and it may be past that, so the memory is kept for good.
+  ~MpiWork() override {
+    if (requests_.empty()) return;
+    for (at::Tensor& tensor : tensors_) std::ignore = tensor.unsafeReleaseTensorImpl();
   }
 
-  ~MpiWire() override { cut(); }
-
-  std::shared_ptr<Pending> send(int peer, const at::Tensor& bytes) override {
-    return post(&MPI_Isend, peer, std::make_shared<Posted>(mutex_, bytes, /*is_sent=*/true));
+  /// Calls `start` for each run of at most `kLongestRequest` bytes of the first tensor.
+  template <class Start>
+  void post(const Start& start) {
+    char* data = const_cast<char*>(static_cast<const char*>(tensors_[0].const_data_ptr()));
+    const auto size = static_cast<int64_t>(tensors_[0].nbytes());
+    for (int64_t first = 0; first < size; first += kLongestRequest) {
+      check_mpi(start(data + first, static_cast<int>(std::min(kLongestRequest, size - first)),
+                      &requests_.emplace_back()));
+    }
   }
 
-  std::shared_ptr<Pending> receive(int peer, const at::Tensor& bytes) override {
-    return post(&MPI_Irecv, peer, std::make_shared<Posted>(mutex_, bytes, /*is_sent=*/false));
+  bool isCompleted() override {
+    int has_ended = 0;
+    check_mpi(MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &has_ended,
+                          MPI_STATUSES_IGNORE));
+    if (has_ended != 0) requests_.clear();
+    return has_ended != 0;
   }
 
-  // Freeing a communicator is collective, so it is left out unless the peers have hung up too.
-  void cut() override {
-    std::unique_lock lock(mutex_);
-    if (std::exchange(is_cut_, true)) return;
-    if (pending_.empty()) MPI_Comm_free(&communicator_);
-    for (const auto& posted : pending_) posted->give_up(MPI_ERR_PENDING);
-    pending_.clear();
-    posted_.notify_one();
-    lock.unlock();
-    poller_.join();
+  bool wait(std::chrono::milliseconds timeout) override {
+    const Clock::time_point began = Clock::now();
+    if (!first_wait_) first_wait_ = began;
+    const bool is_long = tensors_[0].nbytes() > kLongTransfer;
+    while (!isCompleted()) {
+      if (is_aborted_) cancel();
+      if (is_aborted_ || Clock::now() > began + timeout) return false;
+      const auto idle = std::chrono::duration_cast<microseconds>(Clock::now() - *first_wait_);
+      idle < kPollingTime
+          ? std::this_thread::yield()
+          : std::this_thread::sleep_for(
+                is_long ? kShortestNap
+                        : std::clamp(idle / kIdleTimePerNap, kShortestNap, kLongestNap));
+    }
+    return true;
   }
+
+  void abort() override { is_aborted_ = true; }
 
  private:
   using Clock = std::chrono::steady_clock;
 
-  struct Posted final : Pending {
-    Posted(std::mutex& wire_mutex, at::Tensor memory, bool is_sent)
-        : mutex(wire_mutex), bytes(std::move(memory)), is_sent(is_sent) {}
-
-    void wait() override {
-      std::unique_lock lock(mutex);
-      ended.wait(lock, [&] { return code.has_value(); });
-      check_mpi(*code);
-    }
-
-    bool test() {
-      for (MPI_Request& request : requests) {
-        int is_done = 0;
-        if (const int result = MPI_Test(&request, &is_done, MPI_STATUS_IGNORE);
-            result != MPI_SUCCESS) {
-          give_up(result);
-          return true;
-        }
-        if (is_done == 0) return false;
-      }
-      end(MPI_SUCCESS);
-      return true;
-    }
-
-    // A send may not be cancelled, and a receive may be past that, so the memory is kept for good.
-    void give_up(int result) {
-      for (MPI_Request& request : requests) {
-        if (request == MPI_REQUEST_NULL) continue;
-        if (!is_sent) MPI_Cancel(&request);
-        MPI_Request_free(&request);
-      }
-      std::ignore = bytes.unsafeReleaseTensorImpl();
-      end(result);
-    }
-
-    void end(int result) {
-      code = result;
-      ended.notify_all();
-    }
-
-    std::mutex& mutex;
-    at::Tensor bytes;
-    bool is_sent;
-    std::vector<MPI_Request> requests;
-    std::optional<int> code;
-    std::condition_variable ended;
-  };
-
-  template <class Call>
-  std::shared_ptr<Pending> post(Call call, int peer, const std::shared_ptr<Posted>& posted) {
-    const at::Tensor& bytes = posted->bytes;
-    char* data = const_cast<char*>(static_cast<const char*>(bytes.const_data_ptr()));
-    const std::scoped_lock lock(mutex_);
-    if (is_cut_) fail("the wire was cut");
-    for (int64_t start = 0; start < bytes.numel(); start += kLongestRequest) {
-      const auto count = static_cast<int>(std::min(kLongestRequest, bytes.numel() - start));
-      MPI_Request request = MPI_REQUEST_NULL;
-      const int result = call(data + start, count, MPI_BYTE, peer, 0, communicator_, &request);
-      if (result != MPI_SUCCESS) posted->give_up(result);
-      check_mpi(result);
-      posted->requests.push_back(request);
-    }
-    if (!posted->test()) pending_.push_back(posted);
-    last_event_ = Clock::now();
-    posted_.notify_one();
-    return posted;
-  }
-
-  void poll() {
-    std::unique_lock lock(mutex_);
-    while (!is_cut_) {
-      if (std::erase_if(pending_, [](const auto& each) { return each->test(); }) > 0) {
-        last_event_ = Clock::now();
-      }
-      const auto idle = std::chrono::duration_cast<microseconds>(Clock::now() - last_event_);
-      if (idle < kPollingTime) {
-        lock.unlock();
-        std::this_thread::yield();
-        lock.lock();
-      } else {
-        posted_.wait_for(lock, nap_after(idle));
-      }
+  void cancel() {
+    for (MPI_Request& request : requests_) {
+      if (!is_receive_ || request == MPI_REQUEST_NULL) continue;
+      MPI_Cancel(&request);
+      MPI_Request_free(&request);
     }
   }
 
-  [[nodiscard]] microseconds nap_after(microseconds idle) const {
-    const auto is_long = [](const auto& each) { return each->bytes.numel() > 2 * kInlineBytes; };
-    if (std::ranges::any_of(pending_, is_long)) return kShortestNap;
-    return std::clamp(idle / kIdleTimePerNap, kShortestNap, kLongestNap);
+  std::vector<at::Tensor> tensors_;
+  bool is_receive_;
+  std::vector<MPI_Request> requests_;
+  std::optional<Clock::time_point> first_wait_;
+  std::atomic<bool> is_aborted_ = false;
+};
+
+class MpiBackend final : public c10d::Backend {
+ public:
+  using Tensors = std::vector<at::Tensor>;
+  using WorkPointer = c10::intrusive_ptr<c10d::Work>;
+
+  /// It owns the communicator.
+  explicit MpiBackend(MPI_Comm communicator)
+      : Backend(number_of(MPI_Comm_rank, communicator), number_of(MPI_Comm_size, communicator)),
+        communicator_(communicator) {
+    check_mpi(MPI_Comm_set_errhandler(communicator_, MPI_ERRORS_RETURN));
   }
 
-  MPI_Comm communicator_ = MPI_COMM_NULL;
-  std::mutex mutex_;
-  std::condition_variable posted_;
-  std::vector<std::shared_ptr<Posted>> pending_;
-  Clock::time_point last_event_;
-  bool is_cut_ = false;
-  std::thread poller_;
+  // NOLINTNEXTLINE(readability-const-return-type): as it is declared
+  const std::string getBackendName() const override { return kMpiBackend; }
+
+  WorkPointer send(Tensors& tensors, int peer, int tag) override {
+    return post(tensors, /*is_receive=*/false, [&](char* data, int count, MPI_Request* request) {
+      return MPI_Isend(data, count, MPI_BYTE, peer, tag % kTags, communicator_, request);
+    });
+  }
+  WorkPointer recv(Tensors& tensors, int peer, int tag) override {
+    return post(tensors, /*is_receive=*/true, [&](char* data, int count, MPI_Request* request) {
+      return MPI_Irecv(data, count, MPI_BYTE, peer, tag % kTags, communicator_, request);
+    });
+  }
+  WorkPointer recvAnysource(Tensors& tensors, int tag) override {
+    return recv(tensors, MPI_ANY_SOURCE, tag);
+  }
+
+  /// A sum of floats or doubles.
+  WorkPointer allreduce(Tensors& tensors, const c10d::AllreduceOptions& /*options*/) override {
+    const auto size = static_cast<int>(tensors.at(0).element_size());
+    return post(tensors, /*is_receive=*/false, [&](char* data, int count, MPI_Request* request) {
+      return MPI_Iallreduce(MPI_IN_PLACE, data, count / size,
+                            size == sizeof(float) ? MPI_FLOAT : MPI_DOUBLE, MPI_SUM, communicator_,
+                            request);
+    });
+  }
+
+  WorkPointer _allgather_base(at::Tensor& all, at::Tensor& own,
+                              const c10d::AllgatherOptions& /*options*/) override {
+    MPI_Aint start = 0;
+    return post({own, all}, /*is_receive=*/false, [&](char* data, int count, MPI_Request* request) {
+      MPI_Datatype run = MPI_DATATYPE_NULL;
+      MPI_Datatype spaced = MPI_DATATYPE_NULL;
+      MPI_Type_contiguous(count, MPI_BYTE, &run);
+      MPI_Type_create_resized(run, 0, static_cast<MPI_Aint>(own.nbytes()), &spaced);
+      MPI_Type_commit(&spaced);
+      char* target =
+          static_cast<char*>(all.mutable_data_ptr()) + std::exchange(start, start + count);
+      const int code =
+          MPI_Iallgather(data, count, MPI_BYTE, target, 1, spaced, communicator_, request);
+      MPI_Type_free(&spaced);
+      MPI_Type_free(&run);
+      return code;
+    });
+  }
+
+  /// Only those ranks call it.
+  [[nodiscard]] BackendPointer among(const std::vector<int>& ranks) const {
+    MPI_Group all = MPI_GROUP_NULL;
+    MPI_Group some = MPI_GROUP_NULL;
+    MPI_Comm made = MPI_COMM_NULL;
+    check_mpi(MPI_Comm_group(communicator_, &all));
+    check_mpi(MPI_Group_incl(all, static_cast<int>(ranks.size()), ranks.data(), &some));
+    check_mpi(MPI_Comm_create_group(communicator_, some, kTags - 1, &made));
+    MPI_Group_free(&some);
+    MPI_Group_free(&all);
+    return std::make_shared<comm::Backend>(c10::make_intrusive<MpiBackend>(made));
+  }
+
+  // Freeing a communicator is collective, so a broken world leaves it out.
+  void abort() override { is_aborted_ = true; }
+  void shutdown() override {
+    if (!is_aborted_) MPI_Comm_free(&communicator_);
+  }
+
+ private:
+  static int number_of(int (*question)(MPI_Comm, int*), MPI_Comm communicator) {
+    int number = 0;
+    check_mpi(question(communicator, &number));
+    return number;
+  }
+
+  template <class Start>
+  static WorkPointer post(Tensors tensors, bool is_receive, const Start& start) {
+    const auto work = c10::make_intrusive<MpiWork>(std::move(tensors), is_receive);
+    work->post(start);
+    return work;
+  }
+
+  MPI_Comm communicator_;
+  std::atomic<bool> is_aborted_ = false;
 };
 
 std::vector<int> world_ranks_of(MPI_Comm communicator) {
@@ -240,11 +269,15 @@ Group mpi_group(MPI_Comm communicator) {
   comm::check_communicator(communicator);
   [[maybe_unused]] static const int key = comm::leave_before_finalize();
   comm::World::Setup setup{.names = comm::world_ranks_of(communicator)};
-  comm::check_mpi(MPI_Comm_rank(communicator, &setup.rank));
-  const auto wire = std::make_shared<comm::MpiWire>(communicator);
-  setup.line = comm::duplex_line(wire, setup.rank, static_cast<int>(setup.names.size()));
+  MPI_Comm duplicate = MPI_COMM_NULL;
+  comm::check_mpi(MPI_Comm_dup(communicator, &duplicate));
+  setup.data = std::make_shared<comm::Backend>(c10::make_intrusive<comm::MpiBackend>(duplicate));
+  setup.rank = setup.data->c10d().getRank();
+  setup.make_subgroup = [](const comm::Backend& whole, const std::vector<int>& ranks) {
+    return dynamic_cast<const comm::MpiBackend&>(whole.c10d()).among(ranks);
+  };
   return comm::whole_group(
-      comm::join_world(wire.get(), [] { return false; }, [&] { return std::move(setup); }));
+      comm::join_world(setup.data.get(), [] { return false; }, [&] { return setup; }));
 }
 
 }  // namespace headrace

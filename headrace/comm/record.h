@@ -54,6 +54,7 @@ class RecordReader {
     return value;
   }
 
+  [[nodiscard]] std::string_view rest() const { return rest_; }
   std::string_view get_text() { return advance(get<uint64_t>()); }
 
   template <class List>

@@ -24,8 +24,6 @@ class Ring {
   bool write(std::span<const char>& rest) const;
   bool read(std::span<char>& rest) const;
 
-  [[nodiscard]] bool is_empty() const { return counts_->read == counts_->written; }
-
  private:
   Counts* counts_;
   std::span<char> bytes_;

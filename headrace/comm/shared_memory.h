@@ -1,40 +1,22 @@
-// Memory that another process of this user on this machine can map, given its address.
+// A c10d backend for processes on one machine, with sends and receives only. A small message takes
+// a few microseconds through it, and a few hundred through Gloo's sockets.
 #pragma once
 
-#include <memory>
-#include <span>
-#include <string>
-#include <string_view>
+#include <c10/util/FunctionRef.h>
+
+#include <vector>
+
+#include "headrace/comm/backend.h"
 
 namespace headrace::comm {
 
-/// It is in no file system, so it needs no /dev/shm and ends with the last process that has it,
-/// however that ends. It begins as zeros, and a page costs nothing until it is touched.
-class SharedMemory {
- public:
-  /// Null if the system refuses.
-  static std::unique_ptr<SharedMemory> make(size_t size);
-  /// Null unless the address is that of memory of this size, whose maker still lives, is this user,
-  /// and is in this process's namespaces for the network and for process ids.
-  static std::unique_ptr<SharedMemory> find(std::string_view address, size_t size);
+/// Throws `ArgumentError` if `HEADRACE_SHARED_MEMORY` is neither 0 nor 1.
+bool may_share_memory();
 
-  SharedMemory(const SharedMemory&) = delete;
-  SharedMemory& operator=(const SharedMemory&) = delete;
-  ~SharedMemory();
+/// Gives each rank's vector of bytes, of which all have one size.
+using Gather = c10::function_ref<std::vector<at::Tensor>(const at::Tensor& own)>;
 
-  [[nodiscard]] std::span<char> bytes() const { return bytes_; }
-  /// Only its maker has one.
-  [[nodiscard]] const std::string& address() const { return address_; }
-
- private:
-  class File;
-
-  SharedMemory();
-  static std::unique_ptr<SharedMemory> map(const File& file, size_t size);
-
-  std::span<char> bytes_;
-  std::unique_ptr<File> file_;  // the maker's, through which others find it
-  std::string address_;
-};
+/// Null on all ranks, unless each can map the memory of every other.
+BackendPointer join_shared_memory(int rank, int ranks, Gather gather);
 
 }  // namespace headrace::comm

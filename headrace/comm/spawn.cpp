@@ -9,57 +9,32 @@
 #include <utility>
 
 #include "headrace/base/interrupt.h"
-#include "headrace/comm/memory_wire.h"
+#include "headrace/comm/thread_backend.h"
 #include "headrace/comm/world.h"
 
 namespace headrace {
 namespace comm {
 namespace {
 
-using Roster = std::vector<std::weak_ptr<World>>;
-
 std::optional<Group>& group_of_this_thread() {
   thread_local std::optional<Group> group;
   return group;
 }
 
-// The sender's thread puts a copy straight into the receiver's inbox.
-class DirectLine final : public Line {
- public:
-  DirectLine(std::shared_ptr<const Roster> roster, int rank)
-      : roster_(std::move(roster)), rank_(rank) {}
-
-  void open(Listener& /*listener*/) override {}
-  bool close(Seconds /*patience*/) override { return true; }
-
-  void post(int peer, Frame frame) override {
-    copy_bodies(frame);
-    frame.receipt.reset();
-    if (const auto world = roster_->at(peer).lock()) world->on_frame(rank_, std::move(frame));
-  }
-
- private:
-  std::shared_ptr<const Roster> roster_;
-  int rank_;
-};
-
-std::vector<std::shared_ptr<World>> thread_worlds(int ranks, bool is_ordered) {
-  const auto roster = std::make_shared<Roster>();
-  const std::vector<std::shared_ptr<Wire>> wires = memory_wires(is_ordered ? ranks : 0);
-  std::vector<std::shared_ptr<World>> worlds;
-  for (int rank = 0; rank < ranks; ++rank) {
-    World::Setup setup{.rank = rank, .names = first_ranks(ranks), .share_a_process = true};
-    setup.line = std::make_unique<DirectLine>(roster, rank);
-    if (is_ordered) setup.side_line = std::exchange(setup.line, ordered_line(wires[rank], ranks));
-    roster->emplace_back(worlds.emplace_back(std::make_shared<World>(std::move(setup))));
-  }
-  return worlds;
-}
-
 class Spawned {
  public:
   Spawned(int ranks, const std::function<void(int)>& main, const SpawnOptions& options)
-      : main_(main), options_(options), worlds_(thread_worlds(ranks, options.is_ordered)) {}
+      : main_(main), options_(options), data_(ranks), host_(options.is_ordered ? ranks : 0) {
+    for (int rank = 0; rank < ranks; ++rank) {
+      worlds_.push_back(std::make_shared<World>(
+          World::Setup{.rank = rank,
+                       .names = first_ranks(ranks),
+                       .share_a_process = true,
+                       .data = data_.of(rank),
+                       .host = options.is_ordered ? host_.of(rank) : nullptr,
+                       .is_ordered = options.is_ordered}));
+    }
+  }
 
   void run() {
     std::vector<std::jthread> threads;
@@ -72,13 +47,11 @@ class Spawned {
     }
     threads.clear();
     if (errors_.empty()) return;
-    const auto own = std::ranges::find_if(errors_, is_own);
+    const auto own = std::ranges::find_if_not(errors_, is_a<RankError>);
     std::rethrow_exception(own != errors_.end() ? *own : errors_.front());
   }
 
  private:
-  static bool is_own(const std::exception_ptr& error) { return error_from(0, error) != error; }
-
   // A thread's count of intra-op threads is its own, but setting it also sets the default.
   void start(std::vector<std::jthread>& threads) {
     const int total = at::get_num_threads();
@@ -105,7 +78,7 @@ class Spawned {
 
   void stop() {
     for (const auto& world : worlds_) {
-      world->abandon(std::make_exception_ptr(Error("spawn was interrupted.")));
+      world->watchdog().abandon(std::make_exception_ptr(Error("spawn was interrupted.")));
     }
     if (options_.on_interrupt) options_.on_interrupt();
     const std::scoped_lock lock(mutex_);
@@ -122,7 +95,10 @@ class Spawned {
     changed_.notify_all();
     changed_.wait(lock, [&] { return may_begin_; });
     lock.unlock();
-    worlds_[rank]->leave(run_main(rank));
+    const RankError last_words = worlds_[rank]->watchdog().last_words(run_main(rank));
+    data_.close(rank, last_words);
+    if (options_.is_ordered) host_.close(rank, last_words);
+    worlds_[rank]->leave();
     lock.lock();
     --running_;
     changed_.notify_all();
@@ -141,6 +117,8 @@ class Spawned {
 
   const std::function<void(int)>& main_;
   const SpawnOptions& options_;
+  ThreadBackends data_;
+  ThreadBackends host_;
   std::vector<std::shared_ptr<World>> worlds_;
   std::mutex mutex_;
   std::condition_variable changed_;

@@ -9,7 +9,7 @@
 namespace headrace::comm {
 
 struct SpawnOptions {
-  /// Whether to ignore tags and block each send until it is received, as NCCL does.
+  /// Whether to drive their backend as NCCL must be driven.
   bool is_ordered = false;
   /// Called after an interrupt, to stop the ranks that are not waiting.
   std::function<void()> on_interrupt;

@@ -41,7 +41,7 @@ class ThreadGroup::Endpoint final : public Transport {
       const std::scoped_lock lock(receiver.mutex_);
       receiver.inbox_.emplace(std::pair(rank_, tag), std::move(message));
     }
-    receiver.arrived_.raise();
+    receiver.arrived_.ring();
   }
 
   Message receive(int peer, Tag tag) override {
@@ -54,7 +54,7 @@ class ThreadGroup::Endpoint final : public Transport {
       message = std::move(inbox_.extract(first).mapped());
       return true;
     };
-    arrived_.wait_until(take, kPeerPatience);
+    arrived_.wait_until(take);
     return message;
   }
 
@@ -63,7 +63,7 @@ class ThreadGroup::Endpoint final : public Transport {
   int rank_;
   std::mutex mutex_;
   std::multimap<std::pair<int, Tag>, Message> inbox_;
-  Signal arrived_;
+  Bell arrived_;
 };
 
 ThreadGroup::ThreadGroup(int ranks) : errors_(ranks) {
@@ -94,14 +94,14 @@ bool ThreadGroup::has_this_thread() const {
 void ThreadGroup::stop() {
   job_ = nullptr;
   ++round_;
-  started_.raise();
+  started_.ring();
   for (std::thread& thread : threads_) thread.join();
 }
 
 void ThreadGroup::serve(int rank) {
   keep_to_own_cores(rank, static_cast<int>(endpoints_.size()));
   for (uint64_t done = 0;; ++done) {
-    started_.wait_until([&] { return round_ > done; }, kPeerPatience);
+    started_.wait_until([&] { return round_ > done; });
     if (job_ == nullptr) return;
     try {
       (*job_)(*endpoints_[rank]);
@@ -120,7 +120,7 @@ void ThreadGroup::run_on_all(const Job& job, const std::function<void()>& meanwh
   job_ = &job;
   running_ = static_cast<int>(threads_.size());
   ++round_;
-  started_.raise();
+  started_.ring();
   const auto has_finished = [this] {
     std::unique_lock lock(finishing_);
     return finished_.wait_for(lock, kInterruptPeriod, [this] { return running_ == 0; });

@@ -1,4 +1,4 @@
-// How ranks reach each other. The runtime knows no other way.
+// How a step's program reaches other ranks, be they threads or processes.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -38,6 +38,9 @@ class Transport {
   [[nodiscard]] virtual int rank() const = 0;
   [[nodiscard]] virtual int ranks() const = 0;
 
+  /// Comes before the `receive` of each message from another rank, in an order that both ends
+  /// share.
+  virtual void expect(int /*peer*/, Tag /*tag*/) {}
   /// Does not wait for the receiver. The sender must not write to the tensors afterwards.
   virtual void send(int peer, Tag tag, Message message) = 0;
   /// Waits for that message. Those with one peer and tag arrive in the order they were sent.

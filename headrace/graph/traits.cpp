@@ -75,16 +75,36 @@ bool is_linear(const Node& node, c10::function_ref<bool(ValueId)> varies) {
   };
   if (is_one_of(node.op, {"add", "add_", "sub", "sub_"})) return is_at(0) && is_at(1);
   if (count != 1) return false;
-  if (is_one_of(node.op, {"mul", "mul_", "mm"})) return true;
+  if (is_one_of(node.op, {"bmm", "dot", "mm", "mul", "mul_", "mv"})) return true;
   if (is_one_of(node.op, {"copy_"})) return is_at(1) && node.operand(0)->value == kBlank;
   if (is_one_of(node.op, {"masked_fill", "masked_fill_"})) {
     const c10::IValue& filler = node.arguments[2].constant;
     return is_at(0) && filler.isScalar() && filler.toScalar().equal(0);
   }
   return is_at(0) && node.argument("rounding_mode") == nullptr &&
-         is_one_of(node.op, {"_log_softmax_backward_data", "_softmax_backward_data", "_to_copy",
-                             "clone", "div", "div_", "mean", "neg", "select_backward",
-                             "sigmoid_backward", "slice_backward", "sum", "tanh_backward"});
+         is_one_of(node.op, {"_log_softmax_backward_data",
+                             "_softmax_backward_data",
+                             "_to_copy",
+                             "clone",
+                             "cumsum",
+                             "diag_embed",
+                             "div",
+                             "div_",
+                             "flip",
+                             "gather",
+                             "index",
+                             "index_select",
+                             "mean",
+                             "neg",
+                             "repeat",
+                             "roll",
+                             "select_backward",
+                             "sigmoid_backward",
+                             "slice_backward",
+                             "sum",
+                             "tanh_backward",
+                             "tril",
+                             "triu"});
 }
 
 }  // namespace headrace::graph

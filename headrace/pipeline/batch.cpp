@@ -1,7 +1,5 @@
 #include "headrace/pipeline/batch.h"
 
-#include <c10/util/ScopeExit.h>
-
 #include <unordered_set>
 
 #include "headrace/dispatch/autograd.h"
@@ -52,50 +50,52 @@ void Batch::run_rows(const Rows& rows) {
               rows.runs_only_aten});
     return;
   }
-  if (site_->crew) site_->crew->meet({.topic = "running", .facts = rows.facts});
-  Interruption interruption(site_->crew.get());
-  const Oversight oversight = interruption.oversight();
+  Crew* crew = site_->crew.get();
+  const std::vector<schedule::Program>& programs =
+      site_->programs.of(rows.schedule, rows.tasks, rows.passes, rows.buckets != nullptr);
+  if (crew != nullptr) crew->meet({.topic = "running", .facts = rows.facts});
+  Interruption interruption(crew);
+  Oversight oversight = interruption.oversight();
+  oversight.all_reduce = [&] { rows.buckets->finish(); };
   const auto meanwhile = [&] { interruption.poll(); };
   try {
-    if (site_->crew) {
-      run_own_row(rows, oversight, meanwhile);
+    if (crew != nullptr) {
+      run_own_row(rows, programs[crew->rank()], oversight, meanwhile);
     } else {
-      site_->run(
-          streams_, [&](comm::Transport& self) { run_row(rows, self, oversight); }, meanwhile);
+      const auto job = [&](comm::Transport& self) {
+        run_row(rows, self.rank(),
+                [&] { return run_program(self, programs[self.rank()], rows.tasks, oversight); });
+      };
+      site_->run(streams_, job, meanwhile);
     }
   } catch (const RankError&) {
     interruption.rethrow();
-    if (site_->crew) site_->crew->hear_failure();
+    if (crew != nullptr) crew->hear_failure();
     throw;
   }
   interruption.rethrow();
 }
 
-void Batch::run_row(const Rows& rows, comm::Transport& self, const Oversight& oversight) {
+void Batch::run_row(const Rows& rows, int rank,
+                    c10::function_ref<std::vector<schedule::Interval>()> run) {
   const auto attached = rows.attach_thread ? rows.attach_thread() : nullptr;
-  site_->pools[self.rank()].age();
-  std::vector<schedule::Interval> intervals =
-      run_rank(self, rows.schedule, rows.tasks, rows.passes, oversight);
+  site_->pools[rank].age();
+  std::vector<schedule::Interval> intervals = run();
   // A step's timeline has an interval for each action.
-  if (rows.passes != Passes::backward)
-    timeline_.ranks[self.rank()].intervals = std::move(intervals);
+  if (rows.passes != Passes::backward) timeline_.ranks[rank].intervals = std::move(intervals);
 }
 
-void Batch::run_own_row(const Rows& rows, const Oversight& oversight,
-                        const std::function<void()>& meanwhile) {
+void Batch::run_own_row(const Rows& rows, const schedule::Program& program,
+                        const Oversight& oversight, const std::function<void()>& meanwhile) {
   Crew& crew = *site_->crew;
   crew.begin_run();
   const double start = seconds_now();
-  const bool runs_here = rows.runs_only_aten && rows.buckets == nullptr && streams_.empty();
+  const bool runs_here = rows.runs_only_aten && streams_.empty();
   const auto job = [&](const comm::Transport& /*thread*/) {
-    if (rows.buckets != nullptr) rows.buckets->start(streams_);
-    bool has_failed = true;
-    const auto finish = c10::make_scope_exit([&] {
-      if (rows.buckets != nullptr) rows.buckets->finish(has_failed);
+    run_row(rows, crew.rank(), [&] {
+      return run_program(crew.pipeline_peers(), program, rows.tasks,
+                         runs_here ? for_stand_in(oversight, meanwhile) : oversight);
     });
-    Link link(crew.pipeline_peers(), rows.schedule, rows.tasks, rows.passes);
-    run_row(rows, link, runs_here ? for_stand_in(oversight, meanwhile) : oversight);
-    has_failed = false;
   };
   runs_here ? stand_in(job, meanwhile) : site_->run(streams_, job, meanwhile);
   // Machines have no clock in common, but they have all just left one meeting.

@@ -105,8 +105,9 @@ class Batch {
   [[nodiscard]] Loss loss_of(std::vector<LossShare> shares, double divisor) const;
 
  private:
-  void run_row(const Rows& rows, comm::Transport& self, const Oversight& oversight);
-  void run_own_row(const Rows& rows, const Oversight& oversight,
+  void run_row(const Rows& rows, int rank,
+               c10::function_ref<std::vector<schedule::Interval>()> run);
+  void run_own_row(const Rows& rows, const schedule::Program& program, const Oversight& oversight,
                    const std::function<void()>& meanwhile);
 
   std::shared_ptr<Site> site_;

@@ -16,7 +16,7 @@
 #include "headrace/pipeline/compiled/stages.h"
 #include "headrace/pipeline/distributed/custody.h"
 #include "headrace/pipeline/distributed/gradient_sums.h"
-#include "headrace/pipeline/distributed/records.h"
+#include "headrace/pipeline/distributed/replica_rows.h"
 #include "headrace/pipeline/distributed/stand_in.h"
 #include "headrace/pipeline/eager/stages.h"
 #include "headrace/pipeline/placement.h"
@@ -40,22 +40,17 @@ at::Tensor handed_back(const at::Tensor& result, const Call& call, const Setting
 }
 
 // Returns the seed of the first rank. Replicas whose rows are not one batch each get another.
-uint64_t agree_on(const Call& call, Facts more, Crew& crew) {
-  Facts facts = facts_of(call);
-  std::ranges::move(more, std::back_inserter(facts));
-  const comm::Message own{.text = encode(dispatch::next_seed())};
-  const Crew::Heard heard =
-      crew.meet({.topic = "starting", .facts = std::move(facts), .to_pipeline = {own}});
-  std::string first = heard.pipeline[0].text;
-  if (crew.shards() > 1) {
-    first = crew.meet({.topic = "sharing the seed", .to_shards = {.text = first}}).shards[0].text;
-  }
-  if (call.joins_replicas && crew.replicas() > 1) {
-    return decode<uint64_t>(
-        crew.meet({.topic = "sharing the seed", .to_replicas = {.text = first}}).replicas[0].text);
-  }
-  const auto seed = decode<uint64_t>(first);
-  return crew.replica() == 0 ? seed : dispatch::mix_seed(~seed, crew.replica());
+uint64_t agree_on(const Call& call, Facts more, Site& site) {
+  Crew& crew = *site.crew;
+  Crew::Meeting meeting{
+      .topic = "starting", .facts = facts_of(call), .seed = dispatch::next_seed()};
+  std::ranges::move(more, std::back_inserter(meeting.facts));
+  const bool joins_rows = call.joins_replicas && crew.replicas() > 1;
+  if (joins_rows) offer_rows(call, meeting);
+  Crew::Heard heard = crew.meet(std::move(meeting));
+  site.replicas_inputs = std::move(heard.replicas);
+  if (joins_rows) return heard.first_seed;
+  return crew.replica() == 0 ? heard.own_seed : dispatch::mix_seed(~heard.own_seed, crew.replica());
 }
 
 // A loss that added such an output to another term would otherwise lack gradients, silently.
@@ -169,7 +164,8 @@ class Engine::State {
                           "evaluate, call the pipeline itself.");
     }
     check_sharding(call, site->crew.get());
-    seed = site->crew ? agree_on(call, std::move(facts), *site->crew) : dispatch::next_seed();
+    seed = site->crew ? agree_on(call, std::move(facts), *site) : dispatch::next_seed();
+    const auto drop_inputs = c10::make_scope_exit([this] { site->replicas_inputs.clear(); });
     site->residence.take_in_buffers(call);
     const auto drop_outdated_trace =
         c10::make_scope_exit([this, before = plan() != nullptr ? plan()->stages.data() : nullptr] {

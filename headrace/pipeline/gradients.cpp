@@ -41,17 +41,35 @@ compile::Accumulator* Gradients::accumulator(const at::Tensor& tensor, int stage
   const auto [accumulator, is_new] = find(tensor, stage, rank);
   if (!is_new) return accumulator;
   const std::scoped_lock lock(mutex_);
-  const std::pair<const void*, int> key(tensor.unsafeGetTensorImpl(), stage);
   graph::TensorType type = compile::accumulator_type(graph::TensorType::of(tensor));
   type.device = device;
-  at::Tensor& sum = accumulator->sum = std::move(spare_[key]);
-  if (!sum.defined() || !dispatch::is_sole_owner(sum) || graph::TensorType::of(sum) != type ||
-      std::cmp_less(sum.storage().nbytes(), type.extent_bytes())) {
-    sum = dispatch::allocate(type);
+  const auto offer = offers_.extract(tensor.unsafeGetTensorImpl());
+  accumulator->sum = offer && offer.mapped().defined() && offer.mapped().device() == device
+                         ? std::move(offer.mapped())
+                         : buffer_for({tensor.unsafeGetTensorImpl(), stage}, type);
+  return accumulator;
+}
+
+at::Tensor Gradients::buffer_for(const GradientBuffers::key_type& key,
+                                 const graph::TensorType& type) {
+  at::Tensor buffer = std::move(spare_[key]);
+  if (!buffer.defined() || !dispatch::is_sole_owner(buffer) ||
+      graph::TensorType::of(buffer) != type ||
+      std::cmp_less(buffer.storage().nbytes(), type.extent_bytes())) {
+    buffer = dispatch::allocate(type);
   }
   // Only an accelerator's own allocator knows which streams may still read a buffer.
-  if (device.is_cpu()) buffers_[key] = sum;
-  return accumulator;
+  if (type.device.is_cpu()) buffers_[key] = buffer;
+  return buffer;
+}
+
+at::Tensor Gradients::bucket_buffer(const at::Tensor& first, const graph::TensorType& type) {
+  return buffer_for({first.unsafeGetTensorImpl(), kNoStage - 1}, type);
+}
+
+void Gradients::offer(const at::Tensor& tensor, at::Tensor memory) {
+  const std::scoped_lock lock(mutex_);
+  offers_[tensor.unsafeGetTensorImpl()] = std::move(memory);
 }
 
 void Gradients::add(const at::Tensor& tensor, int stage, int rank, const at::Tensor& term) {
@@ -79,8 +97,9 @@ at::Tensor Gradients::Entry::total(double factor) {
   const at::Tensor sum = sum_on(tensor.device());
   if (factor != 1) sum.mul_(factor);
   // A tensor of its own, so that `is_sole_owner` shows when the caller has let go of it.
-  const at::Tensor own =
-      dispatch::is_plain(sum) ? dispatch::view_of(sum, graph::TensorType::of(sum)) : sum;
+  const at::Tensor own = dispatch::is_plain(sum)
+                             ? dispatch::view_of(sum, graph::TensorType::of(sum).at_offset(0))
+                             : sum;
   return own.to(tensor.grad_dtype().value_or(tensor.scalar_type()));
 }
 

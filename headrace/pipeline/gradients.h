@@ -30,6 +30,11 @@ class Gradients {
   compile::Accumulator* accumulator(const at::Tensor& tensor, int stage, int rank,
                                     c10::Device device);
 
+  /// Memory for several tensors' sums, of which this is the first.
+  at::Tensor bucket_buffer(const at::Tensor& first, const graph::TensorType& type);
+  /// The tensor's next accumulator is to use that memory. An undefined one withdraws the offer.
+  void offer(const at::Tensor& tensor, at::Tensor memory);
+
   /// Adds a term of any layout. Ranks may call it at the same time.
   void add(const at::Tensor& tensor, int stage, int rank, const at::Tensor& term);
 
@@ -63,10 +68,12 @@ class Gradients {
   };
 
   std::pair<compile::Accumulator*, bool> find(const at::Tensor& tensor, int stage, int rank);
+  at::Tensor buffer_for(const GradientBuffers::key_type& key, const graph::TensorType& type);
 
   std::mutex mutex_;
   GradientBuffers& buffers_;
   GradientBuffers spare_;
+  std::unordered_map<const void*, at::Tensor> offers_;
   std::unordered_map<const void*, Entry> entries_;
 };
 

@@ -13,19 +13,14 @@ constexpr double kGraceSeconds = 3;
 }  // namespace
 
 Oversight Interruption::oversight() {
-  Oversight oversight{
-      .should_stop =
-          [this] { return is_interrupted_ || (crew_ != nullptr && crew_->is_alarmed()); },
-      .on_failure =
-          [this](const std::string& place) {
-            if (crew_ == nullptr) return;
-            crew_->note_place(place);
-            crew_->raise_alarm();
-          }};
-  if (crew_ != nullptr && crew_->shards() > 1) {
-    oversight.confer = std::bind_front(&Crew::confer, crew_);
-  }
-  return oversight;
+  return {.should_stop =
+              [this] { return is_interrupted_ || (crew_ != nullptr && crew_->is_alarmed()); },
+          .on_failure =
+              [this](const std::string& place) {
+                if (crew_ == nullptr) return;
+                crew_->note_place(place);
+                crew_->raise_alarm();
+              }};
 }
 
 void Interruption::poll() {

@@ -1,8 +1,11 @@
 #include "headrace/pipeline/runtime.h"
 
+#include <algorithm>
 #include <chrono>
+#include <unordered_map>
 #include <utility>
 
+#include "headrace/base/dump.h"
 #include "headrace/base/text.h"
 
 namespace headrace::pipeline {
@@ -15,40 +18,56 @@ std::string place_of(const Action& action, std::string_view rank = {}) {
 
 class RankLoop {
  public:
-  RankLoop(comm::Transport& transport, const Schedule& schedule, const Tasks& tasks,
-           const Oversight& oversight)
-      : transport_(transport), schedule_(schedule), tasks_(tasks), oversight_(oversight) {}
+  RankLoop(comm::Transport& transport, const Tasks& tasks, const Oversight& oversight)
+      : transport_(transport), tasks_(tasks), oversight_(oversight) {}
 
-  schedule::Interval perform(const Action& action) {
-    Task& task = *tasks_[action.microbatch][action.stage];
-    Messages messages = receive(action, task);
-    const double start = seconds_now();
-    if (!error_ && oversight_.should_stop()) error_ = std::make_exception_ptr(Stopped());
-    const bool computes = !error_;
-    if (computes) messages = compute(action, task, std::move(messages));
-    if (oversight_.confer && !is_error_shared_) {
-      error_ = oversight_.confer(error_, computes);
-      is_error_shared_ = error_ != nullptr;
+  void execute(const schedule::Instruction& instruction) {
+    using Kind = schedule::Instruction::Kind;
+    const comm::Tag tag = tag_of(instruction.route);
+    switch (instruction.kind) {
+      case Kind::run:
+        run(instruction.action, instruction.ends_backward);
+        break;
+      case Kind::send:
+        transport_.send(instruction.peer, tag, take(instruction.route));
+        break;
+      case Kind::recv:
+        transport_.expect(instruction.peer, tag);
+        break;
+      case Kind::wait:
+        messages_[tag] = transport_.receive(instruction.peer, tag);
+        if (!error_) error_ = messages_[tag].error;
+        break;
+      case Kind::all_reduce:
+        oversight_.all_reduce();
+        break;
     }
-    const double end = seconds_now();
-    send(action, task, std::move(messages));
-    return {.start = start, .end = end};
   }
 
-  void finish() const {
+  std::vector<schedule::Interval> finish() && {
     if (error_) std::rethrow_exception(error_);
+    return std::move(intervals_);
   }
 
  private:
-  Messages receive(const Action& action, const Task& task) {
+  comm::Message take(const schedule::Route& route) {
+    const auto held = messages_.extract(tag_of(route));
+    return error_ ? comm::Message{.error = error_} : std::move(held.mapped());
+  }
+
+  void run(const Action& action, bool ends_backward) {
+    Task& task = *tasks_[action.microbatch][action.stage];
     Messages messages;
-    for (const int from : task.senders(action.pass)) {
-      comm::Message message = transport_.receive(
-          schedule_.rank_of(from), tag_of(schedule_, from, action.stage, action.microbatch));
-      if (!error_) error_ = message.error;
-      messages.push_back(std::move(message));
-    }
-    return messages;
+    for (const int from : task.senders(action.pass))
+      messages.push_back(take({from, action.stage, action.microbatch}));
+    if (!ends_backward) intervals_.push_back({.start = seconds_now()});
+    if (!error_ && oversight_.should_stop()) error_ = std::make_exception_ptr(Stopped());
+    if (!error_) messages = compute(action, task, std::move(messages));
+    if (error_) task.skip(action.pass);
+    intervals_.back().end = seconds_now();
+    auto next = messages.begin();
+    for (const int to : error_ ? std::span<const int>() : task.receivers(action.pass))
+      messages_[tag_of({action.stage, to, action.microbatch})] = std::move(*next++);
   }
 
   Messages compute(const Action& action, Task& task, Messages received) {
@@ -60,26 +79,42 @@ class RankLoop {
     } catch (...) {
       error_ = std::current_exception();
     }
-    oversight_.on_failure(place_of(action));
+    // What it was given may have been the zeros of a rank that had failed first.
+    if (oversight_.should_stop()) {
+      error_ = std::make_exception_ptr(Stopped());
+    } else {
+      oversight_.on_failure(place_of(action));
+    }
     return {};
   }
 
-  void send(const Action& action, const Task& task, Messages messages) {
-    size_t next = 0;
-    for (const int to : task.receivers(action.pass)) {
-      comm::Message message = error_ ? comm::Message{.error = error_} : std::move(messages[next++]);
-      transport_.send(schedule_.rank_of(to), tag_of(schedule_, action.stage, to, action.microbatch),
-                      std::move(message));
-    }
-  }
-
   comm::Transport& transport_;
-  const Schedule& schedule_;
   const Tasks& tasks_;
   const Oversight& oversight_;
+  std::unordered_map<comm::Tag, comm::Message> messages_;  // made or received, and not yet taken
+  std::vector<schedule::Interval> intervals_;
   std::exception_ptr error_;
-  bool is_error_shared_ = false;
 };
+
+schedule::Step step_of(const Tasks& tasks, Passes passes, bool has_replicas) {
+  schedule::Step step{.microbatches = static_cast<int>(tasks.size()),
+                      .has_forward = passes != Passes::backward,
+                      .has_backward = passes != Passes::forward,
+                      .has_replicas = has_replicas};
+  for (const Pass pass : {Pass::forward, Pass::input_gradient}) {
+    if (!(pass == Pass::forward ? step.has_forward : step.has_backward)) continue;
+    for (int i = 0; i < std::ssize(tasks); ++i) {
+      for (int from = 0; from < std::ssize(tasks[i]); ++from) {
+        for (const int to : tasks[i][from]->receivers(pass))
+          step.routes.push_back({.from = from, .to = to, .microbatch = i});
+      }
+    }
+  }
+  return step;
+}
+
+constexpr unsigned kStageBits = 20;
+constexpr comm::Tag kStageMask = (comm::Tag{1} << kStageBits) - 1;
 
 }  // namespace
 
@@ -87,9 +122,31 @@ double seconds_now() {
   return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-comm::Tag tag_of(const Schedule& schedule, int from, int to, int microbatch) {
-  const auto stages = static_cast<comm::Tag>(schedule.stages());
-  return (((microbatch * stages) + from) * stages) + to;
+comm::Tag tag_of(const schedule::Route& route) {
+  const auto bits = [](int number) { return static_cast<comm::Tag>(number); };
+  return (((bits(route.microbatch) << kStageBits) | bits(route.from)) << kStageBits) |
+         bits(route.to);
+}
+
+schedule::Route route_of(comm::Tag tag) {
+  return {.from = static_cast<int>((tag >> kStageBits) & kStageMask),
+          .to = static_cast<int>(tag & kStageMask),
+          .microbatch = static_cast<int>(tag >> (2 * kStageBits))};
+}
+
+const std::vector<schedule::Program>& Programs::of(const Schedule& schedule, const Tasks& tasks,
+                                                   Passes passes, bool has_replicas) {
+  constexpr size_t kMostEntries = 8;
+  schedule::Step step = step_of(tasks, passes, has_replicas);
+  for (const Entry& entry : entries_) {
+    if (entry.step == step && entry.schedule == schedule) return entry.programs;
+  }
+  std::vector<schedule::Program> programs = schedule::assemble(schedule, step);
+  schedule::verify_programs({programs});
+  for (size_t rank = 0; rank < programs.size() && dumping(Dump::program); ++rank)
+    dump(concat("program of rank ", rank), join(programs[rank], "\n"));
+  if (entries_.size() == kMostEntries) entries_.pop_back();
+  return entries_.emplace_front(schedule, std::move(step), std::move(programs)).programs;
 }
 
 Schedule repeated(const Schedule& schedule, int microbatches) {
@@ -105,21 +162,12 @@ Schedule repeated(const Schedule& schedule, int microbatches) {
   return Schedule(std::move(rows), schedule.name());
 }
 
-std::vector<schedule::Interval> run_rank(comm::Transport& transport, const Schedule& schedule,
-                                         const Tasks& tasks, Passes passes,
-                                         const Oversight& oversight) {
-  RankLoop loop(transport, schedule, tasks, oversight);
-  std::vector<schedule::Interval> intervals;
-  for (const auto [stage, pass, microbatch] : schedule.actions(transport.rank())) {
-    const Passes skipped = pass == Pass::forward ? Passes::backward : Passes::forward;
-    if (passes == skipped || microbatch >= std::ssize(tasks)) continue;
-    const bool is_whole = pass == Pass::backward;
-    intervals.push_back(loop.perform({stage, is_whole ? Pass::input_gradient : pass, microbatch}));
-    if (is_whole)
-      intervals.back().end = loop.perform({stage, Pass::weight_gradient, microbatch}).end;
-  }
-  loop.finish();
-  return intervals;
+std::vector<schedule::Interval> run_program(comm::Transport& transport,
+                                            const schedule::Program& program, const Tasks& tasks,
+                                            const Oversight& oversight) {
+  RankLoop loop(transport, tasks, oversight);
+  for (const schedule::Instruction& instruction : program) loop.execute(instruction);
+  return std::move(loop).finish();
 }
 
 }  // namespace headrace::pipeline

@@ -1,15 +1,17 @@
-// The one loop that runs a schedule, whatever the stages are made of and however ranks talk.
+// The one loop that runs a step's program, whatever the stages are made of and however ranks talk.
 #pragma once
 
 #include <cstdint>
 #include <functional>
+#include <list>
 #include <memory>
 #include <span>
 #include <vector>
 
 #include "headrace/comm/group.h"
 #include "headrace/comm/transport.h"
-#include "headrace/schedule/schedule.h"
+#include "headrace/dispatch/tensor_type.h"
+#include "headrace/schedule/program.h"
 #include "headrace/schedule/simulate.h"
 
 namespace headrace::pipeline {
@@ -29,6 +31,14 @@ class Task {
   [[nodiscard]] virtual std::span<const int> receivers(Pass pass) const = 0;
   /// Takes a message per sender and returns one per receiver.
   virtual Messages run(Pass pass, Messages received) = 0;
+
+  /// Of the tensors that it sends to a stage, if those are known before it runs.
+  [[nodiscard]] virtual const std::vector<dispatch::TensorType>* types_for(int /*stage*/) const {
+    return nullptr;
+  }
+  /// In place of a pass, or of the rest of one that has thrown. It issues the collectives that the
+  /// stage's other shards count on, and computes nothing.
+  virtual void skip(Pass /*pass*/) {}
 };
 
 /// By micro-batch and then by stage. There may be fewer micro-batches than the schedule has.
@@ -40,7 +50,25 @@ enum class Passes : std::uint8_t { forward, backward, both };
 double seconds_now();
 
 /// A pair of stages has at most one message each way per micro-batch.
-comm::Tag tag_of(const Schedule& schedule, int from, int to, int microbatch);
+comm::Tag tag_of(const schedule::Route& route);
+schedule::Route route_of(comm::Tag tag);
+
+/// Assembles and verifies the ranks' programs, and keeps the latest few.
+class Programs {
+ public:
+  /// By rank, until the next call.
+  const std::vector<schedule::Program>& of(const Schedule& schedule, const Tasks& tasks,
+                                           Passes passes, bool has_replicas);
+
+ private:
+  struct Entry {
+    Schedule schedule;
+    schedule::Step step;
+    std::vector<schedule::Program> programs;
+  };
+
+  std::list<Entry> entries_;
+};
 
 /// The schedule, and then the same again until there are that many micro-batches.
 Schedule repeated(const Schedule& schedule, int microbatches);
@@ -56,18 +84,17 @@ struct Oversight {
   std::function<bool()> should_stop = [] { return false; };
   /// Told at once of a task that has thrown, as "in the forward pass of stage 1, micro-batch 0".
   std::function<void(const std::string&)> on_failure = [](const std::string& /*place*/) {};
-  /// If set, it follows each action until it has returned an error. It takes this rank's error, if
-  /// any, and returns that of the ranks that run the same action together.
-  std::function<std::exception_ptr(const std::exception_ptr&, bool is_from_task)> confer;
+  /// Carries out `AllReduce`, also after an error.
+  std::function<void()> all_reduce;
 };
 
-/// Runs this rank's row of the schedule. After an error, its own or a sender's, it computes nothing
-/// more but still receives all it is sent and sends the error wherever it owes a message. Then it
-/// throws. So no rank waits for ever, and no message is left over for the next step.
+/// After an error, its own or a sender's, it computes nothing more but still issues all its
+/// communication, with the error wherever a message can carry one. Then it throws. So no rank waits
+/// for ever, and no message is left over for the next step.
 ///
 /// Returns when it computed each action that it ran, by `seconds_now`.
-std::vector<schedule::Interval> run_rank(comm::Transport& transport, const Schedule& schedule,
-                                         const Tasks& tasks, Passes passes,
-                                         const Oversight& oversight = {});
+std::vector<schedule::Interval> run_program(comm::Transport& transport,
+                                            const schedule::Program& program, const Tasks& tasks,
+                                            const Oversight& oversight = {});
 
 }  // namespace headrace::pipeline

@@ -13,7 +13,7 @@
 namespace headrace::pipeline {
 namespace {
 
-std::set<int> world_ranks(const comm::Peers& peers) {
+std::set<int> world_ranks(const comm::Communicator& peers) {
   std::set<int> ranks;
   for (int rank = 0; rank < peers.ranks(); ++rank) ranks.insert(peers.world_rank(rank));
   return ranks;
@@ -39,7 +39,7 @@ void check_sharding(const Call& call, const Crew* crew) {
     }
     const void* mesh = payload->distribution()->mesh();
     if (std::exchange(checked, mesh) == mesh) continue;
-    const std::set<int> ranks = world_ranks(*mesh_of(tensor).group().peers());
+    const std::set<int> ranks = world_ranks(*mesh_of(tensor).group().communicator());
     if (ranks.size() == 1 ||
         (crew != nullptr && std::ranges::includes(world_ranks(crew->shard_peers()), ranks))) {
       continue;

@@ -58,6 +58,8 @@ class Site {
   const Settings settings;
   std::vector<compile::BufferPool> pools;
   GradientBuffers gradient_buffers;
+  Programs programs;
+  Messages replicas_inputs;          // while a step is bound, as `offer_rows` gave them
   bool has_scaler = false;           // some step has had a `loss_scale`
   const std::unique_ptr<Crew> crew;  // null if this process runs all ranks
   Residence residence{settings, crew.get()};

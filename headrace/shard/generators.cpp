@@ -11,7 +11,7 @@ namespace headrace::shard {
 // none goes on before it has moved.
 void draw_together(const Grid& grid, const std::string& purpose, at::Generator generator,
                    c10::function_ref<void(const at::Generator&)> draw) {
-  const comm::Peers& peers = *grid.mesh().group().peers();
+  const comm::Communicator& peers = *grid.mesh().group().communicator();
   const bool is_first = peers.rank() == 0;
   const bool is_shared = peers.share_a_process();
   const dispatch::Bypass bypass;

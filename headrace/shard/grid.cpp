@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "headrace/comm/peers.h"
+#include "headrace/comm/communicator.h"
 #include "headrace/shard/move.h"
 
 namespace headrace::shard {
@@ -64,7 +64,7 @@ Grid::~Grid() = default;
 std::string Grid::describe() const {
   std::vector<int> ranks(mesh_.group().size());
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
-    ranks[rank] = mesh_.group().peers()->world_rank(rank);
+    ranks[rank] = mesh_.group().communicator()->world_rank(rank);
   }
   return concat("Mesh([", join(shape()), "], [", join(mesh_.names()), "]) of ranks [", join(ranks),
                 ']');

@@ -1,6 +1,7 @@
 #include "headrace/shard/local_graph.h"
 
 #include <algorithm>
+#include <limits>
 #include <tuple>
 #include <unordered_map>
 #include <utility>
@@ -51,6 +52,20 @@ Node resized(const Node& whole, const Solution& solution, size_t part) {
         c10::IValue::make_capsule(move_of(capsule).resized(dim, node.operand(0)->type.sizes[dim]));
   }
   return node;
+}
+
+c10::Scalar identity_of(layout::Reduction reduction, c10::ScalarType dtype) {
+  const bool is_least = reduction == layout::Reduction::maximum;
+  if (!is_least && reduction != layout::Reduction::minimum) return 0;
+  if (dtype == c10::kBool) return !is_least;
+  if (c10::isFloatingType(dtype))
+    return (is_least ? -1 : 1) * std::numeric_limits<double>::infinity();
+  const bool is_signed = c10::isSignedType(dtype);
+  const auto largest =
+      static_cast<int64_t>(std::numeric_limits<uint64_t>::max() >>
+                           (64 - (8 * c10::elementSize(dtype)) + (is_signed ? 1 : 0)));
+  if (!is_least) return largest;
+  return is_signed ? -largest - 1 : 0;
 }
 
 class Writer {
@@ -163,10 +178,22 @@ class Writer {
     }
   }
 
-  // Another micro-batch runs it, or this one has none of its result.
+  // Another micro-batch runs it, or this one has no part in it. Not every operator takes no rows.
   [[nodiscard]] bool leaves_out(const Node& node, const Solution& solution) const {
     if (solution.owner) return solution.owner != part_;
-    return solution.localize && type_of_output(node, node.results[0]).numel() == 0;
+    if (node.random || node.has_effect) return false;
+    const std::vector<ValueId> outputs = node.outputs();
+    const auto is_empty = [&](ValueId output) {
+      return state_.layouts[output].kind == Kind::split &&
+             type_of_output(node, output).numel() == 0;
+    };
+    const RowLayout& first = solution.outputs.at(0);
+    const bool is_extreme =
+        first.kind == Kind::pending && (first.reduction == layout::Reduction::minimum ||
+                                        first.reduction == layout::Reduction::maximum);
+    return std::ranges::all_of(outputs, is_empty) ||
+           (is_extreme && solution.uses[0].dim &&
+            solution.uses[0].dim.split.axis->count(part_) == 0);
   }
 
   void leave_out(const Node& node, const Solution& solution) {
@@ -180,7 +207,10 @@ class Writer {
     for (const ValueId output : node.outputs()) {
       if (names_[output] != graph::kBlank) continue;
       names_[output] = local_.graph.add_value(type_of_output(node, output));
-      compile::Replacement(local_.graph, node).overwrite(names_[output], "aten::zero_", "", {});
+      const c10::Scalar nothing =
+          identity_of(state_.layouts[output].reduction, from_.type(output).dtype);
+      compile::Replacement(local_.graph, node)
+          .overwrite(names_[output], "aten::fill_", "Scalar", {{.constant = nothing}});
     }
   }
 

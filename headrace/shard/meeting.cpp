@@ -3,7 +3,7 @@
 #include <atomic>
 #include <utility>
 
-#include "headrace/comm/collectives.h"
+#include "headrace/comm/exchange.h"
 
 namespace headrace::shard {
 namespace {
@@ -12,7 +12,7 @@ std::atomic<void (*)(c10::function_ref<void()>)> trade_wrapper{
     [](c10::function_ref<void()> wait) { wait(); }};
 
 // Each rank comes to the same verdict.
-void check_alike(const comm::Peers& peers, const std::vector<std::string>& samples,
+void check_alike(const comm::Communicator& peers, const std::vector<std::string>& samples,
                  const PlainOperands::Batch& own) {
   for (int rank = 1; rank < peers.ranks(); ++rank) {
     const std::optional<size_t> age = PlainOperands::find_difference(samples[0], samples[rank]);
@@ -29,7 +29,7 @@ void check_alike(const comm::Peers& peers, const std::vector<std::string>& sampl
 
 }  // namespace
 
-std::vector<Parcel> trade(comm::Peers& peers, const std::string& purpose,
+std::vector<Parcel> trade(comm::Communicator& peers, const std::string& purpose,
                           std::vector<Parcel> parcels, PlainOperands* plain) {
   const PlainOperands::Batch own =
       plain != nullptr ? plain->take_for(&peers) : PlainOperands::Batch();
@@ -39,7 +39,8 @@ std::vector<Parcel> trade(comm::Peers& peers, const std::string& purpose,
     messages.push_back(
         {.tensors = std::move(parcel), .text = purpose + '\0' + own.bytes, .may_compact = true});
   }
-  trade_wrapper.load()([&] { messages = comm::all_to_all(peers, std::move(messages)); });
+  communicate([&] { messages = comm::exchange(peers, std::move(messages)); });
+  parcels.resize(peers.ranks());
   std::vector<std::string> samples;
   for (comm::Message& message : messages) {
     const size_t end = std::min(message.text.find('\0'), message.text.size());
@@ -67,12 +68,13 @@ std::vector<Parcel> shake_hands(const Grid& grid, const std::string& purpose,
     fail<CaptureError>("it calls ", purpose, ", for which the ranks must meet. Call that outside, ",
                        "or use from_local with the whole shape.");
   }
-  comm::Peers& peers = *grid.mesh().group().peers();
+  comm::Communicator& peers = *grid.mesh().group().communicator();
   const dispatch::Bypass bypass;
   if (peers.ranks() > 1) grid.rank()->count(Traffic::handshake);
-  return trade(peers, concat(purpose, " on a mesh of [", join(grid.shape()), ']'),
-               std::vector(peers.ranks(), parcel));
+  return trade(peers, concat(purpose, " on a mesh of [", join(grid.shape()), ']'), {parcel});
 }
+
+void communicate(c10::function_ref<void()> work) { trade_wrapper.load()(work); }
 
 void set_trade_wrapper(void (*around)(c10::function_ref<void()>)) { trade_wrapper = around; }
 

@@ -7,16 +7,16 @@
 #include <string>
 #include <vector>
 
-#include "headrace/comm/peers.h"
+#include "headrace/comm/communicator.h"
 #include "headrace/shard/grid.h"
 
 namespace headrace::shard {
 
 using Parcel = std::vector<at::Tensor>;
 
-/// Gives each rank its parcel, and returns theirs. Throws `ArgumentError` on every rank unless all
-/// give the same `purpose`, and their `plain` operands have been alike.
-std::vector<Parcel> trade(comm::Peers& peers, const std::string& purpose,
+/// Gives each rank its parcel, or all the only one, and returns theirs. Throws `ArgumentError` on
+/// every rank unless all give the same `purpose`, and their `plain` operands have been alike.
+std::vector<Parcel> trade(comm::Communicator& peers, const std::string& purpose,
                           std::vector<Parcel> parcels, PlainOperands* plain = nullptr);
 
 /// A trade over the whole mesh, of one small parcel for all. Throws `CaptureError` in a capture,
@@ -24,7 +24,10 @@ std::vector<Parcel> trade(comm::Peers& peers, const std::string& purpose,
 std::vector<Parcel> shake_hands(const Grid& grid, const std::string& purpose,
                                 const Parcel& parcel = {});
 
-/// `around` runs each trade. Python lets go of its interpreter's lock in it.
+/// Runs work that may wait for other ranks.
+void communicate(c10::function_ref<void()> work);
+
+/// `around` runs all such work. Python lets go of its interpreter's lock in it.
 void set_trade_wrapper(void (*around)(c10::function_ref<void()>));
 
 }  // namespace headrace::shard

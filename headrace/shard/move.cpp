@@ -6,9 +6,10 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <utility>
 
-#include "headrace/dispatch/copies.h"
+#include "headrace/dispatch/tensor_type.h"
 #include "headrace/layout/rule.h"
 #include "headrace/shard/identity.h"
 #include "headrace/shard/meeting.h"
@@ -20,8 +21,20 @@ using layout::Collective;
 using layout::Coordinate;
 using layout::Reduction;
 
-// Up to so many elements, one round in which everyone gets everything beats two rounds of slices.
-constexpr int64_t kWholeReduction = 16'384;
+size_t*& agreed_collectives() {
+  thread_local size_t* issued = nullptr;
+  return issued;
+}
+
+int64_t elements_in(const std::optional<layout::Block>& block) {
+  int64_t count = block ? 1 : 0;
+  for (size_t dim = 0; block && dim < block->size(); ++dim) {
+    int64_t size = 0;
+    for (const layout::Run& run : (*block)[dim]) size += run.length;
+    count *= size;
+  }
+  return count;
+}
 
 constexpr std::array kCollectives{Collective::none, Collective::all_gather, Collective::all_to_all,
                                   Collective::reduce_scatter, Collective::all_reduce};
@@ -99,7 +112,13 @@ TORCH_LIBRARY_FRAGMENT(headrace_collectives, library) {
 Selection::Selection(const layout::Block& block, int64_t layout::Run::* start) {
   const auto is_broken = [](const auto& runs) { return runs.size() > 1; };
   auto later = std::ranges::count_if(block, is_broken);
+  // Indices that are not neighbours put their dimensions first.
+  const auto first = std::ranges::find_if(block, is_broken);
+  const bool are_apart = !std::all_of(first, first + later, is_broken);
+  ptrdiff_t in_front = 0;
   for (const std::vector<layout::Run>& runs : block) {
+    sizes_.insert(are_apart && is_broken(runs) ? sizes_.begin() + in_front++ : sizes_.end(),
+                  elements_in(layout::Block{runs}));
     if (!is_broken(runs)) {
       ranges_.emplace_back(layout::Range{runs[0].*start, runs[0].length});
       indices_.push_back(std::nullopt);
@@ -151,13 +170,17 @@ Move::Move(Mesh mesh, std::shared_ptr<RankState> rank, const layout::Hop& hop,
   const std::vector<int> reduced = axes_among(hop.reduced(), own.size());
   for (const int axis : reduced) terms_ *= mesh_.shape()[axis];
   if (hop.padded() != 0) padding_ = hop.to.reduction == Reduction::product ? 1 : 0;
-  if (collective_ == Collective::all_reduce &&
-      layout::product_of(sizes_) * (terms_ - 1) > kWholeReduction) {
-    add_phases();
-    return;
+  if (collective_ != Collective::none) peers_ = mesh_.along(axes).group().communicator();
+  if (collective_ == Collective::all_reduce) return;
+  const std::vector<Coordinate> group = group_along(axes, own, mesh_.shape());
+  // Every rank must come to the same answer, whatever its own blocks.
+  gathers_evenly_ = collective_ == Collective::all_gather;
+  const int64_t even = elements_in(layout::block_between(hop, group[0], group[0]));
+  for (size_t i = 0; gathers_evenly_ && i < group.size() * group.size(); ++i) {
+    const auto block = layout::block_between(hop, group[i / group.size()], group[i % group.size()]);
+    gathers_evenly_ = elements_in(block) == even;
   }
-  if (collective_ != Collective::none) peers_ = mesh_.along(axes).group().peers();
-  for (const Coordinate& other : group_along(axes, own, mesh_.shape())) {
+  for (const Coordinate& other : group) {
     Partner& partner = partners_.emplace_back();
     if (const auto block = layout::block_between(hop, own, other)) {
       partner.sent.emplace(*block, &layout::Run::source);
@@ -170,19 +193,9 @@ Move::Move(Mesh mesh, std::shared_ptr<RankState> rank, const layout::Hop& hop,
   }
 }
 
-void Move::add_phases() {
-  const layout::Hop& hop = hop_;
-  const Layout flat = Layout::replicated({layout::product_of(sizes_)});
-  Layout sliced = flat;
-  for (const int axis : axes_among(hop.axes, mesh_.shape().size())) {
-    sliced.dims[0][0].parts.push_back({.axis = axis, .size = mesh_.shape()[axis]});
-  }
-  const Layout terms = flat.with_pending(hop.axes, reduction_);
-  for (const layout::Hop& phase : {layout::Hop{Collective::reduce_scatter, terms, sliced, hop.axes},
-                                   layout::Hop{Collective::all_gather, sliced, flat, hop.axes}}) {
-    phases_.push_back(c10::make_intrusive<Move>(mesh_, rank_, phase));
-  }
-}
+AgreedCollectives::AgreedCollectives(size_t& issued) { agreed_collectives() = &issued; }
+
+AgreedCollectives::~AgreedCollectives() { agreed_collectives() = nullptr; }
 
 bool Move::is_linear() const {
   return (reduction_ == Reduction::sum || reduction_ == Reduction::average) &&
@@ -220,30 +233,67 @@ std::optional<at::Tensor> Move::view(const at::Tensor& piece) const {
 
 at::Tensor Move::run(const at::Tensor& piece, const Order& order) const {
   if (collective_ != Collective::none) rank_->count(static_cast<Traffic>(collective_));
-  const Identity identity = IdentityScope::current();
-  const std::string purpose =
-      concat(purpose_, " of ", piece.scalar_type(),
-             identity == kAnonymous ? "" : concat(" for tensor ", identity));
-  if (phases_.empty()) return exchange(piece, order, purpose);
-  at::Tensor flat = piece.reshape(-1);
-  for (const auto& phase : phases_) flat = phase->exchange(flat, {0}, purpose);
-  if (order == layout::row_major(order.size())) return flat.view(sizes_);
-  return allocate(piece.options(), order).copy_(flat.view(sizes_));
+  if (peers_ && agreed_collectives() == nullptr) {
+    const Identity identity = IdentityScope::current();
+    trade(*peers_,
+          concat(purpose_, " of ", piece.scalar_type(),
+                 identity == kAnonymous ? "" : concat(" for tensor ", identity)),
+          {Parcel()}, &rank_->plain_operands);
+  }
+  if (collective_ == Collective::all_reduce) return all_reduce(piece, order);
+  return assemble(exchange_blocks(piece), piece.options(), order);
 }
 
-at::Tensor Move::exchange(const at::Tensor& piece, const Order& order,
-                          const std::string& purpose) const {
-  std::vector<Parcel> parcels(partners_.size());
-  for (size_t i = 0; i < partners_.size(); ++i) {
-    if (partners_[i].sent)
-      parcels[i] = {partners_[i].sent->read(piece).resolve_conj().resolve_neg()};
+void Move::issue(c10::function_ref<comm::Request()> collective) const {
+  if (size_t* issued = agreed_collectives()) ++*issued;
+  communicate([&] { peers_->or_abandon([&] { peers_->wait(collective()); }); });
+}
+
+at::Tensor Move::all_reduce(const at::Tensor& piece, const Order& order) const {
+  const bool averages = reduction_ == Reduction::average;
+  const bool widens = averages && c10::isReducedFloatingType(piece.scalar_type());
+  const at::Tensor total =
+      allocate(widens ? piece.options().dtype(c10::kFloat) : piece.options(), order).copy_(piece);
+  comm::Reduction reduction = comm::Reduction::sum;
+  if (reduction_ == Reduction::product) reduction = comm::Reduction::product;
+  if (reduction_ == Reduction::minimum) reduction = comm::Reduction::minimum;
+  if (reduction_ == Reduction::maximum) reduction = comm::Reduction::maximum;
+  issue([&] { return peers_->all_reduce(total.as_strided({total.numel()}, {1}), reduction); });
+  if (averages) total.div_(terms_);
+  return widens ? allocate(piece.options(), order).copy_(total) : total;
+}
+
+// By partner.
+std::vector<at::Tensor> Move::exchange_blocks(const at::Tensor& piece) const {
+  if (!peers_) return {partners_[0].sent ? partners_[0].sent->read(piece) : at::Tensor()};
+  const auto lay_out = [&](std::optional<Selection> Partner::* side, size_t count, Sizes& bytes) {
+    Sizes counts;
+    for (size_t i = 0; i < count; ++i) {
+      const std::optional<Selection>& block = partners_[i].*side;
+      counts.push_back(block ? layout::product_of(block->sizes()) : 0);
+      bytes.push_back(counts.back() * piece.element_size());
+    }
+    const at::Tensor flat = piece.new_empty({std::reduce(counts.begin(), counts.end())});
+    std::vector<at::Tensor> blocks = flat.split_with_sizes(counts);
+    for (size_t i = 0; i < count; ++i) {
+      if (const std::optional<Selection>& block = partners_[i].*side)
+        blocks[i] = blocks[i].view(block->sizes());
+    }
+    return std::pair(dispatch::bytes_of(flat), std::move(blocks));
+  };
+  Sizes sent_bytes;
+  Sizes received_bytes;
+  const auto sent = lay_out(&Partner::sent, gathers_evenly_ ? 1 : partners_.size(), sent_bytes);
+  const auto received = lay_out(&Partner::received, partners_.size(), received_bytes);
+  for (size_t i = 0; i < sent.second.size(); ++i) {
+    if (partners_[i].sent) sent.second[i].copy_(partners_[i].sent->read(piece));
   }
-  if (peers_) parcels = trade(*peers_, purpose, std::move(parcels), &rank_->plain_operands);
-  std::vector<at::Tensor> blocks(parcels.size());
-  for (size_t i = 0; i < parcels.size(); ++i) {
-    if (partners_[i].received) blocks[i] = dispatch::bring_to(parcels[i].at(0), piece.device());
-  }
-  return assemble(blocks, piece.options(), order);
+  issue([&] {
+    return gathers_evenly_
+               ? peers_->all_gather(received.first, sent.first)
+               : peers_->all_to_all(received.first, sent.first, received_bytes, sent_bytes);
+  });
+  return received.second;
 }
 
 // Terms are taken in the order of the ranks, so replicas get the same bits. A short float is

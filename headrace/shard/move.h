@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "headrace/comm/peers.h"
+#include "headrace/comm/communicator.h"
 #include "headrace/layout/route.h"
 #include "headrace/shard/grid.h"
 
@@ -23,12 +23,15 @@ class Selection {
   [[nodiscard]] bool is_box() const { return is_box_; }
   [[nodiscard]] at::Tensor read(const at::Tensor& piece) const;
   void write(const at::Tensor& piece, const at::Tensor& block) const;
+  /// Of what `read` gives.
+  [[nodiscard]] const Sizes& sizes() const { return sizes_; }
 
  private:
   [[nodiscard]] at::Tensor narrowed(at::Tensor piece) const;
 
   std::vector<std::optional<layout::Range>> ranges_;
   c10::List<std::optional<at::Tensor>> indices_;  // for the dimensions that have no one range
+  Sizes sizes_;
   bool is_box_ = true;
 };
 
@@ -41,6 +44,8 @@ class Move : public torch::CustomClassHolder {
        const std::optional<layout::Coordinate>& coordinate = std::nullopt);
 
   [[nodiscard]] layout::Collective collective() const { return collective_; }
+  /// The same on all ranks.
+  [[nodiscard]] const std::string& purpose() const { return purpose_; }
 
   /// Whether the results for the terms of a sum add up to the result for that sum.
   [[nodiscard]] bool is_linear() const;
@@ -63,9 +68,9 @@ class Move : public torch::CustomClassHolder {
     bool is_first_term = true;
   };
 
-  void add_phases();
-  [[nodiscard]] at::Tensor exchange(const at::Tensor& piece, const Order& order,
-                                    const std::string& purpose) const;
+  [[nodiscard]] at::Tensor all_reduce(const at::Tensor& piece, const Order& order) const;
+  [[nodiscard]] std::vector<at::Tensor> exchange_blocks(const at::Tensor& piece) const;
+  void issue(c10::function_ref<comm::Request()> collective) const;
   [[nodiscard]] at::Tensor assemble(const std::vector<at::Tensor>& blocks,
                                     const at::TensorOptions& options, const Order& order) const;
 
@@ -78,10 +83,20 @@ class Move : public torch::CustomClassHolder {
   Sizes sizes_;
   std::string purpose_;
   std::shared_ptr<RankState> rank_;
-  std::shared_ptr<comm::Peers> peers_;  // null without a collective
+  std::shared_ptr<comm::Communicator> peers_;  // null without a collective
   std::vector<Partner> partners_;
-  /// A large all-reduce is a reduce-scatter and an all-gather of the flattened piece.
-  std::vector<c10::intrusive_ptr<Move>> phases_;
+  bool gathers_evenly_ = false;
+};
+
+/// Ranks check before each collective that they are at the same one. While this lives, this thread
+/// leaves that out, since they have agreed on all of them.
+class AgreedCollectives {
+ public:
+  /// `issued` counts them.
+  explicit AgreedCollectives(size_t& issued);
+  AgreedCollectives(const AgreedCollectives&) = delete;
+  AgreedCollectives& operator=(const AgreedCollectives&) = delete;
+  ~AgreedCollectives();
 };
 
 /// The last argument of such an operator.

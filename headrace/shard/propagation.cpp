@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <map>
-#include <set>
 #include <utility>
 
 #include "headrace/dispatch/sharded.h"
@@ -105,12 +104,6 @@ class Propagation {
     for (const ValueId output : node.outputs()) {
       state_.is_late[output] = is_late;
       state_.is_uniform[output] = is_uniform;
-    }
-    if (node.is_linear && moves_operands(node) && any([&](ValueId v) {
-          return !state_.is_gradient[v] && !state_.is_uniform[v] &&
-                 !c10::isIntegralType(graph_.type(v).dtype, /*includeBool=*/true);
-        })) {
-      affine_.insert(node.position);
     }
     if (!is_late) {
       pass_hints_on(id);
@@ -253,7 +246,17 @@ class Propagation {
     const bool varies_as_gradients = std::ranges::all_of(node.inputs(), [&](ValueId value) {
       return is_pending(value) == state_.is_gradient[value];
     });
-    if ((node.is_linear && varies_as_gradients && !affine_.contains(node.position)) ||
+    // A formula of autograd's is linear as a whole, but not each step of one: that of
+    // `logcumsumexp` takes the gradient's logarithm, and that of `matrix_exp` sets it beside other
+    // numbers.
+    const auto is_gradient_or_zeros = [&](ValueId value) {
+      return is_pending(value) || state_.is_uniform[value] ||
+             c10::isIntegralType(graph_.type(value).dtype, /*includeBool=*/true);
+    };
+    const bool is_linear_step =
+        node.name().find("_backward") != std::string_view::npos ||
+        (moves_operands(node) && std::ranges::all_of(node.inputs(), is_gradient_or_zeros));
+    if ((node.is_linear && varies_as_gradients && is_linear_step) ||
         graph::is_linear(node, is_pending))
       return pending;
     return std::nullopt;
@@ -290,6 +293,10 @@ class Propagation {
       if (refs[i]->type.is_number) return std::nullopt;
       solution.uses[i].form = Form::term;
     }
+    // What a write leaves of a buffer becomes a term too.
+    if (!node.arguments[0].updates.empty() && refs[0]->value != graph::kBlank &&
+        solution.uses[0].form != Form::term && !refs[0]->type.covers(graph_.type(refs[0]->value)))
+      return std::nullopt;
     return solution;
   }
 
@@ -353,11 +360,8 @@ class Propagation {
   Solver& solver_;
   Propagated state_;
   bool has_late_arguments_ = false;
-  /// The positions of the formulas that set a gradient beside other numbers, as that of
-  /// `matrix_exp` does. They are linear only as a whole.
-  std::set<int> affine_;
   std::map<int, ValueId> matmuls_;  // the results of those that are solved, by position
-  std::vector<bool> is_guarded_;  // these three by value
+  std::vector<bool> is_guarded_;    // these three by value
   std::vector<Split> wanted_;
   std::vector<bool> is_wanted_whole_;
 };

@@ -27,8 +27,7 @@ struct Slice {
   int64_t step = 1;
 
   static std::optional<Slice> of(const Node& node) {
-    if (!is_one_of(node.op, {"select_backward", "slice_backward"}) ||
-        node.op.schema().is_mutable())
+    if (!is_one_of(node.op, {"select_backward", "slice_backward"}) || node.op.schema().is_mutable())
       return std::nullopt;
     const auto number = [&](const char* name) { return node.argument(name)->constant.toInt(); };
     const Sizes sizes = node.argument("input_sizes")->constant.toIntVector();
@@ -159,7 +158,8 @@ class RangeSolver {
           state_.sizes_within_rows.insert(graph_.type(ref.value).numel() / state_.rows.period());
         if (argument.updates.empty()) continue;
         if (use.form == Form::whole && ref.value != graph::kBlank) {
-          if (const Split rows = rows_around(ref, owner)) use = {.form = Form::split, .buffer = rows};
+          if (const Split rows = rows_around(ref, owner))
+            use = {.form = Form::split, .buffer = rows};
         }
         solution.outputs.push_back(
             use.form == Form::split ? RowLayout{.kind = Kind::split, .split = use.buffer} : owned);
@@ -175,7 +175,8 @@ class RangeSolver {
     if (state_.sizes_within_rows.contains(graph_.type(node_.results[0]).numel())) return false;
     for (auto next = static_cast<size_t>(id_) + 1; next < graph_.nodes.size(); ++next) {
       const std::optional<Slice> outer = Slice::of(graph_.nodes[next]);
-      if (!outer || graph_.nodes[next].operand(0)->value != graph_.nodes[next - 1].results[0]) break;
+      if (!outer || graph_.nodes[next].operand(0)->value != graph_.nodes[next - 1].results[0])
+        break;
       if (outer->size == state_.rows.period() && outer->count < outer->size &&
           outer->counts_in(state_.rows)[owner] == outer->count)
         return false;
@@ -199,11 +200,12 @@ class RangeSolver {
     }
     const RowLayout result = split_along(graph_.type(node_.results[0]), slice.dim, rows);
     if (!result.split) return std::nullopt;
-    return {{.uses = {use},
-             .outputs = {result},
-             .sizes = {{.argument = 1, .position = static_cast<size_t>(slice.dim), .split = rows}},
-             .owner = owner,
-             .localize = [slice, rows](Node& node, size_t part) { slice.localize(node, rows, part); }}};
+    return {
+        {.uses = {use},
+         .outputs = {result},
+         .sizes = {{.argument = 1, .position = static_cast<size_t>(slice.dim), .split = rows}},
+         .owner = owner,
+         .localize = [slice, rows](Node& node, size_t part) { slice.localize(node, rows, part); }}};
   }
 
   // What each micro-batch has of an operand of a `cat` or a `stack`. Empty if it cannot be told. A

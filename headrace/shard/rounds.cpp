@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "headrace/dispatch/sharded.h"
@@ -91,6 +92,8 @@ class Ordering {
       has_parameter |= has_parameter_[value];
     }
     for (const ValueId output : node.outputs()) {
+      if (!node.backward && !graph_.values[output].depends_on_batch)
+        of_weights_alone_.insert(node.position);
       earliest_[output] = earliest;
       ready_[output] = is_joined(output) ? earliest + 1 : ready;
       has_parameter_[output] = has_parameter;
@@ -207,7 +210,8 @@ class Ordering {
                          (rounds_.in_caller[id] && is_late ? kCallerPenalty : 0);
     rounds_.work += work;
     rounds_.extra_work += work * std::max(times - 1, 0.0);
-    if (std::ranges::none_of(inputs, is_weight)) return;
+    if (std::ranges::none_of(inputs, is_weight) || of_weights_alone_.contains(node.position))
+      return;
     rounds_.weight_work += work;
     if (!state_.solutions[id] || rounds_.in_caller[id]) rounds_.unsplit_weight_work += work;
   }
@@ -253,6 +257,7 @@ class Ordering {
   const std::vector<bool>& live_;
   const Propagated& state_;
   Rounds rounds_;
+  std::set<int> of_weights_alone_;  // the positions of such forward nodes, and of their gradients
   // By value:
   std::vector<int> earliest_;
   std::vector<int> ready_;

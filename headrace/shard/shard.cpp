@@ -89,7 +89,7 @@ Origin agreed_origin(const at::Tensor& tensor, const Grid& grid, const std::stri
 at::Tensor scattered(const at::Tensor& tensor, const Grid& grid, const Spec& spec) {
   const dispatch::Bypass bypass;
   if (tensor.is_meta()) return tensor.new_empty_strided(spec.local_sizes, spec.local_strides);
-  comm::Peers& peers = *grid.mesh().group().peers();
+  comm::Communicator& peers = *grid.mesh().group().communicator();
   const layout::Hop hop{.from = Layout::replicated(spec.sizes), .to = spec.layout};
   std::vector<Parcel> parcels;
   for (const layout::Coordinate& coordinate : layout::coordinates_of(grid.shape())) {

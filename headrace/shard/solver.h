@@ -91,7 +91,7 @@ struct RowLayouts {
   std::vector<Condition> conditions;
   /// How the dimension is split that a known index or mask has selected from.
   std::map<ValueId, Split> selected_from;
-  std::map<ValueId, Split> sorted_by;  // the keys of a sort, and what it has made of their rows
+  std::map<ValueId, Split> sorted_by;   // the keys of a sort, and what it has made of their rows
   std::set<int64_t> sizes_within_rows;  // the elements of what a loop over the rows works on
 };
 

@@ -69,7 +69,7 @@ void bind_compile(py::module_& module);
 void bind_groups(py::module_& module);
 void bind_local_stages(py::module_& module);
 void bind_schedule(py::module_& module);
-void bind_peers(py::module_& module);
+void bind_communicator(py::module_& module);
 void bind_pipeline(py::module_& module);
 void bind_shard(py::module_& module);
 void bind_skips(py::module_& module);

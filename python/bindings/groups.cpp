@@ -6,11 +6,11 @@
 #include <set>
 
 #include "headrace/comm/c10d.h"
+#include "headrace/comm/communicator.h"
 #include "headrace/comm/launcher.h"
-#include "headrace/comm/memberships.h"
 #include "headrace/comm/mesh.h"
-#include "headrace/comm/peers.h"
 #include "headrace/comm/spawn.h"
+#include "headrace/comm/world.h"
 
 namespace headrace::python {
 namespace {
@@ -91,13 +91,21 @@ void bind_mesh(py::module_& module) {
 
 void bind_processes(py::module_& module) {
   const auto over_c10d = [](c10d::ProcessGroup& group, c10d::Backend* companion,
-                            std::vector<int> world_ranks, bool ordered) {
-    return c10d_group(group, {companion, std::move(world_ranks), ordered});
+                            std::vector<int> world_ranks, bool ordered, const py::function& make) {
+    const auto make_subgroup = [make = share(make)](c10d::Backend& whole,
+                                                    const std::vector<int>& ranks) {
+      const py::gil_scoped_acquire gil;
+      const py::object made = borrow(make)(whole.getBackendName(), ranks);
+      using Pointer = c10::intrusive_ptr<c10d::Backend>;
+      return made.is_none() ? Pointer() : Pointer::reclaim_copy(made.cast<c10d::Backend*>());
+    };
+    const py::gil_scoped_release released;
+    return c10d_group(group, {companion, std::move(world_ranks), ordered, make_subgroup});
   };
   const auto leave = [](const std::optional<std::string>& error) {
     comm::leave_worlds(error ? std::make_exception_ptr(Error(*error)) : nullptr);
   };
-  module.def("c10d_group", over_c10d, WithoutGil());
+  module.def("c10d_group", over_c10d);
   module.def("launched_group", &comm::launched_group, WithoutGil());
   module.def("has_mpi", &comm::has_mpi);
   module.def("leave_worlds", leave, WithoutGil());
@@ -109,7 +117,7 @@ void bind_groups(py::module_& module) {
   py::class_<Group>(module, "Group")
       .def_property_readonly("rank", &Group::rank)
       .def_property_readonly("size", &Group::size)
-      .def_property_readonly("_peers", &Group::peers)
+      .def_property_readonly("_communicator", &Group::communicator)
       .def("subgroup", &Group::subgroup, py::arg("ranks"));
   bind_mesh(module);
   module.def("spawn", spawn_in_python, py::arg("ranks"), py::arg("main"),

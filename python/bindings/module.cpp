@@ -88,7 +88,7 @@ PYBIND11_MODULE(_C, module) {
   module.attr("version") = headrace::kVersion;
   headrace::python::bind_errors(module);
   headrace::python::heed_signals();
-  headrace::python::bind_peers(module);
+  headrace::python::bind_communicator(module);
   headrace::python::bind_groups(module);
   headrace::python::bind_schedule(module);
   headrace::python::bind_compile(module);

@@ -116,6 +116,7 @@ void bind_pipeline(py::module_& module) {
   module.def("mark", &graph::mark);
   module.def("reveal", &graph::reveal, released);
   module.def("is_phantom", &dispatch::is_phantom);
+  module.def("outdate_borrowed", &pipeline::outdate_borrowed);
   module.def("stale_error", &pipeline::stale_error);
   module.def("dispatch_keys", [] {
     return std::pair(static_cast<int>(dispatch::kEntryKey), static_cast<int>(dispatch::kKernelKey));

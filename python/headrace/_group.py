@@ -1,11 +1,13 @@
 """Finds the ranks that this program runs on."""
 
 import atexit
+import hashlib
 import os
 import sys
 import traceback
 import weakref
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -39,11 +41,11 @@ def as_group(group: Any, *, ordered: bool = False) -> _C.Group:
             f"not {type(group).__name__}."
         )
     if group not in _groups:
-        has_gloo = "gloo" in dist.get_backend_config(group)
-        companion = _companion(group) if ordered or not has_gloo else None
-        _groups[group] = _C.c10d_group(
-            group, companion, dist.get_process_group_ranks(group), ordered
-        )
+        make = _subgroup_maker(group)
+        needs_companion = ordered or "gloo" not in dist.get_backend_config(group)
+        companion = make("gloo", range(group.size())) if needs_companion else None
+        names = dist.get_process_group_ranks(group)
+        _groups[group] = _C.c10d_group(group, companion, names, ordered, make)
     return _groups[group]
 
 
@@ -64,10 +66,13 @@ def _join_torchrun() -> None:
     ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     has_own_gpu = "LOCAL_RANK" in os.environ and torch.cuda.device_count() >= ranks_here
     if has_own_gpu and dist.is_nccl_available():
-        backend = f"cpu:gloo,cuda:{_pairwise_nccl()}"
+        backend = "cpu:gloo,cuda:nccl"
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     try:
-        dist.init_process_group(backend)
+        store, rank, size = next(dist.rendezvous("env://"))
+        # torchrun's store still holds the addresses of the attempt before.
+        attempt = dist.PrefixStore(f"attempt {os.getenv('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+        dist.init_process_group(backend, store=attempt, rank=rank, world_size=size)
     except (ValueError, RuntimeError) as error:
         raise _C.Error(
             f"RANK and WORLD_SIZE are set, but the other ranks cannot be joined: {error}\n"
@@ -75,21 +80,22 @@ def _join_torchrun() -> None:
         ) from error
 
 
-def _pairwise_nccl() -> str:
-    """The name of the NCCL backend that gives each pair of ranks a stream of its own."""
-    if not hasattr(dist, "ProcessGroupNCCL2"):
-        return "nccl"
-    return "nccl-lazy" if dist.ProcessGroupNCCL is dist.ProcessGroupNCCL2 else "nccl-legacy"
+def _subgroup_maker(group: Any) -> Callable[[str, Sequence[int]], Any]:
+    """Makes a backend of that name over some of the group's ranks, which alone need to call it."""
+    name = dist.get_backend(group)
+    store = None if name in ("mpi", "fake") else group.get_group_store()  # they have none
+    own, made = group.rank(), Counter[str]()
 
+    def make(backend: str, ranks: Sequence[int]) -> Any:
+        kind = {"gloo": "ProcessGroupGloo", "nccl": "ProcessGroupNCCL"}.get(backend, "")
+        if store is None or not hasattr(dist, kind):
+            return None
+        key = f"headrace {backend} {hashlib.sha256(repr(list(ranks)).encode()).hexdigest()}"
+        made[key] += 1
+        keys = dist.PrefixStore(f"{key} {made[key]}", store)
+        return getattr(dist, kind)(keys, ranks.index(own), len(ranks))
 
-def _companion(group: Any) -> Any:
-    """A Gloo backend over the same ranks, for alarms and roll calls."""
-    if not dist.is_gloo_available() or dist.get_backend(group) == "mpi":  # which has no store
-        return None
-    store = torch._C._distributed_c10d.PrefixStore("headrace", group.get_group_store())
-    return dist.ProcessGroupGloo(
-        store, group.rank(), group.size(), dist.constants.default_pg_timeout
-    )
+    return make
 
 
 @atexit.register

@@ -25,7 +25,7 @@ from headrace._options import (
 )
 from headrace._row_lists import RowLists
 from headrace._signature import signature_of
-from headrace._stale import guard
+from headrace._stale import guard, note_gathered
 from headrace._tree import with_tensors
 
 if TYPE_CHECKING:
@@ -189,6 +189,7 @@ class Pipeline:
             yield
         finally:
             gathering.end()
+            note_gathered(self)
 
     def recapture(self) -> None:
         """Under `static=True`, call it after changing Python state that the model reads."""

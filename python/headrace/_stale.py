@@ -19,6 +19,11 @@ from headrace import _C
 _spread: "weakref.WeakKeyDictionary[object, list[nn.Module]]" = weakref.WeakKeyDictionary()
 
 
+# Those of them that have been gathered since an optimizer last changed their parameters.
+_gathered: "weakref.WeakSet[object]" = weakref.WeakSet()
+note_gathered = _gathered.add
+
+
 def guard(pipeline: object, roots: list[nn.Module]) -> None:
     _guard_torch()
     _spread[pipeline] = roots
@@ -57,9 +62,20 @@ def _refuse_lbfgs(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         )
 
 
+def _outdate_gathered(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    for pipeline in list(_gathered):
+        own = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        named = [pair for root in _spread.get(pipeline, []) for pair in root.named_parameters()]
+        if any(id(each) in own and each.grad is not None for _, each in named):
+            _gathered.discard(pipeline)
+            for pair in named:
+                _C.outdate_borrowed(*pair)
+
+
 @functools.cache
 def _guard_torch() -> None:
     register_optimizer_step_pre_hook(_refuse_lbfgs)
+    register_optimizer_step_pre_hook(_outdate_gathered)
     total_norm = clip_grad._get_total_norm
 
     @functools.wraps(total_norm)

@@ -53,7 +53,7 @@ TEST_F(DumpSwitches, RejectAnUnknownWordEvenAfterAMatch) {
   EXPECT_THAT([] { dumping(Dump::graph); },
               testing::ThrowsMessage<ArgumentError>(
                   testing::StrEq("HEADRACE_DUMP: unknown word \"kernel\". Choose from graph, "
-                                 "kernels, plan, separated by commas.")));
+                                 "kernels, plan, program, separated by commas.")));
 }
 
 TEST(DumpText, HasATitleAndOneFinalNewline) {

@@ -4,10 +4,9 @@
 #include <ATen/ops/full.h>
 #include <gmock/gmock.h>
 
-#include "headrace/comm/collectives.h"
-#include "headrace/comm/memory_wire.h"
+#include "headrace/comm/exchange.h"
 #include "headrace/comm/mesh.h"
-#include "headrace/comm/world.h"
+#include "headrace/comm/thread_backend.h"
 
 namespace headrace::comm {
 namespace {
@@ -15,8 +14,9 @@ namespace {
 TEST(Group, AMeshOfSpawnedRanksReducesAlongAnAxis) {
   std::vector<int> totals(6);
   spawn(6, [&](int rank) {
-    const at::Tensor total = at::full({}, rank);
-    all_reduce(*Mesh({3, 2}, {"dp", "tp"})["dp"].group().peers(), total);
+    const at::Tensor total = at::full({1}, rank);
+    const auto replicas = Mesh({3, 2}, {"dp", "tp"})["dp"].group().communicator();
+    replicas->wait(replicas->all_reduce(total));
     totals[rank] = total.item<int>();
   });
   EXPECT_THAT(totals, testing::ElementsAre(6, 9, 6, 9, 6, 9));
@@ -25,8 +25,8 @@ TEST(Group, AMeshOfSpawnedRanksReducesAlongAnAxis) {
 
 TEST(Group, AnAbandonedRankKeepsItsErrorAndTheOthersNameIt) {
   spawn(2, [](int rank) {
-    const std::shared_ptr<Peers> peers = Group::world()->peers();
-    const auto wait = [&] { peers->receive(1 - rank, 0); };
+    const auto peers = Group::world()->communicator();
+    const auto wait = [&] { exchange(*peers, {{}}); };
     if (rank == 0) {
       EXPECT_THAT(wait, testing::ThrowsMessage<RankError>("Rank 1 failed: no data"));
     } else {
@@ -36,17 +36,17 @@ TEST(Group, AnAbandonedRankKeepsItsErrorAndTheOthersNameIt) {
   });
 }
 
-TEST(Group, AnOrderedLineWithNoCompanionBlamesThePeerThatItWaitsFor) {
-  const auto world = std::make_shared<World>(
-      World::Setup{.names = {4, 7}, .line = ordered_line(memory_wires(2).front(), 2)});
-  EXPECT_THAT([&] { world->receive(1, 0, Seconds(0.1)); },
+TEST(Group, AnOrderedBackendWithNoCompanionBlamesThePeerThatItWaitsFor) {
+  const Group group = whole_group(std::make_shared<World>(
+      World::Setup{.names = {4, 7}, .data = ThreadBackends(2).of(0), .is_ordered = true}));
+  EXPECT_THAT([&] { exchange(*group.communicator()->with_timeout(Seconds(0.1)), {{}}); },
               testing::ThrowsMessage<RankError>(testing::StartsWith("Rank 7 has not answered")));
-  world->leave();
 }
 
 TEST(Group, AnErrorTravelsWithoutItsBacktraceAndKeepsItsFirstRank) {
   const std::exception_ptr error = std::make_exception_ptr(c10::Error("bad shape", nullptr));
-  EXPECT_EQ(describe(error_from(5, error_from(2, error))), "Rank 2 failed: bad shape");
+  EXPECT_EQ(std::string(error_from(5, std::make_exception_ptr(error_from(2, error))).what()),
+            "Rank 2 failed: bad shape");
 }
 
 }  // namespace

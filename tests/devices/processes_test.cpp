@@ -1,5 +1,6 @@
 // Ranks that share no tensors, over a c10d backend that uses streams as NCCL's does.
 #include <c10/core/StreamGuard.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/nn.h>
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
@@ -11,8 +12,9 @@
 #include <thread>
 
 #include "headrace/comm/c10d.h"
-#include "headrace/comm/collectives.h"
+#include "headrace/comm/exchange.h"
 #include "headrace/comm/streams.h"
+#include "headrace/dispatch/tensor_type.h"
 #include "headrace/headrace.h"
 #include "tests/devices/fixture.h"
 #include "tests/support/compare.h"
@@ -27,10 +29,9 @@ struct Mail {
   std::mutex mutex;
   std::condition_variable changed;
   std::map<Route, std::deque<at::Tensor>> boxes;
-  std::atomic<int> sent = 0;
 };
 
-// It runs on the pair's stream, after the work that the current one had when it was posted. Its
+// It runs on the backend's stream, after the work that the current one had when it was posted. Its
 // `wait` makes the current stream wait, and not the thread.
 class MailWork final : public c10d::Work {
  public:
@@ -48,7 +49,6 @@ class MailWork final : public c10d::Work {
     const at::Tensor copy = bytes_.to(c10::kCPU, c10::kByte, /*non_blocking=*/false, /*copy=*/true);
     const std::scoped_lock lock(mail_->mutex);
     mail_->boxes[route_].push_back(copy);
-    ++mail_->sent;
     is_sent_ = true;
     mail_->changed.notify_all();
   }
@@ -85,13 +85,18 @@ class MailWork final : public c10d::Work {
   bool is_aborted_ = false;
 };
 
+class EndedWork final : public c10d::Work {
+ public:
+  EndedWork() { finish(); }
+};
+
 class MailBackend final : public c10d::Backend {
  public:
   MailBackend(std::string name, int rank, int ranks, std::shared_ptr<Mail> mail)
-      : Backend(rank, ranks), name_(std::move(name)), mail_(std::move(mail)) {
-    const c10::Device own = name_ == "gloo" ? c10::kCPU : simulator::device(rank);
-    for (int peer = 0; peer < ranks; ++peer) streams_.push_back(comm::new_stream(own));
-  }
+      : Backend(rank, ranks),
+        name_(std::move(name)),
+        mail_(std::move(mail)),
+        stream_(comm::new_stream(simulator::device(rank))) {}
 
   // NOLINTNEXTLINE(readability-const-return-type): as it is declared
   const std::string getBackendName() const override { return name_; }
@@ -99,27 +104,59 @@ class MailBackend final : public c10d::Backend {
 
   c10::intrusive_ptr<c10d::Work> send(std::vector<at::Tensor>& tensors, int peer,
                                       int /*tag*/) override {
-    auto work = post({getRank(), peer}, tensors.at(0), peer);
+    auto work = post({getRank(), peer}, tensors.at(0));
     work->send();
     return work;
   }
 
   c10::intrusive_ptr<c10d::Work> recv(std::vector<at::Tensor>& tensors, int peer,
                                       int /*tag*/) override {
-    return post({peer, getRank()}, tensors.at(0), peer);
+    return post({peer, getRank()}, tensors.at(0));
+  }
+
+  c10::intrusive_ptr<c10d::Work> allreduce(std::vector<at::Tensor>& tensors,
+                                           const c10d::AllreduceOptions& /*options*/) override {
+    const at::Tensor terms = gathered(tensors.at(0));
+    tensors[0].copy_(terms.view({getSize(), -1}).sum(0));
+    return c10::make_intrusive<EndedWork>();
+  }
+
+  c10::intrusive_ptr<c10d::Work> _allgather_base(
+      at::Tensor& all, at::Tensor& own, const c10d::AllgatherOptions& /*options*/) override {
+    all.copy_(gathered(own));
+    return c10::make_intrusive<EndedWork>();
+  }
+
+  c10::intrusive_ptr<c10d::Work> broadcast(std::vector<at::Tensor>& tensors,
+                                           const c10d::BroadcastOptions& options) override {
+    tensors[0].copy_(gathered(tensors.at(0)).view({getSize(), -1})[options.rootRank]);
+    return c10::make_intrusive<EndedWork>();
   }
 
   std::atomic<c10d::ErrorType> error = c10d::ErrorType::SUCCESS;
 
  private:
-  c10::intrusive_ptr<MailWork> post(Mail::Route route, const at::Tensor& bytes, int peer) {
-    EXPECT_EQ(bytes.device(), streams_[peer].device());
-    return c10::make_intrusive<MailWork>(mail_, route, bytes, streams_[peer]);
+  at::Tensor gathered(const at::Tensor& own) {
+    std::vector<at::Tensor> each;
+    each.reserve(getSize());
+    for (int peer = 0; peer < getSize(); ++peer)
+      post({getRank(), peer}, dispatch::bytes_of(own))->send();
+    for (int peer = 0; peer < getSize(); ++peer)
+      post({peer, getRank()}, dispatch::bytes_of(each.emplace_back(at::empty_like(own))))->wait({});
+    return at::cat(each);
+  }
+
+  c10::intrusive_ptr<MailWork> post(Mail::Route route, const at::Tensor& bytes) {
+    EXPECT_EQ(bytes.device(), stream_.device());
+    EXPECT_FALSE(is_in_call_.exchange(true)) << "two threads call the backend at once";
+    const auto leave = c10::make_scope_exit([this] { is_in_call_ = false; });
+    return c10::make_intrusive<MailWork>(mail_, route, bytes, stream_);
   }
 
   std::string name_;
   std::shared_ptr<Mail> mail_;
-  std::vector<c10::Stream> streams_;
+  c10::Stream stream_;
+  std::atomic<bool> is_in_call_ = false;
 };
 
 struct MailBackends {
@@ -130,16 +167,14 @@ struct MailBackends {
   }
 
   // A thread for each rank, on that rank's device.
-  void run(const std::function<void(int, const Group&)>& main,
-           const MailBackends* companions = nullptr) const {
+  void run(const std::function<void(int, const Group&)>& main) const {
     std::vector<std::jthread> threads;
     threads.reserve(all.size());
     for (const auto& backend : all) {
       threads.emplace_back([&] {
         const int rank = backend->getRank();
         const c10::DeviceGuard current(simulator::device(rank));
-        const C10dOptions options{.companion = companions ? companions->all[rank].get() : nullptr};
-        EXPECT_NO_THROW(main(rank, c10d_group(backend, options)));
+        EXPECT_NO_THROW(main(rank, c10d_group(backend)));
       });
     }
   }
@@ -150,7 +185,7 @@ struct MailBackends {
 
 void expect_sum_of_three(int rank, const Group& group) {
   const at::Tensor total = torch::full({50000}, rank + 1.0, simulator::device(rank));
-  comm::all_reduce(*group.peers(), total);
+  group.communicator()->wait(group.communicator()->all_reduce(total));
   EXPECT_TRUE(total.cpu().equal(torch::full({50000}, 6.0)));
 }
 
@@ -192,44 +227,50 @@ TEST_F(Processes, APipelineGivesThePlainGradients) {
 }
 
 TEST_F(Processes, CollectivesKeepToTheirStreamsOnAnyTransport) {
-  for (const char* name : {"nccl", "gloo"}) MailBackends(name, 3).run(expect_sum_of_three);
+  MailBackends("nccl", 3).run(expect_sum_of_three);
+  MailBackends("nccl", 4).run([](int rank, const Group& group) {
+    if (rank < 3) expect_sum_of_three(rank, group.subgroup({0, 1, 2}));
+  });
+  spawn(3, [](int rank) { expect_sum_of_three(rank, Group::world().value()); });
 }
 
 TEST_F(Processes, WhatAnAbortedTransferLeavesIsNotAMessage) {
   const MailBackends backends("nccl", 2);
   backends.all[1]->error = c10d::ErrorType::TIMEOUT;
   backends.run([](int rank, const Group& group) {
+    const comm::Communicator& ranks = *group.communicator();
+    const at::Tensor bytes = comm::allocate_bytes(8).zero_();
     if (rank == 0) {
-      group.peers()->send(1, 0, {.text = "unchecked"});
+      ranks.wait(ranks.send(bytes, 1));
       return;
     }
-    EXPECT_THAT([&] { group.peers()->receive(0, 0); },
+    EXPECT_THAT([&] { ranks.wait(ranks.receive(bytes, 0)); },
                 ::testing::ThrowsMessage<RankError>(::testing::HasSubstr("NCCL has failed")));
   });
 }
 
-TEST_F(Processes, ABackendWithOneQueueForAllPeersGivesWayToGloo) {
-  static std::atomic<int> warnings;
-  set_warning_handler([](const std::string& message) {
-    EXPECT_THAT(message, ::testing::HasSubstr("one queue for all peers"));
-    ++warnings;
+TEST_F(Processes, ReplicasSumTheirGradientsOnTheirDevices) {
+  const auto loss = [](const at::Tensor& output, const at::Tensor& target) {
+    return at::mse_loss(output, target);
+  };
+  const auto make = [] {
+    torch::manual_seed(0);
+    const auto layer = [] { return torch::nn::Linear(Net::kWidth, Net::kWidth); };
+    return torch::nn::Sequential(layer(), torch::nn::Tanh(), layer());
+  };
+  torch::nn::Sequential plain = make();
+  const at::Tensor x = random_rows(8);
+  loss(plain->forward(x), x).backward();
+  const std::vector models{make(), make()};
+  MailBackends("nccl", 2).run([&](int rank, const Group& group) {
+    PipelineOptions options;
+    options.devices = {simulator::device(rank)};
+    options.mesh = Mesh({2}, {"dp"}, group);
+    Pipeline pipe(models[rank], loss, options);
+    pipe.step({x.chunk(2)[rank]}, x.chunk(2)[rank]);
+    for (const auto& [name, weight] : pipe.named_parameters())
+      EXPECT_TRUE(is_close(weight.grad().cpu(), plain->named_parameters()[name].grad())) << name;
   });
-  const std::map<std::string, bool> gives_way{
-      {"nccl", true}, {"nccl2", true}, {"mpi", true}, {"nccl-lazy", false}};
-  for (const auto& [name, expected] : gives_way) {
-    const MailBackends backends(name, 3);
-    const MailBackends companions("gloo", 3);
-    for (int rank = 0; rank < 3; ++rank) {
-      backends.all[rank]->setBoundDeviceId(simulator::device(rank));
-    }
-    if (expected) {
-      EXPECT_THROW(c10d_group(backends.all[0]), ArgumentError) << name;
-    }
-    warnings = 0;
-    backends.run(expect_sum_of_three, &companions);
-    EXPECT_EQ(warnings, expected ? 3 : 0) << name;
-    EXPECT_EQ(backends.mail->sent == 0, expected) << name;
-  }
 }
 
 }  // namespace

@@ -116,6 +116,8 @@ TEST_P(Stages, TensorsThatShareMemoryGoOnSharingIt) {
 
 TEST_P(Stages, MessagesAreCopiedOnSideStreams) {
   Twins twins(around(dense), one_each());
+  twins.step();  // with the dry run of eager stages
+  EXPECT_THAT(simulator::take_report().hazards, ::testing::IsEmpty());
   twins.step();
   const simulator::Report report = simulator::take_report();
   EXPECT_EQ(report.side_copies, 4 * 2 * 2);

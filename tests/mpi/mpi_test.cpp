@@ -6,14 +6,14 @@
 
 #include <atomic>
 
-#include "headrace/comm/collectives.h"
+#include "headrace/comm/exchange.h"
 
 namespace headrace {
 namespace {
 
 int sum_over(const Group& group, int own) {
-  const at::Tensor total = at::full({100000}, own);
-  comm::all_reduce(*group.peers(), total);
+  const at::Tensor total = at::full({100000}, own, c10::kFloat);
+  group.communicator()->wait(group.communicator()->all_reduce(total));
   return total.min().item<int>();
 }
 
@@ -23,12 +23,18 @@ TEST(Mpi, AGroupOverPartOfTheWorldWorksBesideTheProgramsOwnCalls) {
   MPI_Comm part = MPI_COMM_NULL;
   MPI_Comm_split(MPI_COMM_WORLD, world.rank() % 2, world.rank(), &part);
   const Group group = mpi_group(part);
-  EXPECT_EQ(group.peers()->world_rank(group.rank()), world.rank());
+  EXPECT_EQ(group.communicator()->world_rank(group.rank()), world.rank());
   int total = world.rank() + 1;
   MPI_Allreduce(MPI_IN_PLACE, &total, 1, MPI_INT, MPI_SUM, part);
   MPI_Comm_free(&part);
   EXPECT_EQ(sum_over(group, world.rank() + 1), total);
   EXPECT_EQ(sum_over(world, world.rank() + 1), 6);
+}
+
+TEST(Mpi, SomeRanksGetACommunicatorOfTheirOwn) {
+  const Group world = Group::world().value();
+  if (world.rank() == 1) return;
+  EXPECT_EQ(sum_over(world.subgroup({2, 0}), world.rank() + 1), 4);
 }
 
 TEST(Mpi, RefusesTheNullCommunicator) { EXPECT_THROW(mpi_group(MPI_COMM_NULL), ArgumentError); }

@@ -3,8 +3,6 @@
 #include <torch/nn.h>
 
 #include <atomic>
-#include <chrono>
-#include <thread>
 
 #include "headrace/comm/mesh.h"
 #include "headrace/pipeline/distributed/buckets.h"
@@ -70,31 +68,23 @@ TEST_P(AcrossRanks, ReplicasOfAPipelineGiveTheWholeBatchsGradients) {
 
 INSTANTIATE_TEST_SUITE_P(CompiledAndEager, AcrossRanks, ::testing::Bool());
 
-TEST(Buckets, AreReducedWhileLaterOnesStillWaitForTerms) {
+TEST(Buckets, SumInPlaceAndLeaveOutWhatNoReplicaHas) {
   spawn(2, [](int rank) {
-    const at::Tensor first = at::zeros({100'000});
-    const at::Tensor last = at::zeros({100'000});
+    const graph::Tensors parameters{at::zeros({3}), at::zeros({5}), at::zeros({100'000})};
     GradientBuffers buffers;
     Gradients gradients(buffers);
-    Buckets buckets(*Group::world()->peers(), {first, last}, gradients);
-    const auto add = [&](const at::Tensor& parameter) {
-      gradients.add(parameter, 0, 0, at::full_like(parameter, rank + 1));
-      buckets.note_term(parameter);
-    };
-    buckets.expect_terms(first, 1);
-    buckets.expect_terms(last, 1);
-    buckets.start({});
-    const at::Tensor sum = gradients.accumulator(last, 0, 0, c10::kCPU)->sum;
-    add(last);
-    const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(1);
-    while (!sum.eq(3).all().item<bool>() && std::chrono::steady_clock::now() < deadline) {
-      std::this_thread::yield();
+    Buckets buckets(*Group::world()->communicator(), parameters, gradients);
+    for (const at::Tensor& parameter : parameters) buckets.expect_terms(parameter, 1);
+    const at::Tensor sum = gradients.accumulator(parameters[2], 0, 0, c10::kCPU)->sum;
+    for (int i = 2; i > rank; --i) {
+      gradients.add(parameters[i], 0, 0, at::full_like(parameters[i], rank + 1));
+      buckets.note_term(parameters[i]);
     }
-    EXPECT_TRUE(sum.eq(3).all().item<bool>());
-    add(first);
-    buckets.finish(/*has_failed=*/false);
+    buckets.finish();
     buckets.hand_back();
-    EXPECT_TRUE(gradients.take(first).eq(3).all().item<bool>());
+    EXPECT_TRUE(sum.eq(3).all().item<bool>());
+    EXPECT_TRUE(gradients.take(parameters[1]).equal(at::ones({5})));
+    EXPECT_FALSE(gradients.take(parameters[0]).defined());
   });
 }
 

@@ -87,10 +87,12 @@ std::string run_fakes(comm::ThreadGroup& group, const Schedule& schedule, int mi
   }
   std::atomic<int> unread = 0;
   std::string message;
+  Programs programs;
+  const auto& by_rank = programs.of(schedule, tasks, Passes::both, /*has_replicas=*/false);
   try {
     group.run([&](comm::Transport& self) {
       CountingTransport counting(self, unread);
-      run_rank(counting, schedule, tasks, Passes::both);
+      run_program(counting, by_rank[self.rank()], tasks);
     });
     for (const auto& row : tasks) {
       for (const auto& task : row) EXPECT_EQ(dynamic_cast<FakeTask&>(*task).passes, "FIW");
@@ -102,7 +104,7 @@ std::string run_fakes(comm::ThreadGroup& group, const Schedule& schedule, int mi
   return message;
 }
 
-TEST(RunRank, AFailureAnywhereEndsOnAllRanksAndLeavesNoMessage) {
+TEST(RunProgram, AFailureAnywhereEndsOnAllRanksAndLeavesNoMessage) {
   comm::ThreadGroup group(3);
   for (const std::string_view name : schedule::names()) {
     SCOPED_TRACE(name);

@@ -213,6 +213,8 @@ ROW_WISE = {
     "a loop that writes": each_row_in_place,
     "chunks": lambda m, h: torch.cat([m.inner(part).tanh() for part in h.split(3)]),
     "a kernel for each row": with_a_kernel_for_each_row,
+    "a transform of some rows": lambda _m, h: torch.cat([h[:3], torch.fft.fft(h[3:]).abs()]),
+    "a function of weights": lambda m, h: h * m.inner.weight.logcumsumexp(0).sum(1),
     "an inverse for each row": lambda _m, h: h.exp().diag_embed().inverse().sum(1),
 }
 
@@ -227,6 +229,10 @@ def test_layers_that_only_seem_to_mix_rows_keep_their_overlap(name):
 ROW_WISE_MODULES = {
     "gru": lambda: Apply(lambda m, h: m.inner(h)[0], inner=nn.GRU(6, 6, batch_first=True)),
     "instance norm": lambda: nn.InstanceNorm1d(5, affine=True),
+    "a class token": lambda: Apply(
+        lambda m, h: torch.cat([m.token.repeat(len(h), 1, 1), h[:, 1:]], 1),
+        token=nn.Parameter(torch.ones(1, 1, 6)),
+    ),
     "one_hot": lambda: Apply(lambda _m, h: h * F.one_hot(h.argmax(-1), 6)),
 }
 

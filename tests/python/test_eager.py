@@ -359,6 +359,18 @@ MIXING = {
     "as many of the largest": lambda _m, h: h * h.repeat(1, 2).topk(len(h))[0][:, -1:],
     "a shift by their number": lambda _m, h: h.roll(len(h), 1),
     "a number that grows in steps": lambda _m, h: h * (1 + len(h) // 8),
+    "a detach by their number": lambda _m, h: h + (h.detach() if len(h) > 4 else h),
+    "a result by their number": lambda _m, h: [h.sin(), h.cos()][len(h) > 4],
+    "a buffer by their number": lambda m, h: (
+        h + [m.norm.running_mean, m.norm.running_var][len(h) > 4]
+    ),
+    "a weight's function": lambda m, h: h * (torch.sin if len(h) > 4 else torch.cos)(m.norm.weight),
+    "a branch after a selection": lambda _m, h: (
+        h.index_put((h < 99,), h[h < 99]).sin() if len(h) > 4 else h.index_put((h < 99,), h[h < 99])
+    ),
+    "the first four": lambda _m, h: torch.cat([h[:4].sin(), h[4:]]),
+    "the fourth": lambda _m, h: h - h[3],
+    "given parts": lambda _m, h: torch.cat(h.split([3, 5])[::-1]),
     "a branch on the rows": lambda _m, h: h if h[0, 0] > 0 else -h,
     "a table with a row for each": lambda m, h: h * m.table,
     "batch norm": lambda m, h: m.norm(h),
@@ -386,6 +398,18 @@ def test_a_layer_that_mixes_rows_gets_the_whole_batch(name):
     twins.step(rows(), target=rows()).step(rows(), target=rows())
     assert_same_buffers(twins.model, twins.reference)
     assert "the batch runs as one micro-batch" in twins.pipe.plan.barriers[0]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda _m, h: h.tanh() if len(h) > 1 else h,
+        lambda _m, h: h.view(-1, 2, 3).squeeze().softmax(1).view(-1, 6),
+    ],
+)
+def test_a_layer_that_treats_a_single_row_otherwise_gets_the_whole_batch(function):
+    twins = Twins(around(function), microbatches=8, **THREE).step(rows(), target=rows())
+    assert "the number of rows" in twins.pipe.plan.barriers[0]
 
 
 def reads_memory(h):
@@ -432,13 +456,14 @@ def test_the_check_for_counting_never_computes_a_large_result():
     assert has_data == [(4, True), (4, True), (8, False), (4, True), (4, True)]
 
 
-def test_a_large_result_that_a_hook_keeps_has_values():
-    wide, kept = 1 << 17, {}
+@pytest.mark.parametrize("layer", range(3))
+def test_what_a_hook_keeps_of_the_dry_run_has_its_values(layer):
+    wide, kept, x = 1 << 17, [], rows()
     model = nn.Sequential(nn.Linear(6, wide), nn.LayerNorm(wide), nn.Linear(wide, 6))
-    model[0].register_forward_hook(lambda _m, _x, out: kept.update(out=out.detach()))
-    x = rows()
-    hr.Pipeline(model, F.mse_loss, ranks=2, compile=False).step(x, target=rows())
-    torch.testing.assert_close(kept["out"], F.linear(x, model[0].weight, model[0].bias))
+    expected = model[: layer + 1](x)
+    model[layer].register_forward_hook(lambda _m, _x, out: kept.append(out.detach()))
+    hr.Pipeline(model, F.mse_loss, ranks=2, split=["2"], **EAGER).step(x, target=rows())
+    assert_close(kept[-1], expected)
 
 
 def test_layers_that_cannot_count_the_rows_run_once_for_each_micro_batch():

@@ -80,7 +80,9 @@ FREE = {
     "every other row": lambda out, y: F.mse_loss(out[1::2], y[1::2]),
     "a loop over the rows": lambda out, y: sum(map(F.mse_loss, out, y)) / len(y),
     "a root for each row": lambda out, _: torch.stack([row[:3].norm() for row in out]).mean(),
-    "gathered rows": lambda out, y: out.gather(0, (y[:, 0] > 0).nonzero().expand(-1, 6)).exp().sum(),
+    "gathered rows": lambda out, y: (
+        out.gather(0, (y[:, 0] > 0).nonzero().expand(-1, 6)).exp().sum()
+    ),
     "margins": lambda out, y: F.multi_margin_loss(out, y.argmax(1)),
 }
 MIXING = {
@@ -117,9 +119,25 @@ def test_layers_with_no_activation_keep_their_overlap_under_a_loss_that_mixes_ro
     assert "one more forward pass" in twins.pipe.plan.barriers[0]
 
 
-def test_a_formula_that_is_linear_only_as_a_whole_gets_the_whole_gradient():
-    model = around(lambda _m, h: h @ torch.matrix_exp(h.t() @ h / 8))
-    Twins(model, ranks=2).step(rows(), target=rows())
+def scale_a_part(total):
+    scales = torch.ones(6)
+    scales[:2] *= total[0]
+    return scales
+
+
+OF_SUMS = {
+    "matrix_exp": lambda _m, h: h @ torch.matrix_exp(h.t() @ h / 8),
+    "logcumsumexp": lambda _m, h: h * h.mean(0).logcumsumexp(0),
+    "a product in a view": lambda _m, h: h * scale_a_part(h.mean(0)),
+    "a maximum that some micro-batches have no part in": lambda _m, h: (
+        h - h[3:].max() + h[:5].amin(0)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OF_SUMS)
+def test_what_only_seems_linear_in_a_sum_over_the_rows_gets_all_of_it(name):
+    Twins(around(OF_SUMS[name]), ranks=2, microbatches=4).step(rows(), target=rows())
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8])

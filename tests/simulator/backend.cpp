@@ -67,7 +67,15 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     clock(*event) = clock_of(stream);
   }
   void block(void* event, const Stream& stream) const override { wait(stream, clock(event)); }
-  bool queryEvent(void* event) const override { return is_finished(clock(event)); }
+  // The device is as slow as it may be, but a host that polls for an event does get it.
+  bool queryEvent(void* event) const override {
+    constexpr int kPolls = 1000;
+    thread_local int refusals = 0;
+    if (!is_finished(clock(event)) && ++refusals < kPolls) return false;
+    refusals = 0;
+    finish(clock(event));
+    return true;
+  }
   void synchronizeEvent(void* event) const override { finish(clock(event)); }
   void destroyEvent(void* event, DeviceIndex /*index*/) const noexcept override {
     delete &clock(event);

@@ -13,6 +13,7 @@ namespace headrace::pipeline {
 struct StageDevices {
   c10::Device captured = c10::kCPU;
   std::vector<c10::Device> by_stage;  // empty if the model stays where it is
+  std::vector<bool> is_remote;        // by stage: another process runs it
 
   /// Where a stage holds what the capture saw on `device`. A value that the model keeps on the CPU
   /// beside an accelerator stays there.

@@ -4,6 +4,8 @@
 #include <set>
 #include <unordered_set>
 
+#include "headrace/shard/move.h"
+
 namespace headrace::pipeline {
 namespace {
 
@@ -42,12 +44,25 @@ std::vector<const graph::Source*> read_by_caller(const Variant& variant) {
 
 Facts facts_of(const MicroBatches& microbatches) {
   Facts facts;
+  std::string collectives;
   for (const MicroBatch& microbatch : microbatches) {
     facts.push_back(
         {.about = Fact::About::operators,
          .subject = "the checksum of micro-batch " + std::to_string(facts.size()) + "'s operators",
          .value = microbatch.variant().checksum()});
+    for (const Variant::Stage& stage : microbatch.variant().stages()) {
+      for (const std::vector<const graph::Node*>& pass : stage.collectives) {
+        for (const graph::Node* node : pass) {
+          collectives += shard::move_of(node->arguments.back().constant).purpose();
+          collectives += c10::toString(node->operand(0)->type.dtype);
+        }
+        if (!pass.empty()) collectives += ';';
+      }
+    }
   }
+  facts.push_back({.about = Fact::About::shards,
+                   .subject = "the checksum of the stage's collectives",
+                   .value = std::to_string(std::hash<std::string>()(collectives))});
   return facts;
 }
 

@@ -257,7 +257,7 @@ std::shared_ptr<Batch> CompiledStages::bind_whole(const Call& call, graph::Goal 
       if (found != dims_.end() && !input.is_given && found->second < input.tensor.dim())
         input.dim = found->second;
     }
-    joint = join_replicas(inputs, count_rows(call.name, inputs), *site_->crew);
+    joint = join_replicas(call, inputs, site_->replicas_inputs, site_->crew->replica());
     inputs = joint->inputs;
   }
   Chunk whole = whole_chunk(call.name, inputs, seed);
@@ -382,6 +382,8 @@ void CompiledStages::lay_out(const Call& call, const graph::Capture& capture) {
     for (const StagePlan& stage : layout.plan.stages)
       layout.devices.by_stage.push_back(stage.device);
   }
+  for (int stage = 0; stage < layout.plan.schedule.stages(); ++stage)
+    layout.devices.is_remote.push_back(!site_->runs(layout.plan.schedule.rank_of(stage)));
   if (dumping(Dump::plan)) dump("plan", concat(layout.plan));
   plan_ = layout.plan;
   layout_ = std::make_shared<const CompiledLayout>(std::move(layout));

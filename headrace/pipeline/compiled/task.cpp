@@ -2,6 +2,10 @@
 
 #include <algorithm>
 #include <iterator>
+#include <tuple>
+
+#include "headrace/comm/streams.h"
+#include "headrace/shard/move.h"
 
 namespace headrace::pipeline {
 
@@ -19,6 +23,7 @@ std::span<const int> CompiledTask::receivers(Pass pass) const {
 
 Messages CompiledTask::run(Pass pass, Messages received) {
   const dispatch::Bypass bypass;
+  const shard::AgreedCollectives agreed(collectives_.at(static_cast<size_t>(pass)) = 0);
   const compile::Program& program = stage_.program;
   const compile::Section& section = program.section(static_cast<size_t>(pass));
   graph::Tensors inputs;
@@ -43,6 +48,23 @@ Messages CompiledTask::run(Pass pass, Messages received) {
   }
   for (const graph::ValueId value : section.results) results_.emplace_back(value, *next++);
   return sent;
+}
+
+void CompiledTask::skip(Pass pass) {
+  const dispatch::Bypass bypass;
+  std::vector<const graph::Node*> nodes;
+  if (recompute_ && pass == Pass::input_gradient) nodes = stage_.collectives[compile::kForward];
+  std::ranges::copy(stage_.collectives.at(static_cast<size_t>(pass)), std::back_inserter(nodes));
+  size_t& issued = collectives_.at(static_cast<size_t>(pass));
+  const shard::AgreedCollectives agreed(issued);
+  while (issued < nodes.size()) {
+    const graph::Node& node = *nodes[issued];
+    const graph::TensorType& type = node.operand(0)->type;
+    const at::Tensor zeros = dispatch::allocate(
+        graph::TensorType::contiguous(type.sizes, type.dtype, comm::resolved(type.device.type())));
+    std::ignore = shard::move_of(node.arguments.back().constant)
+                      .run(zeros.zero_(), node.arguments[1].constant.toIntVector());
+  }
 }
 
 void CompiledTask::deliver(graph::Environment& to) {

@@ -20,6 +20,10 @@ class CompiledTask final : public Task {
   [[nodiscard]] std::span<const int> senders(Pass pass) const override;
   [[nodiscard]] std::span<const int> receivers(Pass pass) const override;
   Messages run(Pass pass, Messages received) override;
+  [[nodiscard]] const std::vector<graph::TensorType>* types_for(int stage) const override {
+    return &stage_.sent_types.at(stage);
+  }
+  void skip(Pass pass) override;
 
   /// By source. Needed before I runs.
   void set_accumulators(std::span<compile::Accumulator* const> accumulators) {
@@ -34,6 +38,7 @@ class CompiledTask final : public Task {
   compile::Context context_;
   bool recompute_;
   graph::Tensors forward_inputs_;
+  std::array<size_t, 3> collectives_{};  // that each pass has issued
   compile::Frame frame_;
   std::vector<std::pair<graph::ValueId, at::Tensor>> results_;
 };

@@ -7,6 +7,7 @@
 #include "headrace/base/dump.h"
 #include "headrace/comm/streams.h"
 #include "headrace/compile/decompose.h"
+#include "headrace/dispatch/sharded.h"
 #include "headrace/graph/passes.h"
 
 namespace headrace::pipeline {
@@ -38,11 +39,27 @@ Variant::Variant(graph::Capture capture, const graph::Cut& cut, StageDevices dev
     for (size_t pass = 0; pass < stage.senders.size(); ++pass) {
       stage.senders[pass] = stages_of(stage.program.section(pass).receives);
       stage.receivers[pass] = stages_of(stage.program.section(pass).sends);
+      for (const compile::Edge& edge : stage.program.section(pass).sends) {
+        std::vector<graph::TensorType>& types = stage.sent_types[edge.stage];
+        for (const graph::ValueId value : edge.values) types.push_back(capture_.graph.type(value));
+      }
+      for (const graph::NodeId id : stage.program.section(pass).nodes) {
+        const graph::Node& node = capture_.graph.nodes[id];
+        if (dispatch::is_collective(node.op)) stage.collectives[pass].push_back(&node);
+      }
     }
   }
 }
 
 std::vector<compile::Program> Variant::compile_stages(std::vector<compile::Sections> stages) {
+  // Of another process's stages it needs only the edges, the sources and the results.
+  for (size_t stage = 0; stage < devices_.is_remote.size(); ++stage) {
+    for (compile::Section& section : stages[stage]) {
+      if (!devices_.is_remote[stage]) continue;
+      section.nodes.clear();
+      section.terms.clear();
+    }
+  }
   const c10::Device from = devices_.captured;
   if (std::ranges::all_of(devices_.by_stage, [&](c10::Device each) { return each == from; })) {
     return compile::Program::compile(capture_, std::move(stages), is_verbatim_);

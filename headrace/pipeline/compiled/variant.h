@@ -19,6 +19,8 @@ class Variant final : public compile::Variant {
     compile::Program program;
     std::array<std::vector<int>, 3> senders;  // by pass
     std::array<std::vector<int>, 3> receivers;
+    std::map<int, std::vector<graph::TensorType>> sent_types;    // by receiver
+    std::array<std::vector<const graph::Node*>, 3> collectives;  // by pass
   };
 
   /// `is_verbatim` is as in `Call`.

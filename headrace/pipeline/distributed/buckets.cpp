@@ -1,18 +1,16 @@
 #include "headrace/pipeline/distributed/buckets.h"
 
-#include <ATen/ops/cat.h>
-#include <c10/core/GradMode.h>
-
 #include <algorithm>
 #include <ranges>
 #include <utility>
 
-#include "headrace/comm/collectives.h"
+#include "headrace/dispatch/interceptor.h"
 
 namespace headrace::pipeline {
 namespace {
 
-constexpr char kHasSum = '1';
+// Of each gradient in its bucket, in elements.
+constexpr int64_t kAlignment = 16;
 
 graph::TensorType sum_type(const at::Tensor& parameter) {
   return compile::accumulator_type(graph::TensorType::of(parameter));
@@ -22,26 +20,17 @@ graph::TensorType sum_type(const at::Tensor& parameter) {
 // latency does not show.
 int64_t bucket_bytes(const graph::Tensors& parameters) {
   constexpr int64_t kBuckets = 8;
-  constexpr int64_t kLeastBytes = 256'000;
+  constexpr int64_t kLeastBytes = 4'000'000;
   constexpr int64_t kMostBytes = 25'000'000;
   int64_t total = 0;
   for (const at::Tensor& parameter : parameters) total += sum_type(parameter).extent_bytes();
   return std::clamp<int64_t>(total / kBuckets, kLeastBytes, kMostBytes);
 }
 
-void sum_together(comm::Peers& replicas, const graph::Tensors& flat) {
-  if (flat.empty()) return;
-  const at::Tensor all = flat.size() == 1 ? flat[0] : at::cat(flat);
-  comm::all_reduce(replicas, all);
-  int64_t start = 0;
-  for (size_t i = 0; i < flat.size() && flat.size() > 1; start += flat[i++].numel()) {
-    flat[i].copy_(all.narrow(0, start, flat[i].numel()));
-  }
-}
-
 }  // namespace
 
-Buckets::Buckets(comm::Peers& replicas, const graph::Tensors& parameters, Gradients& gradients)
+Buckets::Buckets(const comm::Communicator& replicas, const graph::Tensors& parameters,
+                 Gradients& gradients)
     : replicas_(replicas), gradients_(gradients) {
   const int64_t most = bucket_bytes(parameters);
   int64_t bytes = most;
@@ -58,9 +47,33 @@ Buckets::Buckets(comm::Peers& replicas, const graph::Tensors& parameters, Gradie
     bytes += type.extent_bytes();
     last = std::move(type);
   }
+  for (Bucket& bucket : buckets_) lay_out(bucket);
 }
 
-Buckets::~Buckets() { finish(/*has_failed=*/true); }
+void Buckets::lay_out(Bucket& bucket) {
+  const dispatch::Bypass bypass;
+  std::vector<graph::TensorType> types;
+  int64_t size = 0;
+  for (const Member* member : bucket.members) {
+    types.push_back(sum_type(member->parameter).at_offset(size));
+    size += (types.back().numel() + kAlignment - 1) / kAlignment * kAlignment;
+  }
+  const int64_t count = std::ssize(types);
+  bucket.buffer = gradients_.bucket_buffer(
+      bucket.members[0]->parameter,
+      graph::TensorType::contiguous({size + count}, types[0].dtype, types[0].device));
+  bucket.counts = bucket.buffer.narrow(0, size, count);
+  for (Member* member : std::views::reverse(bucket.members)) {
+    const graph::TensorType& type = types.back();
+    member->sum = dispatch::view_of(bucket.buffer, type);
+    gradients_.offer(member->parameter, member->sum);
+    // The gap up to the next one is summed too, and old bits there could be slow to add.
+    const int64_t end = std::exchange(size, type.offset);
+    if (type.offset + type.numel() < end)
+      bucket.buffer.slice(0, type.offset + type.numel(), end).zero_();
+    types.pop_back();
+  }
+}
 
 void Buckets::expect_terms(const at::Tensor& tensor, int64_t count) {
   const auto found = members_.find(tensor.unsafeGetTensorImpl());
@@ -69,77 +82,59 @@ void Buckets::expect_terms(const at::Tensor& tensor, int64_t count) {
   found->second.awaited += count;
 }
 
-void Buckets::start(const comm::Streams& streams) {
-  reducer_ = std::thread([this, streams] {
-    try {
-      if (!streams.empty()) streams.adopt();
-      reduce_all();
-    } catch (...) {
-      replicas_.abandon(std::current_exception());
-    }
+void Buckets::note_term(const at::Tensor& tensor) {
+  const auto found = members_.find(tensor.unsafeGetTensorImpl());
+  if (found == members_.end() || found->second.awaited == 0 || --found->second.awaited > 0) return;
+  replicas_.or_abandon([&] {
+    take(found->second);
+    while (requests_.size() < buckets_.size() && buckets_[requests_.size()].awaited == 0)
+      issue(buckets_[requests_.size()]);
   });
 }
 
-void Buckets::note_term(const at::Tensor& tensor) {
-  const auto found = members_.find(tensor.unsafeGetTensorImpl());
-  if (found == members_.end() || found->second.awaited == 0) return;
-  if (--found->second.awaited == 0) take(found->second);
-}
-
 void Buckets::take(Member& member) {
-  member.sum = gradients_.take_dense_sum(member.parameter);
-  const std::scoped_lock lock(mutex_);
-  if (--buckets_[member.bucket].awaited == 0) changed_.notify_one();
+  const dispatch::Bypass bypass;
+  const at::Tensor sum = gradients_.take_dense_sum(member.parameter);
+  member.has_sum = sum.defined();
+  if (member.has_sum && !sum.is_same(member.sum)) member.sum.copy_(sum);
+  --buckets_[member.bucket].awaited;
 }
 
-void Buckets::finish(bool has_failed) {
-  if (!reducer_.joinable()) return;
-  if (has_failed) {
-    const std::scoped_lock lock(mutex_);
-    has_failed_ = true;
-    changed_.notify_one();
-  } else {
+// A gradient that no replica has stays undefined.
+void Buckets::issue(const Bucket& bucket) {
+  const dispatch::Bypass bypass;
+  bucket.counts.fill_(1);
+  for (size_t i = 0; i < bucket.members.size(); ++i) {
+    const Member& member = *bucket.members[i];
+    gradients_.offer(member.parameter, {});
+    if (member.has_sum) continue;
+    member.sum.zero_();
+    bucket.counts.select(0, static_cast<int64_t>(i)).zero_();
+  }
+  requests_.push_back(replicas_.all_reduce(bucket.buffer));
+}
+
+void Buckets::finish() {
+  replicas_.or_abandon([&] {
     for (auto& [identity, member] : members_) {
       if (std::exchange(member.awaited, 0) > 0) take(member);
     }
-  }
-  reducer_.join();
-}
-
-void Buckets::reduce_all() {
-  const dispatch::Bypass bypass;
-  for (const Bucket& bucket : buckets_) {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [&] { return bucket.awaited == 0 || has_failed_; });
-    const bool has_failed = has_failed_;
-    lock.unlock();
-    if (!reduce(bucket, has_failed)) return;
-  }
-}
-
-// The replicas first say which sums they have, so that a gradient that none has stays undefined.
-bool Buckets::reduce(const Bucket& bucket, bool has_failed) {
-  comm::Message own;
-  for (size_t i = 0; i < bucket.members.size() && !has_failed; ++i) {
-    own.text += bucket.members[i]->sum.defined() ? kHasSum : '0';
-  }
-  const std::vector<comm::Message> all = comm::all_gather(replicas_, own);
-  if (std::ranges::any_of(all, &std::string::empty, &comm::Message::text)) return false;
-  graph::Tensors flat;
-  for (size_t i = 0; i < bucket.members.size(); ++i) {
-    if (std::ranges::none_of(all, [&](const auto& each) { return each.text[i] == kHasSum; }))
-      continue;
-    at::Tensor& sum = bucket.members[i]->sum;
-    if (!sum.defined()) sum = dispatch::allocate(sum_type(bucket.members[i]->parameter)).zero_();
-    flat.push_back(sum.as_strided({sum.numel()}, {1}));
-  }
-  sum_together(replicas_, flat);
-  return true;
+    while (requests_.size() < buckets_.size()) issue(buckets_[requests_.size()]);
+    for (const comm::Request& request : requests_) replicas_.wait(request);
+    replicas_.synchronize();
+  });
 }
 
 void Buckets::hand_back() {
-  for (auto& [identity, member] : members_) {
-    if (member.sum.defined()) gradients_.give_sum(member.parameter, std::move(member.sum));
+  const dispatch::Bypass bypass;
+  for (const Bucket& bucket : buckets_) {
+    const bool has_all = std::ranges::all_of(bucket.members, &Member::has_sum);
+    const at::Tensor exists = has_all ? at::Tensor() : bucket.counts.ne(0).cpu();
+    for (size_t i = 0; i < bucket.members.size(); ++i) {
+      Member& member = *bucket.members[i];
+      if (has_all || exists.const_data_ptr<bool>()[i])
+        gradients_.give_sum(member.parameter, std::move(member.sum));
+    }
   }
 }
 

@@ -7,7 +7,7 @@
 #include <set>
 #include <unordered_set>
 
-#include "headrace/comm/collectives.h"
+#include "headrace/comm/exchange.h"
 #include "headrace/dispatch/copies.h"
 #include "headrace/dispatch/sharded.h"
 #include "headrace/pipeline/distributed/records.h"
@@ -33,12 +33,11 @@ void overwrite(const at::Tensor& tensor, const at::Tensor& contents) {
 }
 
 // One tensor at a time, so that it needs memory for no more.
-void take_first(comm::Peers& peers, const at::Tensor& tensor) {
+void take_first(comm::Communicator& peers, const at::Tensor& tensor) {
   if (peers.ranks() == 1) return;
   comm::Message own;
   if (peers.rank() == 0) own.tensors = {tensor.variable_data()};
-  const comm::Message first = comm::broadcast(peers, 0, own);
-  peers.flush();
+  const comm::Message first = comm::broadcast(peers, own);
   if (peers.rank() != 0) overwrite(tensor, first.tensors.at(0));
 }
 

@@ -4,12 +4,15 @@
 #include <random>
 #include <utility>
 
-#include "headrace/comm/collectives.h"
+#include "headrace/comm/exchange.h"
+#include "headrace/comm/record.h"
 #include "headrace/dispatch/random.h"
 #include "headrace/pipeline/distributed/records.h"
 
 namespace headrace::pipeline {
 namespace {
+
+using comm::is_a;
 
 // An empty name stands for those of sharded parameters. Axes of one rank are left out.
 std::vector<int> axes_for(const Mesh& mesh, std::string_view name) {
@@ -22,24 +25,12 @@ std::vector<int> axes_for(const Mesh& mesh, std::string_view name) {
   return axes;
 }
 
-std::shared_ptr<comm::Peers> peers_along(const Settings& settings, std::string_view name) {
+std::shared_ptr<comm::Communicator> peers_along(const Settings& settings, std::string_view name) {
   const Mesh& mesh = settings.mesh.value();
   const std::vector<int> axes = axes_for(mesh, name);
   const Group group =
       axes.empty() ? mesh.group().subgroup({mesh.group().rank()}) : mesh.along(axes).group();
-  return group.peers()->with_timeout(comm::Seconds(settings.timeout));
-}
-
-template <class Kind>
-bool is_a(const std::exception_ptr& error) {
-  if (!error) return false;
-  try {
-    std::rethrow_exception(error);
-  } catch (const Kind&) {
-    return true;
-  } catch (...) {
-    return false;
-  }
+  return group.communicator()->with_timeout(comm::Seconds(settings.timeout));
 }
 
 std::vector<std::string> joined_texts(const Messages& lists) {
@@ -60,26 +51,27 @@ std::vector<std::string> texts_of(const Messages& messages) {
 }  // namespace
 
 Crew::Crew(const Settings& settings)
-    : all_(settings.mesh.value().group().peers()->with_timeout(comm::Seconds(settings.timeout))),
+    : all_(settings.mesh.value().group().communicator()->with_timeout(
+          comm::Seconds(settings.timeout))),
       pipeline_(peers_along(settings, "pp")),
       shards_(peers_along(settings, "")),
       replicas_(peers_along(settings, "dp")),
-      sharding_axes_(axes_for(settings.mesh.value(), "").size()),
       options_(facts_of(settings)) {}
 
 // Leaves an error, anyone's, in `error_`. `Stopped` stands in for one that has yet to be heard, and
-// travels as a message with no digest.
-Messages Crew::exchange(comm::Peers& peers, Messages sent, const Facts& facts) {
-  if (sent.size() <= 1) sent.resize(peers.ranks(), sent.empty() ? comm::Message() : sent[0]);
+// travels as a message with no digest. `seed` becomes the first rank's.
+Messages Crew::exchange(const comm::Communicator& peers, Messages sent, const Facts& facts,
+                        uint64_t& seed) {
+  if (sent.empty()) sent.emplace_back();
   if (peers.ranks() == 1) return sent;
   const std::string digest = digest_of(facts);
   const bool is_stopped = is_a<Stopped>(error_);
   if (is_stopped) error_ = nullptr;
   for (comm::Message& message : sent) {
     if (error_ || is_stopped) message = {.error = error_};
-    if (!is_stopped) message.text.insert(0, digest);
+    if (!is_stopped) message.text.insert(0, digest + comm::RecordWriter().put(seed).take());
   }
-  Messages heard = comm::all_to_all(peers, std::move(sent));
+  Messages heard = comm::exchange(peers, std::move(sent));
   for (const comm::Message& message : heard) {
     if (!error_) error_ = message.error;
   }
@@ -88,18 +80,20 @@ Messages Crew::exchange(comm::Peers& peers, Messages sent, const Facts& facts) {
   }
   if (error_) return {};
   const std::string first = heard[0].text.substr(0, digest.size());
+  const std::string first_seed = heard[0].text.substr(first.size(), sizeof seed);
   for (int rank = 0; rank < peers.ranks(); ++rank) {
     if (heard[rank].text.starts_with(first)) {
-      heard[rank].text.erase(0, digest.size());
+      heard[rank].text.erase(0, digest.size() + sizeof seed);
       continue;
     }
-    const Messages all = comm::all_gather(peers, {.text = encode(facts)});
+    const Messages all = comm::exchange(peers, {{.text = encode(facts)}});
     error_ = std::make_exception_ptr(ArgumentError(
         concat(caller_, ": ",
                word_difference(peers.world_rank(0), decode<Facts>(all[0].text),
                                peers.world_rank(rank), decode<Facts>(all[rank].text)))));
-    break;
+    return heard;
   }
+  seed = comm::RecordReader(first_seed).get<uint64_t>();
   return heard;
 }
 
@@ -110,17 +104,26 @@ Crew::Heard Crew::hold(Meeting meeting, bool with_replicas) {
                {{.subject = "the call", .value = caller_},
                 {.subject = "the pipeline's random number", .value = std::to_string(token_)},
                 {.subject = "its stage of work", .value = std::string(meeting.topic)}});
-  const auto of_replicas = std::ranges::stable_partition(
-      facts, [](const Fact& fact) { return fact.about != Fact::About::replicas; });
-  const Facts for_replicas(of_replicas.begin(), of_replicas.end());
-  facts.erase(of_replicas.begin(), of_replicas.end());
-  Heard heard{.pipeline = exchange(*pipeline_, std::move(meeting.to_pipeline), facts)};
+  const auto take = [&](Fact::About about) {
+    const auto rest =
+        std::ranges::stable_partition(facts, [&](const Fact& fact) { return fact.about != about; });
+    Facts taken(rest.begin(), rest.end());
+    facts.erase(rest.begin(), rest.end());
+    return taken;
+  };
+  const Facts for_shards = take(Fact::About::shards);
+  const Facts for_replicas = take(Fact::About::replicas);
+  Heard heard{.own_seed = meeting.seed};
+  heard.pipeline = exchange(*pipeline_, std::move(meeting.to_pipeline), facts, heard.own_seed);
   std::erase_if(facts, [](const Fact& fact) { return !fact.binds_shards(); });
-  heard.shards = exchange(*shards_, {std::move(meeting.to_shards)}, facts);
+  facts.insert(facts.end(), for_shards.begin(), for_shards.end());
+  heard.shards = exchange(*shards_, {std::move(meeting.to_shards)}, facts, heard.own_seed);
+  heard.first_seed = heard.own_seed;
   facts.insert(facts.end(), for_replicas.begin(), for_replicas.end());
   if (replicas() > 1 && (with_replicas || error_)) {
     std::erase_if(facts, [](const Fact& fact) { return !fact.binds_replicas(); });
-    heard.replicas = exchange(*replicas_, {std::move(meeting.to_replicas)}, facts);
+    heard.replicas =
+        exchange(*replicas_, {std::move(meeting.to_replicas)}, facts, heard.first_seed);
   } else {
     heard.replicas = {std::move(meeting.to_replicas)};
   }
@@ -154,7 +157,7 @@ void Crew::call(std::string name, Scope scope, c10::function_ref<void()> work) {
   error_ = nullptr;
   is_known_to_all_ = false;
   // Ranks whose meshes differ would not even agree on whom to meet.
-  if (!options_.empty()) exchange(*all_, {}, options_);
+  if (uint64_t unused = 0; !options_.empty()) exchange(*all_, {}, options_, unused);
   if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
   options_.clear();
   try {
@@ -210,27 +213,6 @@ std::vector<double> Crew::pool(const std::vector<double>& numbers) {
     std::ranges::transform(sums, decode<std::vector<double>>(each.text), sums.begin(), std::plus());
   }
   return sums;
-}
-
-// Each collective of a stage is an exchange that carries a status too, and that it may meet. With
-// several axes it is among only some of the ranks, and then they cannot be brought back in step.
-std::exception_ptr Crew::confer(const std::exception_ptr& error, bool is_from_task) {
-  if (is_from_task && is_a<RankError>(error)) return error;
-  if (error && sharding_axes_ > 1) {
-    all_->abandon(is_from_task ? std::make_exception_ptr(own_failure(error)) : error);
-    return error;
-  }
-  if (sharding_axes_ > 1) return nullptr;
-  const std::string place = "the end of an action";
-  const Messages heard = comm::all_gather(*shards_, {.text = place, .error = error});
-  const auto failed =
-      std::ranges::find_if(heard, [](const auto& each) { return bool(each.error); });
-  if (failed != heard.end()) return error ? error : failed->error;
-  if (std::ranges::count(heard, place, &comm::Message::text) == shards()) return nullptr;
-  return confer(std::make_exception_ptr(Error(
-                    concat(caller_, ": the shards of a stage run different collectives. Shard ",
-                           "the model with the same plan on every rank."))),
-                false);
 }
 
 void Crew::begin_run() {

@@ -1,10 +1,9 @@
 // The processes of a pipeline and of its replicas, and how they stay in step.
 //
-// Outside a schedule, ranks talk only in meetings: each sends a message to every other of its
-// pipeline, then to those with the other shards of its stages, and then to its counterparts in the
-// other replicas. Every such message carries a status and a digest of what they must agree on. A
-// rank that fails, wherever it is, attends one more meeting with its error. So all ranks throw at
-// the same meeting, and the next call starts clean.
+// Outside a step's program, ranks talk only in meetings. One is an `exchange` within the pipeline,
+// then among the shards of each stage, and then among the replicas. Every message carries a status
+// and a digest of what they must agree on. A rank that fails, wherever it is, attends one more
+// meeting with its error. So all ranks throw at the same meeting, and the next call starts clean.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
@@ -14,7 +13,7 @@
 #include <string_view>
 #include <vector>
 
-#include "headrace/comm/peers.h"
+#include "headrace/comm/communicator.h"
 #include "headrace/pipeline/distributed/facts.h"
 #include "headrace/pipeline/runtime.h"
 
@@ -31,12 +30,15 @@ class Crew {
     Messages to_pipeline;  // one for each rank, one for all, or none
     comm::Message to_shards;
     comm::Message to_replicas;
+    uint64_t seed = 0;
   };
 
   struct Heard {
     Messages pipeline;  // by rank
     Messages shards;
     Messages replicas;
+    uint64_t own_seed = 0;    // of this replica's first rank
+    uint64_t first_seed = 0;  // of the first replica's
   };
 
   explicit Crew(const Settings& settings);
@@ -50,9 +52,9 @@ class Crew {
   [[nodiscard]] int replicas() const {
     return scope_ == Scope::replicas || !is_settled_ ? replicas_->ranks() : 1;
   }
-  [[nodiscard]] comm::Peers& pipeline_peers() const { return *pipeline_; }
-  [[nodiscard]] comm::Peers& shard_peers() const { return *shards_; }
-  [[nodiscard]] comm::Peers& replica_peers() const { return *replicas_; }
+  [[nodiscard]] comm::Communicator& pipeline_peers() const { return *pipeline_; }
+  [[nodiscard]] comm::Communicator& shard_peers() const { return *shards_; }
+  [[nodiscard]] comm::Communicator& replica_peers() const { return *replicas_; }
   /// Tells this pipeline from all others, once it has decided something.
   [[nodiscard]] uint64_t token() const { return token_; }
   /// Whether this rank must leave the process's own state, such as its generator, to another.
@@ -81,26 +83,21 @@ class Crew {
   void begin_run();
   /// Where this rank has failed.
   void note_place(const std::string& place) { place_ = ' ' + place; }
-  /// Tells the others to stop computing. With several axes for sharding `confer` does, and gives
-  /// the cause: a rank that merely stopped would break the group first, with none.
-  void raise_alarm() const {
-    if (sharding_axes_ <= 1) all_->raise_alarm(occasion_);
-  }
-  /// As `Oversight::confer`, with the ranks that hold the other shards.
-  std::exception_ptr confer(const std::exception_ptr& error, bool is_from_task);
+  /// Tells the others to stop computing.
+  void raise_alarm() const { all_->raise_alarm(occasion_); }
   [[nodiscard]] bool is_alarmed() const { return all_->is_alarmed(occasion_); }
 
  private:
-  Messages exchange(comm::Peers& peers, Messages sent, const Facts& facts);
+  Messages exchange(const comm::Communicator& peers, Messages sent, const Facts& facts,
+                    uint64_t& seed);
   Heard hold(Meeting meeting, bool with_replicas);
   [[nodiscard]] RankError own_failure(const std::exception_ptr& error) const;
   void report(const std::exception_ptr& error);
 
-  std::shared_ptr<comm::Peers> all_;
-  std::shared_ptr<comm::Peers> pipeline_;
-  std::shared_ptr<comm::Peers> shards_;
-  std::shared_ptr<comm::Peers> replicas_;
-  size_t sharding_axes_;
+  std::shared_ptr<comm::Communicator> all_;
+  std::shared_ptr<comm::Communicator> pipeline_;
+  std::shared_ptr<comm::Communicator> shards_;
+  std::shared_ptr<comm::Communicator> replicas_;
   Facts options_;  // until all ranks are seen to share them
   bool is_settled_ = false;
   uint64_t token_ = 0;

@@ -63,13 +63,13 @@ std::string describe_stale(const std::string& name) {
       "ranks, use the model inside pipe.gathered().");
 }
 
-// A `state_dict` that was taken earlier would hold old values beside this rank's current ones.
-void outdate_views(const graph::NamedTensor& parameter, const Custody* before, bool is_shared) {
-  const auto error = [&] { return "Pipeline: " + describe_stale(parameter.name); };
-  if (!is_shared && parameter.tensor.storage().use_count() > 1)
-    dispatch::withdraw_from_aliases(parameter.tensor, error());
-  for (size_t i = 0; before != nullptr && i < before->borrowed.size(); ++i) {
-    if (const auto storage = before->borrowed[i].lock()) dispatch::withdraw(*storage, error());
+void withdraw_borrowed(const std::unordered_map<const void*, Custody>& all, const std::string& name,
+                       const at::Tensor& tensor) {
+  const auto found = all.find(tensor.unsafeGetTensorImpl());
+  for (size_t i = 0; found != all.end() && i < found->second.borrowed.size(); ++i) {
+    const auto storage = found->second.borrowed[i].lock();
+    if (storage && storage.get() != dispatch::memory_of(tensor))
+      dispatch::withdraw(*storage, "Pipeline: " + describe_stale(name));
   }
 }
 
@@ -82,11 +82,13 @@ void note_borrowed(const std::vector<graph::NamedTensor>& state) {
     if (found == custodies().by_tensor.end() || !found->second.stale_version ||
         !dispatch::is_plain(tensor))
       continue;
-    // Between threads, what was lent may be the holder's own memory.
-    const at::Tensor copy = dispatch::snapshot(tensor);
-    dispatch::rebind(tensor, copy.storage(), graph::TensorType::of(copy));
-    found->second.borrowed.push_back(copy.storage().getWeakStorageImpl());
+    found->second.borrowed.push_back(tensor.storage().getWeakStorageImpl());
   }
+}
+
+void outdate_borrowed(const std::string& name, const at::Tensor& tensor) {
+  const std::scoped_lock lock(custodies().mutex);
+  withdraw_borrowed(custodies().by_tensor, name, tensor);
 }
 
 std::string stale_error(const std::string& name, const at::Tensor& tensor) {
@@ -128,9 +130,11 @@ void take_custody(const Crew& crew, const Holdings& holdings, bool were_loaded) 
       custody.may_differ = were_loaded || tensor.requires_grad() || is_stale(all, tensor);
     }
     if (custody.may_differ && dispatch::is_plain(tensor)) {
-      const auto found = all.find(tensor.unsafeGetTensorImpl());
-      outdate_views({name, tensor}, found != all.end() ? &found->second : nullptr,
-                    users[dispatch::memory_of(tensor)] > 1);
+      // A `state_dict` that was taken earlier would hold old values beside this rank's current
+      // ones.
+      withdraw_borrowed(all, name, tensor);
+      if (users[dispatch::memory_of(tensor)] == 1 && tensor.storage().use_count() > 1)
+        dispatch::withdraw_from_aliases(tensor, "Pipeline: " + describe_stale(name));
     }
     all.insert_or_assign(tensor.unsafeGetTensorImpl(), std::move(custody));
   }

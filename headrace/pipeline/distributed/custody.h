@@ -14,8 +14,11 @@ namespace headrace::pipeline {
 /// an error from now on.
 void take_custody(const Crew& crew, const Holdings& holdings, bool were_loaded);
 
-/// Their stale copies have given way to borrowed values, which count until the next step.
+/// Their stale copies have given way to borrowed values, which count until the next step
+/// or until `outdate_borrowed`.
 void note_borrowed(const std::vector<graph::NamedTensor>& state);
+/// Views of what was borrowed for it raise an error from now on, unless it still has that.
+void outdate_borrowed(const std::string& name, const at::Tensor& tensor);
 
 /// Why this process's copy must not be read, or nothing.
 std::string stale_error(const std::string& name, const at::Tensor& tensor);

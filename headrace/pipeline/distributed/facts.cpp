@@ -21,7 +21,7 @@ struct Wording {
   std::string_view remedy;
 };
 
-constexpr std::array<Wording, 6> kWordings{{
+constexpr std::array<Wording, 7> kWordings{{
     {"what to do", "Make the same calls in the same order on every rank."},
     {"the options", "Make the pipeline with the same options on every rank."},
     {"the model",
@@ -36,6 +36,8 @@ constexpr std::array<Wording, 6> kWordings{{
     {"the batch that their rows make up",
      "Pass the same kinds of argument on every replica, and let the model take the same path on "
      "all, or pass per_microbatch=True."},
+    {"the collectives that the shards of a stage run",
+     "Shard the model with the same plan on every rank."},
 }};
 
 std::string checksum(std::string_view bytes) {

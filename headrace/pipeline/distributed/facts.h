@@ -12,8 +12,8 @@ namespace headrace::pipeline {
 
 struct Fact {
   /// Replicas may differ in the batch and the operators, and ranks that share a stage in the
-  /// operators. The last binds a rank only to its counterparts in the other replicas.
-  enum class About : std::uint8_t { call, options, model, batch, operators, replicas };
+  /// operators. The last two bind a rank only to its counterparts along that axis.
+  enum class About : std::uint8_t { call, options, model, batch, operators, replicas, shards };
 
   About about = About::call;
   std::string subject;

@@ -61,7 +61,8 @@ void GradientSums::check_history(const Input& input) {
     if (input.tensor.is_view() && input.tensor._base().is_same(leaf)) continue;
     fail<ArgumentError>(
         call_.name, ": argument \"", input.name, "\" was computed from tensors that require grad, ",
-        "which would get only this replica's share of their gradient. Compute it inside the model. ",
+        "which would get only this replica's share of their gradient. Compute it inside the "
+        "model. ",
         "Or pass its detach().requires_grad_(), and take that one's grad back to them yourself.");
   }
 }
@@ -122,7 +123,7 @@ void GradientSums::sum_over_ranks() {
 void GradientSums::complete() {
   const c10::NoGradGuard no_grad;
   if (buckets_) sum_over_replicas();
-  sum_over_ranks();
+  if (!buckets_ || crew_.ranks() > 1) sum_over_ranks();
 }
 
 void GradientSums::spread_overflow() {

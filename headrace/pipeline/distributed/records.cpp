@@ -43,7 +43,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Label::Underway, skip, destination, extent)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Label, items, value, structure, skips, underway, next_stream,
                                    is_postponed)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(EagerReport, is_random, uses_half_precision, may_count_rows,
-                                   written, divisor, shares, outputs, barrier, meetings)
+                                   keeps_rows, written, divisor, shares, outputs, barrier, meetings)
 }  // namespace pipeline
 }  // namespace headrace
 // NOLINTEND(misc-use-internal-linkage)

@@ -7,7 +7,7 @@
 
 #include "headrace/dispatch/copies.h"
 #include "headrace/dispatch/modes.h"
-#include "headrace/pipeline/distributed/records.h"
+#include "headrace/pipeline/microbatch.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -21,20 +21,6 @@ bool differ_only_along(const at::Tensor& left, const at::Tensor& right, int64_t 
 at::Tensor repeated_to(const at::Tensor& own, int64_t dim, int64_t size) {
   const at::Tensor picks = at::arange(size, at::dtype(c10::kLong).device(own.device()));
   return own.detach().index_select(dim, picks.remainder(own.size(dim)));
-}
-
-Messages exchange_rows(const std::vector<Input>& inputs, int64_t rows, Crew& crew) {
-  Crew::Meeting meeting{.topic = kJoiningRows,
-                        .to_replicas = {.text = encode(static_cast<uint64_t>(rows))}};
-  std::vector<std::string> kinds;
-  for (const Input& input : inputs) {
-    if (!input.dim) continue;
-    kinds.push_back(concat(input.name, " (", input.tensor.scalar_type(), ", ",
-                           counted(input.tensor.dim(), "dimension"), ')'));
-    meeting.to_replicas.tensors.push_back(input.tensor.variable_data());
-  }
-  meeting.facts = {{Fact::About::replicas, "the list of batched arguments", join(kinds)}};
-  return crew.meet(std::move(meeting)).replicas;
 }
 
 // Takes each replica's part of it.
@@ -59,12 +45,23 @@ at::Tensor JointInputs::own_rows(size_t input, const at::Tensor& whole) const {
   return dim ? whole.narrow(*dim, starts[input], lengths[input]) : whole;
 }
 
-JointInputs join_replicas(const std::vector<Input>& inputs, int64_t rows, Crew& crew) {
-  const Messages heard = exchange_rows(inputs, rows, crew);
+void offer_rows(const Call& call, Crew::Meeting& meeting) {
+  const std::vector<Input> inputs = batch_inputs(call);
+  count_rows(call.name, inputs);  // which throws if there are none
+  std::vector<std::string> kinds;
+  for (const Input& input : inputs) {
+    if (!input.dim) continue;
+    kinds.push_back(concat(input.name, " (", input.tensor.scalar_type(), ", ",
+                           counted(input.tensor.dim(), "dimension"), ')'));
+    meeting.to_replicas.tensors.push_back(input.tensor.variable_data());
+  }
+  meeting.facts.push_back({Fact::About::replicas, "the list of batched arguments", join(kinds)});
+}
+
+JointInputs join_replicas(const Call& call, const std::vector<Input>& inputs, const Messages& heard,
+                          int self) {
   const dispatch::NoAutocast no_autocast;
   JointInputs joint{.inputs = inputs};
-  for (const comm::Message& message : heard)
-    joint.rows.push_back(static_cast<int64_t>(decode<uint64_t>(message.text)));
   std::vector<graph::Tensors> parts(inputs.size());
   for (size_t i = 0, next = 0; i < inputs.size(); ++i) {
     Input& input = joint.inputs[i];
@@ -72,16 +69,17 @@ JointInputs join_replicas(const std::vector<Input>& inputs, int64_t rows, Crew& 
     for (size_t replica = 0; input.dim && replica < heard.size(); ++replica) {
       parts[i].push_back(
           dispatch::bring_to(heard[replica].tensors.at(next), input.tensor.device()));
+      if (joint.rows.size() == replica) joint.rows.push_back(parts[i].back().size(*input.dim));
       has_rows &= parts[i].back().size(*input.dim) == joint.rows[replica];
     }
-    next += input.dim ? 1 : 0;
+    next += call.inputs[i].dim ? 1 : 0;
     joint.is_alike.push_back(std::ranges::all_of(
         parts[i], [&](const at::Tensor& each) { return each.equal(parts[i][0]); }));
     if (!has_rows && !input.is_given && joint.is_alike[i]) input.dim.reset();
     for (size_t replica = 0; input.dim && replica < heard.size(); ++replica)
       joint.are_apart |= !differ_only_along(input.tensor, parts[i][replica], *input.dim);
   }
-  for (graph::Tensors& each : parts) join_next_input(joint, each, crew.replica());
+  for (graph::Tensors& each : parts) join_next_input(joint, each, self);
   return joint;
 }
 

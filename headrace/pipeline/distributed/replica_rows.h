@@ -27,8 +27,12 @@ struct JointInputs {
   std::vector<int64_t> lengths;
 };
 
-/// In one meeting. `rows` are this replica's.
-JointInputs join_replicas(const std::vector<Input>& inputs, int64_t rows, Crew& crew);
+/// Adds this replica's batched arguments to a meeting.
+void offer_rows(const Call& call, Crew::Meeting& meeting);
+
+/// From what was `heard` there. `inputs` are the call's, perhaps with other batch dimensions.
+JointInputs join_replicas(const Call& call, const std::vector<Input>& inputs, const Messages& heard,
+                          int self);
 
 /// Of each micro-batch, and then its replica, where each replica divides its own.
 std::pair<std::vector<int64_t>, std::vector<size_t>> rows_by_microbatch(

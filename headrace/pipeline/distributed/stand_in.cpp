@@ -6,16 +6,31 @@
 #include <utility>
 
 #include "headrace/base/interrupt.h"
-#include "headrace/comm/world.h"
+#include "headrace/comm/backend.h"
 
 namespace headrace::pipeline {
+namespace {
+
+class Alone final : public comm::Transport {
+ public:
+  [[nodiscard]] int rank() const override { return 0; }
+  [[nodiscard]] int ranks() const override { return 1; }
+  void send(int peer, comm::Tag /*tag*/, comm::Message /*message*/) override { refuse(peer); }
+  comm::Message receive(int peer, comm::Tag /*tag*/) override { refuse(peer); }
+
+ private:
+  [[noreturn]] static void refuse(int peer) { fail("This process has no thread for rank ", peer); }
+};
+
+}  // namespace
 
 void stand_in(const comm::ThreadGroup::Job& job, const std::function<void()>& meanwhile) {
   static const at::ThreadLocalState of_a_new_thread =
       std::async(std::launch::async, [] { return at::ThreadLocalState(); }).get();
   const at::ThreadLocalStateGuard state(of_a_new_thread);
   const InterruptDiversion diversion(meanwhile);
-  job(*comm::lone_group().peers());
+  Alone alone;
+  job(alone);
 }
 
 Oversight for_stand_in(Oversight oversight, std::function<void()> meanwhile) {

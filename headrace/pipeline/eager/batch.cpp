@@ -53,7 +53,8 @@ void EagerBatch::keep_exact(Whole whole) {
   context_.rows.emplace(context_.chain);
 }
 
-void EagerBatch::dry_run(const RowRegistry& microbatches) {
+void EagerBatch::dry_run(const RowRegistry& microbatches, bool keeps_rows) {
+  context_.needs_values = keeps_rows;
   context_.rows.value().expect_runs_of(microbatches);
   context_.is_dry_run = true;
   may_recompute_ = false;
@@ -67,7 +68,8 @@ void EagerBatch::check_counting() const {
   bool is_due = elsewhere_.may_count_rows || context_.rows.value().may_count_rows() ||
                 std::ranges::max(whole_->rows) == 1;
   if (whole_->owners.back() > 0) is_due = site().crew->pool({is_due ? 1.0 : 0.0})[0] > 0;
-  whole_->check_counting(is_due ? &context_.rows.value() : nullptr);
+  whole_->check_counting(is_due ? &context_.rows.value() : nullptr,
+                         elsewhere_.keeps_rows || (is_due && context_.rows.value().keeps_rows()));
 }
 
 void EagerBatch::keep_apart(std::vector<detail::Chain> chains) {
@@ -185,6 +187,8 @@ std::pair<EagerReport, graph::Tensors> EagerBatch::share(EagerReport own, graph:
   own.is_random = is_random();
   own.uses_half_precision = uses_half_precision();
   own.may_count_rows = context_.rows && context_.rows->may_count_rows();
+  own.keeps_rows = whole_ && whole_->check_counting && context_.rows.value().keeps_rows();
+  elsewhere_.keeps_rows = false;
   own.written = std::exchange(written_, {});
   for (const auto& [microbatch, argument] : own.written)
     tensors.push_back(chunks()[microbatch].views[argument].clone());
@@ -198,6 +202,7 @@ std::pair<EagerReport, graph::Tensors> EagerBatch::share(EagerReport own, graph:
     }
     elsewhere_.is_random |= report.is_random;
     elsewhere_.uses_half_precision |= report.uses_half_precision;
+    elsewhere_.keeps_rows |= report.keeps_rows;
     elsewhere_.may_count_rows |= report.may_count_rows;
   }
   comm::Message& last = heard[context_.layout->plan.stages.back().rank];
@@ -312,6 +317,7 @@ Loss EagerBatch::step_whole(double scale, Gradients& gradients) {
     context_.buckets = nullptr;  // which have been summed. What comes now is summed apart.
     run(Passes::backward, &gradients);
   }
+  loss.reset();  // which holds the outputs
   if (site().crew) value = share({}, std::move(value)).second;
   check_counting();
   return {.value = value.at(0)};

@@ -51,7 +51,7 @@ class EagerBatch final : public Batch {
     std::vector<std::string>* barriers = nullptr;  // to which a step adds its loss's
     std::function<std::string()> locate;           // as in `Subject`
     /// If set, it is called after the stages have run: with null, unless they might count the rows.
-    std::function<void(const RowRegistry*)> check_counting;
+    std::function<void(const RowRegistry*, bool keeps_rows)> check_counting;
     bool watches_code = false;  // as in `EagerContext`
   };
   void keep_exact(Whole whole);
@@ -64,7 +64,7 @@ class EagerBatch final : public Batch {
 
   /// Its one chunk is the whole batch. Runs the forward pass only to see that the layers call what
   /// they did for the micro-batches.
-  void dry_run(const RowRegistry& microbatches);
+  void dry_run(const RowRegistry& microbatches, bool keeps_rows);
 
  private:
   Loss step_whole(double scale, Gradients& gradients);

@@ -76,17 +76,12 @@ graph::Stack LargeResults::make_phantoms(const graph::Shapes& shapes,
     if (!result.type) return at::Tensor();
     if (result.is_operand) return operands[*result.alias];
     if (result.alias) return dispatch::view_of(operands[*result.alias], *result.type);
-    at::Tensor phantom = dispatch::make_phantom(*result.type);
-    phantoms_.push_back(phantom.storage().getWeakStorageImpl());
-    return phantom;
+    has_made_phantoms_ = true;
+    return dispatch::make_phantom(*result.type);
   };
   graph::Stack returns;
   for (const c10::IValue& each : shapes.returns) returns.push_back(graph::map_tensors(each, make));
   return returns;
-}
-
-bool LargeResults::has_live_phantoms() const {
-  return !std::ranges::all_of(phantoms_, [](const auto& each) { return each.expired(); });
 }
 
 void fill_with_zeros(const at::Tensor& tensor) {

@@ -1,8 +1,6 @@
 // Lets eager layers run on the whole batch in little memory, where only what they call matters.
 #pragma once
 
-#include <vector>
-
 #include "headrace/dispatch/interceptor.h"
 #include "headrace/graph/shapes.h"
 
@@ -21,15 +19,14 @@ class LargeResults {
   /// Whether autocast is running an operator, which it calls again with the casts of its operands.
   [[nodiscard]] bool is_casting() const { return is_casting_; }
 
-  [[nodiscard]] bool has_made_phantoms() const { return !phantoms_.empty(); }
-  [[nodiscard]] bool has_live_phantoms() const;
+  [[nodiscard]] bool has_made_phantoms() const { return has_made_phantoms_; }
 
  private:
   graph::Stack make_phantoms(const graph::Shapes& shapes, const graph::Tensors& operands);
 
   bool computes_;
   bool is_casting_ = false;
-  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> phantoms_;
+  bool has_made_phantoms_ = false;
 };
 
 /// If it is a phantom.

@@ -39,7 +39,7 @@ class StageObserver final : public dispatch::Observer {
   LentArguments* arguments = nullptr;
   RowTracker* rows = nullptr;
   LargeResults* large_results = nullptr;  // only with `rows`
-  bool is_first_forward = false;  // the only pass that fills the members below
+  bool is_first_forward = false;          // the only pass that fills the members below
   std::vector<DeferredStatistics> statistics;
   bool saw_saved_tensor_hooks = false;
   bool saw_half_precision = false;

@@ -45,7 +45,8 @@ struct Label {
 struct EagerReport {
   bool is_random = false;
   bool uses_half_precision = false;
-  bool may_count_rows = false;  // as in `RowRegistry`
+  bool may_count_rows = false;  // these two as in `RowRegistry`
+  bool keeps_rows = false;
   /// As `LentArguments::take_back` returns them. Their contents are the message's last tensors.
   std::vector<std::pair<size_t, size_t>> written;
   // From the last stage:

@@ -12,7 +12,6 @@
 #include "headrace/graph/signature.h"
 #include "headrace/graph/traits.h"
 #include "headrace/pipeline/distributed/facts.h"
-#include "headrace/pipeline/eager/digests.h"
 #include "headrace/shard/rank_state.h"
 #include "headrace/shard/rules/table.h"
 #include "headrace/shard/solver.h"
@@ -92,6 +91,24 @@ bool keeps_first_dim_apart(const Operator& op, const Stack& arguments) {
   return is_one_of(op, {"instance_norm"}) && graph::operands_of({arguments[3]}).empty();
 }
 
+bool is_view_of_first(const Operator& op, const Stack& arguments) {
+  const std::vector<c10::Argument>& returns = op.schema().returns();
+  return returns.size() == 1 && returns[0].alias_info() != nullptr && !arguments.empty() &&
+         arguments[0].isTensor() && arguments[0].toTensor().defined();
+}
+
+// Whether it takes indices of that dimension, though a micro-batch may have no others.
+bool indexes_dim(const Operator& op, const Stack& arguments, int64_t dim) {
+  const std::optional<int> slot = op.schema().argumentIndexWithName("dim");
+  if (!is_one_of(op, {"select", "slice", "split", "split_with_sizes", "unbind"}) || !slot ||
+      !arguments[*slot].isInt())
+    return false;
+  const bool takes_all = is_one_of(op, {"slice"}) &&
+                         arguments[3].toOptional<int64_t>().value_or(INT64_MAX) == INT64_MAX;
+  const int64_t own = arguments[*slot].toInt();
+  return !takes_all && (own == dim || own + arguments[0].toTensor().dim() == dim);
+}
+
 std::string misfit(const Operator& op, const c10::Error& error) {
   return concat(op.schema().name(), " does not take a micro-batch's shapes (", error.msg(), ')');
 }
@@ -124,7 +141,10 @@ RowRegistry::RowRegistry(const detail::Chain& chain) {
   for (const detail::Layer& layer : chain.layers) {
     for (const auto& [name, tensor] : layer.parameters) {
       if (dispatch::is_plain(tensor)) parameters_.insert(memory_of(tensor));
+      state_.insert(tensor.unsafeGetTensorImpl());
     }
+    for (const auto& [name, tensor] : layer.buffers ? layer.buffers() : detail::NamedTensors())
+      state_.insert(tensor.unsafeGetTensorImpl());
   }
 }
 
@@ -132,8 +152,17 @@ bool RowRegistry::may_count_rows() const {
   return std::ranges::any_of(first_runs_, [](const auto& run) { return run.second.may_count; });
 }
 
+bool RowRegistry::keeps_rows() const {
+  const auto is_alive = [](const auto& storage) { return !storage.expired(); };
+  return std::ranges::any_of(received_, is_alive) ||
+         std::ranges::any_of(entries_, [&](const auto& entry) {
+           return entry.second.follows_rows && is_alive(entry.second.storage);
+         });
+}
+
 void RowRegistry::expect_runs_of(const RowRegistry& microbatches) {
   first_runs_ = microbatches.first_runs_;
+  state_ = microbatches.state_;
   is_whole_batch_ = true;
 }
 
@@ -142,6 +171,15 @@ void RowTracker::refuse(std::string cause) {
 }
 
 void RowTracker::admit(const at::Tensor& tensor, const RowNote& note) {
+  calls_.add_input(tensor);
+  add_region(tensor, note);
+  if (stage_ == 0 || forward_ != nullptr || !dispatch::is_plain(tensor) || !follows_rows(note.kind))
+    return;
+  const std::scoped_lock lock(registry_.mutex_);
+  registry_.received_.push_back(tensor.storage().getWeakStorageImpl());
+}
+
+void RowTracker::add_region(const at::Tensor& tensor, const RowNote& note) {
   if (!dispatch::is_plain(tensor) || note.kind == Kind::fixed) return;
   const TensorType type = TensorType::of(tensor);
   const int64_t begin = type.offset * type.item_bytes();
@@ -189,7 +227,7 @@ void RowTracker::assign(const at::Tensor& tensor, const RowNote& note, std::stri
   if (follows_rows(before) && note.kind != Kind::mixed) return;
   regions_.erase(memory_of(tensor));
   if (note.kind == Kind::fixed) return;
-  admit(tensor, note);
+  add_region(tensor, note);
   Region& region = regions_.find(memory_of(tensor))->second;
   region.begin = 0;
   region.end = static_cast<int64_t>(tensor.storage().nbytes());
@@ -201,6 +239,20 @@ void RowTracker::assign(const at::Tensor& tensor, const RowNote& note, std::stri
 }
 
 void RowTracker::observe(const Operator& op, Stack& stack, dispatch::Proceed proceed) {
+  const bool is_outermost = depth_ == 0 && forward_ == nullptr;
+  const bool varies =
+      is_outermost && std::ranges::any_of(graph::operands_of(stack), [&](const at::Tensor& each) {
+        return each.requires_grad() || follows(each);
+      });
+  const bool is_digested = varies || (is_outermost && is_one_of(op, {"narrow", "select", "slice"}));
+  const Stack arguments = is_digested ? stack : Stack();
+  ++depth_;
+  const auto ascend = c10::make_scope_exit([this] { --depth_; });
+  follow(op, stack, proceed);
+  if (is_digested) calls_.add_call(op, arguments, stack, /*is_optional=*/!varies);
+}
+
+void RowTracker::follow(const Operator& op, Stack& stack, dispatch::Proceed proceed) {
   if (is_in_composite_) {
     proceed();
     return;
@@ -210,13 +262,8 @@ void RowTracker::observe(const Operator& op, Stack& stack, dispatch::Proceed pro
   const bool is_split = is_one_of(op, {"unsafe_split", "unsafe_split_with_sizes"});
   const graph::Role role =
       dispatch::has_own_kernel(op) && !is_split ? graph::role_of(op) : graph::Role::metadata;
-  if (role == graph::Role::metadata && is_one_of(op, {"as_strided", "expand", "view"})) {
+  if (role == graph::Role::metadata && is_view_of_first(op, stack)) {
     observe_view(op, stack, proceed);
-    return;
-  }
-  if (role == graph::Role::metadata &&
-      is_one_of(op, {"diagonal", "select", "slice", "split", "split_with_sizes", "unfold"})) {
-    observe_indexing(op, stack, proceed);
     return;
   }
   if (role == graph::Role::metadata || role == graph::Role::effect) {
@@ -234,8 +281,8 @@ void RowTracker::observe(const Operator& op, Stack& stack, dispatch::Proceed pro
   try {
     proceed();
   } catch (const c10::Error& error) {
-    const bool indexes_rows = is_one_of(op, {"gather", "index", "index_select"}) &&
-                              follows_rows(operands[0].note.kind);
+    const bool indexes_rows =
+        is_one_of(op, {"gather", "index", "index_select"}) && follows_rows(operands[0].note.kind);
     if (indexes_rows || !takes_shapes(op, arguments)) refuse(misfit(op, error));
     throw;
   }
@@ -257,8 +304,9 @@ void RowTracker::observe(const Operator& op, Stack& stack, dispatch::Proceed pro
 bool RowTracker::observe_composite(Stack& stack, dispatch::Proceed proceed) {
   const Tensors operands = graph::operands_of(stack);
   const RowNote note = find(operands[0]).note;
-  if (note.kind != Kind::rows || note.dim != 0 ||
-      std::any_of(operands.begin() + 1, operands.end(), std::bind_front(&RowTracker::follows, this)))
+  if (((note.kind != Kind::rows || note.dim != 0) && note.kind != Kind::unlocated) ||
+      std::any_of(operands.begin() + 1, operands.end(),
+                  std::bind_front(&RowTracker::follows, this)))
     return false;
   is_in_composite_ = true;
   const auto stop = c10::make_scope_exit([this] { is_in_composite_ = false; });
@@ -267,10 +315,13 @@ bool RowTracker::observe_composite(Stack& stack, dispatch::Proceed proceed) {
   return true;
 }
 
-// Its sizes may be meant for the whole batch.
+// Its sizes and indices may be meant for the whole batch.
 void RowTracker::observe_view(const Operator& op, const Stack& stack, dispatch::Proceed proceed) {
-  const bool has_rows = follows(stack[0].toTensor());
-  run_.may_count |= has_rows && mentions_rows(op, stack, run_.rows);
+  const RowNote note = find(stack[0].toTensor()).note;
+  const bool has_rows = follows_rows(note.kind);
+  run_.may_count |=
+      ((has_rows || !is_one_of(op, {"expand"})) && mentions_rows(op, stack, run_.rows)) ||
+      (is_located(note.kind) && indexes_dim(op, stack, note.dim));
   try {
     proceed();
   } catch (const c10::Error& error) {
@@ -278,20 +329,6 @@ void RowTracker::observe_view(const Operator& op, const Stack& stack, dispatch::
     throw;
   }
 }
-
-// A slice that leaves nothing out may be that of all the rows.
-void RowTracker::observe_indexing(const Operator& op, const Stack& stack,
-                                  dispatch::Proceed proceed) {
-  const int64_t before = stack[0].toTensor().numel();
-  const uint64_t settings = digest_settings(op, stack);
-  const bool may_count = mentions_rows(op, stack, run_.rows);
-  proceed();
-  run_.may_count |= may_count;
-  const Tensors views = graph::operands_of(stack);
-  if (views.size() != 1 || views[0].numel() != before) add_to_form(settings);
-}
-
-void RowTracker::add_to_form(uint64_t digest) { run_.form = dispatch::mix_seed(run_.form, digest); }
 
 // Before the write, which could not be taken back.
 void RowTracker::check_writes(const Operator& op, const Stack& arguments) {
@@ -324,8 +361,6 @@ uint64_t RowTracker::check_fixed(const Operator& op, const Stack& arguments,
     const auto found = registry_.entries_.find(memory_of(tensor));
     if (found == registry_.entries_.end()) {
       registry_.read_.insert(memory_of(tensor));
-      if (registry_.parameters_.contains(memory_of(tensor)))
-        add_to_form(std::hash<const void*>()(memory_of(tensor)));
       continue;
     }
     if (found->second.follows_rows) refuse(std::string(kForeignRead));
@@ -339,8 +374,13 @@ void RowTracker::follow_rows(const Operator& op, const Stack& arguments, const O
   const auto has = [&](Kind kind) { return has_kind(operands, kind); };
   if (digest != 0) run_.numbers = dispatch::mix_seed(run_.numbers, digest);
   run_.may_count |= digest != 0 || mentions_rows(op, arguments, run_.rows);
-  add_to_form(op, arguments, operands);
-  run_.operators = dispatch::mix_seed(run_.operators, std::hash<Operator>()(op));
+  for (const auto& [tensor, note, cause] : operands) {
+    // Whether a composite copies may depend on the sizes.
+    for (int64_t dim = 0; is_located(note.kind) && !is_one_of(op, {"clone"}) && dim < tensor.dim();
+         ++dim)
+      run_.sizes =
+          dispatch::mix_seed(run_.sizes, tensor.size(dim) / (dim == note.dim ? note.count : 1));
+  }
   if (!has(Kind::mixed) &&
       (follow_selection(op, arguments, operands, results) ||
        (!has(Kind::unlocated) && follow_rule(op, arguments, operands, results)))) {
@@ -357,18 +397,16 @@ void RowTracker::follow_rows(const Operator& op, const Stack& arguments, const O
   }
 }
 
-// Whether a composite copies may depend on the sizes.
-void RowTracker::add_to_form(const Operator& op, const Stack& arguments, const Operands& operands) {
-  if (is_one_of(op, {"clone"})) return;
-  add_to_form(digest_settings(op, arguments));
-  for (const auto& [tensor, note, cause] : operands) {
-    for (int64_t dim = 0; is_located(note.kind) && dim < tensor.dim(); ++dim)
-      add_to_form(tensor.size(dim) / (dim == note.dim ? note.count : 1));
+// As for a class token, and for a recurrent layer's first state.
+bool RowTracker::makes_uniform_rows(const Operator& op, const Stack& arguments,
+                                    const Operands& operands) const {
+  if (is_one_of(op, {"repeat"})) {
+    const std::vector<int64_t> repeats = arguments[1].toIntVector();
+    const c10::IntArrayRef sizes = operands[0].tensor.sizes();
+    return registry_.parameters_.contains(memory_of(operands[0].tensor)) &&
+           std::equal(sizes.rbegin(), sizes.rend(), repeats.rbegin(),
+                      [](int64_t size, int64_t times) { return size == 1 || times == 1; });
   }
-}
-
-// As a recurrent layer does with its first state.
-bool RowTracker::projects_uniform_rows(const Operator& op, const Operands& operands) const {
   if (!is_one_of(op, {"addmm", "mm"}) || op.schema().is_mutable()) return false;
   const Operand& rows = operands[operands.size() - 2];
   return rows.note.kind == Kind::uniform && std::ranges::all_of(operands, [&](const Operand& each) {
@@ -393,7 +431,7 @@ void RowTracker::follow_fixed(const Operator& op, const Stack& arguments, const 
   } else if (is_one_of(op, {"empty", "empty_strided", "full", "ones", "scalar_tensor", "zeros"}) ||
              (graph::ignores_contents(op, 0) && operands.size() == 1) ||
              (op.hasTag(at::Tag::pointwise) && std::ranges::all_of(operands, is(Kind::uniform))) ||
-             projects_uniform_rows(op, operands)) {
+             makes_uniform_rows(op, arguments, operands)) {
     kind = Kind::uniform;
   }
   for (const at::Tensor& result : results) {
@@ -412,6 +450,7 @@ bool RowTracker::follow_selection(const Operator& op, const Stack& arguments,
   const Operand& self = operands[0];
   if (is_one_of(op, {"nonzero"})) {
     run_.selects = true;
+    run_.selects_nothing |= results[0].numel() == 0;
     assign(results[0], rows_along(results[0], 0, Kind::indices));
     return true;
   }
@@ -448,6 +487,7 @@ bool RowTracker::follow_selection(const Operator& op, const Stack& arguments,
   if (is_located(self.note.kind) ? self.note.dim != dim : self.note.kind == Kind::fixed)
     return false;
   run_.selects |= !is_each_row;
+  run_.selects_nothing |= results[0].numel() == 0;
   if (reads ? is_each_row : follows_rows(self.note.kind)) {
     assign(results[0], self.note);
   } else if (reads) {
@@ -511,6 +551,7 @@ bool RowTracker::follows(const at::Tensor& tensor) {
 }
 
 RowNote RowTracker::note_of(const at::Tensor& tensor) {
+  calls_.add_output(tensor);
   if (!dispatch::is_plain(tensor)) return {.kind = Kind::unlocated};
   const Operand found = find(tensor);
   if (found.note.kind == Kind::mixed) refuse(found.cause);
@@ -523,15 +564,20 @@ void RowTracker::check() const {
 
 void RowTracker::finish() {
   check();
+  run_.calls = calls_.value();
   const std::scoped_lock lock(registry_.mutex_);
   const RowRegistry::Run& first = registry_.first_runs_.try_emplace(stage_, run_).first->second;
+  const bool has_other_calls =
+      first.calls != run_.calls && !first.selects_nothing && !run_.selects_nothing;
   const bool selects = first.selects || run_.selects;
-  if (registry_.is_whole_batch_ && !selects && first.rows > 1 && first.form != run_.form)
-    refuse_mixing("a branch or an index depends on the number of rows");
-  const bool is_comparable = first.rows == run_.rows && !selects;
-  if (first.numbers == run_.numbers && (!is_comparable || first.operators == run_.operators))
-    return;
-  if (!is_comparable) refuse_mixing("a number depends on the micro-batch");
+  const bool has_other_sizes =
+      registry_.is_whole_batch_ && !selects && first.rows > 1 && first.sizes != run_.sizes;
+  if (first.numbers == run_.numbers && !has_other_calls && !has_other_sizes) return;
+  if (first.rows != run_.rows || selects) {
+    refuse_mixing(first.numbers != run_.numbers
+                      ? "a number depends on the micro-batch"
+                      : "a branch or an index depends on the number of rows");
+  }
   // What has changed may be beyond taking back, so the batch must not run again.
   fail(
       "Pipeline: a layer computes otherwise for each micro-batch, as one that counts its calls or ",

@@ -14,6 +14,7 @@
 
 #include "headrace/graph/graph.h"
 #include "headrace/pipeline/chain.h"
+#include "headrace/pipeline/eager/call_digest.h"
 #include "headrace/pipeline/outputs.h"
 #include "headrace/shard/split.h"
 
@@ -57,6 +58,8 @@ class RowRegistry {
   /// Whether one has computed with a number, or taken a branch, that might come from the number of
   /// rows.
   [[nodiscard]] bool may_count_rows() const;
+  /// Whether a tensor that follows the rows is still alive, as one that a hook has kept is.
+  [[nodiscard]] bool keeps_rows() const;
   /// This one is for the whole batch, whose stages must call what they did for the micro-batches.
   void expect_runs_of(const RowRegistry& microbatches);
 
@@ -70,9 +73,10 @@ class RowRegistry {
   struct Run {
     int64_t rows = 0;
     uint64_t numbers = 0;
-    uint64_t operators = 0;
-    uint64_t form = 0;  // the operators with their settings, parameters and sizes for one row
+    uint64_t calls = 0;
+    uint64_t sizes = 0;  // of the operands, for one row
     bool selects = false;
+    bool selects_nothing = false;  // somewhere, for which its code may rightly call less
     bool may_count = false;
   };
 
@@ -84,6 +88,8 @@ class RowRegistry {
   std::set<std::vector<int64_t>> weight_shapes_;  // of all such operands that require grad
   std::map<int, Run> first_runs_;                 // by stage
   std::unordered_set<const void*> parameters_;    // their storages
+  std::unordered_set<const void*> state_;         // as in `CallDigest`
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> received_;
   bool is_whole_batch_ = false;
 };
 
@@ -92,7 +98,11 @@ class RowTracker {
  public:
   /// One for a backward pass has a registry of its own, and takes that of the `forward` one.
   RowTracker(RowRegistry& registry, int stage, int64_t rows, RowRegistry* forward = nullptr)
-      : registry_(registry), forward_(forward), stage_(stage), run_{.rows = rows} {}
+      : registry_(registry),
+        forward_(forward),
+        stage_(stage),
+        run_{.rows = rows},
+        calls_(registry.state_) {}
 
   /// An input of the stage.
   void admit(const at::Tensor& tensor, const RowNote& note);
@@ -132,6 +142,8 @@ class RowTracker {
   using Operands = std::vector<Operand>;
 
   Operand find(const at::Tensor& tensor);
+  void add_region(const at::Tensor& tensor, const RowNote& note);
+  void follow(const graph::Operator& op, graph::Stack& stack, dispatch::Proceed proceed);
   void assign(const at::Tensor& tensor, const RowNote& note, std::string cause = {});
   /// Of the operands that do not follow this micro-batch's rows. Returns their numbers' digest.
   uint64_t check_fixed(const graph::Operator& op, const graph::Stack& arguments,
@@ -144,16 +156,11 @@ class RowTracker {
                         const Operands& operands, const graph::Tensors& results);
   bool follow_rule(const graph::Operator& op, const graph::Stack& arguments,
                    const Operands& operands, const graph::Tensors& results);
-  [[nodiscard]] bool projects_uniform_rows(const graph::Operator& op,
-                                           const Operands& operands) const;
+  [[nodiscard]] bool makes_uniform_rows(const graph::Operator& op, const graph::Stack& arguments,
+                                        const Operands& operands) const;
   bool observe_composite(graph::Stack& stack, dispatch::Proceed proceed);
   void observe_view(const graph::Operator& op, const graph::Stack& stack,
                     dispatch::Proceed proceed);
-  void observe_indexing(const graph::Operator& op, const graph::Stack& stack,
-                        dispatch::Proceed proceed);
-  void add_to_form(uint64_t digest);
-  void add_to_form(const graph::Operator& op, const graph::Stack& arguments,
-                   const Operands& operands);
   void check_writes(const graph::Operator& op, const graph::Stack& arguments);
   void observe_gradient_view(const graph::Operator& op, const graph::Stack& stack,
                              dispatch::Proceed proceed);
@@ -166,6 +173,8 @@ class RowTracker {
   RowRegistry* forward_;
   int stage_;
   RowRegistry::Run run_;
+  CallDigest calls_;
+  int depth_ = 0;  // of the operators that are running
   shard::Axes axes_;
   bool is_in_composite_ = false;
   std::unordered_multimap<const void*, Region> regions_;

@@ -86,7 +86,7 @@ void RowTracker::observe_gradient(const graph::Operator& op, graph::Stack& stack
     const bool is_weight = tensor.is_leaf() && tensor.requires_grad();
     if (tensor.dim() > 0 && tensor.size(0) == run_.rows && run_.rows > 1 && !is_weight &&
         find(tensor).note.kind == RowNote::Kind::fixed) {
-      admit(tensor, {.kind = RowNote::Kind::rows, .count = run_.rows});
+      add_region(tensor, {.kind = RowNote::Kind::rows, .count = run_.rows});
     }
     operands.push_back(find(tensor));
   }

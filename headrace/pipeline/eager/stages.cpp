@@ -95,7 +95,7 @@ std::shared_ptr<EagerBatch> EagerStages::make_batch(const Call& call, detail::Ch
 
 void EagerStages::dry_run(const Call& call, const std::vector<Input>& inputs,
                           std::vector<std::optional<int64_t>> dims, int64_t rows,
-                          const RowRegistry& microbatches) {
+                          const RowRegistry& microbatches, bool keeps_rows) {
   Chunk chunk{.rows = rows};
   for (const Input& input : inputs) chunk.views.push_back(independent_copy(input.tensor));
   chunk.arguments = chunk.views;
@@ -104,7 +104,7 @@ void EagerStages::dry_run(const Call& call, const std::vector<Input>& inputs,
   plan_.value().barriers = barriers;
   batch->set_streams(comm::Streams(accelerators_of(call, site_->settings)));
   batch->keep_exact({.dims = std::move(dims)});
-  batch->dry_run(microbatches);
+  batch->dry_run(microbatches, keeps_rows);
 }
 
 std::shared_ptr<Batch> EagerStages::bind_whole(const Call& call, graph::Goal /*goal*/,
@@ -114,7 +114,7 @@ std::shared_ptr<Batch> EagerStages::bind_whole(const Call& call, graph::Goal /*g
   const int64_t rows = count_rows(call.name, inputs);
   std::optional<JointInputs> joint;
   if (call.joins_replicas && site_->replicas() > 1)
-    joint = join_replicas(inputs, rows, *site_->crew);
+    joint = join_replicas(call, inputs, site_->replicas_inputs, site_->crew->replica());
   const auto mixing = mixing_.find(call.outline());
   // Only several rows can show that they are mixed, so the first micro-batch has at least two.
   const auto divide = [&](int64_t own) {
@@ -144,8 +144,9 @@ std::shared_ptr<Batch> EagerStages::bind_whole(const Call& call, graph::Goal /*g
   whole.watches_code = known == has_passed_.end();
   if (whole.watches_code || !known->second) {
     whole.check_counting = [this, &call, kind, all_rows, dims = whole.dims,
-                            all = joint ? joint->inputs : inputs](const RowRegistry* counting) {
-      if (counting != nullptr) dry_run(call, all, dims, all_rows, *counting);
+                            all = joint ? joint->inputs : inputs](const RowRegistry* counting,
+                                                                  bool keeps_rows) {
+      if (counting != nullptr) dry_run(call, all, dims, all_rows, *counting, keeps_rows);
       has_passed_[kind] = counting != nullptr;
     };
   }

@@ -34,7 +34,7 @@ class EagerStages final : public Stages {
                                          std::vector<Chunk> chunks);
   void dry_run(const Call& call, const std::vector<Input>& inputs,
                std::vector<std::optional<int64_t>> dims, int64_t rows,
-               const RowRegistry& microbatches);
+               const RowRegistry& microbatches, bool keeps_rows);
 
   std::shared_ptr<Site> site_;
   std::shared_ptr<const EagerLayout> layout_;

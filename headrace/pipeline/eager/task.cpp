@@ -8,6 +8,7 @@
 #include <mutex>
 #include <utility>
 
+#include "headrace/comm/errors.h"
 #include "headrace/dispatch/modes.h"
 #include "headrace/pipeline/distributed/buckets.h"
 #include "headrace/pipeline/distributed/records.h"
@@ -129,6 +130,11 @@ Messages EagerTask::forward(Messages received) {
     if (watches_code && (!uses_sizes || uses_sizes(run))) rows->suspect_counting();
   } catch (...) {
     if (rows) rows->check();  // which may be why
+    // Python checks an index before it calls any operator.
+    const std::string text = comm::describe(std::current_exception());
+    if (rows && text.find("is out of bounds for dimension") != std::string::npos)
+      refuse_mixing("an index may be meant for the whole batch (" +
+                    text.substr(0, text.find('\n')) + ')');
     throw;
   }
   if (rows) rows->finish();
@@ -154,14 +160,14 @@ Messages EagerTask::forward(Messages received) {
   return {};
 }
 
-// Layers that read or keep a phantom run again, with values.
+// Layers that read a phantom run again, with values.
 Messages EagerTask::dry_run(Messages received) {
   observer_.is_first_forward = true;
   const auto stop_tracking = c10::make_scope_exit([this] {
     observer_.rows = nullptr;
     observer_.large_results = nullptr;
   });
-  for (bool computes = false;; computes = true) {
+  for (bool computes = context_.needs_values;; computes = true) {
     RowTracker rows(context_.rows.value(), options_.stage, options_.rows);
     LargeResults large_results(computes);
     observer_.rows = &rows;
@@ -176,8 +182,8 @@ Messages EagerTask::dry_run(Messages received) {
     }
     tape_.reset();
     if (is_last()) sent.clear();
-    for (const comm::Message& message : sent) std::ranges::for_each(message.tensors, fill_with_zeros);
-    if (large_results.has_live_phantoms()) continue;
+    for (const comm::Message& message : sent)
+      std::ranges::for_each(message.tensors, fill_with_zeros);
     rows.finish();
     return sent;
   }

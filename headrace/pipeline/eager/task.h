@@ -49,6 +49,7 @@ struct EagerContext {
   std::optional<RowRegistry> rows;  // if the micro-batches must compute what the whole batch would
   bool watches_code = false;        // for the uses of sizes, in the first micro-batch
   bool is_dry_run = false;          // of the whole batch, to see what its layers call
+  bool needs_values = false;        // there, since they keep some of what they compute
   /// If set, it is given each forward pass to run.
   std::function<void(int microbatch, int stage, dispatch::Proceed)> pace;
   Gradients* gradients = nullptr;

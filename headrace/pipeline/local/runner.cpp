@@ -16,6 +16,7 @@
 #include "headrace/dispatch/modes.h"
 #include "headrace/pipeline/distributed/link.h"
 #include "headrace/pipeline/distributed/records.h"
+#include "headrace/pipeline/distributed/stand_in.h"
 #include "headrace/pipeline/interruption.h"
 #include "headrace/pipeline/local/sums.h"
 #include "headrace/pipeline/local/task.h"
@@ -52,6 +53,7 @@ struct LocalRunner::Team {
   Crew crew;
   std::optional<Crew> replicas;
   GradientBuffers buffers;
+  Programs programs;
   bool is_acquainted = false;
   std::atomic<bool> is_running = false;
 };
@@ -68,8 +70,7 @@ class LocalRunner::Call {
     if (gradients_) error = join_replicas(error);
     if (error) std::rethrow_exception(error);
     if (!gradients_) return;
-    const auto alone = crew_.pipeline_peers().among({crew_.rank()});
-    gradients_->commit([&](const comm::ThreadGroup::Job& job) { job(*alone); }, 1);
+    gradients_->commit([](const comm::ThreadGroup::Job& job) { stand_in(job); }, 1);
   }
 
  private:
@@ -81,7 +82,6 @@ class LocalRunner::Call {
       devices.push_back(stage.device = comm::resolved(stage.device));
     }
     device_.reset_device(devices.at(0));  // on which messages arrive
-    streams_ = comm::Streams(devices);
     declare();
     LocalContext context{.batch = batch_, .stages = wire_stages()};
     if (gradients_) context.gradients = &*gradients_;
@@ -124,7 +124,7 @@ class LocalRunner::Call {
   }
 
   [[nodiscard]] int count_microbatches() const {
-    const comm::Peers& peers = crew_.pipeline_peers();
+    const comm::Communicator& peers = crew_.pipeline_peers();
     std::optional<std::pair<int, int>> first;  // a rank and its count
     for (int rank = 0; rank < crew_.ranks(); ++rank) {
       const std::optional<int> count = declarations_[rank].microbatches;
@@ -190,13 +190,14 @@ class LocalRunner::Call {
   }
 
   void run_row(const Tasks& tasks, Passes passes) {
+    const schedule::Program& program =
+        team_.programs.of(team_.schedule, tasks, passes, /*has_replicas=*/false)[crew_.rank()];
     crew_.meet({.topic = "running"});
     crew_.begin_run();
     Interruption interruption(&crew_);
     try {
       const InterruptDiversion diversion([&] { interruption.poll(); });
-      Link link(crew_.pipeline_peers(), team_.schedule, tasks, passes);
-      run_rank(link, team_.schedule, tasks, passes, interruption.oversight());
+      run_program(crew_.pipeline_peers(), program, tasks, interruption.oversight());
     } catch (const RankError&) {
       interruption.rethrow();
       crew_.hear_failure();
@@ -210,7 +211,7 @@ class LocalRunner::Call {
     std::exception_ptr other;
     if (std::optional<Crew>& replicas = team_.replicas) {
       other = attempt_call(*replicas, name_, [&] {
-        average_over_replicas(*replicas, batch_.replicated, streams_, gradients_.value(), own);
+        average_over_replicas(*replicas, batch_.replicated, gradients_.value(), own);
       });
     }
     if (own || !has_replicas()) return own;
@@ -222,7 +223,6 @@ class LocalRunner::Call {
   std::string name_;
   LocalBatch batch_;
   c10::OptionalDeviceGuard device_;
-  comm::Streams streams_;
   std::vector<Declaration> declarations_;  // by rank
   SharedWeights shared_;
   std::optional<Gradients> gradients_;

@@ -43,8 +43,7 @@ void scale_gradients(Gradients& gradients, const graph::Tensors& tensors, double
 }
 
 void average_over_replicas(Crew& replicas, const std::vector<graph::NamedTensor>& weights,
-                           const comm::Streams& streams, Gradients& gradients,
-                           const std::exception_ptr& error) {
+                           Gradients& gradients, const std::exception_ptr& error) {
   const c10::NoGradGuard no_grad;
   Crew::Meeting opening{.topic = "averaging gradients", .to_pipeline = {{.error = error}}};
   graph::Tensors tensors;
@@ -57,8 +56,7 @@ void average_over_replicas(Crew& replicas, const std::vector<graph::NamedTensor>
   scale_gradients(gradients, tensors, 1.0 / replicas.ranks());
   Buckets buckets(replicas.pipeline_peers(), tensors, gradients);
   for (const at::Tensor& tensor : tensors) buckets.expect_terms(tensor, 1);
-  buckets.start(streams);
-  buckets.finish(/*has_failed=*/false);
+  buckets.finish();
   comm::Message sparse;
   for (const at::Tensor& tensor : tensors) sparse.tensors.push_back(gradients.take_sum(tensor));
   const Messages heard =

@@ -18,8 +18,7 @@ void scale_gradients(Gradients& gradients, const graph::Tensors& tensors, double
 /// The ranks of `replicas` hold the same weights, each in a pipeline of its own. If one brings an
 /// `error`, all throw.
 void average_over_replicas(Crew& replicas, const std::vector<graph::NamedTensor>& weights,
-                           const comm::Streams& streams, Gradients& gradients,
-                           const std::exception_ptr& error);
+                           Gradients& gradients, const std::exception_ptr& error);
 
 /// The weights that this rank and another have both declared by name.
 class SharedWeights {

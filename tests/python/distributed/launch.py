@@ -219,7 +219,7 @@ def _on_threads(ranks, function, args, ordered, deadline):
 def _join(transport, folder, ranks, rank):
     backend = "gloo"
     if transport == "nccl":
-        backend = f"cpu:gloo,cuda:{_group._pairwise_nccl()}"
+        backend = "cpu:gloo,cuda:nccl"
         torch.cuda.set_device(0)
     if transport != "mpi":
         torch.distributed.init_process_group(
@@ -239,7 +239,7 @@ def _answer(request, rank):
     except BaseException as error:
         error.add_note(f"On rank {rank}:\n{traceback.format_exc()}")
         with contextlib.suppress(_C.Error):  # as its exit would, so that no rank waits for it
-            _group.world()._peers.abandon(f"{type(error).__name__}: {error}")
+            _group.world()._communicator.abandon(f"{type(error).__name__}: {error}")
         try:
             return pickle.dumps(pickle.loads(pickle.dumps(error)))
         except Exception:

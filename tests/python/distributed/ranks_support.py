@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from support import assert_close
 
 import headrace as hr
+from headrace._C import Message
+from headrace._group import world
 
 
 def randomized(model, seed=0):
@@ -81,3 +83,21 @@ def assert_alike_where_shared(held_by_rank):
     for name in {name for held in held_by_rank for name in held}:
         copies = [held[name] for held in held_by_rank if name in held]
         assert all(torch.equal(each, copies[0]) for each in copies), name
+
+
+def everyone(timeout=600):
+    return world()._communicator.with_timeout(timeout)
+
+
+def barrier(ranks=None):
+    (ranks or everyone()).exchange([Message()])
+
+
+def send(tensor, peer, timeout=600):
+    everyone(timeout).wait(everyone().send(tensor, peer))
+
+
+def receive(peer, count=1, timeout=600):
+    tensor = torch.empty(count)
+    everyone(timeout).wait(everyone().receive(tensor, peer))
+    return tensor

@@ -10,9 +10,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from network import count_shared_memories, two_machines
+from ranks_support import barrier, everyone, receive, send
 
 import headrace as hr
-from headrace._C import Message
 from headrace._group import as_group, world
 
 TIMEOUT = 1.5
@@ -28,18 +28,16 @@ def assert_all_name(culprit, errors, text):
 
 def wait_in_a_chain(rank, timeout):
     """Only the last rank but one waits for the last. Returns the error, which is the same later."""
-    peers = world()._peers.with_timeout(timeout)
     with pytest.raises(hr.RankError) as first:
-        peers.receive((rank + 1) % world().size, 0)
+        receive((rank + 1) % world().size, timeout=timeout)
     with pytest.raises(hr.RankError) as later:
-        peers.all_gather(Message())
+        barrier()
     assert str(later.value) == str(first.value)
     return first.value
 
 
 def last_rank_does(rank, deed, timeout=600):
-    world()._peers.all_gather(Message())
-    world()._peers.flush()
+    barrier()
     return deed() if rank == world().size - 1 else wait_in_a_chain(rank, timeout)
 
 
@@ -56,7 +54,7 @@ def get_stuck():
     while True:
         time.sleep(0.05)
         try:
-            world()._peers.flush()
+            everyone().send(torch.empty(0), 0)
         except hr.RankError as error:
             return error
 
@@ -68,7 +66,7 @@ def throw():
 def get_interrupted():
     threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
-        world()._peers.receive(0, 0)
+        receive(0)
 
 
 @pytest.mark.parametrize("transport", launch.TRANSPORTS)
@@ -79,7 +77,7 @@ def test_a_stuck_rank_is_named_by_all(transport):
 
 
 def meet_and_wait_in_a_ring(rank):
-    world()._peers.all_gather(Message())
+    barrier()
     return wait_in_a_chain(rank, TIMEOUT)
 
 
@@ -98,34 +96,29 @@ def test_a_thread_that_returns_or_raises_is_named_at_once(transport):
     assert isinstance(own, KeyError)
 
 
-def announce_and_return(rank):
-    world()._peers.follow([(1 - rank, tag, rank == 0) for tag in (1, 2)])
-    return world()._peers.receive(0, 2) if rank else world()._peers.send(1, 2, Message())
+def reduce_without_the_last_rank(rank, deed, timeout):
+    barrier()
+    if rank == 2:
+        return deed()
+    ranks = everyone(timeout)
+    with pytest.raises(hr.RankError) as caught:
+        ranks.wait(ranks.all_reduce(torch.ones(100_000)))
+    return caught.value
 
 
-def test_a_rank_that_ends_before_an_announced_send_is_named():
-    assert_all_name(0, launch.outcomes("ordered", 2, announce_and_return)[1:], "has ended")
-
-
-def queue_behind_a_third_rank(rank, third_is_busy):
-    """Ranks 0 and 1 seem to wait for each other, but rank 1 has first to send to rank 2."""
-    peers = world()._peers.with_timeout(0.5)
-    if rank == 0:
-        peers.send(1, 0, Message())
-        peers.receive(1, 0)
-    elif rank == 1:
-        peers.follow([(2, 0, True), (0, 0, False), (0, 0, True)])
-        peers.send(2, 0, Message())
-        peers.send(0, 0, peers.receive(0, 0))
-    elif third_is_busy:
-        peers.while_busy(lambda: time.sleep(1))
-        peers.receive(1, 0)
-    return rank
-
-
-@pytest.mark.parametrize("third_is_busy", [True, False], ids=["busy", "ended"])
-def test_an_order_held_up_by_a_third_rank_is_no_cycle(third_is_busy):
-    assert launch.run("ordered", 3, queue_behind_a_third_rank, third_is_busy) == [0, 1, 2]
+@pytest.mark.parametrize(
+    ("deed", "timeout", "text"),
+    [
+        (get_killed, 600, "has died or is cut off"),
+        (get_stopped, TIMEOUT, "it is stopped, dead or cut off"),
+        (get_stuck, TIMEOUT, "is alive, but has sent nothing"),
+    ],
+)
+def test_the_rank_that_holds_up_one_of_gloos_own_collectives_is_named(deed, timeout, text):
+    with launch.Workers("gloo-plain", 3) as workers:
+        errors = workers.call(reduce_without_the_last_rank, deed, timeout, without=[2])[:2]
+        assert_all_name(2, errors, text)
+        assert workers.finish([0, 1]) == [0, 0]
 
 
 @pytest.mark.parametrize("transport", ["gloo", *launch.OTHER_GLOOS])
@@ -153,31 +146,26 @@ def test_ctrl_c_ends_a_wait_and_tells_the_others(transport):
 
 
 def send_last_words(rank):
+    barrier()
     if rank == 1:
-        world()._peers.send(0, 3, Message([torch.ones(1 << 20)]))
-
-
-def hear_last_words(rank):
-    total = world()._peers.receive(1, 3).tensors[0].sum().item()
-    world()._peers.send(1, 3, Message([torch.ones(1 << 20)]))
-    world()._peers.flush()
-    return total, wait_in_a_chain(rank, 600)
+        return send(torch.ones(1 << 20), 0)
+    return receive(1, 1 << 20).sum().item()
 
 
 @pytest.mark.parametrize("transport", launch.PROCESSES + launch.OTHER_GLOOS)
 def test_a_process_that_exits_fails_only_those_that_wait_for_more(transport):
     with launch.Workers(transport, 2) as workers:
-        workers.call(send_last_words)
+        assert workers.call(send_last_words)[0] == 1 << 20
         workers.dismiss([1])
-        total, error = workers.call(hear_last_words, without=[1])[0]
-        assert total == 1 << 20
+        error = workers.call(wait_in_a_chain, 600, without=[1])[0]
         assert_all_name(1, [error], "Rank 1 has ended while another rank waits for it")
         assert workers.finish() == ([1] if transport == "mpi" else [0, 0])
 
 
 def sum_ranks(rank, group=None):
-    total = torch.full((100_000,), rank + 1)
-    (group or world())._peers.all_reduce(total)
+    total = torch.full((100_000,), rank + 1.0)
+    ranks = (group or world())._communicator
+    ranks.wait(ranks.all_reduce(total))
     return total.unique().item()
 
 
@@ -186,7 +174,7 @@ def test_a_cut_link_ends_the_waits_on_both_machines():
         prefixes = machines.prefixes(0, 0, 1)
         with launch.Workers("gloo", 3, prefixes, machines.interface) as workers:
             assert workers.call(sum_ranks) == [6, 6, 6]
-            assert workers.call(count_shared_memories) == [2, 2, 1]
+            assert workers.call(count_shared_memories) == [0, 0, 0]
             machines.cut()
             *errors, far = workers.call(wait_in_a_chain, TIMEOUT)
             assert_all_name(2, errors, "stopped, dead or cut off")
@@ -201,7 +189,7 @@ def share_and_renew_the_process_group(rank, store):
     if rank < 2:
         (dist.send, dist.recv)[rank](own, 1 - rank)
     pair = dist.new_group([1, 2])
-    assert rank == 0 or as_group(pair)._peers.world_rank(0) == 1
+    assert rank == 0 or as_group(pair)._communicator.world_rank(0) == 1
     totals += [own.item(), sum_ranks(rank, as_group(pair)) if rank else 5]
     dist.barrier()
     del pair

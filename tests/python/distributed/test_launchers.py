@@ -14,8 +14,9 @@ from headrace._group import world
 PROGRAM = """
 import os, torch, headrace as hr
 mesh = hr.Mesh((2,))
-total = torch.tensor(mesh.rank + 1)
-mesh.group._peers.all_reduce(total)
+total = torch.tensor([mesh.rank + 1])
+ranks = mesh.group._communicator
+ranks.wait(ranks.all_reduce(total))
 os.write(1, f"{mesh.rank}:{total.item()} ".encode())
 """
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
@@ -38,6 +39,30 @@ def test_a_program_joins_its_launchers_ranks_and_exits(tmp_path, transport, laun
         timeout=launch.DEADLINE,
     )
     assert (ended.returncode, sorted(ended.stdout.split())) == (0, ["0:3", "1:3"]), ended.stderr
+
+
+RESTARTING = """
+import os, torch, headrace as hr
+pipe = hr.Pipeline(torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in "ab")), torch.dist)
+attempt = int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+for step in range(2):
+    pipe.step(torch.ones(4, 2), target=torch.zeros(4, 2))
+    if attempt < 2 and os.environ["RANK"] == str(attempt):
+        os._exit(1)
+os.write(1, f"{attempt} ".encode())
+"""
+
+
+def test_torchrun_starts_the_ranks_again_after_one_has_exited(tmp_path):
+    (tmp_path / "program.py").write_text(RESTARTING)
+    ended = subprocess.run(
+        [*TORCHRUN, *ON_LOOPBACK, "--max-restarts=2", tmp_path / "program.py"],
+        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+        timeout=launch.DEADLINE,
+    )
+    assert (ended.returncode, ended.stdout.split()) == (0, ["2", "2"]), ended.stderr
 
 
 @pytest.mark.parametrize(

@@ -6,20 +6,22 @@ import time
 
 import pytest
 import torch
+from ranks_support import receive
 
 import headrace as hr
 from headrace._group import world
 
 
 def members(mesh):
-    return [mesh.group._peers.world_rank(rank) for rank in range(mesh.size)]
+    return [mesh.group._communicator.world_rank(rank) for rank in range(mesh.size)]
 
 
 def test_a_mesh_slices_along_its_axes():
     def main(rank):
         mesh = hr.Mesh((2, 3, 2), names=("dp", "pp", "tp"))
-        total = torch.tensor(rank)
-        mesh["pp"].group._peers.all_reduce(total)
+        total = torch.tensor([rank])
+        ranks = mesh["pp"].group._communicator
+        ranks.wait(ranks.all_reduce(total))
         assert mesh["tp", "dp"]["dp"] == mesh["dp"] != mesh["tp"]
         return mesh, mesh["tp", "dp"], total.item()
 
@@ -43,7 +45,7 @@ def test_without_a_world_a_mesh_is_this_rank_alone():
         (lambda: hr.Mesh((2,), names=("dp",))["dp", "dp"], "not distinct axes"),
         (lambda: hr.Mesh((2,), group="world"), "not str"),
         (lambda: world().subgroup([0, 1, 2]), "distinct ranks from 0 to 1"),
-        (lambda: world()._peers.with_timeout(0), "`timeout` must be a positive"),
+        (lambda: world()._communicator.with_timeout(0), "`timeout` must be a positive"),
         (lambda: hr.spawn(0, print), "at least 1 rank"),
         (lambda: hr.spawn(1025, print), "at most 1024 ranks"),
     ],
@@ -57,7 +59,7 @@ def test_spawn_raises_the_failing_ranks_own_exception():
     def main(rank):
         if rank == 2:
             raise KeyError("mine")
-        world()._peers.receive(rank + 1, 0)
+        receive(rank + 1)
 
     with pytest.raises(KeyError, match="mine"):
         hr.spawn(3, main)
@@ -72,7 +74,7 @@ def test_spawn_leaves_the_intra_op_threads_as_they_were():
 def test_ctrl_c_stops_ranks_that_wait_and_ranks_that_compute():
     def main(rank):
         if rank == 0:
-            world()._peers.receive(1, 0)
+            receive(1)
         os.kill(os.getpid(), signal.SIGINT)
         while True:
             time.sleep(0.001)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import random
 import resource
 import signal
 import stat
@@ -15,10 +14,11 @@ import pytest
 import torch
 import torch.distributed as dist
 from network import count_shared_memories
+from ranks_support import barrier, everyone, receive, send
 
 import headrace as hr
 from headrace._C import Message
-from headrace._group import as_group, world
+from headrace._group import as_group
 
 RANKS = 3
 RING = 8 << 20  # bytes
@@ -37,13 +37,6 @@ def bytes_touched():
     return sum(status.st_blocks * 512 for status in own_memories().values())
 
 
-def meet_twice(peers):
-    """After the first meeting each rank has tried to find the others' memory, and now all know."""
-    peers.all_gather(Message())
-    peers.all_gather(Message())
-    return peers
-
-
 def noise(seed, count):
     return torch.randint(256, (count,), generator=torch.manual_seed(seed), dtype=torch.uint8)
 
@@ -51,12 +44,12 @@ def noise(seed, count):
 def touch_a_new_group(rank, obstacle):
     process_group = dist.new_group()
     known, mapped = own_memories(), count_shared_memories()
+    ranks = as_group(process_group)._communicator
     with obstacle() if rank == 2 else contextlib.nullcontext():
-        peers = as_group(process_group)._peers
-    meet_twice(peers)
+        barrier(ranks)
     for _ in range(20):
-        heard = peers.all_gather(Message([noise(rank, 1 << 20)]))
-        meet_twice(peers)
+        heard = ranks.exchange([Message([noise(rank, 1 << 20)])])
+        barrier(ranks)
     assert all(torch.equal(heard[each].tensors[0], noise(each, 1 << 20)) for each in range(RANKS))
     made = [status for name, status in own_memories().items() if name not in known]
     for status in made:
@@ -82,8 +75,8 @@ def test_the_memory_is_private_nameless_and_touched_only_as_far_as_needed():
 
 
 @pytest.mark.parametrize("obstacle", [switched_off, refused])
-def test_a_rank_without_it_talks_through_gloo_while_the_others_use_it(obstacle):
-    assert launch.run("gloo", RANKS, touch_a_new_group, obstacle) == [2, 2, 0]
+def test_a_rank_without_it_leaves_its_group_to_gloo(obstacle):
+    assert launch.run("gloo", RANKS, touch_a_new_group, obstacle) == [0, 0, 0]
 
 
 def test_it_can_be_switched_off():
@@ -102,37 +95,21 @@ def test_a_misspelt_switch_is_an_error():
     launch.run("gloo", RANKS, misspell_the_switch)
 
 
-def send_while_the_ranks_join(rank):
-    for seed in range(5):
-        process_group = dist.new_group()
-        time.sleep(0.002 * ((rank + seed) % RANKS))
-        peers = as_group(process_group)._peers
-        sizes = random.Random(seed).choices([0, 10, 50_000], k=300)
-        for number, size in enumerate(sizes):
-            peers.send((rank + 1) % RANKS, 0, Message([torch.empty(size)], str(number)))
-        texts = [peers.receive((rank - 1) % RANKS, 0).text for _ in sizes]
-        assert list(map(int, texts)) == list(range(len(sizes)))
-
-
-def test_messages_keep_their_order_when_they_change_their_way():
-    launch.run("gloo", RANKS, send_while_the_ranks_join)
-
-
 def overfill_every_ring(rank):
-    peers = meet_twice(world()._peers)
+    ranks = everyone()
+    barrier()
     others = [peer for peer in range(RANKS) if peer != rank]
     sizes = [2 * RING + 1, 5, RING - 100, 40_000]
     sent = [noise(rank, size) for size in sizes]
-    for tensor in sent:
-        for peer in others:
-            peers.send(peer, 9, Message([tensor]))
-    peers.flush()
+    for request in [ranks.send(tensor, peer) for tensor in sent for peer in others]:
+        ranks.wait(request)
     for tensor in sent:
         tensor.zero_()
-    dist.barrier()  # so no rank has received before all have flushed
+    dist.barrier()  # so no rank has received before all have sent
     for size in sizes:
         for peer in others:
-            assert torch.equal(peers.receive(peer, 9).tensors[0], noise(peer, size))
+            ranks.wait(ranks.receive(tensor := torch.empty(size, dtype=torch.uint8), peer))
+            assert torch.equal(tensor, noise(peer, size))
     assert bytes_touched() >= len(others) * RING
 
 
@@ -141,10 +118,10 @@ def test_full_rings_in_both_directions_empty_with_nobody_receiving():
 
 
 def call_from_a_child(_rank):
-    peers = world()._peers
+    barrier()
     if (child := os.fork()) == 0:
         refusals = 0
-        for call in (lambda: peers.send(0, 0, Message()), lambda: peers.receive(0, 0)):
+        for call in (barrier, lambda: receive(0)):
             try:
                 call()
             except hr.Error as error:
@@ -158,16 +135,14 @@ def test_a_forked_child_cannot_use_its_parents_group():
 
 
 def overfill_a_stopped_ranks_ring(rank, then):
-    peers = meet_twice(world()._peers)
-    other = int(peers.all_gather(Message(text=str(os.getpid())))[1 - rank].text)
+    other = int(everyone().exchange([Message(text=str(os.getpid()))])[1 - rank].text)
     if rank == 1:
         os.kill(os.getpid(), signal.SIGSTOP)
-        return peers.receive(0, 0).text, error_of(peers.receive, 0, 0)
+        return receive(0).item(), error_of(receive, 0, RING)
     while Path(f"/proc/{other}/stat").read_text().rpartition(")")[2].split()[0] != "T":
         time.sleep(0.01)
-    peers.send(1, 0, Message(text="whole"))
-    peers.send(1, 0, Message([torch.ones(RING)]))
-    return then()
+    send(torch.full((1,), 7.0), 1)
+    return then(everyone().send(torch.ones(RING), 1))
 
 
 def error_of(call, *args):
@@ -176,11 +151,11 @@ def error_of(call, *args):
     return str(caught.value)
 
 
-def wait_for_room():
-    return error_of(world()._peers.with_timeout(1).flush)
+def wait_for_room(request):
+    return error_of(everyone(1).wait, request)
 
 
-def get_killed():
+def get_killed(_request):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -195,7 +170,7 @@ def test_a_rank_that_is_killed_within_a_message_leaves_only_whole_ones():
     with launch.Workers("gloo", 2) as workers:
         workers.call(overfill_a_stopped_ranks_ring, get_killed, without=[1])
         workers.processes[1].send_signal(signal.SIGCONT)
-        text, error = workers.collect([1])[1]
-        assert text == b"whole"
+        whole, error = workers.collect([1])[1]
+        assert whole == 7
         assert "Rank 0 has died or is cut off" in error
         assert workers.finish([1]) == [0]

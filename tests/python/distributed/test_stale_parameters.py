@@ -59,6 +59,10 @@ def keep_views(_rank, kind):
         for name, _ in twins.pipe.named_parameters():
             assert_close(kept[name], twins.reference.get_parameter(name))
     twins.step(x, target=x)
+    with twins.pipe.gathered():
+        third = twins.model.state_dict()
+    torch.optim.SGD(twins.model.parameters(), lr=0.1).step()
+    assert "pipe.gathered()" in str(error_of(torch.save, third, io.BytesIO()))
 
 
 @pytest.mark.parametrize("transport", ["threads", "gloo"])

@@ -7,13 +7,14 @@ import warnings
 import launch
 import pytest
 import torch
+from ranks_support import barrier, everyone, receive, send
 
 import headrace as hr
-from headrace._C import Combine, Message
+from headrace._C import Message, Reduction
 from headrace._group import world
 
 RANKS = 3
-LARGE = 100_000  # elements that travel apart from a frame's head
+LARGE = 300_000  # elements that travel apart from a record
 
 
 @pytest.fixture(params=launch.TRANSPORTS + launch.OTHER_GLOOS)
@@ -26,7 +27,7 @@ def noise(seed, *shape, dtype=torch.float32):
 
 
 def specimens():
-    small, large = noise(0, 4, 6), noise(1, 400, 300)
+    small, large = noise(0, 4, 6), noise(1, 1000, 300)
     with warnings.catch_warnings(action="ignore"):
         compressed = [small.relu().to_sparse_csr(), small.to_sparse_bsc((2, 2))]
     return [
@@ -39,11 +40,10 @@ def specimens():
     ]
 
 
-def pass_specimens(rank):
-    peers = world()._peers
+def pass_specimens(rank, count):
     text = bytes(range(256)) * 500
     given = [*specimens(), None, torch.empty(2, 3, device="meta")]
-    for message in peers.all_gather(Message(given, text)):
+    for message in everyone().exchange([Message(given, text)] * count):
         *tensors, nothing, meta = message.tensors
         assert (message.text, nothing, meta.is_meta, meta.shape) == (text, None, True, (2, 3))
         for got, sent in zip(tensors, given[:-2], strict=True):
@@ -51,35 +51,36 @@ def pass_specimens(rank):
             assert got.layout != torch.strided or got.stride() == sent.stride()
 
 
-def test_any_tensor_arrives_with_its_values_and_strides(run):
-    run(pass_specimens)
+@pytest.mark.parametrize("count", [1, RANKS], ids=["for all", "for each"])
+def test_any_tensor_arrives_with_its_values_and_strides(run, count):
+    run(pass_specimens, count)
 
 
-def overwrite_after_flush(rank):
-    peers = world()._peers
-    if rank == 0:
-        tensors = [torch.ones(2), torch.ones(LARGE), torch.ones(LARGE, 4)[:, 0]]
-        for peer in range(RANKS):
-            peers.send(peer, 5, Message(tensors, may_compact=True))
-        peers.flush()
-        for tensor in tensors:
-            tensor.zero_()
-    return [(tensor.min().item(), tensor.stride()) for tensor in peers.receive(0, 5).tensors]
+def overwrite_afterwards(rank):
+    tensors = [torch.ones(2), torch.ones(LARGE), torch.ones(LARGE, 4)[:, 0]]
+    heard = everyone().exchange([Message(tensors, may_compact=True)])[rank - 1].tensors
+    for tensor in tensors:
+        tensor.zero_()
+    barrier()
+    return [(tensor.min().item(), tensor.stride()) for tensor in heard]
 
 
 def test_a_receiver_has_its_own_compact_copy(run):
-    assert run(overwrite_after_flush) == [[(1, (1,))] * 3] * RANKS
+    assert run(overwrite_afterwards) == [[(1, (1,))] * 3] * RANKS
 
 
-def receive_by_tag(rank):
-    peers = world()._peers
-    for number in range(100 if rank == 0 else 0):
-        peers.send(1, number % 2, Message([torch.zeros(LARGE * (number % 7 == 0))], str(number)))
-    return [int(peers.receive(0, tag).text) for tag in (1, 0) for _ in range(50 * (rank == 1))]
+def send_many(rank):
+    barrier()
+    ranks, sizes = everyone(), [LARGE if number % 7 == 0 else 1 for number in range(100)]
+    if rank == 0:
+        tensors = (torch.full((size,), float(number)) for number, size in enumerate(sizes))
+        for request in [ranks.send(tensor, 1) for tensor in tensors]:
+            ranks.wait(request)
+    return [receive(0, size)[-1].item() for size in sizes if rank == 1]
 
 
-def test_messages_of_a_tag_keep_their_order(run):
-    assert run(receive_by_tag)[1] == [*range(1, 100, 2), *range(0, 100, 2)]
+def test_sends_keep_their_order(run):
+    assert run(send_many)[1] == [*range(100)]
 
 
 def gather_errors(rank):
@@ -87,12 +88,12 @@ def gather_errors(rank):
         nested = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)])
     given = [Message(), Message(error="no data"), Message([nested])][rank]
     errors = []
-    for message in world()._peers.all_gather(given)[1:] if rank == 0 else []:
+    for message in everyone().exchange([given])[1:] if rank == 0 else []:
         with pytest.raises(hr.RankError) as caught:
             message.check()
         errors.append((caught.value.rank, str(caught.value)))
     if rank > 0:
-        world()._peers.all_gather(given)
+        everyone().exchange([given])
     return errors
 
 
@@ -103,16 +104,27 @@ def test_an_error_arrives_with_its_rank_and_breaks_nothing(run):
     assert "cannot pass between ranks" in unsendable[1]
 
 
-def exchange_and_broadcast(rank):
-    peers = world()._peers
-    got = peers.all_to_all([Message(text=f"{rank}>{peer}") for peer in range(RANKS)])
-    told = peers.broadcast(1, Message([torch.full((LARGE,), rank)]))
-    return [message.text.decode() for message in got], told.tensors[0].unique().tolist()
+def exchange_unlike(rank):
+    """The first has one message for all, and the others one for each."""
+    each = [Message([torch.full((LARGE,), peer)], f"{rank}>{peer}") for peer in range(RANKS)]
+    heard = everyone().exchange(each if rank else each[2:])
+    return [(message.text.decode(), message.tensors[0].unique().item()) for message in heard]
 
 
-def test_all_to_all_and_broadcast(run):
-    expected = [([f"{peer}>{rank}" for peer in range(RANKS)], [1]) for rank in range(RANKS)]
-    assert run(exchange_and_broadcast) == expected
+def test_ranks_may_differ_in_how_they_exchange(run):
+    expected = [[("0>2", 2), (f"1>{rank}", rank), (f"2>{rank}", rank)] for rank in range(RANKS)]
+    assert run(exchange_unlike) == expected
+
+
+def send_unevenly(rank):
+    given, taken = [rank * peer for peer in range(RANKS)], [peer * rank for peer in range(RANKS)]
+    received, ranks = torch.empty(sum(taken)), everyone()
+    ranks.wait(ranks.all_to_all(received, torch.full((sum(given),), rank + 0.0), taken, given))
+    return received.tolist()
+
+
+def test_all_to_all(run):
+    assert run(send_unevenly) == [[], [1, 2, 2], [1, 1, 2, 2, 2, 2]]
 
 
 REFERENCES = {
@@ -124,40 +136,30 @@ REFERENCES = {
 
 
 def reduce_everything(rank):
+    ranks, results = everyone(), []
     for name, combine in REFERENCES.items():
-        for shape in [(), (0,), (3, 5), (LARGE // 100 + 1, 100)]:
+        for count in (0, 15, LARGE // 10 + 1):
             for dtype in (torch.float32, torch.bfloat16, torch.int64, torch.bool):
-                terms = [noise(seed, *shape, dtype=dtype) for seed in range(RANKS)]
-                own = terms[rank].clone() if rank else terms[0].t().contiguous().t().clone()
-                world()._peers.all_reduce(own, Combine.__members__[name])
-                first = terms[0].float() if dtype.is_floating_point else terms[0]
-                wide = [term.to(first.dtype) for term in terms]
-                assert torch.equal(own, combine(combine(*wide[:2]), wide[2]).to(dtype))
+                terms = [noise(seed, count, dtype=dtype) for seed in range(RANKS)]
+                own = terms[rank].clone()
+                ranks.wait(ranks.all_reduce(own, Reduction.__members__[name]))
+                wide = [term.float() if dtype.is_floating_point else term for term in terms]
+                torch.testing.assert_close(own, combine(combine(*wide[:2]), wide[2]).to(dtype))
+                results.append(own.view(torch.uint8).numpy().tobytes())
+    return results
 
 
-def test_all_reduce_gives_the_bits_of_a_fold_in_rank_order(run):
-    run(reduce_everything)
-
-
-def reduce_unlike(rank):
-    with pytest.raises(hr.ArgumentError) as caught:
-        world()._peers.all_reduce(torch.ones(LARGE if rank == 2 else 4))
-    return str(caught.value)
-
-
-def test_all_reduce_refuses_unlike_tensors_on_every_rank(run):
-    message = (
-        "all_reduce: rank 0 asks for the sum of f32[4], but rank 2 for the sum of f32[100000]."
-    )
-    assert run(reduce_unlike) == [message] * RANKS
+def test_all_reduce_gives_all_ranks_the_same_bits(run):
+    first, *others = run(reduce_everything)
+    assert all(each == first for each in others)
 
 
 def reduce_in_pairs_at_once(rank):
     def count_up(pair):
-        peers = world_here.subgroup(pair)._peers
+        peers = world_here.subgroup(pair)._communicator
         for step in range(20):
-            total = torch.full((LARGE if step % 5 == 0 else 2,), step + rank)
-            peers.all_reduce(total)
+            total = torch.full((LARGE if step % 5 == 0 else 2,), step + rank + 0.0)
+            peers.wait(peers.all_reduce(total))
             right.append(total.unique().tolist() == [2 * step + sum(pair)])
 
     world_here, right = world(), []
@@ -174,68 +176,41 @@ def test_subgroups_work_at_once_on_different_threads(run):
     assert run(reduce_in_pairs_at_once) == [[True] * 40] * RANKS
 
 
-def send_around_a_ring(rank, announced):
-    peers = world()._peers if announced else world()._peers.with_timeout(0.3)
-    ring = [(each, (each + 1) % RANKS) for each in range(RANKS)]
-    order = [
-        (a + b - rank, 7, a == rank) for a, b in ring + [(b, a) for a, b in ring] if rank in (a, b)
-    ]
-    if announced:
-        peers.follow(order)
-    others = [peer for peer in range(RANKS) if peer != rank]
-    for peer in others:
-        peers.send(peer, 7, Message([torch.full((LARGE,), rank)]))
-    return [peers.receive(peer, 7).tensors[0][-1].item() for peer in others]
-
-
-def test_all_may_send_first_if_they_follow_an_order(run):
-    assert run(send_around_a_ring, True) == [[1, 2], [0, 2], [0, 1]]
+def send_around_a_ring(rank):
+    send(torch.ones(LARGE), (rank + 1) % RANKS, timeout=0.5)
 
 
 @pytest.mark.parametrize("transport", ["ordered", "gloo-ordered"])
-def test_without_an_order_that_deadlocks_an_ordered_transport(transport):
-    for error in launch.outcomes(transport, RANKS, send_around_a_ring, False):
+def test_sends_that_wait_for_each_other_are_an_error(transport):
+    for error in launch.outcomes(transport, RANKS, send_around_a_ring):
         assert isinstance(error, hr.RankError)
         assert "The ranks wait for each other" in str(error)
 
 
-def raise_alarm(rank):
-    peers = world()._peers
-    if rank == 2:
-        world().subgroup([2])._peers.raise_alarm(41)
-    while not peers.is_alarmed(41):
-        time.sleep(0.001)
-    return peers.is_alarmed(42)
+def raise_alarms(rank):
+    for occasion in range(100, 170):
+        if rank == 2:
+            world().subgroup([2])._communicator.raise_alarm(occasion)
+        while not everyone().is_alarmed(occasion):
+            time.sleep(0.001)
+        barrier()
+    return everyone().is_alarmed(42)
 
 
 def test_an_alarm_reaches_every_rank_that_does_not_wait(run):
-    assert run(raise_alarm) == [False] * RANKS
+    assert run(raise_alarms) == [False] * RANKS
 
 
 def work_past_the_timeout(rank):
-    peers = world()._peers
-    peers.all_gather(Message())
-    peers = peers.with_timeout(1)
+    barrier()
     if rank == 0:
-        peers.while_busy(lambda: time.sleep(1.6))
+        everyone().while_busy(lambda: time.sleep(1.6))
     else:
-        peers.receive(rank - 1, 0)
+        receive(rank - 1, timeout=1)
     if rank < RANKS - 1:
-        peers.send(rank + 1, 0, Message())
+        send(torch.ones(1), rank + 1)
     return rank
 
 
 def test_ranks_wait_past_the_timeout_behind_a_busy_one(run):
     assert run(work_past_the_timeout) == [0, 1, 2]
-
-
-def broadcast_to_a_late_rank(rank, has_asked):
-    if rank == 1:
-        time.sleep(0.1)
-        has_asked.set()
-    world()._peers.broadcast(0, Message())
-    return has_asked.is_set()
-
-
-def test_an_ordered_collective_leaves_no_send_for_the_programs_own_to_overtake():
-    assert launch.run("ordered", 2, broadcast_to_a_late_rank, threading.Event()) == [True, True]

@@ -203,20 +203,22 @@ def test_printing_copying_and_saving():
 
 
 def test_an_operator_with_no_rule_gathers_and_warns_once():
+    places, values = torch.tensor([3, 20]), numbers(2)
+
     def main(mesh):
         whole = numbers(5, 7).requires_grad_()
         for placements in ([Shard(0), P], [Shard(1), Shard(1)]):
             x = spread(whole, mesh, placements)
-            assert_same(x.renorm(2, 0, 1), whole.detach().renorm(2, 0, 1))
+            assert_same(x.put(places, values), whole.detach().put(places, values))
             with torch.no_grad():
-                assert_same(x.renorm_(2, 0, 1), whole.renorm(2, 0, 1))
+                assert_same(x.put_(places, values), whole.put(places, values))
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         on_mesh(main)
     assert [str(each.message).split(",")[0] for each in caught] == [
-        "aten::renorm has no sharding rule",
-        "aten::renorm_ has no sharding rule",
+        "aten::put has no sharding rule",
+        "aten::put_ has no sharding rule",
     ]
 
 

@@ -1,9 +1,6 @@
-// Errors as they pass between ranks.
-#include "headrace/comm/peers.h"
+#include "headrace/comm/errors.h"
 
 #include <c10/util/Exception.h>
-
-#include "headrace/comm/group.h"
 
 namespace headrace::comm {
 
@@ -19,14 +16,13 @@ std::string describe(const std::exception_ptr& error) {
   }
 }
 
-std::exception_ptr error_from(int world_rank, const std::exception_ptr& error) {
+RankError error_from(int world_rank, const std::exception_ptr& error) {
   try {
     std::rethrow_exception(error);
-  } catch (const RankError&) {
-    return error;
+  } catch (const RankError& named) {
+    return named;
   } catch (...) {
-    return std::make_exception_ptr(
-        RankError(world_rank, concat("Rank ", world_rank, " failed: ", describe(error))));
+    return {world_rank, concat("Rank ", world_rank, " failed: ", describe(error))};
   }
 }
 

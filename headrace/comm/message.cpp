@@ -1,4 +1,4 @@
-#include "headrace/comm/frame.h"
+#include "headrace/comm/message.h"
 
 #include <ATen/ops/_sparse_compressed_tensor_unsafe.h>
 #include <ATen/ops/_sparse_coo_tensor_unsafe.h>
@@ -7,8 +7,8 @@
 #include <cstring>
 #include <utility>
 
-#include "headrace/comm/group.h"
-#include "headrace/comm/peers.h"
+#include "headrace/comm/backend.h"
+#include "headrace/comm/errors.h"
 #include "headrace/comm/record.h"
 #include "headrace/comm/streams.h"
 #include "headrace/dispatch/copies.h"
@@ -31,37 +31,27 @@ bool is_compressed(c10::Layout layout) {
   return compresses_rows(layout) || layout == c10::kSparseCsc || layout == c10::kSparseBsc;
 }
 
-void mark_ready(Frame& frame) {
-  std::vector<c10::Event> events;
-  for (const at::Tensor& body : frame.bodies) {
-    if (!body.is_cpu()) events.push_back(record_event(current_stream(body.device())));
-  }
-  if (!events.empty()) frame.ready = std::make_shared<std::vector<c10::Event>>(std::move(events));
-}
-
+// The record is a table of the bodies, and then the message.
 class Packer {
  public:
-  Frame pack(Tag tag, const Message& message, int world_rank) {
+  explicit Packer(Inlining inlining) : inlining_(inlining) {}
+
+  PackedMessage pack(const Message& message, int world_rank) {
     may_compact_ = message.may_compact;
-    put_error(message.error, world_rank);
+    record_.put(message.error != nullptr);
+    if (message.error) {
+      const RankError named = error_from(world_rank, message.error);
+      record_.put(named.rank()).put_text(named.what());
+    }
     record_.put_text(message.text).put(may_compact_).put<uint64_t>(message.tensors.size());
     for (const at::Tensor& tensor : message.tensors) put_tensor(tensor);
-    Frame frame{.tag = tag, .record = record_.take(), .bodies = std::move(bodies_)};
-    mark_ready(frame);
-    return frame;
+    RecordWriter table;
+    table.put<uint64_t>(bodies_.size());
+    for (const at::Tensor& body : bodies_) table.put(body.numel()).put(body.device().type());
+    return {.record = table.take() + record_.take(), .bodies = std::move(bodies_)};
   }
 
  private:
-  void put_error(const std::exception_ptr& error, int world_rank) {
-    record_.put(error != nullptr);
-    if (!error) return;
-    try {
-      std::rethrow_exception(error_from(world_rank, error));
-    } catch (const RankError& named) {
-      record_.put(named.rank()).put_text(named.what());
-    }
-  }
-
   void put_tensor(const at::Tensor& tensor) {
     record_.put(tensor.defined());
     if (!tensor.defined()) return;
@@ -101,15 +91,17 @@ class Packer {
   void put_bytes(const at::Tensor& tensor, int64_t count) {
     if (count == 0 || tensor.is_meta()) {
       record_.put(Carriage::nowhere);
-    } else if (tensor.is_cpu() && static_cast<int64_t>(record_.size()) + count <= kInlineBytes) {
-      const std::string_view bytes(static_cast<const char*>(tensor.const_data_ptr()), count);
-      record_.put(Carriage::record).put_text(bytes);
+    } else if ((tensor.is_cpu() || inlining_.from_any_device) &&
+               static_cast<int64_t>(record_.size()) + count <= inlining_.bytes) {
+      record_.put(Carriage::record);
+      record_.put_text(text_of(dispatch::bring_to(dispatch::bytes_of(tensor), c10::kCPU)));
     } else {
       record_.put(Carriage::body);
       bodies_.push_back(dispatch::bytes_of(tensor));
     }
   }
 
+  Inlining inlining_;
   RecordWriter record_;
   std::vector<at::Tensor> bodies_;
   bool may_compact_ = false;
@@ -117,7 +109,7 @@ class Packer {
 
 class Unpacker {
  public:
-  explicit Unpacker(const Frame& frame) : frame_(frame), record_(frame.record) {}
+  explicit Unpacker(const PackedMessage& packed) : packed_(packed), record_(packed.record) {}
 
   Message unpack() {
     Message message;
@@ -161,59 +153,64 @@ class Unpacker {
                           .conjugate = record_.get<bool>(),
                           .negative = record_.get<bool>()};
     const auto carriage = record_.get<Carriage>();
-    if (carriage == Carriage::body) {
-      return dispatch::tensor_over(next_body(type.device).storage(), type);
-    }
-    at::Tensor tensor = dispatch::allocate(type);
-    if (carriage == Carriage::record) {
-      const std::string_view bytes = record_.get_text();
-      std::memcpy(tensor.mutable_data_ptr(), bytes.data(), bytes.size());
-    }
-    return tensor;
+    if (carriage == Carriage::nowhere) return dispatch::allocate(type);
+    if (carriage == Carriage::body)
+      return dispatch::tensor_over(packed_.bodies.at(taken_++).storage(), type);
+    const std::string_view text = record_.get_text();
+    const at::Tensor bytes = allocate_bytes(std::ssize(text));
+    text.copy(static_cast<char*>(bytes.mutable_data_ptr()), text.size());
+    return dispatch::tensor_over(dispatch::bring_to(bytes, type.device).storage(), type);
   }
 
-  at::Tensor next_body(c10::Device device) {
-    const at::Tensor& body = frame_.bodies.at(taken_++);
-    if (!body.is_cpu()) {
-      const c10::Stream stream = current_stream(body.device());
-      if (frame_.ready) {
-        for (const c10::Event& event : *frame_.ready) event.block(stream);
-      }
-      record_stream(body, stream);
-    }
-    return dispatch::bring_to(body, device);
-  }
-
-  const Frame& frame_;
+  const PackedMessage& packed_;
   RecordReader record_;
   size_t taken_ = 0;
 };
 
 }  // namespace
 
-Frame pack(Tag tag, const Message& message, int world_rank) {
+PackedMessage pack(const Message& message, int world_rank, Inlining inlining) {
   const dispatch::Bypass bypass;
   try {
-    return Packer().pack(tag, message, world_rank);
+    return Packer(inlining).pack(message, world_rank);
   } catch (...) {
-    return Packer().pack(tag, {.text = message.text, .error = std::current_exception()},
-                         world_rank);
+    return Packer(inlining).pack({.text = message.text, .error = std::current_exception()},
+                                 world_rank);
   }
 }
 
-Message unpack(const Frame& frame) {
-  const dispatch::Bypass bypass;
-  return Unpacker(frame).unpack();
+PackedMessage expect_bodies(std::string_view record) {
+  RecordReader reader(record);
+  PackedMessage packed;
+  for (auto left = reader.get<uint64_t>(); left > 0; --left) {
+    const auto size = reader.get<int64_t>();
+    packed.bodies.push_back(allocate_bytes(size, resolved(reader.get<c10::DeviceType>())));
+  }
+  packed.record = reader.rest();
+  return packed;
 }
 
-void copy_bodies(Frame& frame) {
-  for (at::Tensor& body : frame.bodies) body = dispatch::snapshot(body);
-  mark_ready(frame);
+Message unpack(const PackedMessage& packed) {
+  const dispatch::Bypass bypass;
+  return Unpacker(packed).unpack();
 }
 
-at::Tensor allocate_bytes(int64_t count, c10::Device device) {
-  const dispatch::Bypass bypass;
-  return dispatch::allocate(TensorType::contiguous({count}, c10::kByte, device));
+at::Tensor padded(std::string_view record, int64_t bytes) {
+  const at::Tensor tensor = allocate_bytes(bytes);
+  char* next = static_cast<char*>(tensor.mutable_data_ptr());
+  const char* const end = next + bytes;
+  next += RecordWriter().put<uint64_t>(record.size()).take().copy(next, bytes);
+  next += record.copy(next, end - next);
+  std::memset(next, 0, end - next);
+  return tensor;
+}
+
+int64_t padded_size(std::string_view bytes) {
+  return static_cast<int64_t>(sizeof(uint64_t) + RecordReader(bytes).get<uint64_t>());
+}
+
+std::string_view text_of(const at::Tensor& bytes) {
+  return {static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes()};
 }
 
 }  // namespace headrace::comm

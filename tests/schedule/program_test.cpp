@@ -1,0 +1,119 @@
+// A step's programs, and the proof that they end under rendezvous.
+#include "headrace/schedule/program.h"
+
+#include <algorithm>
+
+#include "headrace/schedule/generate.h"
+#include "tests/schedule/support.h"
+
+namespace headrace::schedule {
+namespace {
+
+using Kind = Instruction::Kind;
+
+// The chain of stages and some skips, for the first micro-batches and perhaps forward only.
+Step draw_step(std::mt19937& random, const Schedule& schedule, bool has_backward) {
+  Step step{.microbatches = draw_between(random, 1, schedule.microbatches()),
+            .has_backward = has_backward,
+            .has_replicas = true};
+  for (int from = 0; from < schedule.stages(); ++from) {
+    for (int to = from + 1; to < std::min(from + 6, schedule.stages()); ++to) {
+      if (to > from + 1 && draw_between(random, 0, 3) > 0) continue;
+      for (int i = 0; i < step.microbatches; ++i) {
+        step.routes.push_back({from, to, i});
+        if (has_backward && draw_between(random, 0, 9) > 0) step.routes.push_back({to, from, i});
+      }
+    }
+  }
+  std::ranges::shuffle(step.routes, random);
+  return step;
+}
+
+ptrdiff_t count_of(const Program& program, Kind kind, const Route& route) {
+  return std::ranges::count_if(
+      program, [&](const Instruction& each) { return each.kind == kind && each.route == route; });
+}
+
+TEST(Programs, EveryFamilyWithAnySkipsGetsOnesThatEnd) {
+  for (const std::string_view name : names()) {
+    for (int seed = 0; seed < 40; ++seed) {
+      SCOPED_TRACE(concat(name, ", seed ", seed));
+      std::mt19937 random(seed);
+      const int ranks = draw_between(random, 1, 5);
+      const Schedule schedule = make_schedule(name, ranks, draw_between(random, 1, 9));
+      Step step = draw_step(random, schedule, seed % 4 > 0);
+      const std::vector<Program> programs = assemble(schedule, step);
+      EXPECT_NO_THROW(verify_programs({programs}));
+      for (const Route& route : step.routes) {
+        const int from = schedule.rank_of(route.from);
+        const int to = schedule.rank_of(route.to);
+        ASSERT_EQ(count_of(programs[from], Kind::send, route), from != to ? 1 : 0);
+        ASSERT_EQ(count_of(programs[to], Kind::wait, route), from != to ? 1 : 0);
+      }
+      std::ranges::shuffle(step.routes, random);
+      EXPECT_EQ(assemble(schedule, step), programs);
+    }
+  }
+}
+
+// Each replica has micro-batches and skips of its own.
+TEST(Programs, EveryFamilyEndsOnMeshesOf512Ranks) {
+  std::mt19937 random(0);
+  for (const std::string_view name : names()) {
+    for (const auto& [ranks, microbatches] : {std::pair(4, 8), {32, 64}, {512, 16}}) {
+      SCOPED_TRACE(concat(name, " on ", ranks));
+      const Schedule schedule = make_schedule(name, ranks, microbatches);
+      std::vector<std::vector<Program>> mesh(512 / ranks);
+      for (auto& replica : mesh) replica = assemble(schedule, draw_step(random, schedule, true));
+      EXPECT_NO_THROW(verify_programs(mesh));
+    }
+  }
+}
+
+std::vector<Program> programs_of_1f1b() {
+  return assemble(make_schedule("1f1b", 2, 2),
+                  {.microbatches = 2,
+                   .has_replicas = true,
+                   .routes = {{0, 1, 0}, {0, 1, 1}, {1, 0, 0}, {1, 0, 1}}});
+}
+
+TEST(Programs, AReceiveIsIssuedBeforeTheSendOfAnEarlierAction) {
+  EXPECT_EQ(
+      join(programs_of_1f1b()[1], "; "),
+      "Recv 0F0->1F0 from rank 0; Wait 0F0->1F0; Recv 0F1->1F1 from rank 0; Run 1F0; Run 1I0; "
+      "Send 1I0->0I0 to rank 0; Run 1W0; Wait 0F1->1F1; Run 1F1; Run 1I1; "
+      "Send 1I1->0I1 to rank 0; Run 1W1; AllReduce gradients");
+}
+
+std::string refusal_after(const std::function<void(Program&)>& spoil) {
+  std::vector<Program> programs = programs_of_1f1b();
+  spoil(programs[1]);
+  return refusal_of([&] { verify_programs({programs, programs_of_1f1b()}); });
+}
+
+TEST(Programs, RefusesTheOrderOfTheActionsIn1f1b) {
+  EXPECT_EQ(refusal_after([](Program& own) { std::rotate(&own[2], &own[3], &own[7]); }),
+            "Step program: deadlock, since rank 0 is at \"Send 0F1->1F1 to rank 1\", rank 1 is at "
+            "\"Send 1I0->0I0 to rank 0\".");
+}
+
+TEST(Programs, RefusesASendBeforeItsRunAndARunBeforeItsWait) {
+  EXPECT_EQ(refusal_after([](Program& own) { std::swap(own[4], own[5]); }),
+            "Step program: on rank 1, \"Send 1I0->0I0 to rank 0\" is out of order.");
+  EXPECT_EQ(refusal_after([](Program& own) { std::swap(own[7], own[8]); }),
+            "Step program: on rank 1, \"Wait 0F1->1F1\" is out of order.");
+}
+
+TEST(Programs, RefusesAnAllReduceThatOneReplicaLeavesOut) {
+  EXPECT_EQ(
+      refusal_after([](Program& own) { own.pop_back(); }),
+      "Step program: deadlock, since rank 3 is at \"AllReduce gradients\", rank 1 has ended.");
+}
+
+TEST(Programs, RefusesARouteThatIsOutOfPlace) {
+  EXPECT_THAT(refusal_of([] { assemble(make_schedule("gpipe", 3, 1), {.routes = {{0, 3, 0}}}); }),
+              testing::HasSubstr("does not join two stages"));
+}
+
+}  // namespace
+}  // namespace headrace::schedule
