@@ -45,7 +45,7 @@ def median_seconds(contenders: dict[str, Contender]) -> dict[str, float]:
     return {name: statistics.median(each[name] for each in rounds) for name in contenders}
 
 
-def operations_in_products(workload: str) -> int:
+def operations_in_matmuls(workload: str) -> int:
     work = pipeline_workload(workload)
     with FlopCounterMode(display=False) as counter:
         work.loss_fn(work.model()(work.x), work.target).backward()
@@ -66,7 +66,7 @@ def main() -> None:
     }
     seconds = median_seconds(contenders)
     # The workload's products, at the rate that both cores reach on large ones.
-    seconds["floor"] *= operations_in_products(workload) / (2 * 2 * SQUARE**3)
+    seconds["floor"] *= operations_in_matmuls(workload) / (2 * 2 * SQUARE**3)
     if dist.get_rank() == 0:
         print(json.dumps(seconds))
     dist.destroy_process_group()

@@ -19,12 +19,12 @@ struct Request {
 };
 
 /// Adds rank 0's `steps` and each rank's default generator. However it ends, the folder holds
-/// either what it held before or the whole new checkpoint. Nothing fails after the last `meet`.
+/// either what it held before or the whole new checkpoint. Nothing fails after the last `sync`.
 void save(const Request& request, int64_t steps, const Team& team = {});
 
 /// Restores the held entries in place, the optimizer and the default generator, and returns the
 /// steps. No rank changes anything until all have checked all that they will read. Nothing fails
-/// after the last `meet`.
+/// after the last `sync`.
 int64_t load(const Request& request, const Team& team = {});
 
 }  // namespace headrace::checkpoint

@@ -81,7 +81,8 @@ std::set<std::string> files_to_keep(const fs::path& folder) {
     }
   }
   for (const std::string& name : names_in(folder)) {
-    if (!awaited_name(name).empty()) continue;
+    // File systems and file managers leave these in a folder that users take for empty.
+    if (!awaited_name(name).empty() || name == "lost+found" || name.starts_with('.')) continue;
     refuse(folder, " is not a checkpoint, and holds ", fs::path(name),
            ". Save to a new or empty folder.");
   }
@@ -104,9 +105,19 @@ std::string training_file(const std::string& save_id, int rank) {
   return concat(kTrainingFolder, "/state-", file_ending(save_id, rank));
 }
 
+bool exists_by_now(const fs::path& path) {
+  if (fs::exists(path)) return true;
+  fs::path above;
+  for (const fs::path& name : fs::absolute(path).parent_path()) {
+    std::error_code unreadable;
+    const fs::directory_iterator opened(above /= name, unreadable);
+  }
+  return fs::exists(path);
+}
+
 fs::path locate(const fs::path& folder, const std::string& name) {
   for (const std::string& each : {name, name + kPending}) {
-    if (fs::path path = path_within(folder, each); fs::exists(path)) return path;
+    if (fs::path path = path_within(folder, each); exists_by_now(path)) return path;
   }
   refuse(folder / name, " is missing. Every rank must see the whole folder.");
 }

@@ -21,6 +21,10 @@ std::string new_save_id();
 std::string model_file(const std::string& save_id, int rank);
 std::string training_file(const std::string& save_id, int rank);
 
+/// Whether it exists, though another machine may have made it a moment ago. NFS remembers that a
+/// name was missing until the folder above it is opened again.
+bool exists_by_now(const std::filesystem::path& path);
+
 /// Where the file that an index calls `name` is now.
 std::filesystem::path locate(const std::filesystem::path& folder, const std::string& name);
 

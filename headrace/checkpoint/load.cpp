@@ -228,8 +228,8 @@ class Loader {
   at::Tensor generator_state_;
 };
 
-void meet_on_one_checkpoint(const Request& request, const Index& index, const Team& team) {
-  const std::vector<std::string> said = team.meet(concat(crc32(join(index.files()))));
+void agree_on_one_checkpoint(const Request& request, const Index& index, const Team& team) {
+  const std::vector<std::string> said = team.sync(concat(crc32(join(index.files()))));
   const auto other = std::ranges::find_if(said, [&](auto& each) { return each != said[0]; });
   if (other == said.end()) return;
   refuse("ranks 0 and ", other - said.begin(), " find different checkpoints at ", request.folder,
@@ -242,10 +242,10 @@ int64_t load(const Request& request, const Team& team) {
   Loader loader = on_behalf_of(request.caller, [&] { return Loader(request, team); });
   on_behalf_of(request.caller, [&] {
     loader.check();
-    meet_on_one_checkpoint(request, loader.index(), team);
+    agree_on_one_checkpoint(request, loader.index(), team);
   });
   on_behalf_of(request.caller + " restored only a part", [&] { loader.restore(); });
-  team.meet("");
+  team.sync("");
   return loader.index().steps;
 }
 

@@ -19,7 +19,7 @@ int64_t detail::load_plain(const std::filesystem::path& path,
 
 bool is_checkpoint(const std::filesystem::path& path) {
   return checkpoint::on_behalf_of(
-      "is_checkpoint", [&] { return std::filesystem::exists(path / checkpoint::kIndexName); });
+      "is_checkpoint", [&] { return checkpoint::exists_by_now(path / checkpoint::kIndexName); });
 }
 
 }  // namespace headrace

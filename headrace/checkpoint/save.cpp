@@ -30,7 +30,7 @@ struct Share {
   std::vector<Gathering> gatherings;  // in an order that the shards agree on
 };
 
-// It comes after a meeting and before any writing, so that no rank which has failed alone leaves
+// It comes after a sync point and before any writing, so that no rank which has failed alone leaves
 // the others in a collective.
 void gather_wholes(const Share& share) {
   const c10::NoGradGuard no_grad;
@@ -116,7 +116,7 @@ std::string write_share(const Share& share, const std::filesystem::path& folder,
                         const std::string& save_id, int rank) {
   const std::string model = model_file(save_id, rank);
   const std::string training = training_file(save_id, rank);
-  if (!std::filesystem::exists((folder / training).parent_path())) {
+  if (!exists_by_now((folder / training).parent_path())) {
     refuse("rank ", rank, " does not see the folder that rank 0 made at ", folder,
            ". Save on a file system that all ranks share.");
   }
@@ -162,17 +162,17 @@ void save(const Request& request, int64_t steps, const Team& team) {
     list_share(share, request, team.rank);
     std::optional<Claim> claim;
     if (team.rank == 0) claim.emplace(request.folder);
-    const std::string save_id = team.meet(claim ? new_save_id() : "").at(0);
+    const std::string save_id = team.sync(claim ? new_save_id() : "").at(0);
     gather_wholes(share);
     const std::vector<std::string> parts =
-        team.meet(write_share(share, request.folder, save_id, team.rank));
+        team.sync(write_share(share, request.folder, save_id, team.rank));
     if (claim) {
       const Stored written(request.folder, joint_index(request, steps, parts));
       written.check_headers();  // a rank may have written to a disk of its own
       claim->commit(written.index.text());
       claim.reset();
     }
-    team.meet("");
+    team.sync("");
   });
 }
 

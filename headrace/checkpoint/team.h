@@ -20,12 +20,12 @@ struct Entry {
 };
 
 /// The ranks that save or load together, in a folder that they all see. A rank that throws need do
-/// nothing more: the others' next `meet` throws too.
+/// nothing more: the others' next `sync` throws too.
 struct Team {
   int rank = 0;
   int size = 1;
   /// Waits for every rank, and returns what each has said.
-  std::function<std::vector<std::string>(const std::string& said)> meet =
+  std::function<std::vector<std::string>(const std::string& said)> sync =
       [](const std::string& said) { return std::vector{said}; };
 };
 

@@ -53,6 +53,10 @@ class Communicator {
   [[nodiscard]] int ranks() const { return static_cast<int>(group_->ranks.size()); }
   /// The number by which errors name a rank.
   [[nodiscard]] int world_rank(int rank) const { return world_->setup().names[member(rank)]; }
+  /// That of the backend which carries tensors.
+  [[nodiscard]] c10::Device device() const {
+    return world_->setup().data ? world_->setup().data->device() : c10::kCPU;
+  }
   /// Whether the ranks are threads of one process.
   [[nodiscard]] bool share_a_process() const { return world_->setup().share_a_process; }
   /// Whether both ranks of a pair must issue all that passes between them in one order, as in NCCL.

@@ -55,10 +55,10 @@ std::vector<Message> exchange(const Communicator& communicator, std::vector<Mess
   const int ranks = communicator.ranks();
   const int self = communicator.rank();
   if (ranks == 1) return sent;
-  std::vector<Message> heard(ranks);
+  std::vector<Message> seen(ranks);
   communicator.or_abandon([&] {
     const bool is_for_all = sent.size() == 1;
-    heard[self] = is_for_all ? sent[0] : std::exchange(sent.at(self), {});
+    seen[self] = is_for_all ? sent[0] : std::exchange(sent.at(self), {});
     RecordWriter record;
     record.put<uint64_t>(sent.size());
     std::vector<std::vector<at::Tensor>> outgoing;
@@ -86,10 +86,10 @@ std::vector<Message> exchange(const Communicator& communicator, std::vector<Mess
     communicator.wait(communicator.send_and_receive(outgoing, incoming));
     communicator.synchronize();
     for (int rank = 0; rank < ranks; ++rank) {
-      if (rank != self) heard[rank] = unpack(parts[rank]);
+      if (rank != self) seen[rank] = unpack(parts[rank]);
     }
   });
-  return heard;
+  return seen;
 }
 
 Message broadcast(const Communicator& communicator, const Message& message) {

@@ -51,6 +51,15 @@ bool has_mpi() {
   return std::filesystem::exists(mpi_library(), ignored);
 }
 
+std::optional<int> local_rank() {
+  const auto rank =
+      first_set({"LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"});
+  if (!rank) return std::nullopt;
+  if (rank->value.size() > 6 || rank->value.find_first_not_of("0123456789") != std::string::npos)
+    fail(rank->variable, " is \"", rank->value, "\", which is no rank. Set a number, or unset it.");
+  return std::stoi(rank->value);
+}
+
 std::optional<Group> launched_group() {
   if (const auto size = first_set({"WORLD_SIZE"}); size && first_set({"RANK"})) {
     if (size->value == "1") return lone_group();

@@ -21,10 +21,10 @@
 
 #include "headrace/base/error.h"
 #include "headrace/comm/memory_file.h"
+#include "headrace/comm/memory_work.h"
 #include "headrace/comm/message.h"
 #include "headrace/comm/record.h"
 #include "headrace/comm/ring.h"
-#include "headrace/comm/ringing_work.h"
 
 namespace headrace::comm {
 namespace {
@@ -35,8 +35,8 @@ constexpr int64_t kAddressBytes = 256;
 class Inbox {
  public:
   struct Header {
-    Bell waits;
-    Bell progress;
+    EventCount waits;
+    EventCount progress;
     pid_t process = 0;
   };
   struct Slot {
@@ -80,7 +80,7 @@ struct Envelope {
   std::span<char> bytes() { return {reinterpret_cast<char*>(this), sizeof(Envelope)}; }
 };
 
-using Transfer = c10::intrusive_ptr<RingingWork>;
+using Transfer = c10::intrusive_ptr<MemoryWork>;
 
 // This rank's end of the two rings that it has with one peer.
 class Pair {
@@ -119,7 +119,7 @@ class Pair {
     if (!outgoing_.empty()) write();
     read();
     Inbox::Slot& slot = own_.slot(peer_);
-    if (slot.is_full && slot.is_full.exchange(false)) theirs_.header().progress.ring();
+    if (slot.is_full && slot.is_full.exchange(false)) theirs_.header().progress.notify();
   }
 
   [[nodiscard]] bool has_exited() const {
@@ -149,9 +149,9 @@ class Pair {
     }
     if (!outgoing_.empty()) {
       theirs_.slot(rank_).is_full = true;
-      theirs_.header().progress.ring();
+      theirs_.header().progress.notify();
     }
-    theirs_.header().waits.ring();
+    theirs_.header().waits.notify();
   }
 
   void read() {
@@ -197,10 +197,10 @@ class Pair {
   std::span<char> rest_ = envelope_.bytes();
 };
 
-class SharedMemoryWork final : public RingingWork {
+class SharedMemoryWork final : public MemoryWork {
  public:
-  SharedMemoryWork(const at::Tensor& tensor, Bell& bell, Pair& pair)
-      : RingingWork(tensor, bell), pair_(pair) {}
+  SharedMemoryWork(const at::Tensor& tensor, EventCount& events, Pair& pair)
+      : MemoryWork(tensor, events), pair_(pair) {}
 
  private:
   void advance() override { pair_.advance(); }
@@ -248,20 +248,20 @@ class SharedMemoryBackend final : public c10d::Backend {
   }
 
   void make_progress() {
-    for (uint32_t heard = own().progress.rings(); !is_stopping_; heard = own().progress.rings()) {
+    for (uint32_t seen = own().progress.epoch(); !is_stopping_; seen = own().progress.epoch()) {
       try {
         for (Pair& pair : pairs_) pair.advance();
       } catch (const std::exception&) {
         return;  // out of memory, which the waits will find too
       }
-      own().waits.ring();
-      own().progress.sleep(heard);
+      own().waits.notify();
+      own().progress.sleep(seen);
     }
   }
 
   void stop() {
     is_stopping_ = true;
-    own().progress.ring();
+    own().progress.notify();
     if (progress_.joinable()) progress_.join();
   }
 

@@ -8,7 +8,7 @@
 #include <optional>
 #include <utility>
 
-#include "headrace/comm/ringing_work.h"
+#include "headrace/comm/memory_work.h"
 
 namespace headrace::comm {
 
@@ -17,11 +17,11 @@ struct ThreadBackends::Mailbox {
   struct Entry {
     int source = 0;
     int tag = 0;
-    c10::intrusive_ptr<RingingWork> work;
+    c10::intrusive_ptr<MemoryWork> work;
   };
 
-  Bell bell;
-  Bell listener_bell;  // for receives from any rank, which would be woken by every message
+  EventCount events;
+  EventCount listener_events;  // for receives from any rank, which would be woken by every message
   std::mutex mutex;
   std::list<Entry> sends;
   std::list<Entry> receives;
@@ -34,11 +34,11 @@ namespace {
 using Mailbox = ThreadBackends::Mailbox;
 constexpr int kAnySource = -1;
 
-class ThreadWork final : public RingingWork {
+class ThreadWork final : public MemoryWork {
  public:
   /// `peer` is null for a receive from any rank.
   ThreadWork(const at::Tensor& tensor, Mailbox& own, const Mailbox* peer)
-      : RingingWork(tensor, peer != nullptr ? own.bell : own.listener_bell), peer_(peer) {}
+      : MemoryWork(tensor, peer != nullptr ? own.events : own.listener_events), peer_(peer) {}
 
  private:
   void advance() override { check_peer(); }
@@ -100,8 +100,8 @@ class ThreadBackend final : public c10d::Backend {
     std::ranges::copy(send.work->bytes(), receive.work->bytes().begin());
     send.work->end();
     receive.work->end();
-    (receive.source == kAnySource ? target.listener_bell : target.bell).ring();
-    (*mailboxes_)[send.source].bell.ring();
+    (receive.source == kAnySource ? target.listener_events : target.events).notify();
+    (*mailboxes_)[send.source].events.notify();
   }
 
   std::shared_ptr<std::vector<Mailbox>> mailboxes_;
@@ -120,7 +120,7 @@ void ThreadBackends::close(int rank, const RankError& error) const {
   Mailbox& own = mailboxes_->at(rank);
   own.last_words = error;
   own.is_closed = true;
-  for (Mailbox& each : *mailboxes_) each.bell.ring();
+  for (Mailbox& each : *mailboxes_) each.events.notify();
 }
 
 }  // namespace headrace::comm

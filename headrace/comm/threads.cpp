@@ -41,7 +41,7 @@ class ThreadGroup::Endpoint final : public Transport {
       const std::scoped_lock lock(receiver.mutex_);
       receiver.inbox_.emplace(std::pair(rank_, tag), std::move(message));
     }
-    receiver.arrived_.ring();
+    receiver.arrived_.notify();
   }
 
   Message receive(int peer, Tag tag) override {
@@ -63,7 +63,7 @@ class ThreadGroup::Endpoint final : public Transport {
   int rank_;
   std::mutex mutex_;
   std::multimap<std::pair<int, Tag>, Message> inbox_;
-  Bell arrived_;
+  EventCount arrived_;
 };
 
 ThreadGroup::ThreadGroup(int ranks) : errors_(ranks) {
@@ -94,7 +94,7 @@ bool ThreadGroup::has_this_thread() const {
 void ThreadGroup::stop() {
   job_ = nullptr;
   ++round_;
-  started_.ring();
+  started_.notify();
   for (std::thread& thread : threads_) thread.join();
 }
 
@@ -120,7 +120,7 @@ void ThreadGroup::run_on_all(const Job& job, const std::function<void()>& meanwh
   job_ = &job;
   running_ = static_cast<int>(threads_.size());
   ++round_;
-  started_.ring();
+  started_.notify();
   const auto has_finished = [this] {
     std::unique_lock lock(finishing_);
     return finished_.wait_for(lock, kInterruptPeriod, [this] { return running_ == 0; });

@@ -11,7 +11,7 @@
 #include <thread>
 #include <vector>
 
-#include "headrace/comm/bell.h"
+#include "headrace/comm/event_count.h"
 #include "headrace/comm/transport.h"
 
 namespace headrace::comm {
@@ -46,7 +46,7 @@ class ThreadGroup {
   const Job* job_ = nullptr;  // null tells the threads to end
   std::atomic<uint64_t> round_ = 0;
   int running_ = 0;
-  Bell started_;
+  EventCount started_;
   std::mutex finishing_;
   std::condition_variable finished_;
   int shared_threads_ = 0;

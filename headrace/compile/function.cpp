@@ -5,7 +5,7 @@
 
 #include "headrace/base/dump.h"
 #include "headrace/compile/function_variant.h"
-#include "headrace/compile/pieces.h"
+#include "headrace/compile/shards.h"
 #include "headrace/compile/tracer.h"
 #include "headrace/compile/writes.h"
 #include "headrace/dispatch/random.h"
@@ -55,23 +55,27 @@ graph::Tensors tensors_of(const FunctionCall& call) {
 class Request {
  public:
   explicit Request(const FunctionCall& call)
-      : given(call), pieces_(with_pieces(call)), arguments_(tensors_of(local())) {}
+      : given(call), local_shards_(with_shards(call)), arguments_(tensors_of(local())) {}
 
-  [[nodiscard]] const FunctionCall& local() const { return pieces_ ? *pieces_ : given; }
+  [[nodiscard]] const FunctionCall& local() const { return local_shards_ ? *local_shards_ : given; }
   [[nodiscard]] const graph::Tensors& arguments() const { return arguments_; }
 
   const FunctionCall& given;
 
  private:
-  std::optional<FunctionCall> pieces_;
+  std::optional<FunctionCall> local_shards_;
   graph::Tensors arguments_;
 };
 
 graph::Trace trace_function(const Request& request, const graph::Tracing& tracing) {
   graph::Subject inner = request.given.subject;
   graph::Subject subject = inner;
-  inner.run = [&](const graph::Tensors& pieces) { return run_on_pieces(request.given, pieces); };
-  subject.run = [&](const graph::Tensors& pieces) { return run_without_aliases(inner, pieces); };
+  inner.run = [&](const graph::Tensors& local_shards) {
+    return run_on_shards(request.given, local_shards);
+  };
+  subject.run = [&](const graph::Tensors& local_shards) {
+    return run_without_aliases(inner, local_shards);
+  };
   const dispatch::NoSavedTensorHooks no_hooks;  // they are for the tensors that a real call saves
   return graph::trace(subject, request.local().inputs, tracing);
 }

@@ -91,9 +91,9 @@ void Matmul::run(Machine& machine, const at::Tensor& tensor, bool accumulates) c
   const linalg::Input b = matrix_at(first_element(machine, right_), right_.type);
   const linalg::Output c = matrix_at(first_element(tensor), target_);
   linalg::routines()->multiply(c.column_stride == 1
-                                   ? linalg::Product{rows, columns, depth, a, b, c, accumulates}
-                                   : linalg::Product{columns, rows, depth, b.transposed(),
-                                                     a.transposed(), c.transposed(), accumulates});
+                                   ? linalg::Gemm{rows, columns, depth, a, b, c, accumulates}
+                                   : linalg::Gemm{columns, rows, depth, b.transposed(),
+                                                  a.transposed(), c.transposed(), accumulates});
 }
 
 std::unique_ptr<Step> make_matmul(const graph::Graph& graph, const graph::Node& node,

@@ -10,7 +10,7 @@
 namespace headrace::compile {
 
 struct Recomputation {
-  /// Whether to compute again what must then be written to memory, as a matrix product's operand
+  /// Whether to compute again what must then be written to memory, as a matmul's operand
   /// must. That saves bytes and costs time.
   bool writes_again = true;
   /// Below 1, costlier operators are computed again too, cheapest first, until at most this share

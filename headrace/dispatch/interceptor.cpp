@@ -61,7 +61,7 @@ void enter(const Operator& op, c10::DispatchKeySet keys, Stack* stack) {
   });
 }
 
-// Sharded tensors go first, so a handler sees only the operators on their pieces.
+// Sharded tensors go first, so a handler sees only the operators on their shards.
 void intercept(const Operator& op, Stack* stack) {
   with_own_stack(op, *stack, [&](Stack& own) {
     const Payload* payload = first_payload(own);

@@ -65,9 +65,9 @@ Payload* first_payload(c10::ArrayRef<c10::IValue> values) {
   return nullptr;
 }
 
-at::Tensor piece_of(const at::Tensor& tensor) {
+at::Tensor shard_of(const at::Tensor& tensor) {
   const Payload* payload = payload_of(tensor);
-  return payload != nullptr ? payload->piece(tensor) : tensor;
+  return payload != nullptr ? payload->local_shard(tensor) : tensor;
 }
 
 at::Tensor whole_of(const at::Tensor& tensor) {

@@ -21,8 +21,8 @@ class Distribution {
   Distribution& operator=(const Distribution&) = delete;
   virtual ~Distribution() = default;
 
-  /// The inverse of `piece_of`: a sharded tensor over the same memory. Differentiable.
-  [[nodiscard]] virtual at::Tensor assemble(const at::Tensor& piece) const = 0;
+  /// The inverse of `shard_of`: a sharded tensor over the same memory. Differentiable.
+  [[nodiscard]] virtual at::Tensor assemble(const at::Tensor& local_shard) const = 0;
   /// Equal for the same mesh, rank, shape, strides and layout.
   [[nodiscard]] virtual std::string key() const = 0;
   /// Equal for the same mesh and rank.
@@ -42,7 +42,7 @@ class Payload : public c10::BackendMeta {
   virtual void call(const Operator& op, Stack& stack) const = 0;
 
   [[nodiscard]] virtual std::shared_ptr<const Distribution> distribution() const = 0;
-  [[nodiscard]] virtual at::Tensor piece(const at::Tensor& tensor) const = 0;
+  [[nodiscard]] virtual at::Tensor local_shard(const at::Tensor& tensor) const = 0;
   [[nodiscard]] virtual at::Tensor gather(const at::Tensor& tensor) const = 0;
   /// A plain or sharded gradient in this layout, with nothing pending.
   [[nodiscard]] virtual at::Tensor lay_out(const at::Tensor& gradient) const = 0;
@@ -77,14 +77,14 @@ Payload* first_payload(c10::ArrayRef<c10::IValue> values);
 inline bool is_sharded(const at::Tensor& tensor) { return payload_of(tensor) != nullptr; }
 
 /// Whether it is a sharded leaf that holds its elements, as a parameter is.
-inline bool has_own_piece(const at::Tensor& tensor) {
+inline bool has_own_shard(const at::Tensor& tensor) {
   const Payload* payload = payload_of(tensor);
   return payload != nullptr && payload->holds_elements() && tensor.is_leaf();
 }
 
-/// This rank's piece of a sharded tensor, over the same memory, and any other tensor itself. Its
-/// gradient is this rank's piece of the whole's.
-at::Tensor piece_of(const at::Tensor& tensor);
+/// This rank's shard of a sharded tensor, over the same memory, and any other tensor itself. Its
+/// gradient is this rank's shard of the whole's.
+at::Tensor shard_of(const at::Tensor& tensor);
 
 /// A plain copy of all of a sharded tensor, and any other tensor itself. Differentiable.
 at::Tensor whole_of(const at::Tensor& tensor);
@@ -102,7 +102,7 @@ class BelowAutograd {
   c10::impl::ExcludeDispatchKeyGuard keys_;
 };
 
-/// Whether the operator takes a piece from one layout to another. Its kernel for the meta device
+/// Whether the operator takes a shard from one layout to another. Its kernel for the meta device
 /// gives its shapes.
 bool is_move(const Operator& op);
 

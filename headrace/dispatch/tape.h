@@ -47,7 +47,7 @@ class Tape {
 
   Tensors backward(const Tensors& cotangents, const Collect& collect);
 
-  /// Leaves the matrix products and convolutions that only the weights need to `weight_gradients`.
+  /// Leaves the matmuls and convolutions that only the weights need to `weight_gradients`.
   Tensors input_gradients(const Tensors& cotangents);
   void weight_gradients(const Collect& collect);
 

@@ -32,9 +32,9 @@ const at::Tensor* original_of(const at::Tensor& tensor) {
 void withhold(const at::Tensor& tensor, const std::string& error) {
   const c10::InferenceMode same_kind(tensor.is_inference());
   const c10::NoGradGuard no_grad;
-  const at::Tensor piece = piece_of(tensor);
-  if (!is_plain(piece) || piece.is_meta() || is_withheld(tensor)) return;
-  const TensorType type = TensorType::of(piece).at_offset(0);
+  const at::Tensor local_shard = shard_of(tensor);
+  if (!is_plain(local_shard) || local_shard.is_meta() || is_withheld(tensor)) return;
+  const TensorType type = TensorType::of(local_shard).at_offset(0);
   const c10::Storage storage(c10::Storage::use_byte_size_t(), type.extent_bytes(),
                              c10::DataPtr(nullptr, type.device));
   c10::StorageImpl& empty = *storage.unsafeGetStorageImpl();

@@ -31,13 +31,13 @@ void check_capturable(const NamedTensor& entry) {
   }
 }
 
-// A sharded tensor of the state enters the graph as this rank's piece.
-at::Tensor piece_as_leaf(const at::Tensor& tensor) {
+// A sharded tensor of the state enters the graph as this rank's shard.
+at::Tensor shard_as_leaf(const at::Tensor& tensor) {
   const c10::NoGradGuard no_grad;
-  return dispatch::piece_of(tensor).set_requires_grad(tensor.requires_grad());
+  return dispatch::shard_of(tensor).set_requires_grad(tensor.requires_grad());
 }
 
-// The graph would take the piece of any other for a constant, and lose its gradient.
+// The graph would take the shard of any other for a constant, and lose its gradient.
 void check_sharded_leaves(const Tensors& roots, const Tensors& leaves) {
   for (const at::Tensor& leaf : dispatch::leaves_behind_sharding(roots)) {
     const dispatch::Payload* payload = dispatch::payload_of(leaf);
@@ -174,8 +174,8 @@ class Session {
     }
     for (size_t i = 0; i < subject_.state.size(); ++i) {
       NamedTensor entry = subject_.state[i];
-      if (dispatch::has_own_piece(entry.tensor))
-        entry.tensor = real_[i] = piece_as_leaf(entry.tensor);
+      if (dispatch::has_own_shard(entry.tensor))
+        entry.tensor = real_[i] = shard_as_leaf(entry.tensor);
       if (i < subject_.parameters) check_capturable(entry);
       // Others are refused if they are read.
       if (!dispatch::is_plain(entry.tensor) || !entry.tensor.is_leaf() ||
@@ -252,7 +252,7 @@ class Session {
     for (size_t i = 0; i < gradients.size(); ++i) {
       if (!gradients[i].defined()) continue;
       const at::Tensor gradient =
-          dispatch::piece_of(dispatch::gradient_for(leaves[i], gradients[i]));
+          dispatch::shard_of(dispatch::gradient_for(leaves[i], gradients[i]));
       capture_.gradients.push_back(
           {.source = sources[i], .ref = recorder_.memory().read(gradient)});
     }

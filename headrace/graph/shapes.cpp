@@ -140,9 +140,9 @@ Shapes run_on_meta(const Operator& op, const Stack& arguments) {
     type.device = c10::kMeta;
     return dispatch::allocate(type);
   });
-  const at::Tensor piece = operands_of(arguments).at(0);
-  shapes.operands = {type_of(piece)};
-  shapes.tensors.at(0).type->device = piece.device();
+  const at::Tensor local_shard = operands_of(arguments).at(0);
+  shapes.operands = {type_of(local_shard)};
+  shapes.tensors.at(0).type->device = local_shard.device();
   return shapes;
 }
 

@@ -44,8 +44,8 @@ void StateKeeper::record_replacements(const Result& result, Memory& memory) cons
                          TensorType::of(next), ". Do that before the step.");
     }
     const at::Tensor copy = at::empty_like(old).copy_(next);
-    memory.region_of(dispatch::piece_of(old)).replacement =
-        memory.read(dispatch::piece_of(copy)).value;
+    memory.region_of(dispatch::shard_of(old)).replacement =
+        memory.read(dispatch::shard_of(copy)).value;
   };
   for (const Entry& entry : entries_) {
     if (!same_memory(entry.state->tensor, entry.data)) {

@@ -114,11 +114,11 @@ void add_factor_cuts(Placements& placements, int64_t dim, const Division& divisi
 }
 
 // Adds up each cut dimension over the ranks that are first along every other axis.
-Sizes whole_sizes(const Placements& placements, const std::vector<Sizes>& pieces,
+Sizes whole_sizes(const Placements& placements, const std::vector<Sizes>& local_shards,
                   const MeshShape& mesh) {
   const std::vector<Coordinate> coordinates = coordinates_of(mesh);
-  Sizes sizes(pieces[0].size());
-  for (size_t rank = 0; rank < pieces.size(); ++rank) {
+  Sizes sizes(local_shards[0].size());
+  for (size_t rank = 0; rank < local_shards.size(); ++rank) {
     for (size_t dim = 0; dim < sizes.size(); ++dim) {
       bool counts = true;
       for (size_t axis = 0; axis < mesh.size(); ++axis) {
@@ -126,7 +126,7 @@ Sizes whole_sizes(const Placements& placements, const std::vector<Sizes>& pieces
         counts &= (shard != nullptr && checked_dim(shard->dim, sizes.size(), *shard) == dim) ||
                   coordinates[rank][axis] == 0;
       }
-      if (counts) sizes[dim] += pieces[rank][dim];
+      if (counts) sizes[dim] += local_shards[rank][dim];
     }
   }
   for (const Placement& placement : placements) {
@@ -214,23 +214,23 @@ std::string describe(const Layout& layout, const MeshShape& mesh) {
   return concat('[', join(layout.sizes()), "] as ", placements_of(layout, mesh));
 }
 
-Layout layout_of_pieces(const Placements& placements, const std::vector<Sizes>& pieces,
+Layout layout_of_shards(const Placements& placements, const std::vector<Sizes>& local_shards,
                         const MeshShape& mesh) {
   check_count(placements, mesh);
-  for (size_t rank = 0; rank < pieces.size(); ++rank) {
-    if (pieces[rank].size() == pieces[0].size()) continue;
-    fail<ArgumentError>("the ranks disagree on the shape. Rank 0 has [", join(pieces[0]),
-                        "] and rank ", rank, " has [", join(pieces[rank]),
-                        "]. Give every piece the same number of dimensions.");
+  for (size_t rank = 0; rank < local_shards.size(); ++rank) {
+    if (local_shards[rank].size() == local_shards[0].size()) continue;
+    fail<ArgumentError>("the ranks disagree on the shape. Rank 0 has [", join(local_shards[0]),
+                        "] and rank ", rank, " has [", join(local_shards[rank]),
+                        "]. Give every shard the same number of dimensions.");
   }
-  Layout layout = layout_of(placements, whole_sizes(placements, pieces, mesh), mesh);
+  Layout layout = layout_of(placements, whole_sizes(placements, local_shards, mesh), mesh);
   const std::vector<Coordinate> coordinates = coordinates_of(mesh);
-  for (size_t rank = 0; rank < pieces.size(); ++rank) {
+  for (size_t rank = 0; rank < local_shards.size(); ++rank) {
     const Sizes expected = layout.local_sizes(coordinates[rank]);
-    if (pieces[rank] == expected) continue;
+    if (local_shards[rank] == expected) continue;
     fail<ArgumentError>("the ranks disagree on the shape. Rank ", rank, " has [",
-                        join(pieces[rank]), "], but its piece of ", describe(layout, mesh), " is [",
-                        join(expected), "]. Cut the tensor as Tensor.chunk does.");
+                        join(local_shards[rank]), "], but its shard of ", describe(layout, mesh),
+                        " is [", join(expected), "]. Cut the tensor as Tensor.chunk does.");
   }
   return layout;
 }

@@ -47,9 +47,9 @@ Placements placements_of(const Layout& layout, const MeshShape& mesh);
 /// `[6, 8] as [Shard(0), Replicate()]`.
 std::string describe(const Layout& layout, const MeshShape& mesh);
 
-/// The layout under which the ranks, in order, hold pieces of these shapes. Throws as `layout_of`
+/// The layout under which the ranks, in order, hold shards of these shapes. Throws as `layout_of`
 /// does, and if they are no chunks of one tensor.
-Layout layout_of_pieces(const Placements& placements, const std::vector<Sizes>& pieces,
+Layout layout_of_shards(const Placements& placements, const std::vector<Sizes>& local_shards,
                         const MeshShape& mesh);
 
 /// Of every rank, in order.

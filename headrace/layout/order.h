@@ -1,4 +1,4 @@
-// The order of a tensor's dimensions in memory, which its pieces share with the whole.
+// The order of a tensor's dimensions in memory, which its shards share with the whole.
 #pragma once
 
 #include <cstdint>

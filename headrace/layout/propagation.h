@@ -15,7 +15,7 @@ struct Operand {
   bool is_written = false;
 };
 
-/// With its operands in these layouts, an operator can run on each rank's pieces.
+/// With its operands in these layouts, an operator can run on each rank's shards.
 struct Solution {
   std::map<char, Division> labels;
   std::vector<std::optional<Layout>> operands;

@@ -12,7 +12,7 @@ constexpr double kLatency = 1024;
 
 std::vector<Run> common_runs(const std::vector<Range>& held, const std::vector<Range>& wanted) {
   std::vector<Run> runs;
-  int64_t source = 0;  // where the current range of each begins in its piece
+  int64_t source = 0;  // where the current range of each begins in its shard
   int64_t target = 0;
   for (auto have = held.begin(), want = wanted.begin();
        have != held.end() && want != wanted.end();) {
@@ -81,7 +81,7 @@ Hop make_hop(const Layout& from, const Layout& to, const MeshShape& mesh) {
   return hop;
 }
 
-double piece_size(const Layout& layout) {
+double shard_size(const Layout& layout) {
   auto size = static_cast<double>(product_of(layout.sizes()));
   for (const Part& part : layout.parts()) size /= part.size;
   return size;
@@ -94,7 +94,7 @@ double cost_of_hops(const std::vector<Hop>& hops, const MeshShape& mesh) {
     const auto terms = static_cast<double>(ranks_along(hop.reduced(), mesh));
     const auto ranks = static_cast<double>(ranks_along(hop.axes, mesh));
     const double received = hop.collective == Collective::all_reduce ? 2 : terms;
-    cost += kLatency + (piece_size(hop.to) * received * (ranks - 1) / ranks);
+    cost += kLatency + (shard_size(hop.to) * received * (ranks - 1) / ranks);
   }
   return cost;
 }
@@ -118,7 +118,7 @@ Layout cut_further(Layout layout, const Layout& other, Axes axes) {
   return layout;
 }
 
-// Which replica of its piece a rank is along an axis.
+// Which replica of its shard a rank is along an axis.
 int replica_of(const std::vector<Part>& parts, const Coordinate& coordinate, int axis) {
   int replica = coordinate[axis];
   for (const Part& part : parts) {

@@ -34,7 +34,7 @@ std::vector<Hop> route(const Layout& from, const Layout& to, const MeshShape& me
 /// About the number of elements that a rank receives on that route, and some for each collective.
 double cost_of_route(const Layout& from, const Layout& to, const MeshShape& mesh);
 
-/// Consecutive indices of one dimension, in the sender's piece and in the receiver's.
+/// Consecutive indices of one dimension, in the sender's shard and in the receiver's.
 struct Run {
   int64_t source = 0;
   int64_t target = 0;

@@ -34,7 +34,7 @@ std::optional<Division> division_under(const Dim& dim, int64_t size, const Layou
   for (const int64_t member : inputs_of(dim.inputs)) group = joined(group, input.dims[member]);
   if (!is_divided(group)) return undivided(size);
   if (dim.kind == Dim::Kind::broadcast || dim.kind == Dim::Kind::repeat) return std::nullopt;
-  // Every rank's piece of an empty group is empty, and so is the whole.
+  // Every rank's shard of an empty group is empty, and so is the whole.
   if (size_of(group) == 0) return undivided(size);
   if (dim.kind == Dim::Kind::flatten) return group;
   return member_of(group, dim.group_shape, dim.number);

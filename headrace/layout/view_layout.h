@@ -7,7 +7,7 @@
 namespace headrace::layout {
 
 struct ViewLayouts {
-  /// The nearest to the input's under which each rank's view of its own piece is its piece of the
+  /// The nearest to the input's under which each rank's view of its own shard is its shard of the
   /// view. If it is the input's, the view needs no communication.
   Layout input;
   Layout output;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "headrace/linalg/attention.h"
-#include "headrace/linalg/product.h"
+#include "headrace/linalg/gemm.h"
 
 namespace headrace::linalg {
 

@@ -1,4 +1,4 @@
-// Matrix products and attention in float32 on one core, for the sizes that micro-batches have.
+// Matmuls and attention in float32 on one core, for the sizes that micro-batches have.
 // A BLAS spends a sixth of such a product copying both operands, and waits for weights that have
 // left the cache. These copy one operand, and fetch the next block while they compute.
 #pragma once
@@ -26,7 +26,7 @@ using Input = Strided<const float>;
 using Output = Strided<float>;
 
 /// c = a b, or c += a b. No size is 0. Each input has a stride of 1, and so do the columns of c.
-struct Product {
+struct Gemm {
   int64_t rows = 0;
   int64_t columns = 0;
   int64_t depth = 0;
@@ -64,7 +64,7 @@ struct AttentionGradients {
 };
 
 struct Routines {
-  void (*multiply)(const Product& product);
+  void (*multiply)(const Gemm& product);
   /// `sums` = or += the sum of the rows of `terms`. Both have columns with a stride of 1.
   void (*sum_rows)(Input terms, int64_t rows, int64_t columns, float* sums, bool accumulates);
   void (*attend)(const Attention& head, const AttentionResults& results);

@@ -30,7 +30,7 @@ graph::Tensors differentiate_batch(Batch& batch, const graph::Tensors& inputs,
 }  // namespace
 
 void Batch::consume_seed() const {
-  const bool is_guest = site_->crew && site_->crew->is_guest();
+  const bool is_guest = site_->coordinator && site_->coordinator->is_guest();
   if (!is_random() || is_guest) return;
   const auto turn = dispatch::lock_generator();  // or another thread's trace might take it back
   dispatch::draw(dispatch::default_generator());
@@ -50,17 +50,17 @@ void Batch::run_rows(const Rows& rows) {
               rows.runs_only_aten});
     return;
   }
-  Crew* crew = site_->crew.get();
+  Coordinator* coordinator = site_->coordinator.get();
   const std::vector<schedule::Program>& programs =
       site_->programs.of(rows.schedule, rows.tasks, rows.passes, rows.buckets != nullptr);
-  if (crew != nullptr) crew->meet({.topic = "running", .facts = rows.facts});
-  Interruption interruption(crew);
+  if (coordinator != nullptr) coordinator->sync({.topic = "running", .facts = rows.facts});
+  Interruption interruption(coordinator);
   Oversight oversight = interruption.oversight();
   oversight.all_reduce = [&] { rows.buckets->finish(); };
   const auto meanwhile = [&] { interruption.poll(); };
   try {
-    if (crew != nullptr) {
-      run_own_row(rows, programs[crew->rank()], oversight, meanwhile);
+    if (coordinator != nullptr) {
+      run_own_row(rows, programs[coordinator->rank()], oversight, meanwhile);
     } else {
       const auto job = [&](comm::Transport& self) {
         run_row(rows, self.rank(),
@@ -70,7 +70,7 @@ void Batch::run_rows(const Rows& rows) {
     }
   } catch (const RankError&) {
     interruption.rethrow();
-    if (crew != nullptr) crew->hear_failure();
+    if (coordinator != nullptr) coordinator->hear_failure();
     throw;
   }
   interruption.rethrow();
@@ -87,19 +87,19 @@ void Batch::run_row(const Rows& rows, int rank,
 
 void Batch::run_own_row(const Rows& rows, const schedule::Program& program,
                         const Oversight& oversight, const std::function<void()>& meanwhile) {
-  Crew& crew = *site_->crew;
-  crew.begin_run();
+  Coordinator& coordinator = *site_->coordinator;
+  coordinator.begin_run();
   const double start = seconds_now();
   const bool runs_here = rows.runs_only_aten && streams_.empty();
   const auto job = [&](const comm::Transport& /*thread*/) {
-    run_row(rows, crew.rank(), [&] {
-      return run_program(crew.pipeline_peers(), program, rows.tasks,
+    run_row(rows, coordinator.rank(), [&] {
+      return run_program(coordinator.pipeline_peers(), program, rows.tasks,
                          runs_here ? for_stand_in(oversight, meanwhile) : oversight);
     });
   };
   runs_here ? stand_in(job, meanwhile) : site_->run(streams_, job, meanwhile);
-  // Machines have no clock in common, but they have all just left one meeting.
-  for (schedule::Interval& interval : timeline_.ranks[crew.rank()].intervals) {
+  // Machines have no clock in common, but they have all just left one sync point.
+  for (schedule::Interval& interval : timeline_.ranks[coordinator.rank()].intervals) {
     if (rows.passes == Passes::backward) break;
     interval = {.start = interval.start - start, .end = interval.end - start};
   }
@@ -107,14 +107,15 @@ void Batch::run_own_row(const Rows& rows, const schedule::Program& program,
 
 Messages Batch::compare_notes(comm::Message own) {
   using Notes = std::pair<std::vector<schedule::Interval>, std::string>;
-  Crew& crew = *site_->crew;
-  own.text = encode(Notes(timeline_.ranks[crew.rank()].intervals, std::move(own.text)));
-  Messages heard =
-      crew.meet_pipeline({.topic = "sharing results", .to_pipeline = {std::move(own)}});
-  for (int rank = 0; rank < crew.ranks(); ++rank) {
-    std::tie(timeline_.ranks[rank].intervals, heard[rank].text) = decode<Notes>(heard[rank].text);
+  Coordinator& coordinator = *site_->coordinator;
+  own.text = encode(Notes(timeline_.ranks[coordinator.rank()].intervals, std::move(own.text)));
+  Messages gathered =
+      coordinator.sync_pipeline({.topic = "sharing results", .to_pipeline = {std::move(own)}});
+  for (int rank = 0; rank < coordinator.ranks(); ++rank) {
+    std::tie(timeline_.ranks[rank].intervals, gathered[rank].text) =
+        decode<Notes>(gathered[rank].text);
   }
-  return heard;
+  return gathered;
 }
 
 Loss Batch::loss_of(std::vector<LossShare> shares, double divisor) const {
@@ -125,7 +126,8 @@ Loss Batch::loss_of(std::vector<LossShare> shares, double divisor) const {
     comm::Message own{.text = encode(shares)};
     for (const LossShare& share : std::exchange(shares, {})) own.tensors.push_back(share.value);
     for (const comm::Message& message :
-         site_->crew->meet({.topic = "sharing losses", .to_replicas = std::move(own)}).replicas) {
+         site_->coordinator->sync({.topic = "sharing losses", .to_replicas = std::move(own)})
+             .replicas) {
       auto value = message.tensors.begin();
       for (LossShare& share : decode<std::vector<LossShare>>(message.text)) {
         shares.emplace_back(std::move(share)).value = *value++;

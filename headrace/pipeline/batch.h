@@ -67,8 +67,8 @@ class Batch {
   [[nodiscard]] const std::vector<Chunk>& chunks() const { return chunks_; }
   [[nodiscard]] Site& site() const { return *site_; }
 
-  /// The call as its stages see it, if that has pieces in place of sharded tensors.
-  std::optional<Call> pieces;
+  /// The call as its stages see it, if that has shards in place of sharded tensors.
+  std::optional<Call> local_shards;
 
   /// Those on which all its passes run. By default the current ones of the ranks' devices.
   [[nodiscard]] const comm::Streams& streams() const { return streams_; }

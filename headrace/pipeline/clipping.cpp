@@ -24,12 +24,12 @@ at::Tensor joint_norm(std::vector<at::Tensor> norms) {
   return at::linalg_vector_norm(at::stack(norms));
 }
 
-at::Tensor norm_over_ranks(const at::Tensor& own, double max_norm, Crew& crew) {
+at::Tensor norm_over_ranks(const at::Tensor& own, double max_norm, Coordinator& coordinator) {
   std::vector<at::Tensor> norms;
   for (const comm::Message& message :
-       crew.meet_pipeline({.topic = "clipping",
-                           .facts = {{.subject = "max_norm", .value = concat(max_norm)}},
-                           .to_pipeline = {{.tensors = {own.cpu()}}}})) {
+       coordinator.sync_pipeline({.topic = "clipping",
+                                  .facts = {{.subject = "max_norm", .value = concat(max_norm)}},
+                                  .to_pipeline = {{.tensors = {own.cpu()}}}})) {
     norms.push_back(message.tensors.at(0));
   }
   return joint_norm(std::move(norms)).to(own.device());
@@ -54,7 +54,7 @@ at::Tensor clip_grad_norm(const std::vector<graph::NamedTensor>& parameters, dou
     }
   }
   at::Tensor norm = joint_norm(std::move(norms));
-  if (site.crew) norm = norm_over_ranks(norm, max_norm, *site.crew);
+  if (site.coordinator) norm = norm_over_ranks(norm, max_norm, *site.coordinator);
   constexpr double kGuard = 1e-6;  // as in torch.nn.utils.clip_grad_norm_, whose results it matches
   const at::Tensor factor = norm.add(kGuard).reciprocal().mul(max_norm).clamp_max(1);
   for (const at::Tensor& gradient : gradients) gradient.mul_(factor.to(gradient.device()));

@@ -27,7 +27,7 @@
 namespace headrace::pipeline {
 
 using graph::Goal;
-using Scope = Crew::Scope;
+using Scope = Coordinator::Scope;
 
 namespace {
 
@@ -41,16 +41,17 @@ at::Tensor handed_back(const at::Tensor& result, const Call& call, const Setting
 
 // Returns the seed of the first rank. Replicas whose rows are not one batch each get another.
 uint64_t agree_on(const Call& call, Facts more, Site& site) {
-  Crew& crew = *site.crew;
-  Crew::Meeting meeting{
+  Coordinator& coordinator = *site.coordinator;
+  Coordinator::SyncPoint point{
       .topic = "starting", .facts = facts_of(call), .seed = dispatch::next_seed()};
-  std::ranges::move(more, std::back_inserter(meeting.facts));
-  const bool joins_rows = call.joins_replicas && crew.replicas() > 1;
-  if (joins_rows) offer_rows(call, meeting);
-  Crew::Heard heard = crew.meet(std::move(meeting));
-  site.replicas_inputs = std::move(heard.replicas);
-  if (joins_rows) return heard.first_seed;
-  return crew.replica() == 0 ? heard.own_seed : dispatch::mix_seed(~heard.own_seed, crew.replica());
+  std::ranges::move(more, std::back_inserter(point.facts));
+  const bool joins_rows = call.joins_replicas && coordinator.replicas() > 1;
+  if (joins_rows) offer_rows(call, point);
+  Coordinator::Received gathered = coordinator.sync(std::move(point));
+  site.replicas_inputs = std::move(gathered.replicas);
+  if (joins_rows) return gathered.first_seed;
+  return coordinator.replica() == 0 ? gathered.own_seed
+                                    : dispatch::mix_seed(~gathered.own_seed, coordinator.replica());
 }
 
 // A loss that added such an output to another term would otherwise lack gradients, silently.
@@ -73,9 +74,9 @@ void forbid_backward(const Call& call, const graph::Tensors& outputs) {
 Loss step_and_sum(const Call& call, Batch& batch, double loss_scale, Gradients& gradients) {
   Site& site = batch.site();
   std::optional<GradientSums> sums;
-  if (site.crew)
-    sums.emplace(*site.crew, site.residence.holdings(), batch.pieces ? *batch.pieces : call, batch,
-                 gradients);
+  if (site.coordinator)
+    sums.emplace(*site.coordinator, site.residence.holdings(),
+                 batch.local_shards ? *batch.local_shards : call, batch, gradients);
   Loss loss = batch.step(loss_scale, gradients, sums ? sums->buckets() : nullptr);
   if (sums) sums->complete();
   batch.add_own_terms(gradients);
@@ -90,7 +91,7 @@ Call with_copies(Call call) {
 }
 
 void on_ranks(const Batch& batch, const comm::ThreadGroup::Job& job) {
-  batch.site().crew&& batch.streams().empty() ? stand_in(job) : batch.on_ranks(job);
+  batch.site().coordinator&& batch.streams().empty() ? stand_in(job) : batch.on_ranks(job);
 }
 
 }  // namespace
@@ -113,7 +114,7 @@ class Engine::State {
     const auto lock = site->lock();
     if (!gathered.expired())
       fail(name, ": it cannot be called inside gathered(). Leave that first.");
-    site->crew ? site->crew->call(name, scope, work) : work();
+    site->coordinator ? site->coordinator->call(name, scope, work) : work();
   }
 
   // Messages from other processes arrive on the current device.
@@ -121,7 +122,7 @@ class Engine::State {
     together(call.name, scope, [&] {
       const StaleAccess access(call.subject.state);
       c10::OptionalDeviceGuard current;
-      if (site->crew) {
+      if (site->coordinator) {
         const std::vector<c10::Device> devices = accelerators_of(call, site->settings);
         if (!devices.empty()) current.reset_device(devices[0]);
       }
@@ -163,8 +164,8 @@ class Engine::State {
       fail<ArgumentError>(call.name, ": grad mode is off, so there would be no gradients. To ",
                           "evaluate, call the pipeline itself.");
     }
-    check_sharding(call, site->crew.get());
-    seed = site->crew ? agree_on(call, std::move(facts), *site) : dispatch::next_seed();
+    check_sharding(call, site->coordinator.get());
+    seed = site->coordinator ? agree_on(call, std::move(facts), *site) : dispatch::next_seed();
     const auto drop_inputs = c10::make_scope_exit([this] { site->replicas_inputs.clear(); });
     site->residence.take_in_buffers(call);
     const auto drop_outdated_trace =
@@ -184,9 +185,9 @@ class Engine::State {
   void commit(const Call& call, Batch& batch) const {
     batch.consume_seed();
     std::vector<graph::NamedTensor> written = batch.commit();
-    if (site->crew) {
-      share_buffers(*site->crew, std::move(written), stages_ == &compiled,
-                    (batch.pieces ? *batch.pieces : call).subject.state);
+    if (site->coordinator) {
+      share_buffers(*site->coordinator, std::move(written), stages_ == &compiled,
+                    (batch.local_shards ? *batch.local_shards : call).subject.state);
     }
   }
 
@@ -200,7 +201,7 @@ class Engine::State {
       loss = step_and_sum(call, *batch, loss_scale, gradients);
       gradients.commit([&](const comm::ThreadGroup::Job& job) { on_ranks(*batch, job); },
                        loss.correction);
-      if (batch->pieces) assemble_gradients(call, *batch->pieces);
+      if (batch->local_shards) assemble_gradients(call, *batch->local_shards);
       commit(call, *batch);
       last_step = {.timeline = batch->timeline(),
                    .microbatches = static_cast<int>(batch->microbatches())};
@@ -234,7 +235,7 @@ class Engine::State {
   [[nodiscard]] const Plan* plan() const { return stages_->plan(); }
 
   void check_settled(std::string_view caller) const {
-    if (!site->crew || site->residence.is_settled()) return;
+    if (!site->coordinator || site->residence.is_settled()) return;
     fail(caller, ": which parameters a process holds is not known before there is a plan. Call ",
          "prepare first, with a batch.");
   }
@@ -270,7 +271,7 @@ class Engine::State {
       fail<CaptureError>(refusal.what(), "\nOr write the model as a Sequential, whose layers run ",
                          "as they are with compile=False.");
     }
-    if (site->crew && site->residence.is_settled()) {
+    if (site->coordinator && site->residence.is_settled()) {
       fail<CaptureError>(refusal.what(), "\nOr pass compile=False. The processes hold their ",
                          "parameters already, so they cannot turn to eager stages now.");
     }
@@ -308,7 +309,7 @@ void Engine::prepare(const Call& given) {
       Gradients unused(state_->site->gradient_buffers);
       step_and_sum(own, *batch, 1, unused);
     }
-    if (state_->site->crew) state_->site->crew->meet({.topic = "finishing"});
+    if (state_->site->coordinator) state_->site->coordinator->sync({.topic = "finishing"});
   });
 }
 
@@ -346,7 +347,7 @@ void Engine::verify(const Call& call, std::optional<double> tolerance) {
 }
 
 Forwarded Engine::forward(const Call& call) {
-  const bool is_local = state_->site->crew == nullptr && first_sharded(call) == nullptr;
+  const bool is_local = state_->site->coordinator == nullptr && first_sharded(call) == nullptr;
   Forwarded result;
   state_->together(call, Scope::pipeline, [&] {
     const c10::AutoGradMode mode(is_local && c10::GradMode::is_enabled());
@@ -357,7 +358,7 @@ Forwarded Engine::forward(const Call& call) {
 }
 
 void Engine::withdraw(const std::string& caller, const std::string& reason, bool is_apart) {
-  if (!state_->site->crew) return;
+  if (!state_->site->coordinator) return;
   try {
     state_->together(caller, is_apart ? Scope::pipeline : Scope::replicas, [&] { fail(reason); });
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the caller has its own to throw
@@ -383,25 +384,27 @@ at::Tensor Engine::clip_grad_norm(std::vector<graph::NamedTensor> parameters,
 std::shared_ptr<void> Engine::gather(const Call& call) {
   struct Whole {
     std::optional<StaleAccess> access;
-    std::optional<Loan> loan;
+    std::optional<FetchedWeights> fetched_weights;
   };
   Site& site = *state_->site;
   auto whole = std::make_shared<Whole>();
-  if (!site.crew || !site.residence.is_settled()) return whole;
+  if (!site.coordinator || !site.residence.is_settled()) return whole;
   state_->together(call.name, Scope::pipeline, [&] {
     const graph::Subject& subject = call.subject;
     whole->access.emplace(subject.state);
-    catch_up(call.name, site.crew.get(), site.residence.holdings(), subject.state);
-    whole->loan.emplace(*site.crew, site.residence.holdings(), subject.state,
-                        everything_everywhere(subject.parameters, site.crew->ranks()));
+    catch_up(call.name, site.coordinator.get(), site.residence.holdings(), subject.state);
+    whole->fetched_weights.emplace(
+        *site.coordinator, site.residence.holdings(), subject.state,
+        everything_everywhere(subject.parameters, site.coordinator->ranks()));
     note_borrowed(subject.state);
-    site.crew->meet({.topic = "finishing"});
+    site.coordinator->sync({.topic = "finishing"});
   });
   state_->gathered = whole;
   return whole;
 }
 
-// By the mesh, since between calls the crew counts only the replicas that shared the last one.
+// By the mesh, since between calls the coordinator counts only the replicas that shared the last
+// one.
 bool Engine::joins_replicas() const {
   const Settings& settings = state_->site->settings;
   const std::optional<int> axis = settings.mesh ? settings.mesh->axis("dp") : std::nullopt;
@@ -412,15 +415,16 @@ std::vector<std::string> Engine::tell_replicas(const std::string& caller,
                                                const std::string& bytes) {
   std::vector<std::string> all;
   state_->together(caller, Scope::replicas, [&] {
-    Crew::Meeting meeting{.topic = "joining the replicas' lists", .to_replicas = {.text = bytes}};
-    for (comm::Message& each : state_->site->crew->meet(std::move(meeting)).replicas)
+    Coordinator::SyncPoint point{.topic = "joining the replicas' lists",
+                                 .to_replicas = {.text = bytes}};
+    for (comm::Message& each : state_->site->coordinator->sync(std::move(point)).replicas)
       all.push_back(std::move(each.text));
   });
   return all;
 }
 
 bool Engine::spans_processes() const {
-  return state_->site->crew && state_->site->crew->ranks() > 1;
+  return state_->site->coordinator && state_->site->coordinator->ranks() > 1;
 }
 
 const Plan& Engine::plan() const {
@@ -458,15 +462,19 @@ void Engine::with_team(const std::string& caller, std::vector<checkpoint::Entry>
   state_->together(caller, Scope::replicas, [&] {
     const StaleAccess access(site.residence.holdings().parameters());
     site.residence.share_out(caller, entries);
-    if (!site.crew) {
+    if (!site.coordinator) {
       work({});
       return;
     }
-    Crew& crew = *site.crew;
+    Coordinator& coordinator = *site.coordinator;
     const auto busy = site.keep_busy();
-    work({.rank = (((crew.replica() * crew.shards()) + crew.shard()) * crew.ranks()) + crew.rank(),
-          .size = crew.replicas() * crew.shards() * crew.ranks(),
-          .meet = [&](const std::string& said) { return crew.tell_all("the checkpoint", said); }});
+    work({.rank = (((coordinator.replica() * coordinator.shards()) + coordinator.shard()) *
+                   coordinator.ranks()) +
+                  coordinator.rank(),
+          .size = coordinator.replicas() * coordinator.shards() * coordinator.ranks(),
+          .sync = [&](const std::string& said) {
+            return coordinator.tell_all("the checkpoint", said);
+          }});
   });
 }
 

@@ -14,19 +14,21 @@ constexpr double kGraceSeconds = 3;
 
 Oversight Interruption::oversight() {
   return {.should_stop =
-              [this] { return is_interrupted_ || (crew_ != nullptr && crew_->is_alarmed()); },
+              [this] {
+                return is_interrupted_ || (coordinator_ != nullptr && coordinator_->is_alarmed());
+              },
           .on_failure =
               [this](const std::string& place) {
-                if (crew_ == nullptr) return;
-                crew_->note_place(place);
-                crew_->raise_alarm();
+                if (coordinator_ == nullptr) return;
+                coordinator_->note_place(place);
+                coordinator_->raise_alarm();
               }};
 }
 
 void Interruption::poll() {
   if (error_) {
-    if (crew_ != nullptr && seconds_now() > since_ + kGraceSeconds) {
-      crew_->pipeline_peers().abandon(error_);
+    if (coordinator_ != nullptr && seconds_now() > since_ + kGraceSeconds) {
+      coordinator_->pipeline_peers().abandon(error_);
       since_ = std::numeric_limits<double>::infinity();
     }
     return;
@@ -37,7 +39,7 @@ void Interruption::poll() {
     error_ = std::current_exception();
     since_ = seconds_now();
     is_interrupted_ = true;
-    if (crew_ != nullptr) crew_->raise_alarm();
+    if (coordinator_ != nullptr) coordinator_->raise_alarm();
   }
 }
 

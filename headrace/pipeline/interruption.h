@@ -4,15 +4,15 @@
 #include <atomic>
 #include <exception>
 
-#include "headrace/pipeline/distributed/crew.h"
+#include "headrace/pipeline/distributed/coordinator.h"
 
 namespace headrace::pipeline {
 
 /// For one run of a schedule.
 class Interruption {
  public:
-  /// `crew` may be null.
-  explicit Interruption(Crew* crew) : crew_(crew) {}
+  /// `coordinator` may be null.
+  explicit Interruption(Coordinator* coordinator) : coordinator_(coordinator) {}
 
   [[nodiscard]] Oversight oversight();
 
@@ -22,7 +22,7 @@ class Interruption {
   void rethrow() const;
 
  private:
-  Crew* crew_;
+  Coordinator* coordinator_;
   std::exception_ptr error_;
   double since_ = 0;
   std::atomic<bool> is_interrupted_ = false;

@@ -13,7 +13,7 @@ using SourceKind = graph::Source::Kind;
 using LayoutKind = shard::RowLayout::Kind;
 
 PartitionRun::PartitionRun(std::shared_ptr<const shard::Partition> partition,
-                           const graph::Inputs& inputs, uint64_t seed, Crew* replicas,
+                           const graph::Inputs& inputs, uint64_t seed, Coordinator* replicas,
                            bool are_apart)
     : Binding(partition->capture, inputs, seed_of_part(seed, 0)),
       partition_(std::move(partition)),
@@ -58,24 +58,24 @@ bool PartitionRun::is_shared(const shard::PartResult& result) const {
 
 Messages PartitionRun::exchange(const std::vector<shard::PartResult>& results,
                                 const std::vector<Tensors>& outputs) {
-  Crew::Meeting meeting{.topic = kJoiningResults};
+  Coordinator::SyncPoint point{.topic = kJoiningResults};
   std::string types = concat(partition_->rounds.size(), " rounds:");
   for (size_t result = 0; result < results.size(); ++result) {
     if (!is_shared(results[result])) continue;
     types += concat(' ', c10::IntArrayRef(capture().graph.type(results[result].value).sizes));
-    for (const Tensors& own : outputs) meeting.to_replicas.tensors.push_back(own[result]);
+    for (const Tensors& own : outputs) point.to_replicas.tensors.push_back(own[result]);
   }
-  meeting.facts = {{Fact::About::replicas, "what the micro-batches' results add up to", types}};
-  return replicas_->meet(std::move(meeting)).replicas;
+  point.facts = {{Fact::About::replicas, "what the micro-batches' results add up to", types}};
+  return replicas_->sync(std::move(point)).replicas;
 }
 
 void PartitionRun::join(size_t round, const std::vector<Tensors>& outputs) {
   const std::vector<shard::PartResult>& results = partition_->rounds[round].results;
   const std::vector<size_t>& owners = partition_->owners;
   const size_t self = replicas_ != nullptr ? replicas_->replica() : owners.size();
-  const Messages heard = replicas_ != nullptr ? exchange(results, outputs) : Messages();
+  const Messages gathered = replicas_ != nullptr ? exchange(results, outputs) : Messages();
   const dispatch::Bypass bypass;
-  std::vector<size_t> next(heard.size());
+  std::vector<size_t> next(gathered.size());
   for (size_t result = 0; result < results.size(); ++result) {
     if (!outputs.at(0)[result].defined()) continue;
     Tensors parts;
@@ -85,7 +85,7 @@ void PartitionRun::join(size_t round, const std::vector<Tensors>& outputs) {
         parts.push_back((*own++)[result]);
       } else {
         const size_t owner = owners[part];
-        parts.push_back(is_shared(results[result]) ? heard[owner].tensors.at(next[owner]++)
+        parts.push_back(is_shared(results[result]) ? gathered[owner].tensors.at(next[owner]++)
                                                    : at::Tensor());
       }
     }

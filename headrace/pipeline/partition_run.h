@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "headrace/compile/binding.h"
-#include "headrace/pipeline/distributed/crew.h"
+#include "headrace/pipeline/distributed/coordinator.h"
 #include "headrace/shard/partition.h"
 
 namespace headrace::pipeline {
@@ -18,7 +18,7 @@ class PartitionRun final : public compile::Binding {
   /// `replicas` is null unless other replicas run some of the micro-batches. If they `are_apart`,
   /// only their terms of sums are joined.
   PartitionRun(std::shared_ptr<const shard::Partition> partition, const graph::Inputs& inputs,
-               uint64_t seed, Crew* replicas, bool are_apart);
+               uint64_t seed, Coordinator* replicas, bool are_apart);
 
   [[nodiscard]] const shard::Partition& partition() const { return *partition_; }
 
@@ -45,7 +45,7 @@ class PartitionRun final : public compile::Binding {
 
   std::shared_ptr<const shard::Partition> partition_;
   uint64_t seed_;
-  Crew* replicas_;
+  Coordinator* replicas_;
   bool are_apart_;
   std::vector<bool> is_absent_;
 };

@@ -55,7 +55,7 @@ void Residence::open_weights(const std::vector<checkpoint::Entry>& entries) {
 // Straight to each tensor's device, so that the host needs memory for only one.
 void Residence::read_weights(const State& state, const Homes& homes) {
   if (!unread_ || unread_->empty()) return;
-  const auto busy = crew_ != nullptr ? crew_->pipeline_peers().keep_busy() : nullptr;
+  const auto busy = coordinator_ != nullptr ? coordinator_->pipeline_peers().keep_busy() : nullptr;
   for (size_t i = 0; i < state.size(); ++i) {
     const auto& [name, tensor] = state[i];
     const auto found = unread_->find(tensor.unsafeGetTensorImpl());
@@ -81,44 +81,45 @@ void Residence::take_in_buffers(const Call& call) {
   }
   const State buffers = buffers_in(call.subject);
   read_weights(buffers, {});
-  if (crew_ != nullptr) even_out(*crew_, {}, buffers);
+  if (coordinator_ != nullptr) even_out(*coordinator_, {}, buffers);
 }
 
 void Residence::settle(const Call& call, const Plan& plan, Homes homes, bool is_eager) {
   const State& state = call.subject.state;
-  if (crew_ != nullptr && !is_settled_) holdings_ = Holdings(plan, call.subject, is_eager);
-  if (crew_ != nullptr) holdings_.follow(call.name, parameters_in(call.subject));
-  for (size_t i = 0; crew_ != nullptr && i < homes.size(); ++i) {
+  if (coordinator_ != nullptr && !is_settled_) holdings_ = Holdings(plan, call.subject, is_eager);
+  if (coordinator_ != nullptr) holdings_.follow(call.name, parameters_in(call.subject));
+  for (size_t i = 0; coordinator_ != nullptr && i < homes.size(); ++i) {
     if (!holds(state[i].name)) homes[i].reset();
   }
   if (settings_.weights && !is_settled_) {
     read_weights(state, homes);
     take_custody(/*were_loaded=*/true);
   }
-  catch_up(call.name, crew_, holdings_, state);
+  catch_up(call.name, coordinator_, holdings_, state);
   if (!homes.empty()) place(state, homes);
-  if (crew_ != nullptr && is_settled_) check_tied_copies(call.name, *crew_, holdings_);
-  if (crew_ != nullptr && !is_settled_) {
-    even_out(*crew_, holdings_, holdings_.parameters());
-    crew_->meet({.topic = "placing the weights"});
-    crew_->note_settled();
+  if (coordinator_ != nullptr && is_settled_)
+    check_tied_copies(call.name, *coordinator_, holdings_);
+  if (coordinator_ != nullptr && !is_settled_) {
+    even_out(*coordinator_, holdings_, holdings_.parameters());
+    coordinator_->sync({.topic = "placing the weights"});
+    coordinator_->note_settled();
   }
   is_settled_ = true;
   weights_.reset();
 }
 
 void Residence::take_custody(bool were_loaded) const {
-  if (crew_ != nullptr) pipeline::take_custody(*crew_, holdings_, were_loaded);
+  if (coordinator_ != nullptr) pipeline::take_custody(*coordinator_, holdings_, were_loaded);
 }
 
 State Residence::held(std::string_view caller, State parameters) {
-  if (crew_ != nullptr) holdings_.follow(caller, parameters);
+  if (coordinator_ != nullptr) holdings_.follow(caller, parameters);
   std::erase_if(parameters, [&](const graph::NamedTensor& each) { return !holds(each.name); });
   return parameters;
 }
 
 void Residence::share_out(const std::string& caller, std::vector<checkpoint::Entry>& entries) {
-  if (crew_ == nullptr) {
+  if (coordinator_ == nullptr) {
     if (!settings_.weights || is_settled_) return;
     if (!unread_) open_weights(entries);
     for (const checkpoint::Entry& entry : entries) read_weights({{.tensor = entry.tensor}}, {});
@@ -130,13 +131,14 @@ void Residence::share_out(const std::string& caller, std::vector<checkpoint::Ent
     const std::string name = parameter != nullptr ? parameter->name : state_name_of(entry);
     if (entry.tensor.requires_grad()) holdings_.follow(caller, {{name, entry.tensor}});
     entry.is_held = holds(name);
-    const bool is_first = crew_->replica() == 0 && holdings_.first_holder(name) == crew_->rank();
-    entry.is_saved = is_first && crew_->shard() == 0;
+    const bool is_first =
+        coordinator_->replica() == 0 && holdings_.first_holder(name) == coordinator_->rank();
+    entry.is_saved = is_first && coordinator_->shard() == 0;
     entry.is_gathered = is_first && !entry.is_saved;
     facts.push_back(fact_of({.name = entry.names[0], .tensor = entry.tensor}));
   }
-  crew_->meet({.topic = "listing the state", .facts = std::move(facts)});
-  catch_up(caller, crew_, holdings_, holdings_.parameters());
+  coordinator_->sync({.topic = "listing the state", .facts = std::move(facts)});
+  catch_up(caller, coordinator_, holdings_, holdings_.parameters());
 }
 
 }  // namespace headrace::pipeline

@@ -14,8 +14,9 @@ namespace headrace::pipeline {
 
 class Residence {
  public:
-  /// Refers to both. `crew` may be null.
-  Residence(const Settings& settings, Crew* crew) : settings_(settings), crew_(crew) {}
+  /// Refers to both. `coordinator` may be null.
+  Residence(const Settings& settings, Coordinator* coordinator)
+      : settings_(settings), coordinator_(coordinator) {}
 
   /// Before a capture, which may read the buffers.
   void take_in_buffers(const Call& call);
@@ -36,7 +37,7 @@ class Residence {
   [[nodiscard]] bool is_settled() const { return is_settled_; }
   [[nodiscard]] const Holdings& holdings() const { return holdings_; }
   [[nodiscard]] bool holds(const std::string& name) const {
-    return crew_ == nullptr || holdings_.holds(crew_->rank(), name);
+    return coordinator_ == nullptr || holdings_.holds(coordinator_->rank(), name);
   }
 
  private:
@@ -44,7 +45,7 @@ class Residence {
   void read_weights(const std::vector<graph::NamedTensor>& state, const Homes& homes);
 
   const Settings& settings_;
-  Crew* crew_;
+  Coordinator* coordinator_;
   Holdings holdings_;
   bool is_settled_ = false;
   std::optional<checkpoint::Weights> weights_;

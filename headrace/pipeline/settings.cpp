@@ -7,6 +7,8 @@
 #include <string_view>
 
 #include "headrace/base/error.h"
+#include "headrace/comm/communicator.h"
+#include "headrace/comm/launcher.h"
 #include "headrace/comm/streams.h"
 #include "headrace/schedule/generate.h"
 
@@ -85,6 +87,18 @@ Mesh mesh_for(const PipelineOptions& options, const std::optional<Group>& launch
   return mesh;
 }
 
+// Nothing if the model stays where it is, as one with sharded parameters does.
+std::optional<c10::Device> default_device(const Mesh& mesh, bool is_launched) {
+  const auto is_whole = [](const std::string& axis) { return axis == "pp" || axis == "dp"; };
+  if (!std::ranges::all_of(mesh.names(), is_whole)) return std::nullopt;
+  const auto ranks = mesh.group().communicator();
+  if (!ranks->device().is_cpu()) return ranks->device();
+  const std::vector<c10::Device> present = comm::accelerators();
+  if (!is_launched || present.empty()) return std::nullopt;
+  const std::optional<int> local = ranks->share_a_process() ? std::nullopt : comm::local_rank();
+  return present[local.value_or(ranks->rank()) % present.size()];
+}
+
 }  // namespace
 
 bool asks_launcher(const PipelineOptions& options) {
@@ -150,12 +164,15 @@ void Settings::join_mesh(const PipelineOptions& options, const std::optional<Gro
                         counted(ranks, "rank"), ", but ranks or the schedule asks for another ",
                         "number. Leave ranks out, and make the schedule for ", ranks, '.');
   }
-  const std::vector<c10::Device> choices = launched ? comm::accelerators() : options.devices;
-  if (!launched && choices.size() > 1 && std::ssize(choices) != group.size()) {
+  const std::vector<c10::Device>& choices = options.devices;
+  if (choices.size() > 1 && std::ssize(choices) != group.size()) {
     fail<ArgumentError>("Pipeline: devices names ", choices.size(), " but there are ",
                         counted(group.size(), "rank"), ". Name one for each, or only this rank's.");
   }
-  if (!choices.empty()) devices.assign(ranks, checked(choices[group.rank() % choices.size()]));
+  const std::optional<c10::Device> own = choices.empty()
+                                             ? default_device(*mesh, launched.has_value())
+                                             : choices[group.rank() % choices.size()];
+  if (own) devices.assign(ranks, checked(*own));
   if (group.size() == 1) mesh.reset();
 }
 

@@ -23,7 +23,7 @@ bool is_pending(const Placement& placement) { return std::holds_alternative<Part
 
 }  // namespace
 
-void check_sharding(const Call& call, const Crew* crew) {
+void check_sharding(const Call& call, const Coordinator* coordinator) {
   for (const Input& input : call.inputs) {
     if (!dispatch::is_sharded(input.tensor)) continue;
     fail<ArgumentError>(call.name, ": argument \"", input.name, "\" is sharded. Pass its ",
@@ -41,7 +41,8 @@ void check_sharding(const Call& call, const Crew* crew) {
     if (std::exchange(checked, mesh) == mesh) continue;
     const std::set<int> ranks = world_ranks(*mesh_of(tensor).group().communicator());
     if (ranks.size() == 1 ||
-        (crew != nullptr && std::ranges::includes(world_ranks(crew->shard_peers()), ranks))) {
+        (coordinator != nullptr &&
+         std::ranges::includes(world_ranks(coordinator->shard_peers()), ranks))) {
       continue;
     }
     fail<ArgumentError>(call.name, ": \"", name, "\" is sharded over ranks ", join(ranks),
@@ -56,26 +57,26 @@ const graph::NamedTensor* first_sharded(const Call& call) {
   return found != state.end() ? &*found : nullptr;
 }
 
-Call with_pieces(const Call& call) {
+Call with_shards(const Call& call) {
   const c10::NoGradGuard no_grad;
   Call local = call;
   for (auto& [name, tensor] : local.subject.state) {
-    if (!dispatch::has_own_piece(tensor)) continue;
+    if (!dispatch::has_own_shard(tensor)) continue;
     local.key += dispatch::payload_of(tensor)->distribution()->key();
-    tensor = dispatch::piece_of(tensor).set_requires_grad(tensor.requires_grad());
+    tensor = dispatch::shard_of(tensor).set_requires_grad(tensor.requires_grad());
   }
   return local;
 }
 
-void assemble_gradients(const Call& call, const Call& pieces) {
+void assemble_gradients(const Call& call, const Call& local_shards) {
   std::vector<at::Tensor> tensors;
   std::vector<at::Tensor> gradients;
   for (size_t i = 0; i < call.subject.state.size(); ++i) {
     const at::Tensor& tensor = call.subject.state[i].tensor;
-    const at::Tensor& piece = pieces.subject.state[i].tensor;
-    if (piece.is_same(tensor) || !piece.grad().defined()) continue;
+    const at::Tensor& local_shard = local_shards.subject.state[i].tensor;
+    if (local_shard.is_same(tensor) || !local_shard.grad().defined()) continue;
     tensors.push_back(tensor);
-    gradients.push_back(dispatch::payload_of(tensor)->distribution()->assemble(piece.grad()));
+    gradients.push_back(dispatch::payload_of(tensor)->distribution()->assemble(local_shard.grad()));
   }
   if (!tensors.empty()) dispatch::backpropagate(tensors, gradients);
 }

@@ -23,23 +23,22 @@ void Site::run(const comm::Streams& streams, const comm::ThreadGroup::Job& job,
                                            : std::optional(settings.devices[self.rank()]));
   });
   if (settings.spans_devices()) {
-    run_with_couriers(job, meanwhile);
+    run_with_copiers(job, meanwhile);
   } else {
     threads_.run(job, meanwhile);
   }
 }
 
-void Site::run_with_couriers(const comm::ThreadGroup::Job& job,
-                             const std::function<void()>& meanwhile) {
-  if (couriers_.empty()) couriers_.assign(settings.ranks, comm::Courier(settings.devices));
+void Site::run_with_copiers(const comm::ThreadGroup::Job& job,
+                            const std::function<void()>& meanwhile) {
+  if (copiers_.empty()) copiers_.assign(settings.ranks, comm::DeviceCopier(settings.devices));
   std::exception_ptr error;
   try {
-    threads_.run([&](comm::Transport& self) { couriers_[self.rank()].serve(self, job); },
-                 meanwhile);
+    threads_.run([&](comm::Transport& self) { copiers_[self.rank()].serve(self, job); }, meanwhile);
   } catch (...) {
     error = std::current_exception();
   }
-  for (comm::Courier& courier : couriers_) courier.finish();
+  for (comm::DeviceCopier& copier : copiers_) copier.finish();
   if (error) std::rethrow_exception(error);
 }
 

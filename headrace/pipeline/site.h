@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "headrace/base/error.h"
-#include "headrace/comm/courier.h"
+#include "headrace/comm/device_copier.h"
 #include "headrace/comm/threads.h"
 #include "headrace/compile/buffer_pool.h"
 #include "headrace/pipeline/gradients.h"
@@ -24,13 +24,13 @@ class Site {
   explicit Site(Settings given)
       : settings(std::move(given)),
         pools(settings.ranks),
-        crew(settings.mesh ? std::make_unique<Crew>(settings) : nullptr),
-        threads_(crew ? 1 : settings.ranks) {}
+        coordinator(settings.mesh ? std::make_unique<Coordinator>(settings) : nullptr),
+        threads_(coordinator ? 1 : settings.ranks) {}
 
   /// Whether this process runs that rank.
-  [[nodiscard]] bool runs(int rank) const { return !crew || crew->rank() == rank; }
+  [[nodiscard]] bool runs(int rank) const { return !coordinator || coordinator->rank() == rank; }
   /// In the running call.
-  [[nodiscard]] int replicas() const { return crew ? crew->replicas() : 1; }
+  [[nodiscard]] int replicas() const { return coordinator ? coordinator->replicas() : 1; }
 
   /// Runs `job` on each rank of this process, with `streams` and the rank's device as the current
   /// ones. What it sends arrives on the receiver's device. `streams` are this thread's current ones
@@ -40,7 +40,7 @@ class Site {
 
   /// For work that the other processes should wait for, however long it takes.
   [[nodiscard]] std::shared_ptr<void> keep_busy() const {
-    return crew ? crew->pipeline_peers().keep_busy() : nullptr;
+    return coordinator ? coordinator->pipeline_peers().keep_busy() : nullptr;
   }
 
   /// Does nothing for an empty message.
@@ -59,17 +59,17 @@ class Site {
   std::vector<compile::BufferPool> pools;
   GradientBuffers gradient_buffers;
   Programs programs;
-  Messages replicas_inputs;          // while a step is bound, as `offer_rows` gave them
-  bool has_scaler = false;           // some step has had a `loss_scale`
-  const std::unique_ptr<Crew> crew;  // null if this process runs all ranks
-  Residence residence{settings, crew.get()};
+  Messages replicas_inputs;  // while a step is bound, as `offer_rows` gave them
+  bool has_scaler = false;   // some step has had a `loss_scale`
+  const std::unique_ptr<Coordinator> coordinator;  // null if this process runs all ranks
+  Residence residence{settings, coordinator.get()};
 
  private:
-  void run_with_couriers(const comm::ThreadGroup::Job& job, const std::function<void()>& meanwhile);
+  void run_with_copiers(const comm::ThreadGroup::Job& job, const std::function<void()>& meanwhile);
 
   std::recursive_mutex mutex_;
   comm::ThreadGroup threads_;
-  std::vector<comm::Courier> couriers_;  // by rank
+  std::vector<comm::DeviceCopier> copiers_;  // by rank
   std::set<std::string> warnings_;
 };
 

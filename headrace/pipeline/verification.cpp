@@ -108,7 +108,7 @@ PlainStep run_plain(const Call& call, Batch& batch, uint64_t seed, Precision pre
 
 void check_repeatable(const Call& call, const Batch& batch) {
   if (!batch.is_random()) return;
-  if (batch.pieces) {
+  if (batch.local_shards) {
     fail<ArgumentError>(call.name, ": the model is sharded and draws random numbers, so no ",
                         "unsplit run can repeat them. Call eval() first.");
   }
@@ -128,8 +128,10 @@ at::Tensor take_whole(const Call& call, const Batch& batch, size_t entry, Gradie
   const at::Tensor& tensor = call.subject.state[entry].tensor;
   const dispatch::Payload* payload = dispatch::payload_of(tensor);
   if (payload == nullptr) return gradients.take(tensor);
-  const at::Tensor piece = gradients.take(batch.pieces.value().subject.state[entry].tensor);
-  return piece.defined() ? dispatch::whole_of(payload->distribution()->assemble(piece)) : piece;
+  const at::Tensor local_shard =
+      gradients.take(batch.local_shards.value().subject.state[entry].tensor);
+  return local_shard.defined() ? dispatch::whole_of(payload->distribution()->assemble(local_shard))
+                               : local_shard;
 }
 
 // NaN only if one has it where the other has not.
@@ -166,14 +168,15 @@ void compare_with_unsplit(const Call& call, Batch& batch, uint64_t seed, const L
   const Site& site = batch.site();
   check_repeatable(call, batch);
   batch.rewind();
-  std::optional<Loan> loan;
-  if (site.crew) {
-    loan.emplace(*site.crew, site.residence.holdings(), call.subject.state,
-                 everything_everywhere(call.subject.parameters, site.crew->ranks()));
+  std::optional<FetchedWeights> fetched_weights;
+  if (site.coordinator) {
+    fetched_weights.emplace(
+        *site.coordinator, site.residence.holdings(), call.subject.state,
+        everything_everywhere(call.subject.parameters, site.coordinator->ranks()));
   }
   const bool retain_graph = gradients.carry_to_leaves();
   const PlainStep plain = run_plain(call, batch, seed, Precision::own, retain_graph);
-  const bool may_round = !tolerance && batch.uses_half_precision() && !batch.pieces;
+  const bool may_round = !tolerance && batch.uses_half_precision() && !batch.local_shards;
   const double most = tolerance.value_or(batch.uses_half_precision() ? 3e-2 : 1e-4);
   const std::string_view advice = advice_for(site.settings, batch.is_random());
   const std::vector<graph::NamedTensor>& state = call.subject.state;
@@ -204,7 +207,7 @@ void compare_with_unsplit(const Call& call, Batch& batch, uint64_t seed, const L
   if (std::abs(value - plain.loss) > most * std::max(std::abs(plain.loss), 1.0) ||
       std::isnan(value) != std::isnan(plain.loss))
     fail(call.name, ": the loss is ", value, ", and the unsplit model's ", plain.loss, advice);
-  if (site.crew) site.crew->meet({.topic = "finishing"});
+  if (site.coordinator) site.coordinator->sync({.topic = "finishing"});
 }
 
 }  // namespace headrace::pipeline

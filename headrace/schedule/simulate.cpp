@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <map>
 #include <utility>
 
 #include "headrace/base/error.h"
@@ -70,6 +71,20 @@ Timeline simulate(const Schedule& schedule, const Costs& costs) {
     timeline.span = std::max(timeline.span, intervals.back().end - intervals.front().start);
   }
   return timeline;
+}
+
+Schedule on_one_rank(const Schedule& schedule) {
+  const Timeline timeline =
+      simulate(schedule, {.stages = std::vector<StageCost>(schedule.stages())});
+  std::multimap<double, Action> by_start;
+  for (int rank = 0; rank < schedule.ranks(); ++rank) {
+    for (size_t i = 0; i < schedule.actions(rank).size(); ++i)
+      by_start.emplace(timeline.ranks[rank].intervals[i].start, schedule.actions(rank)[i]);
+  }
+  std::vector<Action> row;
+  row.reserve(by_start.size());
+  for (const auto& [start, action] : by_start) row.push_back(action);
+  return Schedule({std::move(row)}, schedule.name());
 }
 
 }  // namespace headrace::schedule

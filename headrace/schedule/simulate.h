@@ -44,4 +44,7 @@ struct Timeline {
 /// per stage.
 Timeline simulate(const Schedule& schedule, const Costs& costs);
 
+/// All actions on a single rank, with each rank's in the order that it had.
+Schedule on_one_rank(const Schedule& schedule);
+
 }  // namespace headrace::schedule

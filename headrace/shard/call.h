@@ -11,14 +11,14 @@
 
 #include "headrace/layout/propagation.h"
 #include "headrace/layout/rule.h"
-#include "headrace/shard/piece.h"
+#include "headrace/shard/local_shard.h"
 
 namespace headrace::shard {
 
 using layout::kWhole;
 using layout::Labels;
 
-/// The call of an operator on this rank's pieces.
+/// The call of an operator on this rank's shards.
 struct LocalCall : Invocation {
   /// Of each label, how many indices this rank holds and which comes first.
   const std::map<char, layout::Range>& ranges;
@@ -29,7 +29,7 @@ struct LocalCall : Invocation {
 /// In place of a result's labels: only the operator's own backward pass can read it.
 inline constexpr std::string_view kAuxiliary = "?";
 
-/// A dimension rule, and what else it takes to run the operator on pieces.
+/// A dimension rule, and what else it takes to run the operator on shards.
 struct Recipe : layout::Rule {
   /// False if the operands do not fit the rule. They are then gathered.
   bool fits = true;
@@ -37,7 +37,7 @@ struct Recipe : layout::Rule {
   std::vector<Order> orders;
   /// Arguments that state the sizes of dimensions with these labels.
   std::vector<std::pair<std::string, Labels>> size_arguments;
-  /// Whether the kernel takes empty pieces, and any strides. Otherwise a piece that had to be cut
+  /// Whether the kernel takes empty shards, and any strides. Otherwise a shard that had to be cut
   /// is made dense, and a rank with an empty one runs it only to learn its results' types.
   bool accepts_anything = false;
   /// The first result is divided by the sizes of these labels, as a mean is.

@@ -13,11 +13,11 @@ namespace {
 
 using dispatch::attach_pullback;
 
-at::Tensor fresh_piece(const at::Tensor& tensor, Grid& grid, const Spec& spec) {
+at::Tensor fresh_shard(const at::Tensor& tensor, Grid& grid, const Spec& spec) {
   const dispatch::BelowAutograd below;
-  if (const Piece* piece = Piece::of(tensor)) {
-    check_same_mesh("backward", grid, *piece);
-    piece->check_loans();
+  if (const LocalShard* local_shard = LocalShard::of(tensor)) {
+    check_same_mesh("backward", grid, *local_shard);
+    local_shard->check_exposed_copies();
   }
   at::Tensor local = read_as(tensor, grid, spec.layout);
   return dispatch::is_sole_owner(local) && local.numel() * local.element_size() ==
@@ -32,8 +32,8 @@ at::Tensor alias_of(const at::Tensor& local) {
 
 at::Tensor exposed(const at::Tensor& local, const std::shared_ptr<Grid>& grid,
                    const SpecPointer& spec) {
-  at::Tensor tensor = Piece::wrap(grid, spec, alias_of(local), /*is_exposed=*/true);
-  if (Piece::of(tensor)->stored().is_conj()) tensor._set_conj(true);
+  at::Tensor tensor = LocalShard::wrap(grid, spec, alias_of(local), /*is_exposed=*/true);
+  if (LocalShard::of(tensor)->stored().is_conj()) tensor._set_conj(true);
   dispatch::share_version(tensor, local);
   return tensor;
 }
@@ -43,11 +43,11 @@ class GridDistribution final : public dispatch::Distribution {
   GridDistribution(std::shared_ptr<Grid> grid, SpecPointer spec)
       : grid_(std::move(grid)), spec_(std::move(spec)) {}
 
-  [[nodiscard]] at::Tensor assemble(const at::Tensor& piece) const override {
-    at::Tensor tensor = exposed(piece, grid_, spec_);
-    attach_pullback("AssembleBackward", piece, tensor,
+  [[nodiscard]] at::Tensor assemble(const at::Tensor& local_shard) const override {
+    at::Tensor tensor = exposed(local_shard, grid_, spec_);
+    attach_pullback("AssembleBackward", local_shard, tensor,
                     [grid = grid_, spec = spec_](const at::Tensor& gradient) {
-                      return piece_as(gradient, grid, gradient_spec(*grid, *spec));
+                      return shard_as(gradient, grid, gradient_spec(*grid, *spec));
                     });
     return tensor;
   }
@@ -80,70 +80,72 @@ SpecPointer gradient_spec(Grid& grid, const Spec& spec) {
 at::Tensor copy_as(const at::Tensor& tensor, const std::shared_ptr<Grid>& grid,
                    const SpecPointer& spec) {
   const IdentityScope scope(identity_of(tensor));
-  at::Tensor copy = Piece::wrap(grid, spec, fresh_piece(tensor, *grid, *spec));
-  const Piece* piece = Piece::of(tensor);
-  const SpecPointer before = piece != nullptr ? gradient_spec(*grid, *piece->spec()) : nullptr;
+  at::Tensor copy = LocalShard::wrap(grid, spec, fresh_shard(tensor, *grid, *spec));
+  const LocalShard* local_shard = LocalShard::of(tensor);
+  const SpecPointer before =
+      local_shard != nullptr ? gradient_spec(*grid, *local_shard->spec()) : nullptr;
   attach_pullback("RedistributeBackward", tensor, copy, [grid, before](const at::Tensor& gradient) {
     return before ? copy_as(gradient, grid, before) : gradient;
   });
   return copy;
 }
 
-at::Tensor piece_as(const at::Tensor& tensor, const std::shared_ptr<Grid>& grid,
+at::Tensor shard_as(const at::Tensor& tensor, const std::shared_ptr<Grid>& grid,
                     const SpecPointer& spec) {
-  at::Tensor local = fresh_piece(tensor, *grid, *spec);
-  attach_pullback("PieceBackward", tensor, local, [grid, spec](const at::Tensor& gradient) {
-    return from_piece(gradient, grid, spec);
+  at::Tensor local = fresh_shard(tensor, *grid, *spec);
+  attach_pullback("LocalShardBackward", tensor, local, [grid, spec](const at::Tensor& gradient) {
+    return from_shard(gradient, grid, spec);
   });
   return local;
 }
 
-at::Tensor over_piece(const at::Tensor& local, const std::shared_ptr<Grid>& grid,
+at::Tensor over_shard(const at::Tensor& local, const std::shared_ptr<Grid>& grid,
                       const SpecPointer& spec) {
   const dispatch::BelowAutograd below;
   return exposed(densely(local, *spec), grid, spec);
 }
 
-at::Tensor from_piece(const at::Tensor& local, const std::shared_ptr<Grid>& grid,
+at::Tensor from_shard(const at::Tensor& local, const std::shared_ptr<Grid>& grid,
                       const SpecPointer& spec) {
-  if (const Piece* piece = Piece::of(local)) return from_piece(piece->gather(local), grid, spec);
+  if (const LocalShard* local_shard = LocalShard::of(local))
+    return from_shard(local_shard->gather(local), grid, spec);
   // Autograd may keep a gradient and add to it in place, and cannot tell who else has its memory.
-  at::Tensor tensor = Piece::wrap(grid, spec, [&] {
+  at::Tensor tensor = LocalShard::wrap(grid, spec, [&] {
     const dispatch::BelowAutograd below;
     return dispatch::is_sole_owner(local) ? densely(alias_of(local), *spec)
                                           : dense_copy(local, *spec);
   }());
   attach_pullback("AssembleBackward", local, tensor, [grid, spec](const at::Tensor& gradient) {
-    return piece_as(gradient, grid, gradient_spec(*grid, *spec));
+    return shard_as(gradient, grid, gradient_spec(*grid, *spec));
   });
   return tensor;
 }
 
-std::shared_ptr<const dispatch::Distribution> Piece::distribution() const {
+std::shared_ptr<const dispatch::Distribution> LocalShard::distribution() const {
   return std::make_shared<GridDistribution>(grid_, local_.defined()
                                                        ? grid_->spec(layout(), spec_->strides, 0)
                                                        : grid_->dense_spec(layout(), spec_->order));
 }
 
-at::Tensor Piece::piece(const at::Tensor& tensor) const {
+at::Tensor LocalShard::local_shard(const at::Tensor& tensor) const {
   at::Tensor local = [&] {
     const dispatch::BelowAutograd below;
-    return lend(tensor);
+    return expose(tensor);
   }();
-  attach_pullback("PieceBackward", tensor, local,
+  attach_pullback("LocalShardBackward", tensor, local,
                   [grid = grid_, spec = spec_](const at::Tensor& gradient) {
-                    return from_piece(gradient, grid, gradient_spec(*grid, *spec));
+                    return from_shard(gradient, grid, gradient_spec(*grid, *spec));
                   });
   return local;
 }
 
-at::Tensor Piece::gather(const at::Tensor& tensor) const {
-  return piece_as(tensor, grid_, grid_->dense_spec(Layout::replicated(spec_->sizes), spec_->order));
+at::Tensor LocalShard::gather(const at::Tensor& tensor) const {
+  return shard_as(tensor, grid_, grid_->dense_spec(Layout::replicated(spec_->sizes), spec_->order));
 }
 
-at::Tensor Piece::lay_out(const at::Tensor& gradient) const {
+at::Tensor LocalShard::lay_out(const at::Tensor& gradient) const {
   const SpecPointer spec = gradient_spec(*grid_, *spec_);
-  const Piece* given = of(gradient);
+  const LocalShard* given = of(gradient);
   const bool fits = given != nullptr && given->grid_ == grid_ && given->local_.defined() &&
                     given->layout() == spec->layout;
   return fits ? gradient : copy_as(gradient, grid_, spec);

@@ -81,11 +81,11 @@ class PlanKey {
     }
     if (follows_gradients_ && tensor.requires_grad()) dispatch::keep_gradient_layout(tensor);
     words_.push_back(static_cast<int64_t>(tensor.scalar_type()));
-    if (const Piece* piece = Piece::of(tensor)) {
-      check_same_mesh(op_.schema().name(), grid_, *piece);
-      piece->check_loans();
-      identity_ = mixed(identity_, piece->identity());
-      words_.append({kSharded, static_cast<int64_t>(piece->spec()->id)});
+    if (const LocalShard* local_shard = LocalShard::of(tensor)) {
+      check_same_mesh(op_.schema().name(), grid_, *local_shard);
+      local_shard->check_exposed_copies();
+      identity_ = mixed(identity_, local_shard->identity());
+      words_.append({kSharded, static_cast<int64_t>(local_shard->spec()->id)});
     } else if (dispatch::is_wrapped_number(tensor)) {
       const bool is_real = tensor.scalar_type() == c10::kDouble;
       const bool is_whole = tensor.scalar_type() == c10::kLong;
@@ -114,7 +114,7 @@ class PlanKey {
 
 }  // namespace
 
-void Piece::call(const Operator& op, Stack& stack) const {
+void LocalShard::call(const Operator& op, Stack& stack) const {
   const std::shared_ptr<Grid> grid = grid_;  // the stack may hold the last reference to this
   const dispatch::BelowAutograd below;
   const Invocation invocation{grid, op, stack};

@@ -22,7 +22,7 @@ struct Input {
   bool is_unread = false;
   bool may_resize = false;
   bool may_have_gaps = false;
-  std::optional<Sizes> stand_in;  // its shape, if the piece is empty
+  std::optional<Sizes> stand_in;  // its shape, if the shard is empty
 };
 
 struct Output {
@@ -160,36 +160,38 @@ class Execution {
   }
 
   static at::Tensor blank(const at::Tensor& tensor, const Spec& spec) {
-    const Piece* piece = Piece::of(tensor);
-    return (piece != nullptr ? piece->memory() : tensor)
+    const LocalShard* local_shard = LocalShard::of(tensor);
+    return (local_shard != nullptr ? local_shard->memory() : tensor)
         .new_empty_strided(spec.local_sizes, spec.local_strides, tensor.options());
   }
 
   static at::Tensor local_of(const at::Tensor& tensor, const Input& input, const Invocation& call,
                              c10::SmallVectorImpl<Written>& written) {
-    const Piece* piece = Piece::of(tensor);
-    const at::Tensor& own = piece != nullptr ? piece->stored() : tensor;
-    const bool is_direct = !input.moves && own.defined() && (!input.may_resize || piece == nullptr);
+    const LocalShard* local_shard = LocalShard::of(tensor);
+    const at::Tensor& own = local_shard != nullptr ? local_shard->stored() : tensor;
+    const bool is_direct =
+        !input.moves && own.defined() && (!input.may_resize || local_shard == nullptr);
     at::Tensor local = own;
     if (!is_direct) {
       local = input.is_unread ? blank(tensor, *input.spec)
                               : read_as(tensor, *call.grid, input.spec->layout);
-      // A piece that was cut from a dense tensor has gaps, which some kernels would not notice.
+      // A shard that was cut from a dense tensor has gaps, which some kernels would not notice.
       if (!input.may_have_gaps) local = densely(std::move(local), *input.spec);
     }
     if (input.is_written) {
       if (!is_direct && !input.is_unread) local = dense_copy(local, *input.spec);
-      if (piece != nullptr) written.push_back({tensor, is_direct ? at::Tensor() : local, &input});
+      if (local_shard != nullptr)
+        written.push_back({tensor, is_direct ? at::Tensor() : local, &input});
     }
     return input.stand_in ? local.new_zeros(*input.stand_in) : local;
   }
 
   static void write_back(const Written& written, const Invocation& call) {
-    const Piece& piece = *Piece::of(written.tensor);
+    const LocalShard& local_shard = *LocalShard::of(written.tensor);
     if (!written.copy.defined()) {
-      piece.note_write();
+      local_shard.note_write();
     } else if (written.copy.sizes() == c10::IntArrayRef(written.input->spec->local_sizes)) {
-      piece.write(written.copy, written.input->spec->layout);
+      local_shard.write(written.copy, written.input->spec->layout);
     } else {
       dispatch::take_over(written.tensor, replicated(written.copy, call));
     }
@@ -200,7 +202,7 @@ class Execution {
     SpecPointer spec = call.grid->dense_spec(Layout::replicated(whole.sizes().vec()),
                                              layout::order_of(whole.sizes(), whole.strides()));
     at::Tensor local = densely(whole, *spec);
-    return Piece::wrap(call.grid, std::move(spec), std::move(local));
+    return LocalShard::wrap(call.grid, std::move(spec), std::move(local));
   }
 
   static SpecPointer completed_spec(const Output& output, const at::Tensor& local, Grid& grid) {
@@ -224,11 +226,11 @@ class Execution {
     }
     if (local.sizes() != c10::IntArrayRef(spec->local_sizes)) {
       fail(call.op.operator_name(), ": its rule makes result ", index, ' ',
-           describe(spec->layout, call.grid->shape()), " with a piece of [",
+           describe(spec->layout, call.grid->shape()), " with a shard of [",
            join(spec->local_sizes), "], but it returned ", local.sizes(), ". Correct the rule.");
     }
     local = densely(std::move(local), *spec);
-    return Piece::wrap(call.grid, std::move(spec), std::move(local));
+    return LocalShard::wrap(call.grid, std::move(spec), std::move(local));
   }
 
   void wrap_results(const Invocation& call, c10::SmallVectorImpl<c10::IValue>& returned) const {

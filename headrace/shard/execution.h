@@ -1,4 +1,4 @@
-// Runs an operator on pieces: moves its operands, calls it, and wraps or writes back what it made.
+// Runs an operator on shards: moves its operands, calls it, and wraps or writes back what it made.
 #pragma once
 
 #include "headrace/shard/call.h"

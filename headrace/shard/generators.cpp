@@ -3,7 +3,7 @@
 #include <mutex>
 
 #include "headrace/dispatch/random.h"
-#include "headrace/shard/meeting.h"
+#include "headrace/shard/agreement.h"
 
 namespace headrace::shard {
 
@@ -15,18 +15,18 @@ void draw_together(const Grid& grid, const std::string& purpose, at::Generator g
   const bool is_first = peers.rank() == 0;
   const bool is_shared = peers.share_a_process();
   const dispatch::Bypass bypass;
-  if (is_shared) shake_hands(grid, purpose);
+  if (is_shared) checked_all_gather(grid, purpose);
   at::Generator copy = dispatch::copy_of(generator);
   const at::Tensor own = copy.get_state();
   const at::Tensor first =
-      shake_hands(grid, purpose, is_first ? Parcel{own} : Parcel())[0].at(0).cpu();
+      checked_all_gather(grid, purpose, is_first ? TensorList{own} : TensorList())[0].at(0).cpu();
   copy.set_state(first);
   draw(copy);
   if (is_shared ? is_first : own.equal(first)) {
     const std::scoped_lock lock(generator.mutex());
     generator.set_state(copy.get_state());
   }
-  if (is_shared) shake_hands(grid, purpose);
+  if (is_shared) checked_all_gather(grid, purpose);
 }
 
 }  // namespace headrace::shard

@@ -100,9 +100,9 @@ Grid::Moves Grid::moves(const Layout& from, const Layout& to) {
   return with_room(moves_)[key] = std::move(moves);
 }
 
-at::Tensor Grid::move(const at::Tensor& piece, const Layout& from, const Layout& to,
+at::Tensor Grid::move(const at::Tensor& local_shard, const Layout& from, const Layout& to,
                       const Order& order) {
-  at::Tensor moved = piece;
+  at::Tensor moved = local_shard;
   if (from == to) return moved;
   for (const c10::intrusive_ptr<Move>& each : moves(from, to))
     moved = call_move(each, moved, order);

@@ -29,7 +29,7 @@ using layout::Order;
 using layout::Sizes;
 
 /// A tensor's geometry and layout. The whole's strides are the same on every rank, so that
-/// composite operators take the same path, and each piece's follow from them.
+/// composite operators take the same path, and each shard's follow from them.
 struct Spec {
   uint64_t id = 0;  // never used again
   Layout layout;
@@ -88,8 +88,8 @@ class Grid {
   SpecPointer spec(const Layout& layout, const Sizes& strides, int64_t offset);
   SpecPointer dense_spec(const Layout& layout, const Order& order);
 
-  /// This rank's piece under `to`. It is a view of `piece`, or else dense in that order.
-  at::Tensor move(const at::Tensor& piece, const Layout& from, const Layout& to,
+  /// This rank's shard under `to`. It is a view of `shard`, or else dense in that order.
+  at::Tensor move(const at::Tensor& local_shard, const Layout& from, const Layout& to,
                   const Order& order);
 
   /// Null if there is none yet.

@@ -9,7 +9,7 @@ namespace headrace::shard {
 /// A hash of how a tensor was made, equal on all ranks whatever else each has computed.
 using Identity = uint64_t;
 
-/// Of pieces that a user or a graph has put together, and of a graph's collectives.
+/// Of shards that a user or a graph has put together, and of a graph's collectives.
 constexpr Identity kAnonymous = 0;
 /// Of a tensor that takes the identity of what is first copied to it.
 constexpr Identity kBlank = 1;

@@ -11,8 +11,8 @@
 
 #include "headrace/dispatch/tensor_type.h"
 #include "headrace/layout/rule.h"
+#include "headrace/shard/agreement.h"
 #include "headrace/shard/identity.h"
-#include "headrace/shard/meeting.h"
 
 namespace headrace::shard {
 namespace {
@@ -84,15 +84,16 @@ template <bool OnlyShape>
 void move_kernel(const Operator& /*op*/, Stack* stack) {
   const c10::IValue capsule = torch::jit::pop(*stack);
   const Order order = torch::jit::pop(*stack).toIntVector();
-  const at::Tensor piece = torch::jit::pop(*stack).toTensor();
+  const at::Tensor local_shard = torch::jit::pop(*stack).toTensor();
   const Move& move = move_of(capsule);
   const dispatch::Bypass bypass;
-  stack->emplace_back(OnlyShape ? move.allocate(piece.options(), order) : move.run(piece, order));
+  stack->emplace_back(OnlyShape ? move.allocate(local_shard.options(), order)
+                                : move.run(local_shard, order));
 }
 
 void define_move(torch::Library& library, Collective collective) {
   const std::string name(layout::name_of(collective));
-  library.def(concat(name, "(Tensor piece, int[] order, Capsule move) -> Tensor").c_str());
+  library.def(concat(name, "(Tensor shard, int[] order, Capsule move) -> Tensor").c_str());
   library.impl(name.c_str(), c10::DispatchKey::CompositeExplicitAutograd,
                torch::CppFunction::makeFromBoxedFunction<&move_kernel<false>>());
   library.impl(name.c_str(), c10::DispatchKey::Meta,
@@ -133,23 +134,23 @@ Selection::Selection(const layout::Block& block, int64_t layout::Run::* start) {
   }
 }
 
-at::Tensor Selection::narrowed(at::Tensor piece) const {
+at::Tensor Selection::narrowed(at::Tensor local_shard) const {
   for (int64_t dim = 0; dim < std::ssize(ranges_); ++dim) {
     const std::optional<layout::Range>& range = ranges_[dim];
-    if (range && range->length != piece.size(dim))
-      piece = piece.slice(dim, range->start, range->end());
+    if (range && range->length != local_shard.size(dim))
+      local_shard = local_shard.slice(dim, range->start, range->end());
   }
-  return piece;
+  return local_shard;
 }
 
-at::Tensor Selection::read(const at::Tensor& piece) const {
-  return is_box_ ? narrowed(piece) : narrowed(piece).index(indices_);
+at::Tensor Selection::read(const at::Tensor& local_shard) const {
+  return is_box_ ? narrowed(local_shard) : narrowed(local_shard).index(indices_);
 }
 
-void Selection::write(const at::Tensor& piece, const at::Tensor& block) const {
-  at::Tensor target = narrowed(piece);
+void Selection::write(const at::Tensor& local_shard, const at::Tensor& block) const {
+  at::Tensor target = narrowed(local_shard);
   if (!is_box_) {
-    target.index_put_(indices_, block.to(piece.scalar_type()));
+    target.index_put_(indices_, block.to(local_shard.scalar_type()));
   } else if (!target.is_set_to(block)) {
     target.copy_(block);
   }
@@ -225,23 +226,23 @@ at::Tensor Move::allocate(const at::TensorOptions& options, const Order& order) 
   return at::empty_strided(sizes_, layout::dense_strides(sizes_, order), options);
 }
 
-std::optional<at::Tensor> Move::view(const at::Tensor& piece) const {
+std::optional<at::Tensor> Move::view(const at::Tensor& local_shard) const {
   if (collective_ != Collective::none || padding_) return std::nullopt;
   const std::optional<Selection>& sent = partners_[0].sent;
-  return sent && sent->is_box() ? std::optional(sent->read(piece)) : std::nullopt;
+  return sent && sent->is_box() ? std::optional(sent->read(local_shard)) : std::nullopt;
 }
 
-at::Tensor Move::run(const at::Tensor& piece, const Order& order) const {
+at::Tensor Move::run(const at::Tensor& local_shard, const Order& order) const {
   if (collective_ != Collective::none) rank_->count(static_cast<Traffic>(collective_));
   if (peers_ && agreed_collectives() == nullptr) {
     const Identity identity = IdentityScope::current();
-    trade(*peers_,
-          concat(purpose_, " of ", piece.scalar_type(),
-                 identity == kAnonymous ? "" : concat(" for tensor ", identity)),
-          {Parcel()}, &rank_->plain_operands);
+    checked_exchange(*peers_,
+                     concat(purpose_, " of ", local_shard.scalar_type(),
+                            identity == kAnonymous ? "" : concat(" for tensor ", identity)),
+                     {TensorList()}, &rank_->plain_operands);
   }
-  if (collective_ == Collective::all_reduce) return all_reduce(piece, order);
-  return assemble(exchange_blocks(piece), piece.options(), order);
+  if (collective_ == Collective::all_reduce) return all_reduce(local_shard, order);
+  return assemble(exchange_blocks(local_shard), local_shard.options(), order);
 }
 
 void Move::issue(c10::function_ref<comm::Request()> collective) const {
@@ -249,31 +250,32 @@ void Move::issue(c10::function_ref<comm::Request()> collective) const {
   communicate([&] { peers_->or_abandon([&] { peers_->wait(collective()); }); });
 }
 
-at::Tensor Move::all_reduce(const at::Tensor& piece, const Order& order) const {
+at::Tensor Move::all_reduce(const at::Tensor& local_shard, const Order& order) const {
   const bool averages = reduction_ == Reduction::average;
-  const bool widens = averages && c10::isReducedFloatingType(piece.scalar_type());
+  const bool widens = averages && c10::isReducedFloatingType(local_shard.scalar_type());
   const at::Tensor total =
-      allocate(widens ? piece.options().dtype(c10::kFloat) : piece.options(), order).copy_(piece);
+      allocate(widens ? local_shard.options().dtype(c10::kFloat) : local_shard.options(), order)
+          .copy_(local_shard);
   comm::Reduction reduction = comm::Reduction::sum;
   if (reduction_ == Reduction::product) reduction = comm::Reduction::product;
   if (reduction_ == Reduction::minimum) reduction = comm::Reduction::minimum;
   if (reduction_ == Reduction::maximum) reduction = comm::Reduction::maximum;
   issue([&] { return peers_->all_reduce(total.as_strided({total.numel()}, {1}), reduction); });
   if (averages) total.div_(terms_);
-  return widens ? allocate(piece.options(), order).copy_(total) : total;
+  return widens ? allocate(local_shard.options(), order).copy_(total) : total;
 }
 
 // By partner.
-std::vector<at::Tensor> Move::exchange_blocks(const at::Tensor& piece) const {
-  if (!peers_) return {partners_[0].sent ? partners_[0].sent->read(piece) : at::Tensor()};
+std::vector<at::Tensor> Move::exchange_blocks(const at::Tensor& local_shard) const {
+  if (!peers_) return {partners_[0].sent ? partners_[0].sent->read(local_shard) : at::Tensor()};
   const auto lay_out = [&](std::optional<Selection> Partner::* side, size_t count, Sizes& bytes) {
     Sizes counts;
     for (size_t i = 0; i < count; ++i) {
       const std::optional<Selection>& block = partners_[i].*side;
       counts.push_back(block ? layout::product_of(block->sizes()) : 0);
-      bytes.push_back(counts.back() * piece.element_size());
+      bytes.push_back(counts.back() * local_shard.element_size());
     }
-    const at::Tensor flat = piece.new_empty({std::reduce(counts.begin(), counts.end())});
+    const at::Tensor flat = local_shard.new_empty({std::reduce(counts.begin(), counts.end())});
     std::vector<at::Tensor> blocks = flat.split_with_sizes(counts);
     for (size_t i = 0; i < count; ++i) {
       if (const std::optional<Selection>& block = partners_[i].*side)
@@ -286,7 +288,7 @@ std::vector<at::Tensor> Move::exchange_blocks(const at::Tensor& piece) const {
   const auto sent = lay_out(&Partner::sent, gathers_evenly_ ? 1 : partners_.size(), sent_bytes);
   const auto received = lay_out(&Partner::received, partners_.size(), received_bytes);
   for (size_t i = 0; i < sent.second.size(); ++i) {
-    if (partners_[i].sent) sent.second[i].copy_(partners_[i].sent->read(piece));
+    if (partners_[i].sent) sent.second[i].copy_(partners_[i].sent->read(local_shard));
   }
   issue([&] {
     return gathers_evenly_
@@ -301,20 +303,21 @@ std::vector<at::Tensor> Move::exchange_blocks(const at::Tensor& piece) const {
 at::Tensor Move::assemble(const std::vector<at::Tensor>& blocks, const at::TensorOptions& options,
                           const Order& order) const {
   const bool widens = terms_ > 1 && c10::isReducedFloatingType(options.dtype().toScalarType());
-  at::Tensor piece = allocate(widens ? options.dtype(c10::kFloat) : options, order);
-  if (padding_) piece.fill_(*padding_);
+  at::Tensor local_shard = allocate(widens ? options.dtype(c10::kFloat) : options, order);
+  if (padding_) local_shard.fill_(*padding_);
   for (size_t i = 0; i < blocks.size(); ++i) {
     const Partner& partner = partners_[i];
     if (!partner.received) continue;
     const Selection& place = *partner.received;
-    place.write(piece, partner.is_first_term ? blocks[i]
-                                             : combined(place.read(piece), blocks[i], reduction_));
+    place.write(local_shard, partner.is_first_term
+                                 ? blocks[i]
+                                 : combined(place.read(local_shard), blocks[i], reduction_));
   }
-  if (reduction_ == Reduction::average && terms_ > 1) piece.div_(terms_);
-  return widens ? allocate(options, order).copy_(piece) : piece;
+  if (reduction_ == Reduction::average && terms_ > 1) local_shard.div_(terms_);
+  return widens ? allocate(options, order).copy_(local_shard) : local_shard;
 }
 
-at::Tensor call_move(const c10::intrusive_ptr<Move>& move, const at::Tensor& piece,
+at::Tensor call_move(const c10::intrusive_ptr<Move>& move, const at::Tensor& local_shard,
                      const Order& order) {
   static const std::vector<Operator> operators = [] {
     std::vector<Operator> found;
@@ -325,8 +328,8 @@ at::Tensor call_move(const c10::intrusive_ptr<Move>& move, const at::Tensor& pie
     }
     return found;
   }();
-  if (std::optional<at::Tensor> view = move->view(piece)) return *std::move(view);
-  Stack stack{piece, order, c10::IValue::make_capsule(move)};
+  if (std::optional<at::Tensor> view = move->view(local_shard)) return *std::move(view);
+  Stack stack{local_shard, order, c10::IValue::make_capsule(move)};
   operators[static_cast<size_t>(move->collective())].callBoxed(stack);
   return std::move(stack[0]).toTensor();
 }

@@ -14,20 +14,20 @@
 
 namespace headrace::shard {
 
-/// Where a block lies in the sender's piece, or in the receiver's.
+/// Where a block lies in the sender's shard, or in the receiver's.
 class Selection {
  public:
   Selection(const layout::Block& block, int64_t layout::Run::* start);
 
   /// Whether `read` gives a view.
   [[nodiscard]] bool is_box() const { return is_box_; }
-  [[nodiscard]] at::Tensor read(const at::Tensor& piece) const;
-  void write(const at::Tensor& piece, const at::Tensor& block) const;
+  [[nodiscard]] at::Tensor read(const at::Tensor& local_shard) const;
+  void write(const at::Tensor& local_shard, const at::Tensor& block) const;
   /// Of what `read` gives.
   [[nodiscard]] const Sizes& sizes() const { return sizes_; }
 
  private:
-  [[nodiscard]] at::Tensor narrowed(at::Tensor piece) const;
+  [[nodiscard]] at::Tensor narrowed(at::Tensor local_shard) const;
 
   std::vector<std::optional<layout::Range>> ranges_;
   c10::List<std::optional<at::Tensor>> indices_;  // for the dimensions that have no one range
@@ -51,15 +51,15 @@ class Move : public torch::CustomClassHolder {
   [[nodiscard]] bool is_linear() const;
   /// A dimension rule in which those that no rank divides may be cut.
   [[nodiscard]] std::string rule() const;
-  /// For a piece with another size along such a dimension.
+  /// For a shard with another size along such a dimension.
   [[nodiscard]] c10::intrusive_ptr<Move> resized(int64_t dim, int64_t size) const;
 
   /// Uninitialised, and dense in that order.
   [[nodiscard]] at::Tensor allocate(const at::TensorOptions& options, const Order& order) const;
-  /// The new piece, in memory of its own.
-  [[nodiscard]] at::Tensor run(const at::Tensor& piece, const Order& order) const;
-  /// The new piece as a view of the old one, if it is that.
-  [[nodiscard]] std::optional<at::Tensor> view(const at::Tensor& piece) const;
+  /// The new shard, in memory of its own.
+  [[nodiscard]] at::Tensor run(const at::Tensor& local_shard, const Order& order) const;
+  /// The new shard as a view of the old one, if it is that.
+  [[nodiscard]] std::optional<at::Tensor> view(const at::Tensor& local_shard) const;
 
  private:
   struct Partner {
@@ -68,8 +68,8 @@ class Move : public torch::CustomClassHolder {
     bool is_first_term = true;
   };
 
-  [[nodiscard]] at::Tensor all_reduce(const at::Tensor& piece, const Order& order) const;
-  [[nodiscard]] std::vector<at::Tensor> exchange_blocks(const at::Tensor& piece) const;
+  [[nodiscard]] at::Tensor all_reduce(const at::Tensor& local_shard, const Order& order) const;
+  [[nodiscard]] std::vector<at::Tensor> exchange_blocks(const at::Tensor& local_shard) const;
   void issue(c10::function_ref<comm::Request()> collective) const;
   [[nodiscard]] at::Tensor assemble(const std::vector<at::Tensor>& blocks,
                                     const at::TensorOptions& options, const Order& order) const;
@@ -103,7 +103,7 @@ class AgreedCollectives {
 const Move& move_of(const c10::IValue& capsule);
 
 /// Through the dispatcher, unless a view will do.
-at::Tensor call_move(const c10::intrusive_ptr<Move>& move, const at::Tensor& piece,
+at::Tensor call_move(const c10::intrusive_ptr<Move>& move, const at::Tensor& local_shard,
                      const Order& order);
 
 }  // namespace headrace::shard

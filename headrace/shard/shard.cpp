@@ -12,8 +12,8 @@
 #include "headrace/dispatch/copies.h"
 #include "headrace/dispatch/sharded_gradients.h"
 #include "headrace/dispatch/tensor_type.h"
+#include "headrace/shard/agreement.h"
 #include "headrace/shard/conversion.h"
-#include "headrace/shard/meeting.h"
 #include "headrace/shard/move.h"
 
 namespace headrace {
@@ -32,8 +32,8 @@ auto on_behalf_of(std::string_view caller, const Function& function) {
   }
 }
 
-const Piece& piece_for(std::string_view caller, const at::Tensor& tensor) {
-  if (const Piece* piece = Piece::of(tensor)) return *piece;
+const LocalShard& shard_for(std::string_view caller, const at::Tensor& tensor) {
+  if (const LocalShard* local_shard = LocalShard::of(tensor)) return *local_shard;
   fail<ArgumentError>(caller, ": the tensor is not sharded. Make one with distribute_tensor.");
 }
 
@@ -81,41 +81,42 @@ struct Origin {
 
 Origin agreed_origin(const at::Tensor& tensor, const Grid& grid, const std::string& purpose) {
   static std::atomic<int64_t> count;
-  const Parcel first = shake_hands(grid, purpose, {packed(order_of(tensor)), packed({++count})})[0];
+  const TensorList first =
+      checked_all_gather(grid, purpose, {packed(order_of(tensor)), packed({++count})})[0];
   return {.order = unpacked(first[0]), .identity = mixed(kAnonymous, unpacked(first[1])[0])};
 }
 
-// A rank's piece of the first rank's tensor.
+// A rank's shard of the first rank's tensor.
 at::Tensor scattered(const at::Tensor& tensor, const Grid& grid, const Spec& spec) {
   const dispatch::Bypass bypass;
   if (tensor.is_meta()) return tensor.new_empty_strided(spec.local_sizes, spec.local_strides);
   comm::Communicator& peers = *grid.mesh().group().communicator();
   const layout::Hop hop{.from = Layout::replicated(spec.sizes), .to = spec.layout};
-  std::vector<Parcel> parcels;
+  std::vector<TensorList> lists;
   for (const layout::Coordinate& coordinate : layout::coordinates_of(grid.shape())) {
-    Parcel& parcel = parcels.emplace_back();
+    TensorList& list = lists.emplace_back();
     if (peers.rank() != 0) continue;
     const Move move(grid.mesh(), grid.rank(), hop, coordinate);
     const std::optional<at::Tensor> view = move.view(tensor);
-    parcel = {view ? view->resolve_conj().resolve_neg() : move.run(tensor, spec.order)};
+    list = {view ? view->resolve_conj().resolve_neg() : move.run(tensor, spec.order)};
   }
   if (peers.ranks() > 1) grid.rank()->count(Traffic::scatter);
-  const at::Tensor piece = trade(peers, "scatter", std::move(parcels))[0].at(0);
-  return tensor.new_empty_strided(spec.local_sizes, spec.local_strides).copy_(piece);
+  const at::Tensor local_shard = checked_exchange(peers, "scatter", std::move(lists))[0].at(0);
+  return tensor.new_empty_strided(spec.local_sizes, spec.local_strides).copy_(local_shard);
 }
 
 at::Tensor distributed(const at::Tensor& tensor, const std::shared_ptr<Grid>& grid,
                        const Layout& layout, const Origin& origin) {
   const IdentityScope scope(origin.identity);
   const SpecPointer spec = grid->dense_spec(layout, origin.order);
-  return Piece::wrap(grid, spec, scattered(tensor, *grid, *spec), /*is_exposed=*/true);
+  return LocalShard::wrap(grid, spec, scattered(tensor, *grid, *spec), /*is_exposed=*/true);
 }
 
 // By how much the whole's gradient exceeds that of one term.
 double term_weight(std::string_view caller, const Layout& layout, const layout::MeshShape& mesh) {
   if (layout.reduction == layout::Reduction::sum) return 1;
   if (layout.reduction != layout::Reduction::average) {
-    fail(caller, ": a piece of ", describe(layout, mesh), " has no gradient. Redistribute first.");
+    fail(caller, ": a shard of ", describe(layout, mesh), " has no gradient. Redistribute first.");
   }
   double terms = 1;
   for (int axis = 0; axis < std::ssize(mesh); ++axis) {
@@ -126,14 +127,14 @@ double term_weight(std::string_view caller, const Layout& layout, const layout::
 
 SpecPointer agreed_spec(const at::Tensor& local, Grid& grid, const Placements& placements) {
   const Sizes sizes = is_usable(local) ? local.sizes().vec() : Sizes();
-  const std::vector<Parcel> answers =
-      shake_hands(grid, concat("from_local of ", kind_of(local), " as ", placements),
-                  {packed(sizes), packed(order_of(local))});
+  const std::vector<TensorList> answers =
+      checked_all_gather(grid, concat("from_local of ", kind_of(local), " as ", placements),
+                         {packed(sizes), packed(order_of(local))});
   check_usable(local);
-  std::vector<Sizes> pieces;
-  pieces.reserve(answers.size());
-  for (const Parcel& answer : answers) pieces.push_back(unpacked(answer[0]));
-  const Layout layout = layout::layout_of_pieces(placements, pieces, grid.shape());
+  std::vector<Sizes> local_shards;
+  local_shards.reserve(answers.size());
+  for (const TensorList& answer : answers) local_shards.push_back(unpacked(answer[0]));
+  const Layout layout = layout::layout_of_shards(placements, local_shards, grid.shape());
   return grid.dense_spec(layout, unpacked(answers[0][1]));
 }
 
@@ -143,7 +144,7 @@ SpecPointer declared_spec(const at::Tensor& local, Grid& grid, const Placements&
   SpecPointer spec = grid.dense_spec(layout::layout_of(placements, shape, grid.shape()),
                                      layout::row_major(shape.size()));
   if (local.sizes() == c10::IntArrayRef(spec->local_sizes)) return spec;
-  fail<ArgumentError>("this rank's piece of ", describe(spec->layout, grid.shape()), " is [",
+  fail<ArgumentError>("this rank's shard of ", describe(spec->layout, grid.shape()), " is [",
                       join(spec->local_sizes), "], not ", local.sizes(), '.');
 }
 
@@ -173,7 +174,8 @@ auto match_patterns(const NamedTensors& named, const ShardingPlan& plan) {
 void agree_on_module(const NamedTensors& named, const Grid& grid, const ShardingPlan& plan) {
   std::string patterns;
   for (const auto& [pattern, placements] : plan) patterns += concat(' ', pattern, ": ", placements);
-  shake_hands(grid, concat("shard_module of ", counted(named.size(), "tensor"), " with", patterns));
+  checked_all_gather(
+      grid, concat("shard_module of ", counted(named.size(), "tensor"), " with", patterns));
 }
 
 struct Assignment {
@@ -239,24 +241,25 @@ at::Tensor from_local(const at::Tensor& local, const Mesh& mesh, const Placement
     return shape ? shard::declared_spec(local, *grid, placements, *shape)
                  : shard::agreed_spec(local, *grid, placements);
   });
-  at::Tensor tensor = shard::over_piece(local, grid, spec);
+  at::Tensor tensor = shard::over_shard(local, grid, spec);
   const auto pullback = [grid, spec](const at::Tensor& gradient) {
     const double weight = shard::term_weight("from_local", spec->layout, grid->shape());
-    const at::Tensor piece = shard::piece_as(gradient, grid, shard::gradient_spec(*grid, *spec));
-    return weight == 1 ? piece : piece.div(weight);
+    const at::Tensor local_shard =
+        shard::shard_as(gradient, grid, shard::gradient_spec(*grid, *spec));
+    return weight == 1 ? local_shard : local_shard.div(weight);
   };
   dispatch::attach_pullback("FromLocalBackward", local, tensor, pullback, /*is_alias=*/true);
   return tensor;
 }
 
 at::Tensor to_local(const at::Tensor& tensor, const std::optional<Placements>& grad_placements) {
-  const shard::Piece& piece = shard::piece_for("to_local", tensor);
-  const std::shared_ptr<Grid>& grid = piece.grid();
-  shard::SpecPointer gradients = shard::gradient_spec(*grid, *piece.spec());
+  const shard::LocalShard& local_shard = shard::shard_for("to_local", tensor);
+  const std::shared_ptr<Grid>& grid = local_shard.grid();
+  shard::SpecPointer gradients = shard::gradient_spec(*grid, *local_shard.spec());
   on_behalf_of("to_local", [&] {
     if (!grad_placements) return;
     const auto layout = layout::layout_of(*grad_placements, gradients->sizes, grid->shape());
-    if (layout.dims != piece.layout().dims) {
+    if (layout.dims != local_shard.layout().dims) {
       fail<ArgumentError>("grad_placements ", *grad_placements, " do not cut the tensor as ",
                           placements(tensor), " do. Change only Replicate and Partial.");
     }
@@ -264,47 +267,49 @@ at::Tensor to_local(const at::Tensor& tensor, const std::optional<Placements>& g
   });
   at::Tensor local = [&] {
     const dispatch::BelowAutograd below;
-    return piece.lend(tensor);
+    return local_shard.expose(tensor);
   }();
-  const auto pullback = [grid, gradients, spec = piece.spec()](const at::Tensor& gradient) {
+  const auto pullback = [grid, gradients, spec = local_shard.spec()](const at::Tensor& gradient) {
     const double weight = shard::term_weight("to_local", spec->layout, grid->shape());
-    return shard::from_piece(weight == 1 ? gradient : gradient.mul(weight), grid, gradients);
+    return shard::from_shard(weight == 1 ? gradient : gradient.mul(weight), grid, gradients);
   };
-  dispatch::attach_pullback("ToLocalBackward", tensor, local, pullback, piece.stored().defined());
+  dispatch::attach_pullback("ToLocalBackward", tensor, local, pullback,
+                            local_shard.stored().defined());
   return local;
 }
 
 at::Tensor full_tensor(const at::Tensor& tensor) {
-  return shard::piece_for("full_tensor", tensor).gather(tensor);
+  return shard::shard_for("full_tensor", tensor).gather(tensor);
 }
 
 at::Tensor redistribute(const at::Tensor& tensor, const Placements& placements) {
-  const shard::Piece& piece = shard::piece_for("redistribute", tensor);
+  const shard::LocalShard& local_shard = shard::shard_for("redistribute", tensor);
   const layout::Layout layout = on_behalf_of("redistribute", [&] {
-    return layout::layout_of(placements, piece.spec()->sizes, piece.grid()->shape());
+    return layout::layout_of(placements, local_shard.spec()->sizes, local_shard.grid()->shape());
   });
-  if (layout == piece.layout()) return tensor;
-  return shard::copy_as(tensor, piece.grid(),
-                        piece.grid()->dense_spec(layout, piece.spec()->order));
+  if (layout == local_shard.layout()) return tensor;
+  return shard::copy_as(tensor, local_shard.grid(),
+                        local_shard.grid()->dense_spec(layout, local_shard.spec()->order));
 }
 
 bool is_sharded(const at::Tensor& tensor) { return dispatch::is_sharded(tensor); }
 
 Placements placements(const at::Tensor& tensor) {
-  const shard::Piece& piece = shard::piece_for("placements", tensor);
-  return layout::placements_of(piece.layout(), piece.grid()->shape());
+  const shard::LocalShard& local_shard = shard::shard_for("placements", tensor);
+  return layout::placements_of(local_shard.layout(), local_shard.grid()->shape());
 }
 
 Mesh mesh_of(const at::Tensor& tensor) {
-  return shard::piece_for("mesh_of", tensor).grid()->mesh();
+  return shard::shard_for("mesh_of", tensor).grid()->mesh();
 }
 
 std::vector<std::vector<std::pair<int64_t, int64_t>>> local_ranges(const at::Tensor& tensor) {
-  const shard::Piece& piece = shard::piece_for("local_ranges", tensor);
+  const shard::LocalShard& local_shard = shard::shard_for("local_ranges", tensor);
   std::vector<std::vector<std::pair<int64_t, int64_t>>> dims;
-  for (const layout::Division& division : piece.layout().dims) {
+  for (const layout::Division& division : local_shard.layout().dims) {
     auto& ranges = dims.emplace_back();
-    for (const auto [start, length] : layout::ranges_of(division, piece.grid()->coordinate())) {
+    for (const auto [start, length] :
+         layout::ranges_of(division, local_shard.grid()->coordinate())) {
       ranges.emplace_back(start, length);
     }
   }

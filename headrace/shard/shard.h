@@ -22,12 +22,12 @@ namespace headrace {
 at::Tensor distribute_tensor(const at::Tensor& tensor, const Mesh& mesh,
                              const Placements& placements);
 
-/// The tensor of which `local` is this rank's piece, over the same memory if that is dense. The
+/// The tensor of which `local` is this rank's shard, over the same memory if that is dense. The
 /// ranks compare their shapes, unless the whole `shape` is given. Differentiable.
 at::Tensor from_local(const at::Tensor& local, const Mesh& mesh, const Placements& placements,
                       const std::optional<std::vector<int64_t>>& shape = std::nullopt);
 
-/// This rank's piece, over the same memory. Its gradient is taken to be laid out as the tensor is,
+/// This rank's shard, over the same memory. Its gradient is taken to be laid out as the tensor is,
 /// with nothing pending, or else as `grad_placements` say.
 at::Tensor to_local(const at::Tensor& tensor,
                     const std::optional<Placements>& grad_placements = std::nullopt);
@@ -42,7 +42,7 @@ bool is_sharded(const at::Tensor& tensor);
 Placements placements(const at::Tensor& tensor);
 Mesh mesh_of(const at::Tensor& tensor);
 
-/// For each dimension, the (start, length) of the ranges of the whole that this rank's piece holds.
+/// For each dimension, the (start, length) of the ranges of the whole that this rank's shard holds.
 std::vector<std::vector<std::pair<int64_t, int64_t>>> local_ranges(const at::Tensor& tensor);
 
 /// Patterns of names, in which `*` stands for any text.

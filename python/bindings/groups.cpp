@@ -107,6 +107,7 @@ void bind_processes(py::module_& module) {
   };
   module.def("c10d_group", over_c10d);
   module.def("launched_group", &comm::launched_group, WithoutGil());
+  module.def("lone_group", &comm::lone_group);
   module.def("has_mpi", &comm::has_mpi);
   module.def("leave_worlds", leave, WithoutGil());
 }

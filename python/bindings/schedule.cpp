@@ -78,6 +78,7 @@ void bind_schedule(py::module_& module) {
       });
   module.def("make_schedule", &make_schedule, py::arg("name"), py::arg("ranks"),
              py::arg("microbatches"), py::arg("stages_per_rank") = py::none());
+  module.def("on_one_rank", &schedule::on_one_rank);
   bind_plan(module);
 }
 

@@ -2,8 +2,8 @@
 #include "bindings.h"
 
 #include "headrace/base/text.h"
-#include "headrace/shard/meeting.h"
-#include "headrace/shard/piece.h"
+#include "headrace/shard/agreement.h"
+#include "headrace/shard/local_shard.h"
 #include "headrace/shard/shard.h"
 
 namespace headrace::python {
@@ -45,7 +45,7 @@ void bind_placements(py::module_& module) {
       .def(py::init<int64_t>(), py::arg("dim"))
       .def_readonly("dim", &Shard::dim);
   bind_placement<Partial>(module, "Partial",
-                          "The tensor is the sum, avg, product, min or max of the ranks' pieces.",
+                          "The tensor is the sum, avg, product, min or max of the ranks' shards.",
                           [](const Partial& self) { return py::make_tuple(self.op); })
       .def(py::init<std::string>(), py::arg("op") = "sum")
       .def_readonly("op", &Partial::op);
@@ -78,17 +78,17 @@ py::list to_tuples(const views::DimMap& map) {
 }
 
 // PyTorch keeps the GIL for a few reads, such as that of a tensor given as a number.
-void trade_without_gil(c10::function_ref<void()> trade) {
+void communicate_without_gil(c10::function_ref<void()> work) {
   std::optional<py::gil_scoped_release> released;
   if (Py_IsInitialized() != 0 && PyGILState_Check() != 0) released.emplace();
-  trade();
+  work();
 }
 
 }  // namespace
 
 void bind_shard(py::module_& module) {
   const py::call_guard<py::gil_scoped_release> without_gil;
-  shard::set_trade_wrapper(trade_without_gil);
+  shard::set_communication_wrapper(communicate_without_gil);
   bind_placements(module);
   module.def("view_groups", [](const views::Sizes& from, const views::Sizes& to) {
     return to_tuples(views::view_groups(from, to));
@@ -108,9 +108,9 @@ void bind_shard(py::module_& module) {
   module.def("placements", placements);
   module.def("mesh_of", mesh_of);
   module.def("local_ranges", local_ranges);
-  module.def("stored_piece", [](const at::Tensor& tensor) {
-    const shard::Piece* piece = shard::Piece::of(tensor);
-    return piece != nullptr ? piece->stored() : tensor;
+  module.def("stored_shard", [](const at::Tensor& tensor) {
+    const shard::LocalShard* local_shard = shard::LocalShard::of(tensor);
+    return local_shard != nullptr ? local_shard->stored() : tensor;
   });
   py::class_<CollectiveCount>(module, "CollectiveCount",
                               "The collectives in which this rank has moved tensors' elements.")

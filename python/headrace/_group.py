@@ -49,6 +49,15 @@ def as_group(group: Any, *, ordered: bool = False) -> _C.Group:
     return _groups[group]
 
 
+def fake_group(group: Any) -> Any:
+    """That group of `torch.distributed`, or else the default one, if its backend is "fake"."""
+    if not dist.is_available() or (group is None and _C.spawned_group()):
+        return None
+    group = dist.group.WORLD if group is None else group
+    is_fake = isinstance(group, dist.ProcessGroup) and dist.get_backend(group) == "fake"
+    return group if is_fake else None
+
+
 def world() -> _C.Group | None:
     """The ranks of `spawn`, else of `torch.distributed`, else of the launcher, else nothing."""
     if spawned := _C.spawned_group():

@@ -26,7 +26,7 @@ def distribute_tensor(tensor: Tensor, mesh: Mesh, placements: Sequence[Placement
 def from_local(
     local: Tensor, mesh: Mesh, placements: Sequence[Placement], shape: Sequence[int] | None = None
 ) -> Tensor:
-    """The sharded tensor of which `local` is this rank's piece.
+    """The sharded tensor of which `local` is this rank's shard.
 
     The ranks compare their shapes, unless the whole `shape` is given.
     """
@@ -35,7 +35,7 @@ def from_local(
 
 
 def to_local(tensor: Tensor, grad_placements: Sequence[Placement] | None = None) -> Tensor:
-    """This rank's piece, over the same memory.
+    """This rank's shard, over the same memory.
 
     Its gradient is taken to be laid out as the tensor is, or as `grad_placements` say.
     """

@@ -13,12 +13,12 @@ from headrace import _C
 
 def _describe(tensor: Tensor) -> str:
     """It must not communicate, since one rank may print alone."""
-    piece = _C.stored_piece(tensor)
+    shard = _C.stored_shard(tensor)
     history = f", grad_fn=<{tensor.grad_fn.name()}>" if tensor.grad_fn else ""
     history = history or ", requires_grad=True" * tensor.requires_grad
     return (
         f"sharded tensor(shape={tuple(tensor.shape)}, placements={_C.placements(tensor)}"
-        f"{history}, local={'<fetched when read>' if piece is None else piece})"
+        f"{history}, local={'<fetched when read>' if shard is None else shard})"
     )
 
 

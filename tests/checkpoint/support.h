@@ -50,14 +50,14 @@ inline std::vector<std::string> run_team(int size, const std::function<void(cons
     has_failed = !join(errors, "").empty();
   });
   const auto run_rank = [&](int rank) {
-    const auto meet = [&](const std::string& text) {
+    const auto sync = [&](const std::string& text) {
       saying[rank] = text;
       barrier.arrive_and_wait();
       if (has_failed) fail("another rank failed");
       return said;
     };
     try {
-      work({.rank = rank, .size = size, .meet = meet});
+      work({.rank = rank, .size = size, .sync = sync});
     } catch (const std::exception& error) {
       errors[rank] = error.what();
     }

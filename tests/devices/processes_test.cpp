@@ -264,12 +264,13 @@ TEST_F(Processes, ReplicasSumTheirGradientsOnTheirDevices) {
   const std::vector models{make(), make()};
   MailBackends("nccl", 2).run([&](int rank, const Group& group) {
     PipelineOptions options;
-    options.devices = {simulator::device(rank)};
     options.mesh = Mesh({2}, {"dp"}, group);
     Pipeline pipe(models[rank], loss, options);
     pipe.step({x.chunk(2)[rank]}, x.chunk(2)[rank]);
-    for (const auto& [name, weight] : pipe.named_parameters())
+    for (const auto& [name, weight] : pipe.named_parameters()) {
+      EXPECT_EQ(weight.device(), simulator::device(rank));  // the backend's
       EXPECT_TRUE(is_close(weight.grad().cpu(), plain->named_parameters()[name].grad())) << name;
+    }
   });
 }
 

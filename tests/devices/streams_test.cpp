@@ -4,7 +4,7 @@
 #include <c10/core/StreamGuard.h>
 #include <torch/nn.h>
 
-#include "headrace/comm/courier.h"
+#include "headrace/comm/device_copier.h"
 #include "headrace/comm/threads.h"
 #include "headrace/dispatch/tensor_type.h"
 #include "tests/devices/fixture.h"
@@ -72,13 +72,13 @@ TEST_F(Streams, OperandsMustBeOnOneDevice) {
 // Rank 0 sends what `make` returns, and rank 1 passes it to `read`.
 void deliver(const std::vector<c10::Device>& devices, const std::function<comm::Message()>& make,
              const std::function<void(comm::Message)>& read) {
-  std::vector couriers(2, comm::Courier(devices));
+  std::vector copiers(2, comm::DeviceCopier(devices));
   comm::ThreadGroup(2).run([&](comm::Transport& inner) {
-    couriers[inner.rank()].serve(inner, [&](comm::Transport& self) {
+    copiers[inner.rank()].serve(inner, [&](comm::Transport& self) {
       self.rank() == 0 ? self.send(1, 0, make()) : read(self.receive(0, 0));
     });
   });
-  for (comm::Courier& courier : couriers) courier.finish();
+  for (comm::DeviceCopier& copier : copiers) copier.finish();
 }
 
 TEST_F(Streams, ViewsArriveWithTheirStridesUnlessTheyMayBeCompacted) {

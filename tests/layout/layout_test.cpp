@@ -14,7 +14,7 @@ namespace {
 
 const MeshShape kMesh{3, 4};
 
-// In the order of the piece, by their places in the whole.
+// In the order of the shard, by their places in the whole.
 Sizes elements_of(const Layout& layout, const Coordinate& coordinate) {
   Sizes elements{0};
   for (const Division& division : layout.dims) {

@@ -224,6 +224,16 @@ def test_a_folder_that_is_something_else_is_not_saved_over(case):
     assert len(contents()) == 2
 
 
+def test_a_new_folder_may_hold_what_a_system_leaves_there(case, tmp_path):
+    folder = tmp_path / "volume"
+    (folder / "lost+found").mkdir(parents=True)
+    (folder / ".DS_Store").write_text("kept")
+    case.pipe.save(folder)
+    case.pipe.load(folder)
+    assert (folder / "lost+found").is_dir()
+    assert (folder / ".DS_Store").read_text() == "kept"
+
+
 def test_two_saves_do_not_share_a_folder(case):
     descriptor = os.open(case.folder, os.O_RDONLY)
     fcntl.flock(descriptor, fcntl.LOCK_EX)

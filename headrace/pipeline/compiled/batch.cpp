@@ -34,8 +34,9 @@ CompiledBatch::CompiledBatch(std::shared_ptr<Site> site,
     : Batch(std::move(site), std::move(chunks)),
       layout_(std::move(layout)),
       facts_(std::move(facts)) {
-  if (Crew* crew = this->site().crew.get())
-    loan_.emplace(*crew, this->site().residence.holdings(), call.subject.state, std::move(needs));
+  if (Coordinator* coordinator = this->site().coordinator.get())
+    fetched_weights_.emplace(*coordinator, this->site().residence.holdings(), call.subject.state,
+                             std::move(needs));
 }
 
 graph::Tensors CompiledBatch::run_unsplit(const Call& call, const graph::Tensors& arguments) const {
@@ -130,16 +131,16 @@ void CompiledBatch::expect_terms(const MicroBatches& microbatches, Buckets& buck
 // Every process then finishes the call alike: it weighs the losses and updates the buffers.
 void CompiledBatch::share_results(MicroBatches& microbatches, Passes passes) {
   const Schedule& schedule = layout_->plan.schedule;
-  const int self = site().crew->rank();
+  const int self = site().coordinator->rank();
   comm::Message own;
   for (const auto& [microbatch, value] : results_of(microbatches, schedule, self, passes)) {
     own.tensors.push_back(microbatch->values().get(value));
   }
-  const Messages heard = compare_notes(std::move(own));
+  const Messages gathered = compare_notes(std::move(own));
   for (int rank = 0; rank < schedule.ranks(); ++rank) {
     size_t next = 0;
     for (const auto& [microbatch, value] : results_of(microbatches, schedule, rank, passes)) {
-      microbatch->values().set(value, heard[rank].tensors.at(next++));
+      microbatch->values().set(value, gathered[rank].tensors.at(next++));
     }
   }
 }
@@ -154,20 +155,20 @@ void CompiledBatch::run(MicroBatches& microbatches, Passes passes, Gradients* gr
   bring_sources(microbatches, passes);
   if (passes != Passes::forward) bind_accumulators(microbatches, *gradients);
   if (buckets != nullptr) expect_terms(microbatches, *buckets);
-  Facts facts = site().crew ? facts_of(microbatches) : Facts();
+  Facts facts = site().coordinator ? facts_of(microbatches) : Facts();
   facts.insert(facts.end(), facts_.begin(), facts_.end());
   run_rows({.schedule = layout_->plan.schedule,
             .tasks = tasks_,
             .passes = passes,
             .buckets = buckets,
             .facts = std::move(facts),
-            .runs_only_aten = site().crew && runs_only_aten(microbatches)});
+            .runs_only_aten = site().coordinator && runs_only_aten(microbatches)});
   for (size_t i = 0; i < microbatches.size(); ++i) {
     for (size_t stage = 0; stage < tasks_[i].size(); ++stage) {
       task(i, stage).deliver(microbatches[i].values());
     }
   }
-  if (site().crew) share_results(microbatches, passes);
+  if (site().coordinator) share_results(microbatches, passes);
   if (passes == Passes::forward) drop_tasks.release();
 }
 

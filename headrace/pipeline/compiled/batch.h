@@ -41,7 +41,7 @@ class CompiledBatch : public Batch {
   CompiledTask& task(size_t microbatch, size_t stage);
 
   std::shared_ptr<const CompiledLayout> layout_;
-  std::optional<Loan> loan_;
+  std::optional<FetchedWeights> fetched_weights_;
   Facts facts_;
   Tasks tasks_;                              // kept between a forward pass and its backward pass
   std::vector<compile::WeightCasts> casts_;  // by rank, for as long as the tasks

@@ -44,10 +44,10 @@ SeparateBatch::SeparateBatch(const std::shared_ptr<Site>& site,
                              const std::shared_ptr<const CompiledLayout>& layout, const Call& call,
                              std::vector<Chunk> chunks, std::vector<compile::Traced> traces,
                              const std::vector<std::shared_ptr<const Variant>>& variants)
-    : CompiledBatch(
-          site, layout, call, std::move(chunks),
-          site->crew ? needs_with_updates(variants, layout->plan.schedule) : std::vector<Need>(),
-          site->crew ? facts_of(traces) : Facts()),
+    : CompiledBatch(site, layout, call, std::move(chunks),
+                    site->coordinator ? needs_with_updates(variants, layout->plan.schedule)
+                                      : std::vector<Need>(),
+                    site->coordinator ? facts_of(traces) : Facts()),
       traces_(std::move(traces)) {
   for (size_t i = 0; i < variants.size(); ++i) {
     const Chunk& chunk = this->chunks()[i];
@@ -81,7 +81,8 @@ double SeparateBatch::set_loss_cotangents(double scale) {
   const std::vector<LossShare> known = shares(false);
   double divisor = 1;
   if (reduction() == Reduction::mean)
-    divisor = site().crew ? site().crew->pool({total_size(known)})[0] : total_size(known);
+    divisor =
+        site().coordinator ? site().coordinator->pool({total_size(known)})[0] : total_size(known);
   for (size_t i = 0; i < known.size(); ++i) {
     const double weight = divisor == 0 ? 0 : scale * known[i].weight(reduction()) / divisor;
     microbatches_[i].set_cotangent(0,

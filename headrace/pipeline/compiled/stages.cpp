@@ -129,7 +129,7 @@ CompiledStages::CompiledStages(std::shared_ptr<Site> site)
 void CompiledStages::forget_captures() { std::ranges::for_each(tracers_, &compile::Tracer::clear); }
 
 void CompiledStages::forget_varying_numbers() {
-  if (site_->crew && std::ranges::any_of(tracers_, &compile::Tracer::has_varying_numbers))
+  if (site_->coordinator && std::ranges::any_of(tracers_, &compile::Tracer::has_varying_numbers))
     forget_captures();
 }
 
@@ -139,11 +139,12 @@ compile::Traced CompiledStages::trace(const Call& call, const Call& local, graph
                                       bool divides) {
   const Settings& settings = site_->settings;
   const bool is_settled = site_->residence.is_settled();
-  const bool is_spread = site_->crew && site_->crew->ranks() > 1 && is_settled;
-  std::optional<Loan> loan;
+  const bool is_spread = site_->coordinator && site_->coordinator->ranks() > 1 && is_settled;
+  std::optional<FetchedWeights> fetched_weights;
   if (is_spread && reads_weights_) {
-    loan.emplace(*site_->crew, site_->residence.holdings(), call.subject.state,
-                 everything_everywhere(call.subject.parameters, site_->crew->ranks()));
+    fetched_weights.emplace(
+        *site_->coordinator, site_->residence.holdings(), call.subject.state,
+        everything_everywhere(call.subject.parameters, site_->coordinator->ranks()));
   }
   const auto run = [&](const graph::Tracing& tracing) {
     return trace_call(call, arguments, tracing, divides);
@@ -181,7 +182,7 @@ Partitioned CompiledStages::partition(const Call& call, const compile::Traced& t
   shard::Partitioning request{
       .microbatches = static_cast<size_t>(settings.microbatches),
       .replicas = joint != nullptr ? joint->rows.size() : 1,
-      .replica = joint != nullptr ? static_cast<size_t>(site_->crew->replica()) : 0,
+      .replica = joint != nullptr ? static_cast<size_t>(site_->coordinator->replica()) : 0,
       .ranks = static_cast<size_t>(settings.ranks)};
   for (const Input& input : inputs) {
     request.dims.push_back(input.dim);
@@ -246,9 +247,9 @@ bool CompiledStages::adopt_batch_dims(const std::string& caller, const JointInpu
 
 std::shared_ptr<Batch> CompiledStages::bind_whole(const Call& call, graph::Goal goal,
                                                   uint64_t seed) {
-  std::optional<Call> pieces =
-      first_sharded(call) != nullptr ? std::optional(with_pieces(call)) : std::nullopt;
-  const Call& local = pieces ? *pieces : call;
+  std::optional<Call> local_shards =
+      first_sharded(call) != nullptr ? std::optional(with_shards(call)) : std::nullopt;
+  const Call& local = local_shards ? *local_shards : call;
   std::vector<Input> inputs = batch_inputs(call);
   std::optional<JointInputs> joint;
   if (call.joins_replicas && site_->replicas() > 1) {
@@ -257,7 +258,7 @@ std::shared_ptr<Batch> CompiledStages::bind_whole(const Call& call, graph::Goal 
       if (found != dims_.end() && !input.is_given && found->second < input.tensor.dim())
         input.dim = found->second;
     }
-    joint = join_replicas(call, inputs, site_->replicas_inputs, site_->crew->replica());
+    joint = join_replicas(call, inputs, site_->replicas_inputs, site_->coordinator->replica());
     inputs = joint->inputs;
   }
   Chunk whole = whole_chunk(call.name, inputs, seed);
@@ -277,19 +278,19 @@ std::shared_ptr<Batch> CompiledStages::bind_whole(const Call& call, graph::Goal 
     return bind_whole(call, goal, seed);
   }
   report(partitioned.partition->barriers, traced.weight_read);
-  if (pieces) *pieces = with_pieces(call);  // which may have moved
+  if (local_shards) *local_shards = with_shards(call);  // which may have moved
   const auto batch =
       std::make_shared<WholeBatch>(site_, layout_, local, std::move(whole), std::move(traced),
                                    std::move(partitioned), std::move(joint));
-  batch->pieces = std::move(pieces);
+  batch->local_shards = std::move(local_shards);
   return batch;
 }
 
 std::shared_ptr<Batch> CompiledStages::bind_separate(const Call& call, graph::Goal goal,
                                                      std::vector<Chunk> chunks) {
   const bool is_sharded = first_sharded(call) != nullptr;
-  std::optional<Call> pieces = is_sharded ? std::optional(with_pieces(call)) : std::nullopt;
-  const Call& local = pieces ? *pieces : call;
+  std::optional<Call> local_shards = is_sharded ? std::optional(with_shards(call)) : std::nullopt;
+  const Call& local = local_shards ? *local_shards : call;
   std::vector<compile::Traced> traces;
   std::vector<std::shared_ptr<const Variant>> variants;
   std::string weight_read;
@@ -297,7 +298,7 @@ std::shared_ptr<Batch> CompiledStages::bind_separate(const Call& call, graph::Go
     const Call& own = chunk.call != nullptr ? *chunk.call : call;
     const compile::Traced& traced = traces.emplace_back(
         is_sharded
-            ? trace(own, with_pieces(own), goal, chunk.arguments, chunk.seed, chunk.call != nullptr)
+            ? trace(own, with_shards(own), goal, chunk.arguments, chunk.seed, chunk.call != nullptr)
             : trace(own, own, goal, chunk.arguments, chunk.seed, chunk.call != nullptr));
     Compiled& compiled = compiled_for(traced);
     if (!compiled.variant) {
@@ -321,18 +322,18 @@ std::shared_ptr<Batch> CompiledStages::bind_separate(const Call& call, graph::Go
     return bind_separate(call, goal, std::move(chunks));
   }
   report({}, weight_read);
-  if (pieces) *pieces = with_pieces(call);  // which may have moved
+  if (local_shards) *local_shards = with_shards(call);  // which may have moved
   const auto batch = std::make_shared<SeparateBatch>(site_, layout_, local, std::move(chunks),
                                                      std::move(traces), variants);
-  batch->pieces = std::move(pieces);
+  batch->local_shards = std::move(local_shards);
   return batch;
 }
 
 OutputShapes CompiledStages::probe(const Call& call, int64_t rows) {
-  const std::optional<Call> pieces =
-      first_sharded(call) != nullptr ? std::optional(with_pieces(call)) : std::nullopt;
-  const compile::Traced traced =
-      trace(call, pieces ? *pieces : call, graph::Goal::outputs, first_rows(call, rows), 0, false);
+  const std::optional<Call> local_shards =
+      first_sharded(call) != nullptr ? std::optional(with_shards(call)) : std::nullopt;
+  const compile::Traced traced = trace(call, local_shards ? *local_shards : call,
+                                       graph::Goal::outputs, first_rows(call, rows), 0, false);
   OutputShapes shapes{.rows = rows};
   for (const graph::Output& output : traced.capture().outputs)
     shapes.sizes.push_back(output.ref.type.sizes);
@@ -364,9 +365,9 @@ void CompiledStages::lay_out(const Call& call, const graph::Capture& capture) {
       if (self.rank() == 0) made = make_layout(capture, settings);
     });
   };
-  if (site_->crew) {
+  if (site_->coordinator) {
     // No two processes would measure the same times.
-    const std::string decided = site_->crew->decide("planning compiled stages", [&] {
+    const std::string decided = site_->coordinator->decide("planning compiled stages", [&] {
       make();
       return encode(std::pair(made.value().plan, made.value().cut));
     });
@@ -400,7 +401,7 @@ bool CompiledStages::settle(const Call& call, bool has_read_weights) {
   }
   const bool is_first = !site_->residence.is_settled();
   site_->residence.settle(call, layout_->plan, std::move(homes), /*is_eager=*/false);
-  return is_first && site_->crew && has_read_weights;
+  return is_first && site_->coordinator && has_read_weights;
 }
 
 void CompiledStages::report(std::vector<std::string> barriers, const std::string& weight_read) {

@@ -39,7 +39,7 @@ class CompiledStages final : public Stages {
   void forget_varying_numbers();
 
  private:
-  /// `local` is the call with pieces in place of sharded tensors.
+  /// `local` is the call with shards in place of sharded tensors.
   compile::Traced trace(const Call& call, const Call& local, graph::Goal goal,
                         const graph::Tensors& arguments, uint64_t seed, bool divides);
   Partitioned partition(const Call& call, const compile::Traced& traced, graph::Goal goal,

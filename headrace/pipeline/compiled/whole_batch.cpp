@@ -51,16 +51,17 @@ WholeBatch::WholeBatch(const std::shared_ptr<Site>& site,
                        const std::shared_ptr<const CompiledLayout>& layout, const Call& call,
                        Chunk whole, compile::Traced traced, Partitioned partitioned,
                        std::optional<JointInputs> joint)
-    : CompiledBatch(site, layout, call, {std::move(whole)},
-                    site->crew ? needs_of(partitioned, layout->plan.schedule) : std::vector<Need>(),
-                    site->crew ? facts_of_whole(traced, *partitioned.partition, joint) : Facts()),
+    : CompiledBatch(
+          site, layout, call, {std::move(whole)},
+          site->coordinator ? needs_of(partitioned, layout->plan.schedule) : std::vector<Need>(),
+          site->coordinator ? facts_of_whole(traced, *partitioned.partition, joint) : Facts()),
       state_(call.subject.state),
       joint_(std::move(joint)),
       traced_(std::move(traced)),
       partitioned_(std::move(partitioned)),
       whole_(partitioned_.partition,
              {.state = state_, .arguments = chunks()[0].arguments, .constants = traced_.constants},
-             chunks()[0].seed, joint_ ? this->site().crew.get() : nullptr,
+             chunks()[0].seed, joint_ ? this->site().coordinator.get() : nullptr,
              joint_ && joint_->are_apart) {
   for (const Input& input : call.inputs) own_inputs_.push_back(input.tensor);
   const graph::Capture& capture = whole_.capture();

@@ -17,9 +17,9 @@ namespace {
 
 using State = std::vector<graph::NamedTensor>;
 
-at::Tensor piece_without_history(const at::Tensor& tensor) {
+at::Tensor shard_without_history(const at::Tensor& tensor) {
   const c10::NoGradGuard no_grad;
-  return dispatch::piece_of(tensor);
+  return dispatch::shard_of(tensor);
 }
 
 void overwrite(const at::Tensor& tensor, const at::Tensor& contents) {
@@ -42,10 +42,10 @@ void take_first(comm::Communicator& peers, const at::Tensor& tensor) {
 }
 
 // `written` has this rank's tensors, which may have taken the place of the state's.
-void adopt_first(const Messages& heard, size_t self, State& written, const State& state) {
+void adopt_first(const Messages& gathered, size_t self, State& written, const State& state) {
   std::unordered_set<std::string> seen;
-  for (size_t rank = 0; rank < heard.size(); ++rank) {
-    for (const auto& [name, contents] : unpack_named(heard[rank])) {
+  for (size_t rank = 0; rank < gathered.size(); ++rank) {
+    for (const auto& [name, contents] : unpack_named(gathered[rank])) {
       if (!seen.insert(name).second || rank == self) continue;
       auto own = std::ranges::find(written, name, &graph::NamedTensor::name);
       if (own == written.end()) {
@@ -60,36 +60,39 @@ void adopt_first(const Messages& heard, size_t self, State& written, const State
 
 }  // namespace
 
-void even_out(Crew& crew, const Holdings& holdings, const State& state) {
+void even_out(Coordinator& coordinator, const Holdings& holdings, const State& state) {
   Facts facts;
   for (const graph::NamedTensor& entry : state) facts.push_back(fact_of(entry));
-  crew.meet({.topic = "copying the weights", .facts = std::move(facts)});
-  const auto busy = crew.pipeline_peers().keep_busy();
+  coordinator.sync({.topic = "copying the weights", .facts = std::move(facts)});
+  const auto busy = coordinator.pipeline_peers().keep_busy();
   for (const auto& [name, tensor] : state) {
-    if (!holdings.holds(crew.rank(), name) || !tensor.is_leaf() || tensor.is_meta()) continue;
+    if (!holdings.holds(coordinator.rank(), name) || !tensor.is_leaf() || tensor.is_meta())
+      continue;
     const std::vector<int>& holders = holdings.holders(name);  // none before there is a plan
-    const at::Tensor piece = piece_without_history(tensor);
-    take_first(holders.empty() ? crew.pipeline_peers() : *crew.pipeline_peers().among(holders),
-               piece);
-    if (!dispatch::is_sharded(tensor)) take_first(crew.shard_peers(), piece);
-    take_first(crew.replica_peers(), piece);
+    const at::Tensor local_shard = shard_without_history(tensor);
+    take_first(holders.empty() ? coordinator.pipeline_peers()
+                               : *coordinator.pipeline_peers().among(holders),
+               local_shard);
+    if (!dispatch::is_sharded(tensor)) take_first(coordinator.shard_peers(), local_shard);
+    take_first(coordinator.replica_peers(), local_shard);
   }
 }
 
-void check_tied_copies(const std::string& caller, Crew& crew, const Holdings& holdings) {
+void check_tied_copies(const std::string& caller, Coordinator& coordinator,
+                       const Holdings& holdings) {
   constexpr int64_t kSampledElements = 1024;
   std::vector<std::string> names;
   std::vector<std::string> own;
   for (const auto& [name, tensor] : holdings.parameters()) {
     if (holdings.holders(name).size() == 1) continue;
     names.push_back(name);
-    own.push_back(holdings.holds(crew.rank(), name)
-                      ? checksum_of(piece_without_history(tensor), kSampledElements)
+    own.push_back(holdings.holds(coordinator.rank(), name)
+                      ? checksum_of(shard_without_history(tensor), kSampledElements)
                       : "");
   }
   if (names.empty()) return;
   std::vector<std::vector<std::string>> all;
-  for (const comm::Message& message : crew.meet_pipeline(
+  for (const comm::Message& message : coordinator.sync_pipeline(
            {.topic = "comparing tied weights", .to_pipeline = {{.text = encode(own)}}})) {
     all.push_back(decode<std::vector<std::string>>(message.text));
   }
@@ -110,21 +113,22 @@ std::vector<Need> everything_everywhere(size_t entries, int ranks) {
   return needs;
 }
 
-std::vector<std::pair<at::Tensor, at::Tensor>> fetch(Crew& crew, const Holdings& holdings,
-                                                     const State& state, std::vector<Need> needs) {
+std::vector<std::pair<at::Tensor, at::Tensor>> fetch(Coordinator& coordinator,
+                                                     const Holdings& holdings, const State& state,
+                                                     std::vector<Need> needs) {
   std::erase_if(
       needs, [&](const Need& need) { return holdings.holds(need.rank, state[need.entry].name); });
   if (needs.empty()) return {};
-  std::vector<State> lent(crew.ranks());
+  std::vector<State> lent(coordinator.ranks());
   for (const auto [entry, rank] : std::set(needs.begin(), needs.end())) {
-    if (holdings.first_holder(state[entry].name) == crew.rank()) {
-      lent[rank].push_back({state[entry].name, piece_without_history(state[entry].tensor)});
+    if (holdings.first_holder(state[entry].name) == coordinator.rank()) {
+      lent[rank].push_back({state[entry].name, shard_without_history(state[entry].tensor)});
     }
   }
-  Crew::Meeting meeting{.topic = "lending parameters"};
-  for (const State& each : lent) meeting.to_pipeline.push_back(pack_named(each));
+  Coordinator::SyncPoint point{.topic = "lending parameters"};
+  for (const State& each : lent) point.to_pipeline.push_back(pack_named(each));
   std::vector<std::pair<at::Tensor, at::Tensor>> fetched;
-  for (const comm::Message& message : crew.meet_pipeline(std::move(meeting))) {
+  for (const comm::Message& message : coordinator.sync_pipeline(std::move(point))) {
     for (const auto& [name, contents] : unpack_named(message)) {
       fetched.emplace_back(std::ranges::find(state, name, &graph::NamedTensor::name)->tensor,
                            contents);
@@ -133,36 +137,37 @@ std::vector<std::pair<at::Tensor, at::Tensor>> fetch(Crew& crew, const Holdings&
   return fetched;
 }
 
-void overwrite_piece(const at::Tensor& tensor, const at::Tensor& contents) {
+void overwrite_shard(const at::Tensor& tensor, const at::Tensor& contents) {
   if (tensor.is_meta()) {
     dispatch::replace_data(tensor, contents);
   } else {
-    overwrite(piece_without_history(tensor), contents);
+    overwrite(shard_without_history(tensor), contents);
   }
 }
 
-Loan::Loan(Crew& crew, const Holdings& holdings, const State& state, std::vector<Need> needs) {
-  for (const auto& [tensor, contents] : fetch(crew, holdings, state, std::move(needs))) {
+FetchedWeights::FetchedWeights(Coordinator& coordinator, const Holdings& holdings,
+                               const State& state, std::vector<Need> needs) {
+  for (const auto& [tensor, contents] : fetch(coordinator, holdings, state, std::move(needs))) {
     const dispatch::Payload* payload = dispatch::payload_of(tensor);
     swaps_.emplace_back(
         tensor, payload != nullptr ? payload->distribution()->assemble(contents) : contents);
   }
 }
 
-void share_buffers(Crew& crew, State written, bool is_alike, const State& state) {
+void share_buffers(Coordinator& coordinator, State written, bool is_alike, const State& state) {
   constexpr std::string_view kTopic = "sharing buffers";
   const auto copies = [&] {
     State all = written;
     for (graph::NamedTensor& each : all) each.tensor = dispatch::snapshot(each.tensor);
     return pack_named(all);
   };
-  if (!is_alike && crew.ranks() > 1) {
-    adopt_first(crew.meet_pipeline({.topic = kTopic, .to_pipeline = {copies()}}), crew.rank(),
-                written, state);
+  if (!is_alike && coordinator.ranks() > 1) {
+    adopt_first(coordinator.sync_pipeline({.topic = kTopic, .to_pipeline = {copies()}}),
+                coordinator.rank(), written, state);
   }
-  if (crew.replicas() == 1) written.clear();
-  adopt_first(crew.meet({.topic = kTopic, .to_replicas = copies()}).replicas, crew.replica(),
-              written, state);
+  if (coordinator.replicas() == 1) written.clear();
+  adopt_first(coordinator.sync({.topic = kTopic, .to_replicas = copies()}).replicas,
+              coordinator.replica(), written, state);
 }
 
 }  // namespace headrace::pipeline

@@ -32,19 +32,19 @@ Custodies& custodies() {
   return *all;
 }
 
-std::vector<int> members_of(const Crew& crew) {
-  std::vector<int> members(crew.ranks());
-  for (int rank = 0; rank < crew.ranks(); ++rank) {
-    members[rank] = crew.pipeline_peers().world_rank(rank);
+std::vector<int> members_of(const Coordinator& coordinator) {
+  std::vector<int> members(coordinator.ranks());
+  for (int rank = 0; rank < coordinator.ranks(); ++rank) {
+    members[rank] = coordinator.pipeline_peers().world_rank(rank);
   }
   return members;
 }
 
-std::optional<Custody> foreign_custody(const at::Tensor& tensor, const Crew* crew) {
+std::optional<Custody> foreign_custody(const at::Tensor& tensor, const Coordinator* coordinator) {
   const std::scoped_lock lock(custodies().mutex);
   const auto found = custodies().by_tensor.find(tensor.unsafeGetTensorImpl());
   if (found == custodies().by_tensor.end() ||
-      (crew != nullptr && found->second.pipeline == crew->token())) {
+      (coordinator != nullptr && found->second.pipeline == coordinator->token())) {
     return std::nullopt;
   }
   return found->second;
@@ -110,9 +110,9 @@ StaleAccess::~StaleAccess() {
   }
 }
 
-void take_custody(const Crew& crew, const Holdings& holdings, bool were_loaded) {
-  if (crew.ranks() == 1) return;
-  const std::vector<int> members = members_of(crew);
+void take_custody(const Coordinator& coordinator, const Holdings& holdings, bool were_loaded) {
+  if (coordinator.ranks() == 1) return;
+  const std::vector<int> members = members_of(coordinator);
   const std::scoped_lock lock(custodies().mutex);
   auto& all = custodies().by_tensor;
   const size_t before = all.size();
@@ -122,10 +122,10 @@ void take_custody(const Crew& crew, const Holdings& holdings, bool were_loaded) 
   }
   for (const auto& [name, tensor] : holdings.parameters()) {
     Custody custody{.tensor = dispatch::WeakTensor(tensor),
-                    .pipeline = crew.token(),
+                    .pipeline = coordinator.token(),
                     .members = members,
                     .holders = holdings.holders(name)};
-    if (!holdings.holds(crew.rank(), name)) {
+    if (!holdings.holds(coordinator.rank(), name)) {
       custody.stale_version = dispatch::version_of(tensor);
       custody.may_differ = were_loaded || tensor.requires_grad() || is_stale(all, tensor);
     }
@@ -142,15 +142,15 @@ void take_custody(const Crew& crew, const Holdings& holdings, bool were_loaded) 
   std::erase_if(all, [](const auto& entry) { return !entry.second.tensor.lock().defined(); });
 }
 
-void catch_up(const std::string& caller, Crew* crew, const Holdings& holdings,
+void catch_up(const std::string& caller, Coordinator* coordinator, const Holdings& holdings,
               const std::vector<graph::NamedTensor>& state) {
   Holdings sources;
   std::vector<Need> needs;
   for (size_t i = 0; i < state.size(); ++i) {
     const auto& [name, tensor] = state[i];
-    const std::optional<Custody> custody = foreign_custody(tensor, crew);
+    const std::optional<Custody> custody = foreign_custody(tensor, coordinator);
     if (!custody) continue;
-    if (crew != nullptr && custody->members == members_of(*crew)) {
+    if (coordinator != nullptr && custody->members == members_of(*coordinator)) {
       sources.assign(name, custody->holders);
       for (const int rank : holdings.holders(name)) needs.push_back({.entry = i, .rank = rank});
     } else if (custody->stale_version == dispatch::version_of(tensor)) {
@@ -159,9 +159,9 @@ void catch_up(const std::string& caller, Crew* crew, const Holdings& holdings,
                           "the checkpoint into the model before you make this one.");
     }
   }
-  if (crew == nullptr) return;
-  for (const auto& [tensor, contents] : fetch(*crew, sources, state, std::move(needs))) {
-    overwrite_piece(tensor, contents);
+  if (coordinator == nullptr) return;
+  for (const auto& [tensor, contents] : fetch(*coordinator, sources, state, std::move(needs))) {
+    overwrite_shard(tensor, contents);
   }
 }
 

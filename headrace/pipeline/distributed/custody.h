@@ -12,7 +12,7 @@ namespace headrace::pipeline {
 /// From now on, the values that count are those of these holders. Unless they `were_loaded`, the
 /// other copies of a frozen parameter stay as good as they were. Views of those that go stale raise
 /// an error from now on.
-void take_custody(const Crew& crew, const Holdings& holdings, bool were_loaded);
+void take_custody(const Coordinator& coordinator, const Holdings& holdings, bool were_loaded);
 
 /// Their stale copies have given way to borrowed values, which count until the next step
 /// or until `outdate_borrowed`.
@@ -37,8 +37,8 @@ class StaleAccess {
 };
 
 /// Gives these holders the values that count, where another pipeline has custody. If that had other
-/// ranks, throws `ArgumentError` for a stale copy. `crew` may be null.
-void catch_up(const std::string& caller, Crew* crew, const Holdings& holdings,
+/// ranks, throws `ArgumentError` for a stale copy. `coordinator` may be null.
+void catch_up(const std::string& caller, Coordinator* coordinator, const Holdings& holdings,
               const std::vector<graph::NamedTensor>& state);
 
 }  // namespace headrace::pipeline

@@ -20,14 +20,15 @@ at::Tensor entries_of(const at::Tensor& sum) { return sum.is_sparse() ? sum._val
 
 }  // namespace
 
-GradientSums::GradientSums(Crew& crew, const Holdings& holdings, const Call& call,
+GradientSums::GradientSums(Coordinator& coordinator, const Holdings& holdings, const Call& call,
                            const Batch& batch, Gradients& gradients)
-    : crew_(crew), holdings_(holdings), call_(call), gradients_(gradients) {
+    : coordinator_(coordinator), holdings_(holdings), call_(call), gradients_(gradients) {
   graph::Tensors held;
   for (const auto& [own_name, tensor] : call.subject.state) {
     if (!tensor.is_leaf() || !tensor.requires_grad()) continue;
     name(own_name, tensor);
-    if (dispatch::is_plain(tensor) && holdings.holds(crew.rank(), own_name)) held.push_back(tensor);
+    if (dispatch::is_plain(tensor) && holdings.holds(coordinator.rank(), own_name))
+      held.push_back(tensor);
   }
   const std::vector<Chunk>& chunks = batch.chunks();
   for (size_t i = 0; i < chunks.size(); ++i) {
@@ -43,8 +44,8 @@ GradientSums::GradientSums(Crew& crew, const Holdings& holdings, const Call& cal
       name(place + " dense", chunks[i].arguments[j]);
     }
   }
-  if (crew.replicas() == 1) return;
-  buckets_.emplace(crew.replica_peers(), held, gradients);
+  if (coordinator.replicas() == 1) return;
+  buckets_.emplace(coordinator.replica_peers(), held, gradients);
   for (const Input& input : call.inputs) check_history(input);
 }
 
@@ -89,8 +90,8 @@ std::vector<graph::NamedTensor> GradientSums::named_gradients() const {
 }
 
 // A rank's own sum may still be on its way to the others, so it is not added to.
-void GradientSums::add_in_order(const Messages& heard) {
-  for (const comm::Message& message : heard) {
+void GradientSums::add_in_order(const Messages& gathered) {
+  for (const comm::Message& message : gathered) {
     for (const auto& [name, sum] : unpack_named(message)) {
       gradients_.give_sum(tensors_.at(name), dispatch::copy_to(sum, sum.device()));
     }
@@ -101,33 +102,33 @@ void GradientSums::sum_over_replicas() {
   std::vector<graph::NamedTensor> late = named_gradients();
   std::erase_if(late, [](const auto& each) { return each.name.starts_with(kRowsSign); });
   for (graph::NamedTensor& each : late) each.tensor = gradients_.take_sum(each.tensor);
-  const Messages heard =
-      crew_.meet({.topic = "summing gradients", .to_replicas = pack_named(late)}).replicas;
+  const Messages gathered =
+      coordinator_.sync({.topic = "summing gradients", .to_replicas = pack_named(late)}).replicas;
   buckets_.value().hand_back();
-  add_in_order(heard);
+  add_in_order(gathered);
 }
 
 void GradientSums::sum_over_ranks() {
-  std::vector<std::vector<graph::NamedTensor>> by_holder(crew_.ranks());
+  std::vector<std::vector<graph::NamedTensor>> by_holder(coordinator_.ranks());
   for (const auto& [name, tensor] : named_gradients()) {
     const std::vector<int>& holders = holdings_.holders(name);
-    if (holders == std::vector{crew_.rank()}) continue;
+    if (holders == std::vector{coordinator_.rank()}) continue;
     const at::Tensor sum = gradients_.take_sum(tensor);
     for (const int rank : holders) by_holder[rank].push_back({.name = name, .tensor = sum});
   }
-  Crew::Meeting meeting{.topic = "summing shared gradients"};
-  for (const auto& sums : by_holder) meeting.to_pipeline.push_back(pack_named(sums));
-  add_in_order(crew_.meet(std::move(meeting)).pipeline);
+  Coordinator::SyncPoint point{.topic = "summing shared gradients"};
+  for (const auto& sums : by_holder) point.to_pipeline.push_back(pack_named(sums));
+  add_in_order(coordinator_.sync(std::move(point)).pipeline);
 }
 
 void GradientSums::complete() {
   const c10::NoGradGuard no_grad;
   if (buckets_) sum_over_replicas();
-  if (!buckets_ || crew_.ranks() > 1) sum_over_ranks();
+  if (!buckets_ || coordinator_.ranks() > 1) sum_over_ranks();
 }
 
 void GradientSums::spread_overflow() {
-  if (crew_.ranks() * crew_.shards() == 1) return;
+  if (coordinator_.ranks() * coordinator_.shards() == 1) return;
   const c10::NoGradGuard no_grad;
   graph::Tensors sums;
   graph::Tensors verdicts;
@@ -140,9 +141,9 @@ void GradientSums::spread_overflow() {
   const auto is_true = [](const at::Tensor& verdict) { return verdict.item<bool>(); };
   const bool is_finite = std::ranges::all_of(verdicts, is_true);
   const std::vector<std::string> said =
-      crew_.tell_all("looking for overflow", is_finite ? "" : "overflow");
+      coordinator_.tell_all("looking for overflow", is_finite ? "" : "overflow");
   if (!sums.empty() && !std::ranges::all_of(said, &std::string::empty)) {
-    // A piece of a sharded gradient may be empty.
+    // A shard of a sharded gradient may be empty.
     const at::Tensor largest = entries_of(std::ranges::max(sums, {}, &at::Tensor::numel));
     largest.fill_(std::numeric_limits<double>::infinity());
   }

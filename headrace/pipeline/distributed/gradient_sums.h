@@ -7,7 +7,7 @@
 
 #include "headrace/pipeline/batch.h"
 #include "headrace/pipeline/distributed/buckets.h"
-#include "headrace/pipeline/distributed/crew.h"
+#include "headrace/pipeline/distributed/coordinator.h"
 #include "headrace/pipeline/distributed/holdings.h"
 
 namespace headrace::pipeline {
@@ -15,8 +15,8 @@ namespace headrace::pipeline {
 class GradientSums {
  public:
   /// Before the step.
-  GradientSums(Crew& crew, const Holdings& holdings, const Call& call, const Batch& batch,
-               Gradients& gradients);
+  GradientSums(Coordinator& coordinator, const Holdings& holdings, const Call& call,
+               const Batch& batch, Gradients& gradients);
 
   /// Null with one replica.
   [[nodiscard]] Buckets* buckets() { return buckets_ ? &*buckets_ : nullptr; }
@@ -35,9 +35,9 @@ class GradientSums {
   [[nodiscard]] std::vector<graph::NamedTensor> named_gradients() const;
   void sum_over_replicas();
   void sum_over_ranks();
-  void add_in_order(const Messages& heard);
+  void add_in_order(const Messages& gathered);
 
-  Crew& crew_;
+  Coordinator& coordinator_;
   const Holdings& holdings_;
   const Call& call_;
   Gradients& gradients_;

@@ -8,7 +8,7 @@
 
 #include "headrace/graph/cut.h"
 #include "headrace/pipeline/distributed/facts.h"
-#include "headrace/pipeline/eager/postage.h"
+#include "headrace/pipeline/eager/serialization.h"
 #include "headrace/pipeline/local/stage.h"
 #include "headrace/pipeline/loss.h"
 #include "headrace/pipeline/plan.h"
@@ -43,7 +43,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Label::Underway, skip, destination, extent)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Label, items, value, structure, skips, underway, next_stream,
                                    is_postponed)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(EagerReport, is_random, uses_half_precision, may_count_rows,
-                                   keeps_rows, written, divisor, shares, outputs, barrier, meetings)
+                                   keeps_rows, written, divisor, shares, outputs, barrier,
+                                   sync_points)
 }  // namespace pipeline
 }  // namespace headrace
 // NOLINTEND(misc-use-internal-linkage)

@@ -45,7 +45,7 @@ at::Tensor JointInputs::own_rows(size_t input, const at::Tensor& whole) const {
   return dim ? whole.narrow(*dim, starts[input], lengths[input]) : whole;
 }
 
-void offer_rows(const Call& call, Crew::Meeting& meeting) {
+void offer_rows(const Call& call, Coordinator::SyncPoint& point) {
   const std::vector<Input> inputs = batch_inputs(call);
   count_rows(call.name, inputs);  // which throws if there are none
   std::vector<std::string> kinds;
@@ -53,22 +53,22 @@ void offer_rows(const Call& call, Crew::Meeting& meeting) {
     if (!input.dim) continue;
     kinds.push_back(concat(input.name, " (", input.tensor.scalar_type(), ", ",
                            counted(input.tensor.dim(), "dimension"), ')'));
-    meeting.to_replicas.tensors.push_back(input.tensor.variable_data());
+    point.to_replicas.tensors.push_back(input.tensor.variable_data());
   }
-  meeting.facts.push_back({Fact::About::replicas, "the list of batched arguments", join(kinds)});
+  point.facts.push_back({Fact::About::replicas, "the list of batched arguments", join(kinds)});
 }
 
-JointInputs join_replicas(const Call& call, const std::vector<Input>& inputs, const Messages& heard,
-                          int self) {
+JointInputs join_replicas(const Call& call, const std::vector<Input>& inputs,
+                          const Messages& gathered, int self) {
   const dispatch::NoAutocast no_autocast;
   JointInputs joint{.inputs = inputs};
   std::vector<graph::Tensors> parts(inputs.size());
   for (size_t i = 0, next = 0; i < inputs.size(); ++i) {
     Input& input = joint.inputs[i];
     bool has_rows = true;
-    for (size_t replica = 0; input.dim && replica < heard.size(); ++replica) {
+    for (size_t replica = 0; input.dim && replica < gathered.size(); ++replica) {
       parts[i].push_back(
-          dispatch::bring_to(heard[replica].tensors.at(next), input.tensor.device()));
+          dispatch::bring_to(gathered[replica].tensors.at(next), input.tensor.device()));
       if (joint.rows.size() == replica) joint.rows.push_back(parts[i].back().size(*input.dim));
       has_rows &= parts[i].back().size(*input.dim) == joint.rows[replica];
     }
@@ -76,7 +76,7 @@ JointInputs join_replicas(const Call& call, const std::vector<Input>& inputs, co
     joint.is_alike.push_back(std::ranges::all_of(
         parts[i], [&](const at::Tensor& each) { return each.equal(parts[i][0]); }));
     if (!has_rows && !input.is_given && joint.is_alike[i]) input.dim.reset();
-    for (size_t replica = 0; input.dim && replica < heard.size(); ++replica)
+    for (size_t replica = 0; input.dim && replica < gathered.size(); ++replica)
       joint.are_apart |= !differ_only_along(input.tensor, parts[i][replica], *input.dim);
   }
   for (graph::Tensors& each : parts) join_next_input(joint, each, self);

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "headrace/pipeline/call.h"
-#include "headrace/pipeline/distributed/crew.h"
+#include "headrace/pipeline/distributed/coordinator.h"
 #include "headrace/shard/partition.h"
 
 namespace headrace::pipeline {
@@ -27,12 +27,12 @@ struct JointInputs {
   std::vector<int64_t> lengths;
 };
 
-/// Adds this replica's batched arguments to a meeting.
-void offer_rows(const Call& call, Crew::Meeting& meeting);
+/// Adds this replica's batched arguments to a sync point.
+void offer_rows(const Call& call, Coordinator::SyncPoint& point);
 
 /// From what was `heard` there. `inputs` are the call's, perhaps with other batch dimensions.
-JointInputs join_replicas(const Call& call, const std::vector<Input>& inputs, const Messages& heard,
-                          int self);
+JointInputs join_replicas(const Call& call, const std::vector<Input>& inputs,
+                          const Messages& gathered, int self);
 
 /// Of each micro-batch, and then its replica, where each replica divides its own.
 std::pair<std::vector<int64_t>, std::vector<size_t>> rows_by_microbatch(

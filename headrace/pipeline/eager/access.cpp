@@ -13,15 +13,15 @@ const void* storage_behind(const at::Tensor& tensor) {
 
 }  // namespace
 
-ParameterAccess::ParameterAccess(const graph::Subject& subject, const Crew& crew,
+ParameterAccess::ParameterAccess(const graph::Subject& subject, const Coordinator& coordinator,
                                  const Holdings& holdings) {
   for (const graph::NamedTensor& entry : holdings.parameters()) {
-    if (crew.replica_peers().ranks() > 1 || holdings.holders(entry.name).size() > 1)
+    if (coordinator.replica_peers().ranks() > 1 || holdings.holders(entry.name).size() > 1)
       shared_.emplace_back(entry, dispatch::version_of(entry.tensor));
   }
   for (const auto& [name, tensor] : subject.state) absent_.emplace(storage_behind(tensor), name);
   for (const auto& [name, tensor] : subject.state) {
-    if (holdings.holds(crew.rank(), name)) absent_.erase(storage_behind(tensor));
+    if (holdings.holds(coordinator.rank(), name)) absent_.erase(storage_behind(tensor));
   }
   absent_.erase(nullptr);
 }

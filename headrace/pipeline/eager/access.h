@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "headrace/dispatch/interceptor.h"
-#include "headrace/pipeline/distributed/crew.h"
+#include "headrace/pipeline/distributed/coordinator.h"
 #include "headrace/pipeline/distributed/holdings.h"
 
 namespace headrace::pipeline {
@@ -15,7 +15,8 @@ namespace headrace::pipeline {
 /// For one call.
 class ParameterAccess {
  public:
-  ParameterAccess(const graph::Subject& subject, const Crew& crew, const Holdings& holdings);
+  ParameterAccess(const graph::Subject& subject, const Coordinator& coordinator,
+                  const Holdings& holdings);
 
   /// Throws if an operator's arguments read what only other processes hold.
   void check_reads(const dispatch::Stack& arguments) const;

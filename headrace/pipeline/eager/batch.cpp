@@ -41,8 +41,8 @@ EagerBatch::EagerBatch(std::shared_ptr<Site> site, std::shared_ptr<const EagerLa
       context_{.chain = std::move(chain), .layout = std::move(layout)},
       weights_(std::move(weights)) {
   connect_stages();
-  if (const Crew* crew = this->site().crew.get())
-    context_.postage.emplace(context_.chain, crew->rank());
+  if (const Coordinator* coordinator = this->site().coordinator.get())
+    context_.serializer.emplace(context_.chain, coordinator->rank());
 }
 
 EagerBatch::~EagerBatch() { buffers_.restore(); }
@@ -59,7 +59,7 @@ void EagerBatch::dry_run(const RowRegistry& microbatches, bool keeps_rows) {
   context_.is_dry_run = true;
   may_recompute_ = false;
   run(Passes::forward, nullptr);
-  if (site().crew) share({}, {});
+  if (site().coordinator) share({}, {});
 }
 
 void EagerBatch::check_counting() const {
@@ -67,7 +67,7 @@ void EagerBatch::check_counting() const {
   // One row cannot show whether the rows are mixed.
   bool is_due = elsewhere_.may_count_rows || context_.rows.value().may_count_rows() ||
                 std::ranges::max(whole_->rows) == 1;
-  if (whole_->owners.back() > 0) is_due = site().crew->pool({is_due ? 1.0 : 0.0})[0] > 0;
+  if (whole_->owners.back() > 0) is_due = site().coordinator->pool({is_due ? 1.0 : 0.0})[0] > 0;
   whole_->check_counting(is_due ? &context_.rows.value() : nullptr,
                          elsewhere_.keeps_rows || (is_due && context_.rows.value().keeps_rows()));
 }
@@ -84,7 +84,7 @@ void EagerBatch::replicate(const graph::Subject& subject) {
 }
 
 void EagerBatch::restrict_access(const graph::Subject& subject) {
-  context_.access.emplace(subject, *site().crew, site().residence.holdings());
+  context_.access.emplace(subject, *site().coordinator, site().residence.holdings());
 }
 
 bool EagerBatch::runs(int stage) const {
@@ -192,8 +192,8 @@ std::pair<EagerReport, graph::Tensors> EagerBatch::share(EagerReport own, graph:
   own.written = std::exchange(written_, {});
   for (const auto& [microbatch, argument] : own.written)
     tensors.push_back(chunks()[microbatch].views[argument].clone());
-  Messages heard = compare_notes({.tensors = std::move(tensors), .text = encode(own)});
-  for (comm::Message& message : heard) {
+  Messages gathered = compare_notes({.tensors = std::move(tensors), .text = encode(own)});
+  for (comm::Message& message : gathered) {
     const auto report = decode<EagerReport>(message.text);
     for (const auto& [microbatch, argument] : std::views::reverse(report.written)) {
       const c10::InferenceMode any_tensor;
@@ -205,7 +205,7 @@ std::pair<EagerReport, graph::Tensors> EagerBatch::share(EagerReport own, graph:
     elsewhere_.keeps_rows |= report.keeps_rows;
     elsewhere_.may_count_rows |= report.may_count_rows;
   }
-  comm::Message& last = heard[context_.layout->plan.stages.back().rank];
+  comm::Message& last = gathered[context_.layout->plan.stages.back().rank];
   return {decode<EagerReport>(last.text), std::move(last.tensors)};
 }
 
@@ -251,7 +251,7 @@ void EagerBatch::run(Passes passes, Gradients* gradients) {
   written_ = arguments->take_back();
   if (context_.access) context_.access->check_unwritten();
   if (whole_) check_no_updates(buffers_);
-  if (is_divided() || site().crew) check_updates(buffers_, context_.chain, *context_.layout);
+  if (is_divided() || site().coordinator) check_updates(buffers_, context_.chain, *context_.layout);
 }
 
 // Counts are known only as the micro-batches arrive. The first gives an estimate of their total,
@@ -265,7 +265,7 @@ Loss EagerBatch::step(double scale, Gradients& gradients, Buckets* buckets) {
   double rows = 0;
   for (const Chunk& chunk : chunks()) rows += static_cast<double>(chunk.rows);
   std::optional<double> divisor = reduction == Reduction::sum ? std::optional(1.0) : std::nullopt;
-  if (buckets != nullptr && !divisor) divisor = site().crew->pool({rows})[0];
+  if (buckets != nullptr && !divisor) divisor = site().coordinator->pool({rows})[0];
   context_.weigh = [&](const LossShare& share) {
     if (!divisor) divisor = rows * std::max(1.0, share.size() / static_cast<double>(share.rows));
     return filled(graph::TensorType::of(share.value), scale * share.weight(reduction) / *divisor);
@@ -276,7 +276,7 @@ Loss EagerBatch::step(double scale, Gradients& gradients, Buckets* buckets) {
   for (size_t i = 0; i < tasks_.size() && runs(context_.layout->stages() - 1); ++i) {
     values.push_back(report.shares.emplace_back(last_task(i).loss()).value);
   }
-  if (site().crew) std::tie(report, values) = share(std::move(report), std::move(values));
+  if (site().coordinator) std::tie(report, values) = share(std::move(report), std::move(values));
   for (size_t i = 0; i < values.size(); ++i) report.shares[i].value = values[i];
   return loss_of(std::move(report.shares), report.divisor.value());
 }
@@ -303,13 +303,13 @@ Loss EagerBatch::step_whole(double scale, Gradients& gradients) {
   const auto forget_loss = c10::make_scope_exit([this] { context_.whole_loss = nullptr; });
   run(Passes::both, &gradients);
   EagerReport report;
-  if (loss) report = {.barrier = loss->barrier(), .meetings = loss->meetings()};
-  if (site().crew) report = share(std::move(report), {}).first;
+  if (loss) report = {.barrier = loss->barrier(), .sync_points = loss->sync_points()};
+  if (site().coordinator) report = share(std::move(report), {}).first;
   graph::Tensors value;
   std::vector<graph::Tensors> cotangents;
   if (loss) value = {loss->finish(cotangents)};
-  for (size_t i = 0; !loss && i < report.meetings.size(); ++i)
-    site().crew->meet({.topic = report.meetings[i]});
+  for (size_t i = 0; !loss && i < report.sync_points.size(); ++i)
+    site().coordinator->sync({.topic = report.sync_points[i]});
   if (!report.barrier.empty()) {
     *whole.barriers = {report.barrier};
     for (size_t i = 0; i < cotangents.size(); ++i)
@@ -318,7 +318,7 @@ Loss EagerBatch::step_whole(double scale, Gradients& gradients) {
     run(Passes::backward, &gradients);
   }
   loss.reset();  // which holds the outputs
-  if (site().crew) value = share({}, std::move(value)).second;
+  if (site().coordinator) value = share({}, std::move(value)).second;
   check_counting();
   return {.value = value.at(0)};
 }
@@ -328,17 +328,17 @@ Messages EagerBatch::take_outputs() {
   for (size_t i = 0; i < tasks_.size() && runs(context_.layout->stages() - 1); ++i) {
     outputs.push_back(last_task(i).take_output());
   }
-  if (!context_.postage) return outputs;
+  if (!context_.serializer) return outputs;
   EagerReport report;
   graph::Tensors tensors;
   for (const comm::Message& output : std::exchange(outputs, {})) {
-    report.outputs.push_back(context_.postage->label_of(Parcel::of(output)));
+    report.outputs.push_back(context_.serializer->label_of(Parcel::of(output)));
     std::ranges::copy(output.tensors, std::back_inserter(tensors));
   }
   std::tie(report, tensors) = share(std::move(report), std::move(tensors));
   auto next = tensors.begin();
   for (const Label& label : report.outputs) {
-    outputs.push_back(context_.postage->open(label, {next, next + std::ssize(label.items)}));
+    outputs.push_back(context_.serializer->open(label, {next, next + std::ssize(label.items)}));
     next += std::ssize(label.items);
   }
   return outputs;
@@ -347,7 +347,7 @@ Messages EagerBatch::take_outputs() {
 Gathered EagerBatch::forward_apart() {
   // A write to a copy on another device shows only in its version, which inference tensors lack.
   std::optional<c10::InferenceMode> versioned;
-  if (c10::InferenceMode::is_enabled() && (site().settings.spans_devices() || site().crew)) {
+  if (c10::InferenceMode::is_enabled() && (site().settings.spans_devices() || site().coordinator)) {
     versioned.emplace(false);
     c10::GradMode::set_enabled(false);
     context_.forward_state = at::ThreadLocalState();
@@ -381,7 +381,8 @@ std::vector<graph::NamedTensor> EagerBatch::commit() {
     apply_deferred(statistics, buffers_);
   }
   std::vector<graph::NamedTensor> written;
-  const BufferSnapshot changed = site().crew ? buffers_.changed().retaken() : BufferSnapshot();
+  const BufferSnapshot changed =
+      site().coordinator ? buffers_.changed().retaken() : BufferSnapshot();
   for (const BufferSnapshot::Entry& entry : changed.entries())
     written.push_back({.name = entry.name, .tensor = entry.tensor});
   buffers_ = {};

@@ -13,11 +13,12 @@
 namespace headrace::pipeline {
 namespace {
 
-EagerLayout shared_layout(Crew& crew, const detail::Chain& chain, const Settings& settings) {
+EagerLayout shared_layout(Coordinator& coordinator, const detail::Chain& chain,
+                          const Settings& settings) {
   std::vector<std::string> names = layer_names(chain);
-  crew.meet({.topic = "planning eager stages",
-             .facts = {{Fact::About::model, "the list of layers", join(names)}}});
-  const std::string decided = crew.decide("planning eager stages", [&] {
+  coordinator.sync({.topic = "planning eager stages",
+                    .facts = {{Fact::About::model, "the list of layers", join(names)}}});
+  const std::string decided = coordinator.decide("planning eager stages", [&] {
     EagerLayout layout = make_layout(chain, settings);
     return encode(std::pair(std::move(layout.plan), std::move(layout.bounds)));
   });
@@ -66,12 +67,12 @@ void assign_inputs(std::vector<Input>& inputs, size_t targets, int64_t rows,
 
 void EagerStages::lay_out(const Call& call, const detail::Chain& chain) {
   const Settings& settings = site_->settings;
-  if (site_->crew && layout_) {
+  if (site_->coordinator && layout_) {
     fail<ArgumentError>(call.name, ": the model's layers have changed since they were shared out ",
                         "among the processes. Save the model, and load it into a new pipeline.");
   }
-  EagerLayout layout =
-      site_->crew ? shared_layout(*site_->crew, chain, settings) : make_layout(chain, settings);
+  EagerLayout layout = site_->coordinator ? shared_layout(*site_->coordinator, chain, settings)
+                                          : make_layout(chain, settings);
   assign_devices(layout.plan, call, settings);
   if (dumping(Dump::plan)) dump("plan", concat(layout.plan));
   plan_ = layout.plan;
@@ -89,7 +90,7 @@ std::shared_ptr<EagerBatch> EagerStages::make_batch(const Call& call, detail::Ch
   auto batch = std::make_shared<EagerBatch>(site_, layout_, std::move(chain),
                                             weights_of(call.subject), std::move(chunks));
   if (site_->settings.spans_devices()) batch->replicate(call.subject);
-  if (site_->crew) batch->restrict_access(call.subject);
+  if (site_->coordinator) batch->restrict_access(call.subject);
   return batch;
 }
 
@@ -114,7 +115,7 @@ std::shared_ptr<Batch> EagerStages::bind_whole(const Call& call, graph::Goal /*g
   const int64_t rows = count_rows(call.name, inputs);
   std::optional<JointInputs> joint;
   if (call.joins_replicas && site_->replicas() > 1)
-    joint = join_replicas(call, inputs, site_->replicas_inputs, site_->crew->replica());
+    joint = join_replicas(call, inputs, site_->replicas_inputs, site_->coordinator->replica());
   const auto mixing = mixing_.find(call.outline());
   // Only several rows can show that they are mixed, so the first micro-batch has at least two.
   const auto divide = [&](int64_t own) {
@@ -135,8 +136,8 @@ std::shared_ptr<Batch> EagerStages::bind_whole(const Call& call, graph::Goal /*g
       rows_by_microbatch(joint ? joint->rows : std::vector{rows}, divide);
   assign_inputs(inputs, chain.targets, rows, joint, whole);
   std::vector<Chunk> chunks = split(inputs, divide(rows), seed);
-  const size_t first =
-      std::ranges::find(whole.owners, joint ? site_->crew->replica() : 0) - whole.owners.begin();
+  const size_t first = std::ranges::find(whole.owners, joint ? site_->coordinator->replica() : 0) -
+                       whole.owners.begin();
   for (size_t i = 0; i < chunks.size(); ++i) chunks[i].seed = seed_of_part(seed, first + i);
   const int64_t all_rows = std::reduce(whole.rows.begin(), whole.rows.end());
   const std::string kind = concat(kind_of_call(call), ' ', join(whole.rows));

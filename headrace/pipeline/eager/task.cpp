@@ -59,16 +59,16 @@ void EagerTask::add_inputs(const Tensors& tensors, const Tensors& origins,
 }
 
 Messages EagerTask::run(Pass pass, Messages received) {
-  if (!context_.postage) return run_pass(pass, std::move(received));
-  Postage& postage = *context_.postage;
+  if (!context_.serializer) return run_pass(pass, std::move(received));
+  ParcelSerializer& serializer = *context_.serializer;
   for (comm::Message& message : received) {
-    if (!message.note) message = postage.open(decode<Label>(message.text), message.tensors);
+    if (!message.note) message = serializer.open(decode<Label>(message.text), message.tensors);
   }
   Messages sent = run_pass(pass, std::move(received));
   const Schedule& schedule = context_.layout->plan.schedule;
   for (size_t i = 0; i < sent.size(); ++i) {
     if (schedule.rank_of(receivers(pass)[i]) == schedule.rank_of(options_.stage)) continue;
-    sent[i].text = encode(postage.label_of(Parcel::of(sent[i])));
+    sent[i].text = encode(serializer.label_of(Parcel::of(sent[i])));
     sent[i].note.reset();
   }
   return sent;
@@ -224,7 +224,7 @@ void EagerTask::check_attributes(RowTracker& rows) const {
   for (const auto& [name, tensor] :
        context_.chain.attributes(bounds[options_.stage], bounds[options_.stage + 1])) {
     if (!rows.follows(tensor)) continue;
-    if (!context_.postage || std::ranges::count(later, later[0]) == std::ssize(later))
+    if (!context_.serializer || std::ranges::count(later, later[0]) == std::ssize(later))
       refuse_mixing("a layer leaves a result in \"" + name + '"');
     fail("Pipeline: a layer leaves a result in \"", name, "\", where no other process can see it. ",
          "Return it or stash it. If no later layer reads it, pass per_microbatch=True.");
@@ -242,7 +242,7 @@ void EagerTask::check_unchanged() const {
   const std::string name =
       context_.chain.changed(context_.layout->bounds[options_.stage], /*undo=*/false);
   if (name.empty()) return;
-  if (!context_.postage) refuse_mixing('"' + name + "\" changes in each call");
+  if (!context_.serializer) refuse_mixing('"' + name + "\" changes in each call");
   fail("Pipeline: a layer changes \"", name, "\" in each call, which would happen once for each ",
        "micro-batch and in one process. Keep it in a buffer, or pass per_microbatch=True.");
 }

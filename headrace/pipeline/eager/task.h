@@ -11,8 +11,8 @@
 #include "headrace/pipeline/eager/observer.h"
 #include "headrace/pipeline/eager/parcel.h"
 #include "headrace/pipeline/eager/planner.h"
-#include "headrace/pipeline/eager/postage.h"
 #include "headrace/pipeline/eager/recomputation.h"
+#include "headrace/pipeline/eager/serialization.h"
 #include "headrace/pipeline/gradients.h"
 #include "headrace/pipeline/loss.h"
 #include "headrace/pipeline/runtime.h"
@@ -54,9 +54,9 @@ struct EagerContext {
   std::function<void(int microbatch, int stage, dispatch::Proceed)> pace;
   Gradients* gradients = nullptr;
   Buckets* buckets = nullptr;
-  std::optional<Postage> postage;         // across processes
-  std::optional<ParameterAccess> access;  // likewise
-  LentArguments* arguments = nullptr;     // during the forward pass
+  std::optional<ParcelSerializer> serializer;  // across processes
+  std::optional<ParameterAccess> access;       // likewise
+  LentArguments* arguments = nullptr;          // during the forward pass
   bool retain_graph = false;
 
   [[nodiscard]] const detail::Chain& chain_of(size_t microbatch) const {

@@ -66,7 +66,7 @@ std::vector<std::optional<RowDim>> row_dims_of(const comm::Message& output, int6
 }
 
 WholeLoss::WholeLoss(Setting setting) : setting_(std::move(setting)) {
-  const size_t replica = has_replicas() ? setting_.site.crew->replica() : 0;
+  const size_t replica = has_replicas() ? setting_.site.coordinator->replica() : 0;
   first_part_ = std::ranges::find(setting_.owners, replica) - setting_.owners.begin();
   own_parts_ = std::ranges::count(setting_.owners, replica);
   held_.resize(own_parts_);
@@ -179,7 +179,7 @@ void WholeLoss::trace() {
   }
   if (setting_.are_apart) check_apart("Pipeline.step", *known->partition);
   whole_.emplace(known->partition, inputs, setting_.seed,
-                 has_replicas() ? setting_.site.crew.get() : nullptr, setting_.are_apart);
+                 has_replicas() ? setting_.site.coordinator.get() : nullptr, setting_.are_apart);
   whole_->set_cotangents({filled(whole_->capture().outputs[0].ref.type, setting_.scale)});
 }
 
@@ -302,7 +302,7 @@ std::optional<Tensors> WholeLoss::take(size_t microbatch, const comm::Message& o
   return cotangents;
 }
 
-std::vector<std::string> WholeLoss::meetings() const {
+std::vector<std::string> WholeLoss::sync_points() const {
   if (!has_replicas()) return {};
   std::vector<std::string> topics;
   if (!barrier_.empty() && !setting_.are_apart) topics.emplace_back(kJoiningRows);
@@ -314,27 +314,27 @@ std::vector<std::string> WholeLoss::meetings() const {
 // Other replicas' rows stay zeros if they are apart.
 void WholeLoss::join_outputs() {
   const dispatch::Bypass bypass;
-  Crew::Meeting meeting{.topic = kJoiningRows};
+  Coordinator::SyncPoint point{.topic = kJoiningRows};
   std::vector<int64_t> dims(types_.size(), -1);
   for (size_t i = 0; i < types_.size(); ++i) {
     if (!row_dims_[i]) continue;
     dims[i] = row_dims_[i]->dim;
     for (size_t own = 0; own < own_parts_; ++own)
-      meeting.to_replicas.tensors.push_back(held_[own][i]);
+      point.to_replicas.tensors.push_back(held_[own][i]);
   }
-  meeting.facts = {{Fact::About::replicas, "the batch dimension of each output", join(dims)}};
+  point.facts = {{Fact::About::replicas, "the batch dimension of each output", join(dims)}};
   const bool meets = has_replicas() && !setting_.are_apart;
-  Messages heard(setting_.owners.back() + 1);
-  heard[setting_.owners[first_part_]] = meeting.to_replicas;
-  if (meets) heard = setting_.site.crew->meet(std::move(meeting)).replicas;
-  std::vector<size_t> next(heard.size());
+  Messages gathered(setting_.owners.back() + 1);
+  gathered[setting_.owners[first_part_]] = point.to_replicas;
+  if (meets) gathered = setting_.site.coordinator->sync(std::move(point)).replicas;
+  std::vector<size_t> next(gathered.size());
   for (size_t i = 0; i < types_.size(); ++i) {
     if (!row_dims_[i]) continue;
     const at::Tensor whole = dispatch::allocate(whole_type(i)).zero_();
     for (size_t part = 0; part < setting_.owners.size(); ++part) {
       const size_t owner = setting_.owners[part];
-      if (!heard[owner].tensors.empty())
-        shard::set_part(whole, split_of(i), part, heard[owner].tensors.at(next[owner]++));
+      if (!gathered[owner].tensors.empty())
+        shard::set_part(whole, split_of(i), part, gathered[owner].tensors.at(next[owner]++));
     }
     arguments_[i] = whole.detach().set_requires_grad(arguments_[i].requires_grad());
     if (whole_) whole_->sources()[i] = whole;

@@ -50,8 +50,8 @@ class WholeLoss {
 
   /// Once all have been taken. Why their cotangents wait, if they do.
   [[nodiscard]] const std::string& barrier() const { return barrier_; }
-  /// The topics of the meetings that `finish` will hold, which the other ranks must attend too.
-  [[nodiscard]] std::vector<std::string> meetings() const;
+  /// The topics of the sync points that `finish` will hold, which the other ranks must attend too.
+  [[nodiscard]] std::vector<std::string> sync_points() const;
 
   /// Returns the loss, and leaves the cotangents that have waited, by micro-batch.
   at::Tensor finish(std::vector<graph::Tensors>& cotangents);

@@ -1,5 +1,5 @@
-// A call is a meeting of declarations, the row, and meetings that complete the gradients. Replicas
-// meet between those, when each pipeline has either finished or failed as a whole.
+// In a call the ranks declare their stages, run their programs and complete the gradients. Replicas
+// sync between those, when each pipeline has either finished or failed as a whole.
 #include "headrace/pipeline/local/runner.h"
 
 #include <ATen/ops/zeros_like.h>
@@ -33,10 +33,10 @@ Settings settings_over(const Group& group, double timeout, std::optional<Schedul
   return settings;
 }
 
-std::exception_ptr attempt_call(Crew& crew, const std::string& name,
+std::exception_ptr attempt_call(Coordinator& coordinator, const std::string& name,
                                 c10::function_ref<void()> work) {
   try {
-    crew.call(name, Crew::Scope::replicas, work);
+    coordinator.call(name, Coordinator::Scope::replicas, work);
     return nullptr;
   } catch (...) {
     return std::current_exception();
@@ -47,11 +47,11 @@ std::exception_ptr attempt_call(Crew& crew, const std::string& name,
 
 struct LocalRunner::Team {
   Team(Schedule given, const Group& group, double timeout)
-      : schedule(std::move(given)), crew(settings_over(group, timeout, schedule)) {}
+      : schedule(std::move(given)), coordinator(settings_over(group, timeout, schedule)) {}
 
   Schedule schedule;
-  Crew crew;
-  std::optional<Crew> replicas;
+  Coordinator coordinator;
+  std::optional<Coordinator> replicas;
   GradientBuffers buffers;
   Programs programs;
   bool is_acquainted = false;
@@ -61,12 +61,12 @@ struct LocalRunner::Team {
 class LocalRunner::Call {
  public:
   Call(Team& team, std::string name, bool trains)
-      : team_(team), crew_(team.crew), name_(std::move(name)) {
+      : team_(team), coordinator_(team.coordinator), name_(std::move(name)) {
     if (trains) gradients_.emplace(team.buffers);
   }
 
   void run(const std::function<LocalBatch()>& describe) {
-    std::exception_ptr error = attempt_call(crew_, name_, [&] { run_pipeline(describe); });
+    std::exception_ptr error = attempt_call(coordinator_, name_, [&] { run_pipeline(describe); });
     if (gradients_) error = join_replicas(error);
     if (error) std::rethrow_exception(error);
     if (!gradients_) return;
@@ -88,13 +88,13 @@ class LocalRunner::Call {
     const Tasks tasks = make_tasks(context);
     gradients_ ? run_sheltered(tasks) : run_row(tasks, Passes::forward);
     batch_.finish();
-    const Messages heard = crew_.meet_pipeline(
+    const Messages gathered = coordinator_.sync_pipeline(
         {.topic = "finishing",
          .to_pipeline = {{.text = encode(std::vector{context.weighing.factor()})}}});
     if (!gradients_) return;
-    const comm::Message& last = heard[team_.schedule.placement().back()];
+    const comm::Message& last = gathered[team_.schedule.placement().back()];
     scale_gradients(*gradients_, gradients_->tensors(), decode<std::vector<double>>(last.text)[0]);
-    if (!has_replicas()) shared_.sum(crew_, *gradients_);
+    if (!has_replicas()) shared_.sum(coordinator_, *gradients_);
   }
 
   void declare() {
@@ -108,14 +108,14 @@ class LocalRunner::Call {
     };
     Facts facts{option("loss_fn", gradients_.has_value(), "given", "not given")};
     if (gradients_) facts.push_back(option("scale_grads", batch_.averages, "true", "false"));
-    for (const comm::Message& message : crew_.meet_pipeline(
+    for (const comm::Message& message : coordinator_.sync_pipeline(
              {.topic = "starting", .facts = facts, .to_pipeline = {{.text = encode(own)}}})) {
       declarations_.push_back(decode<Declaration>(message.text));
     }
-    shared_ = SharedWeights(batch_.named, crew_.rank(), declarations_);
+    shared_ = SharedWeights(batch_.named, coordinator_.rank(), declarations_);
     if (team_.is_acquainted) return;
-    shared_.even_out(crew_);
-    crew_.decide("telling alarms apart", [] { return std::string(); });
+    shared_.even_out(coordinator_);
+    coordinator_.decide("telling alarms apart", [] { return std::string(); });
     team_.is_acquainted = true;
   }
 
@@ -124,9 +124,9 @@ class LocalRunner::Call {
   }
 
   [[nodiscard]] int count_microbatches() const {
-    const comm::Communicator& peers = crew_.pipeline_peers();
+    const comm::Communicator& peers = coordinator_.pipeline_peers();
     std::optional<std::pair<int, int>> first;  // a rank and its count
-    for (int rank = 0; rank < crew_.ranks(); ++rank) {
+    for (int rank = 0; rank < coordinator_.ranks(); ++rank) {
       const std::optional<int> count = declarations_[rank].microbatches;
       if (!count) continue;
       if (!first) first = {rank, *count};
@@ -161,7 +161,7 @@ class LocalRunner::Call {
         tasks[i].push_back(std::make_unique<LocalTask>(context, stage, i));
       }
     }
-    for (const auto [stage, pass, i] : team_.schedule.actions(crew_.rank())) {
+    for (const auto [stage, pass, i] : team_.schedule.actions(coordinator_.rank())) {
       if (context.stages[stage].own == nullptr) {
         fail<ArgumentError>(name_, ": stage ", stage, " is this rank's, but was not given.");
       }
@@ -190,17 +190,17 @@ class LocalRunner::Call {
   }
 
   void run_row(const Tasks& tasks, Passes passes) {
-    const schedule::Program& program =
-        team_.programs.of(team_.schedule, tasks, passes, /*has_replicas=*/false)[crew_.rank()];
-    crew_.meet({.topic = "running"});
-    crew_.begin_run();
-    Interruption interruption(&crew_);
+    const schedule::Program& program = team_.programs.of(
+        team_.schedule, tasks, passes, /*has_replicas=*/false)[coordinator_.rank()];
+    coordinator_.sync({.topic = "running"});
+    coordinator_.begin_run();
+    Interruption interruption(&coordinator_);
     try {
       const InterruptDiversion diversion([&] { interruption.poll(); });
-      run_program(crew_.pipeline_peers(), program, tasks, interruption.oversight());
+      run_program(coordinator_.pipeline_peers(), program, tasks, interruption.oversight());
     } catch (const RankError&) {
       interruption.rethrow();
-      crew_.hear_failure();
+      coordinator_.hear_failure();
       throw;
     }
     interruption.rethrow();
@@ -209,17 +209,18 @@ class LocalRunner::Call {
   // Takes the pipeline's error, and returns that or one from another replica.
   std::exception_ptr join_replicas(const std::exception_ptr& own) {
     std::exception_ptr other;
-    if (std::optional<Crew>& replicas = team_.replicas) {
+    if (std::optional<Coordinator>& replicas = team_.replicas) {
       other = attempt_call(*replicas, name_, [&] {
         average_over_replicas(*replicas, batch_.replicated, gradients_.value(), own);
       });
     }
     if (own || !has_replicas()) return own;
-    return attempt_call(crew_, name_, [&] { shared_.sum(crew_, gradients_.value(), other); });
+    return attempt_call(coordinator_, name_,
+                        [&] { shared_.sum(coordinator_, gradients_.value(), other); });
   }
 
   Team& team_;
-  Crew& crew_;
+  Coordinator& coordinator_;
   std::string name_;
   LocalBatch batch_;
   c10::OptionalDeviceGuard device_;

@@ -15,15 +15,15 @@ namespace {
 
 using NamedByRank = std::vector<std::vector<graph::NamedTensor>>;
 
-Messages swap_named(Crew& crew, std::string_view topic, const NamedByRank& by_rank,
+Messages swap_named(Coordinator& coordinator, std::string_view topic, const NamedByRank& by_rank,
                     const std::exception_ptr& error = nullptr) {
-  Crew::Meeting meeting{.topic = topic};
+  Coordinator::SyncPoint point{.topic = topic};
   for (const auto& tensors : by_rank) {
-    meeting.to_pipeline.push_back(error ? comm::Message{.error = error} : pack_named(tensors));
+    point.to_pipeline.push_back(error ? comm::Message{.error = error} : pack_named(tensors));
   }
-  Messages heard = crew.meet_pipeline(std::move(meeting));
+  Messages gathered = coordinator.sync_pipeline(std::move(point));
   if (error) std::rethrow_exception(error);  // a rank that is alone hears nothing
-  return heard;
+  return gathered;
 }
 
 // A rank's own sum may still be on its way to the others, so it is not added to.
@@ -42,16 +42,16 @@ void scale_gradients(Gradients& gradients, const graph::Tensors& tensors, double
   }
 }
 
-void average_over_replicas(Crew& replicas, const std::vector<graph::NamedTensor>& weights,
+void average_over_replicas(Coordinator& replicas, const std::vector<graph::NamedTensor>& weights,
                            Gradients& gradients, const std::exception_ptr& error) {
   const c10::NoGradGuard no_grad;
-  Crew::Meeting opening{.topic = "averaging gradients", .to_pipeline = {{.error = error}}};
+  Coordinator::SyncPoint opening{.topic = "averaging gradients", .to_pipeline = {{.error = error}}};
   graph::Tensors tensors;
   for (const graph::NamedTensor& weight : weights) {
     opening.facts.push_back(fact_of(weight));
     tensors.push_back(weight.tensor);
   }
-  replicas.meet(std::move(opening));
+  replicas.sync(std::move(opening));
   if (error) std::rethrow_exception(error);
   scale_gradients(gradients, tensors, 1.0 / replicas.ranks());
   Buckets buckets(replicas.pipeline_peers(), tensors, gradients);
@@ -59,10 +59,10 @@ void average_over_replicas(Crew& replicas, const std::vector<graph::NamedTensor>
   buckets.finish();
   comm::Message sparse;
   for (const at::Tensor& tensor : tensors) sparse.tensors.push_back(gradients.take_sum(tensor));
-  const Messages heard =
-      replicas.meet_pipeline({.topic = "summing sparse gradients", .to_pipeline = {sparse}});
+  const Messages gathered =
+      replicas.sync_pipeline({.topic = "summing sparse gradients", .to_pipeline = {sparse}});
   buckets.hand_back();
-  for (const comm::Message& message : heard) {
+  for (const comm::Message& message : gathered) {
     for (size_t i = 0; i < tensors.size(); ++i)
       give_copy(gradients, tensors[i], message.tensors[i]);
   }
@@ -79,29 +79,31 @@ SharedWeights::SharedWeights(const std::vector<graph::NamedTensor>& own, int ran
   }
 }
 
-void SharedWeights::even_out(Crew& crew) const {
+void SharedWeights::even_out(Coordinator& coordinator) const {
   const c10::NoGradGuard no_grad;
-  NamedByRank by_rank(crew.ranks());
+  NamedByRank by_rank(coordinator.ranks());
   for (const auto& [name, shared] : shared_) {
-    if (shared.holders[0] != crew.rank()) continue;
+    if (shared.holders[0] != coordinator.rank()) continue;
     for (const int rank : std::span(shared.holders).subspan(1)) {
       by_rank[rank].push_back({.name = name, .tensor = shared.weight});
     }
   }
-  for (const comm::Message& message : swap_named(crew, "copying shared weights", by_rank)) {
+  for (const comm::Message& message : swap_named(coordinator, "copying shared weights", by_rank)) {
     for (const auto& [name, values] : unpack_named(message)) shared_.at(name).weight.copy_(values);
   }
 }
 
-void SharedWeights::sum(Crew& crew, Gradients& gradients, const std::exception_ptr& error) const {
+void SharedWeights::sum(Coordinator& coordinator, Gradients& gradients,
+                        const std::exception_ptr& error) const {
   const c10::NoGradGuard no_grad;
-  NamedByRank by_rank(crew.ranks());
+  NamedByRank by_rank(coordinator.ranks());
   for (const auto& [name, shared] : shared_) {
     const at::Tensor part = gradients.take_sum(shared.weight);
     if (!part.defined()) continue;
     for (const int rank : shared.holders) by_rank[rank].push_back({.name = name, .tensor = part});
   }
-  for (const comm::Message& message : swap_named(crew, "summing gradients", by_rank, error)) {
+  for (const comm::Message& message :
+       swap_named(coordinator, "summing gradients", by_rank, error)) {
     for (const auto& [name, part] : unpack_named(message)) {
       const at::Tensor& weight = shared_.at(name).weight;
       if (weight.requires_grad()) give_copy(gradients, weight, part);

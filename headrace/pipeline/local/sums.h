@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "headrace/comm/streams.h"
-#include "headrace/pipeline/distributed/crew.h"
+#include "headrace/pipeline/distributed/coordinator.h"
 #include "headrace/pipeline/gradients.h"
 #include "headrace/pipeline/local/stage.h"
 
@@ -17,7 +17,7 @@ void scale_gradients(Gradients& gradients, const graph::Tensors& tensors, double
 
 /// The ranks of `replicas` hold the same weights, each in a pipeline of its own. If one brings an
 /// `error`, all throw.
-void average_over_replicas(Crew& replicas, const std::vector<graph::NamedTensor>& weights,
+void average_over_replicas(Coordinator& replicas, const std::vector<graph::NamedTensor>& weights,
                            Gradients& gradients, const std::exception_ptr& error);
 
 /// The weights that this rank and another have both declared by name.
@@ -27,13 +27,14 @@ class SharedWeights {
   SharedWeights(const std::vector<graph::NamedTensor>& own, int rank,
                 const std::vector<Declaration>& declarations);
 
-  // Each of these is a meeting.
+  // Each of these is a sync point.
 
   /// Gives each holder the first one's values.
-  void even_out(Crew& crew) const;
+  void even_out(Coordinator& coordinator) const;
   /// Gives each holder the whole gradient, the same to the last bit. If a rank brings an `error`,
   /// all throw.
-  void sum(Crew& crew, Gradients& gradients, const std::exception_ptr& error = nullptr) const;
+  void sum(Coordinator& coordinator, Gradients& gradients,
+           const std::exception_ptr& error = nullptr) const;
 
  private:
   struct Shared {

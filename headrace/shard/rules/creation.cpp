@@ -68,7 +68,7 @@ Plan plan_overwriting(const Call& call) {
 
 Plan plan_copy(const Call& call) {
   return [plan = plan_overwriting(call)](const Invocation& call) {
-    if (Piece* target = Piece::of(call.stack[0].toTensor())) {
+    if (LocalShard* target = LocalShard::of(call.stack[0].toTensor())) {
       target->identify_if_blank(identity_of(call.stack[1].toTensor()));
     }
     plan(call);
@@ -78,7 +78,7 @@ Plan plan_copy(const Call& call) {
 // Backward formulas make a gradient so, and then scatter into it. It is cut where it has the
 // model's sizes.
 Stack new_tensor(const Invocation& call) {
-  const Piece& model = *Piece::of(call.tensor("self"));
+  const LocalShard& model = *LocalShard::of(call.tensor("self"));
   const Sizes sizes = call["size"].toIntVector();
   for (const int64_t size : sizes) TORCH_CHECK(size >= 0, "A tensor cannot have a size of ", size);
   Layout layout = Layout::replicated(sizes);
@@ -100,7 +100,7 @@ Stack new_tensor(const Invocation& call) {
   if (!call.has("dtype")) call["dtype"] = call.tensor("self").scalar_type();
   call["self"] = at::Tensor(model.memory());
   call.op.callBoxed(call.stack);
-  return {Piece::wrap(call.grid, spec, call.stack[0].toTensor())};
+  return {LocalShard::wrap(call.grid, spec, call.stack[0].toTensor())};
 }
 
 }  // namespace

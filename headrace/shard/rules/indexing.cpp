@@ -70,7 +70,7 @@ void embedding_backward(const Invocation& invocation) {
   }
   const Sizes sizes{call["num_weights"].toInt(), call.sizes().back()};
   const at::Tensor leaf = dispatch::leaf_being_differentiated();
-  const Piece* weight = Piece::of(leaf);
+  const LocalShard* weight = LocalShard::of(leaf);
   const bool is_known = weight != nullptr && weight->grid() == call.grid && leaf.sizes() == sizes;
   std::vector<layout::Operand> operands = call.operands();
   operands.push_back({is_known ? weight->layout().with_pending(0) : Layout::replicated(sizes)});

@@ -44,12 +44,12 @@ struct Place {
 
 // Whether one position writes to a tensor that another uses. Written places come first.
 bool positions_interfere(const Stack& stack, const std::vector<Place>& places) {
-  std::unordered_map<const Piece*, size_t> writers;
+  std::unordered_map<const LocalShard*, size_t> writers;
   for (const auto& [argument, item, is_written] : places) {
-    const Piece* piece = Piece::of(stack[argument].toListRef()[item].toTensor());
-    if (piece == nullptr) continue;
-    const auto writer =
-        is_written ? writers.try_emplace(&piece->root(), item).first : writers.find(&piece->root());
+    const LocalShard* local_shard = LocalShard::of(stack[argument].toListRef()[item].toTensor());
+    if (local_shard == nullptr) continue;
+    const auto writer = is_written ? writers.try_emplace(&local_shard->root(), item).first
+                                   : writers.find(&local_shard->root());
     if (writer != writers.end() && writer->second != item) return true;
   }
   return false;

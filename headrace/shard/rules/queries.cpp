@@ -6,17 +6,18 @@ namespace {
 
 void ask_about_geometry(const Invocation& call) {
   for (c10::IValue& argument : call.stack) {
-    const Piece* piece = argument.isTensor() ? Piece::of(argument.toTensor()) : nullptr;
-    if (piece == nullptr) continue;
+    const LocalShard* local_shard =
+        argument.isTensor() ? LocalShard::of(argument.toTensor()) : nullptr;
+    if (local_shard == nullptr) continue;
     const at::Tensor tensor = argument.toTensor();
-    argument = probe_of(*piece->spec(), tensor.scalar_type(), tensor.device());
+    argument = probe_of(*local_shard->spec(), tensor.scalar_type(), tensor.device());
   }
   const dispatch::Bypass bypass;
   call.op.callBoxed(call.stack);
 }
 
 void ask_about_memory(const Invocation& call) {
-  call["self"] = at::Tensor(Piece::of(call.tensor("self"))->memory());
+  call["self"] = at::Tensor(LocalShard::of(call.tensor("self"))->memory());
   call.op.callBoxed(call.stack);
 }
 

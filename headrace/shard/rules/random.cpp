@@ -1,4 +1,4 @@
-// Random operators. Every rank draws the whole tensor from the same state and keeps its piece, so
+// Random operators. Every rank draws the whole tensor from the same state and keeps its shard, so
 // the values are those that a plain tensor would get.
 #include <ATen/Context.h>
 #include <ATen/ops/empty.h>
@@ -66,13 +66,13 @@ Stack dropout(const Invocation& call) {
 
 // Results of the model's shape are cut as it is.
 void cut_like(const at::Tensor& model, const Invocation& call) {
-  const Spec& spec = *Piece::of(model)->spec();
+  const Spec& spec = *LocalShard::of(model)->spec();
   for (c10::IValue& result : call.stack) {
     if (!result.isTensor() || !dispatch::is_sharded(result.toTensor())) continue;
     if (result.toTensor().sizes() != model.sizes()) continue;
     const SpecPointer cut = gradient_spec(*call.grid, spec);
-    result = Piece::wrap(call.grid, cut,
-                         dense_copy(Piece::of(result.toTensor())->read_as(cut->layout), *cut));
+    result = LocalShard::wrap(
+        call.grid, cut, dense_copy(LocalShard::of(result.toTensor())->read_as(cut->layout), *cut));
   }
 }
 
@@ -106,7 +106,7 @@ Plan plan_random(const Call& call) {
   return [recipe, writes, argument = model.argument, item = model.item](const Invocation& call) {
     const c10::IValue& held = call.stack[argument];
     const at::Tensor model = (item ? held.toListRef()[*item] : held).toTensor();
-    dispatch::RandomMeshes::note(Piece::of(model)->distribution());
+    dispatch::RandomMeshes::note(LocalShard::of(model)->distribution());
     Recipe drawing = recipe;
     drawing.kernel = [&](const LocalCall& local) { draw_whole(local, model.device()); };
     Call(call).plan(drawing)(call);

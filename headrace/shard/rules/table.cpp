@@ -21,7 +21,7 @@ const Table& operator_table() {
     for (const auto add :
          {add_assembly, add_attention, add_convolutions, add_creation, add_indexing,
           add_linear_algebra, add_losses, add_normalization, add_optimizers, add_pointwise,
-          add_products, add_queries, add_recurrent, add_reductions, add_views}) {
+          add_matmuls, add_queries, add_recurrent, add_reductions, add_views}) {
       add(all);
     }
     return all;

@@ -38,7 +38,7 @@ void add_losses(Table& table);
 void add_normalization(Table& table);
 void add_optimizers(Table& table);
 void add_pointwise(Table& table);
-void add_products(Table& table);
+void add_matmuls(Table& table);
 void add_queries(Table& table);
 void add_recurrent(Table& table);
 void add_reductions(Table& table);

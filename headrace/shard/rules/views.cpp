@@ -41,7 +41,7 @@ Plan plan_view(const Call& call, const at::Tensor& probe, const layout::ViewLayo
           is_free = layouts.input == call.spec().layout](const Invocation& call) {
     const at::Tensor base = std::move(call.stack[0]).toTensor();
     call.stack.resize(1);
-    call.stack[0] = Piece::view(base, *Piece::of(base), spec, dtype, view, is_free);
+    call.stack[0] = LocalShard::view(base, *LocalShard::of(base), spec, dtype, view, is_free);
   };
 }
 
@@ -53,7 +53,7 @@ DimMap same_dims(size_t count) {
 
 using MapOf = std::function<DimMap(const Call&, const Sizes& result)>;
 
-// For operators whose arguments mean the same for a piece. They may append whole dimensions.
+// For operators whose arguments mean the same for a shard. They may append whole dimensions.
 Planner mapped(MapOf map_of) {
   return [map_of = std::move(map_of)](const Call& call) {
     const at::Tensor probe = probed(call);
@@ -77,22 +77,30 @@ MapOf by_rule(std::string_view name) {
   };
 }
 
-// For operators that each rank tells the shape of its own piece.
+// For operators that each rank tells the shape of its own shard.
 Planner resized(MapOf map_of, bool expands) {
   return [map_of = std::move(map_of), expands](const Call& call) {
     const at::Tensor probe = probed(call);
     const Sizes sizes = probe.sizes().vec();
     const auto layouts = layout::follow_view(call.spec().layout, map_of(call, sizes), sizes);
-    return plan_view(
-        call, probe, layouts,
-        [expands, local = layouts.output.local_sizes(call.grid->coordinate())](
-            const at::Tensor& piece) { return expands ? piece.expand(local) : piece.view(local); });
+    return plan_view(call, probe, layouts,
+                     [expands, local = layouts.output.local_sizes(call.grid->coordinate())](
+                         const at::Tensor& local_shard) {
+                       return expands ? local_shard.expand(local) : local_shard.view(local);
+                     });
   };
 }
 
+// A dimension of size 1 may be cut too, and stays so if the result has one to take its place.
 DimMap regrouped(const Call& call, const Sizes& result) {
-  return call.sizes() == result ? same_dims(result.size())
-                                : views::view_groups(call.sizes(), result);
+  if (call.sizes() == result) return same_dims(result.size());
+  DimMap map = views::view_groups(call.sizes(), result);
+  for (int64_t dim = 0; dim < std::ssize(call.sizes()); ++dim) {
+    if (call.sizes()[dim] != 1 || !layout::is_divided(call.spec().layout.dims[dim])) continue;
+    const auto free = std::ranges::find(map, views::Dim::Kind::singleton, &views::Dim::kind);
+    if (free != map.end()) *free = views::InputDim(dim);
+  }
+  return map;
 }
 
 DimMap unchanged(const Call& call, const Sizes& /*result*/) { return same_dims(call.dims()); }
@@ -134,8 +142,9 @@ Plan plan_slice(const Call& call) {
   const int64_t held = layout::local_size(layouts.input.dims[dim], coordinate);
   const int64_t first = start == 0 ? 0 : start * held / size;
   const int64_t end = first + layout::local_size(layouts.output.dims[dim], coordinate);
-  return plan_view(call, probe, layouts,
-                   [=](const at::Tensor& piece) { return piece.slice(dim, first, end); });
+  return plan_view(call, probe, layouts, [=](const at::Tensor& local_shard) {
+    return local_shard.slice(dim, first, end);
+  });
 }
 
 // The bits of a pending sum's terms mean nothing in another dtype.
@@ -161,7 +170,7 @@ Planner complex_view(bool is_last_whole) {
   };
 }
 
-// The piece has the values. The whole has the bit too, for composite operators that ask for it.
+// The shard has the values. The whole has the bit too, for composite operators that ask for it.
 Plan plan_conjugation(const Call& call) {
   return [plan = complex_view(false)(call)](const Invocation& call) {
     const bool was_conjugate = call.stack[0].toTensor().is_conj();
@@ -173,7 +182,7 @@ Plan plan_conjugation(const Call& call) {
 // Strides count in the root's memory, so the root is made whole.
 Stack strided_view(const Invocation& call) {
   const at::Tensor& self = call.tensor("self");
-  Piece& root = Piece::of(self)->root();
+  LocalShard& root = LocalShard::of(self)->root();
   const Spec& whole = *root.spec();
   const Sizes sizes = call["size"].toIntVector();
   const Sizes strides = call["stride"].toIntVector();
@@ -194,11 +203,12 @@ Stack strided_view(const Invocation& call) {
   const auto undivided = [&](const Sizes& shape) {
     return Layout::replicated(shape).with_pending(whole.layout.pending, whole.layout.reduction);
   };
-  const auto take = [=](const at::Tensor& piece) {
-    return piece.as_strided(sizes, strides, piece.storage_offset() + offset);
+  const auto take = [=](const at::Tensor& local_shard) {
+    return local_shard.as_strided(sizes, strides, local_shard.storage_offset() + offset);
   };
-  return {Piece::view(self, root, call.grid->spec(undivided(sizes), strides, offset), self.dtype(),
-                      std::make_shared<const LocalView>(undivided(whole.sizes), take), is_free)};
+  return {
+      LocalShard::view(self, root, call.grid->spec(undivided(sizes), strides, offset), self.dtype(),
+                       std::make_shared<const LocalView>(undivided(whole.sizes), take), is_free)};
 }
 
 // Each result is a slice or a selection of its own.
@@ -276,7 +286,7 @@ void add_views(Table& table) {
   table.add({"alias", "detach", "lift_fresh"}, [](const Call& call) {
     const Layout& own = call.spec().layout;
     return plan_view(call, probe_of(call.spec(), call.slots()[0].tensor.scalar_type()), {own, own},
-                     [](const at::Tensor& piece) { return piece; });
+                     [](const at::Tensor& local_shard) { return local_shard; });
   });
   table.add({"_fw_primal"}, mapped(unchanged));
   table.add({"t"}, mapped(reversed));

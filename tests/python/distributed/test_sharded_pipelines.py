@@ -146,16 +146,15 @@ hr.register_rule("headrace_tests::fail_on_rank", "ij->ij")
 def fail_in_one_shard(_rank, shape, plan):
     def fail(_, arguments):
         mesh, placements = hr.mesh_of(arguments[0]), hr.placements(arguments[0])
-        piece = fail_on_rank(hr.to_local(arguments[0]), mesh.rank)
-        return hr.from_local(piece, mesh, placements, shape=arguments[0].shape)
+        shard = fail_on_rank(hr.to_local(arguments[0]), mesh.rank)
+        return hr.from_local(shard, mesh, placements, shape=arguments[0].shape)
 
     twins = ShardedTwins(mlp(3), plan, shape=shape, split=["2"], timeout=30)
     twins.model[1].register_forward_pre_hook(fail)
     x, y = normal(0, 7, 6), normal(1, 7, 6)
     error = error_of(twins.pipe.step, x, target=y)
-    if len(shape) == 2:
-        failing_ranks.clear()
-        twins.step(x, y)
+    failing_ranks.clear()
+    twins.step(x, y)
     return error.rank, str(error)
 
 

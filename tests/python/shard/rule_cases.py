@@ -7,7 +7,7 @@ no differentiable float: `a:` holds indices below the size `a`, and `?:` flags.
 import torch
 import torch.nn.functional as F
 
-# On a 3 by 2 mesh the first sizes divide. The second leave short and empty pieces.
+# On a 3 by 2 mesh the first sizes divide. The second leave short and empty shards.
 SIZES = {
     "even": {"a": 6, "b": 12, "c": 6, "d": 6},
     "uneven": {"a": 5, "b": 7, "c": 2, "d": 4},

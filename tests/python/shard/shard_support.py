@@ -31,16 +31,16 @@ def numbers(*shape, seed=0):
 
 def spread(whole, mesh, placements):
     """`whole`, with no communication. Every term of a pending sum is a real one."""
-    piece = whole.detach()
+    shard = whole.detach()
     for placement, index, ranks in zip(placements, mesh.coordinate, mesh.shape, strict=True):
         if isinstance(placement, Shard):
-            size = piece.size(placement.dim)
+            size = shard.size(placement.dim)
             chunk = -(-size // ranks)
             start = min(size, chunk * index)
-            piece = piece.narrow(placement.dim, start, min(chunk, size - start))
+            shard = shard.narrow(placement.dim, start, min(chunk, size - start))
         elif isinstance(placement, Partial):
-            piece = piece + (ranks - 1) if index == 0 else torch.full_like(piece, -1)
-    sharded = hr.from_local(piece.clone(), mesh, placements, shape=whole.shape)
+            shard = shard + (ranks - 1) if index == 0 else torch.full_like(shard, -1)
+    sharded = hr.from_local(shard.clone(), mesh, placements, shape=whole.shape)
     return sharded.requires_grad_(whole.requires_grad)
 
 

@@ -42,7 +42,7 @@ def test_a_block_keeps_its_collectives(options):
 
 
 @pytest.mark.parametrize("first", [R, Shard(0)], ids=["replicated", "fully sharded"])
-def test_training_with_an_empty_piece_of_the_batch(first):
+def test_training_with_an_empty_shard_of_the_batch(first):
     def train(model, function, place):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
         for step in range(2):

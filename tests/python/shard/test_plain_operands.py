@@ -58,7 +58,7 @@ def test_one_rank_alone_reads_a_tensor_that_differs_only_in_a_number():
         hr.spawn(2, main)
 
 
-def test_a_write_through_data_to_a_piece_that_is_a_copy():
+def test_a_write_through_data_to_a_shard_that_is_a_copy():
     def main(_rank):
         x = hr.distribute_tensor(torch.ones(4, 2), hr.Mesh((2,)), [hr.Shard(0)])
         hr.to_local(x[3]).data.zero_()

@@ -98,20 +98,20 @@ def test_values_come_from_the_first_rank():
     assert (ranges[1], ranges[4]) == ([[(0, 2)], [(4, 3)]], [[], [(0, 4)]])
 
 
-def test_uneven_pieces_from_local():
+def test_uneven_shards_from_local():
     def main(mesh):
-        piece = numbers(10, 2).chunk(4)[mesh.rank].clone().requires_grad_()
-        x = hr.from_local(piece, mesh, [Shard(0)])
+        shard = numbers(10, 2).chunk(4)[mesh.rank].clone().requires_grad_()
+        x = hr.from_local(shard, mesh, [Shard(0)])
         assert x.shape == (10, 2)
-        assert hr.to_local(x).data_ptr() == piece.data_ptr()
+        assert hr.to_local(x).data_ptr() == shard.data_ptr()
         (x * x).sum().backward()
-        assert not hr.is_sharded(piece.grad)
-        assert_same(piece.grad, 2 * piece.detach())
+        assert not hr.is_sharded(shard.grad)
+        assert_same(shard.grad, 2 * shard.detach())
 
     on_mesh(main, shape=(4,))
 
 
-def test_gradients_through_pieces():
+def test_gradients_through_shards():
     def main(mesh):
         x = hr.distribute_tensor(numbers(6, 4).requires_grad_(), mesh, [Shard(0), R])
         (hr.to_local(x) ** 2).sum().backward()

@@ -86,6 +86,9 @@ VIEWS = {
     "expand": ((6, 1, 12), lambda x: x.expand(2, -1, 3, -1), (1,)),
     "flatten": ((6, 5, 12), torch.flatten, ()),
     "flatten, uneven": ((5, 7), torch.ravel, ()),
+    "flatten one row": ((1, 6, 6), lambda x: x.flatten(1), ()),
+    "one row to a column": ((1, 6, 1), lambda x: x.view(6, 1, 1), ()),
+    "one empty row": ((1, 0, 2), lambda x: x.view(1, 0), (0, 2)),
     "movedim": ((5, 1, 7), lambda x: x.movedim(0, -1), ()),
     "repeat": ((6, 5), lambda x: x.repeat(2, 1, 3), (1,)),
     "regroup": ((12, 6), lambda x: x.view(6, 12), ()),
@@ -178,7 +181,7 @@ def test_a_free_view_shares_its_bases_memory():
     on_mesh(main)
 
 
-def test_a_write_to_the_copied_piece_of_a_view_is_reported():
+def test_a_write_to_the_copied_shard_of_a_view_is_reported():
     def main(mesh):
         x = hr.distribute_tensor(numbers(6, 8), mesh, [Shard(0), Replicate()])
         hr.to_local(x[1]).zero_()
@@ -206,13 +209,13 @@ def test_columns_viewed_as_other_rows():
     on_mesh(main, shape=(4,))
 
 
-def test_flattening_with_an_empty_piece():
+def test_flattening_with_an_empty_shard():
     def main(mesh):
         x = hr.distribute_tensor(numbers(6, 256), mesh, [Shard(0)])
-        piece, used = collectives(lambda: hr.to_local(x.flatten()))
+        shard, used = collectives(lambda: hr.to_local(x.flatten()))
         assert not used
         assert_same(x.flatten(), numbers(6, 256).flatten())
-        return len(piece)
+        return len(shard)
 
     assert on_mesh(main, shape=(4,)) == [512, 512, 512, 0]
 

@@ -7,8 +7,9 @@ import torch
 import torch.distributed as dist
 
 from headrace import _C, ArgumentError, Error
-from headrace._group import as_group
+from headrace._group import as_group, fake_group
 from headrace.compat.pipelining._batch import LocalBatch, Request
+from headrace.compat.pipelining._fake import for_absent_stages, with_absent_stages
 from headrace.compat.pipelining._wrappers import replica_group
 from headrace.compat.pipelining.stage import _PipelineStageBase, refuse_overrides
 
@@ -31,6 +32,8 @@ _DEFAULT_TIMEOUT = 1800.0  # seconds, as torch.distributed's
 
 def _timeout_of(stage: _PipelineStageBase) -> float:
     """The process group's own, where its backend tells."""
+    if fake_group(stage.group):
+        return _DEFAULT_TIMEOUT  # its options are a null pointer
     group = stage.group or (dist.group.WORLD if dist.is_available() else None)
     try:
         backend = group._get_backend(torch.device(stage.device))  # type: ignore[union-attr]
@@ -65,7 +68,12 @@ class _PipelineSchedule:
         for stage in self._stages:
             stage.stage_index_to_group_rank = self.stage_index_to_group_rank
         self._replicas = self._replica_group()
-        replicas = None if self._replicas is None else as_group(self._replicas)
+        is_replicated = self._replicas is not None and not fake_group(self._replicas)
+        replicas = as_group(self._replicas) if is_replicated else None
+        self._is_alone = first._ranks.size < self.pp_group_size
+        self._running = with_absent_stages(self._stages) if self._is_alone else self._stages
+        if self._is_alone:
+            schedule = _C.on_one_rank(schedule)
         self._runner = _C.LocalRunner(schedule, first._ranks, replicas, _timeout_of(first))
 
     def __init_subclass__(cls) -> None:
@@ -102,6 +110,8 @@ class _PipelineSchedule:
             output_spec=self._output_merge_spec,
             averages=bool(self.scale_grads),
         )
+        if self._is_alone:
+            request = for_absent_stages(self._stages, request)
         batch = self._run(name, request, losses)
         if losses is not None and self._stages[-1].is_last:
             losses[:] = batch.losses
@@ -127,7 +137,7 @@ class _PipelineSchedule:
             self._check_call(name, losses, has_grad_mode)
             for stage in self._stages:
                 stage.has_backward = request.trains
-            batches.append(LocalBatch(self._stages, request))
+            batches.append(LocalBatch(self._running, request))
             return batches[0]
 
         self._runner.run(name, request.trains, describe)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from headrace import ArgumentError
-from headrace._group import as_group, world
+from headrace import _C, ArgumentError
+from headrace._group import as_group, fake_group, world
 from headrace.compat.pipelining._stage_module import StageInput, StageModule
 from headrace.compat.pipelining._wrappers import check_wrappers, unwrapped
 
@@ -32,6 +32,7 @@ def refuse_overrides(subclass: type, methods: Iterable[str]) -> None:
 
 class _PipelineStageBase:
     _inputs: tuple[StageInput, ...] | None = None  # otherwise the outputs of the stage before
+    _input_args: Any = None
 
     def __init__(
         self,
@@ -47,22 +48,24 @@ class _PipelineStageBase:
                 f"Stage index {stage_index} is out of range of {num_stages}. Pass one from 0 to "
                 f"{num_stages - 1}."
             )
-        ranks = world() if group is None else as_group(group)
+        fake = fake_group(group)
+        ranks = _C.lone_group() if fake else world() if group is None else as_group(group)
         if ranks is None:
             raise ArgumentError(
                 f"Stage {stage_index}: there is no group of ranks. Call "
                 "torch.distributed.init_process_group first, or launch with torchrun."
             )
-        if ranks.size > num_stages:
+        rank, size = (fake.rank(), fake.size()) if fake else (ranks.rank, ranks.size)
+        if size > num_stages:
             raise ArgumentError(
-                f"Pipeline group size {ranks.size} cannot be larger than number of stages "
+                f"Pipeline group size {size} cannot be larger than number of stages "
                 f"{num_stages}. Pass the group of this pipeline's ranks."
             )
         check_wrappers(submodule, stage_index)
         self.submod, self.stage_index, self.num_stages = submodule, stage_index, num_stages
         self.device, self.group, self.dw_builder = device, group, dw_builder
-        self.group_rank, self.group_size, self._ranks = ranks.rank, ranks.size, ranks
-        self.stage_index_to_group_rank = {i: i % ranks.size for i in range(num_stages)}
+        self.group_rank, self.group_size, self._ranks = rank, size, ranks
+        self.stage_index_to_group_rank = {i: i % size for i in range(num_stages)}
         self.has_backward = False
 
     def __init_subclass__(cls) -> None:
@@ -88,7 +91,8 @@ class _PipelineStageBase:
 class PipelineStage(_PipelineStageBase):
     """A module that is called with the outputs of the stage before it.
 
-    Every message says its own shapes, so the examples and `get_mesh` are not needed or read.
+    Every message says its own shapes, so the examples and `get_mesh` are not needed, but for
+    `input_args` on the backend "fake".
     `dw_builder` is called after each backward pass, and returns what the schedule runs as W.
     """
 
@@ -107,6 +111,8 @@ class PipelineStage(_PipelineStageBase):
         get_mesh: Any = None,
     ) -> None:
         super().__init__(submodule, stage_index, num_stages, device, group, dw_builder)
+        if fake_group(group):
+            self._input_args = input_args
 
 
 class _PipelineStage(_PipelineStageBase):

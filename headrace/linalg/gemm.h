@@ -1,4 +1,4 @@
-// A matrix product, in blocks that fit the caches.
+// A matmul, in blocks that fit the caches.
 #pragma once
 
 #include "headrace/linalg/panels.h"
@@ -25,7 +25,7 @@ class Multiplication {
   static constexpr int64_t kTransposedColumns = 528;
 
  public:
-  static void multiply(const Product& product) {
+  static void multiply(const Gemm& product) {
     if (pays_to_transpose(product)) {
       multiply_transposed(product);
     } else {
@@ -75,26 +75,26 @@ class Multiplication {
     uint64_t place_ = 0;
   };
 
-  static bool is_turned(const Product& product) { return product.a.column_stride != 1; }
+  static bool is_turned(const Gemm& product) { return product.a.column_stride != 1; }
 
   // The size of the fewest equal parts that are at most `most`.
   static int64_t part_of(int64_t size, int64_t most, int64_t unit) {
     return V::round_up(V::parts(size, V::parts(size, most)), unit);
   }
 
-  static int64_t stretches_in(int64_t rows, const Product& block) {
+  static int64_t stretches_in(int64_t rows, const Gemm& block) {
     return V::parts(rows, kTileRows) * V::parts(block.columns, V::kColumns) *
            (block.depth / kStretch);
   }
 
   // A few rows against a linear layer's weight: then the rows are packed, and the weight is not.
-  static bool pays_to_transpose(const Product& product) {
+  static bool pays_to_transpose(const Gemm& product) {
     return !is_turned(product) && product.b.column_stride != 1 && !product.accumulates &&
            product.rows % V::kColumns == 0 && product.rows <= kMostTransposedRows &&
            4 * product.rows <= V::least(product.depth, product.columns);
   }
 
-  static void multiply_transposed(const Product& product) {
+  static void multiply_transposed(const Gemm& product) {
     float* space = scratch(kBlockSpace + (kTransposedColumns * product.rows));
     const Output part{space + kBlockSpace, product.rows};
     const int64_t width = part_of(product.columns, kTransposedColumns, kTileRows);
@@ -108,11 +108,11 @@ class Multiplication {
     }
   }
 
-  static void multiply_blocks(const Product& product, float* panels) {
+  static void multiply_blocks(const Gemm& product, float* panels) {
     const int64_t depth = part_of(product.depth, is_turned(product) ? kTurnedDepth : kDepth, 4);
     const int64_t width =
         part_of(product.columns, kBlockFloats / depth / V::kColumns * V::kColumns, V::kColumns);
-    const auto block_at = [&](int64_t k, int64_t column) -> Product {
+    const auto block_at = [&](int64_t k, int64_t column) -> Gemm {
       if (column >= product.columns) return {.b = product.b};
       return {.rows = product.rows,
               .columns = V::least(width, product.columns - column),
@@ -131,7 +131,7 @@ class Multiplication {
     }
   }
 
-  static void run_block(const Product& block, const Product& next, float* panels) {
+  static void run_block(const Gemm& block, const Gemm& next, float* panels) {
     Panels<Isa>::pack(block.b, block.depth, block.columns, panels);
     Fetch next_block(next.b, next.depth, next.columns, stretches_in(block.rows, block));
     float* strips = panels + kBlockFloats;

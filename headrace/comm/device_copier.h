@@ -17,10 +17,10 @@ namespace headrace::comm {
 
 /// One rank's. Ranks must agree on each device's current stream, so that a tensor which stays on
 /// its device needs no ordering. A CPU tensor that a rank on an accelerator sends stays on the CPU.
-class Courier {
+class DeviceCopier {
  public:
   /// Takes each rank's device.
-  explicit Courier(std::vector<c10::Device> devices) : devices_(std::move(devices)) {}
+  explicit DeviceCopier(std::vector<c10::Device> devices) : devices_(std::move(devices)) {}
 
   /// Gives `job` a transport over `inner` whose messages arrive on the receiver's device. A copy
   /// shares its original's version. If one fails, the message carries the error.

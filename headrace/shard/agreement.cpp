@@ -1,4 +1,4 @@
-#include "headrace/shard/meeting.h"
+#include "headrace/shard/agreement.h"
 
 #include <atomic>
 #include <utility>
@@ -8,7 +8,7 @@
 namespace headrace::shard {
 namespace {
 
-std::atomic<void (*)(c10::function_ref<void()>)> trade_wrapper{
+std::atomic<void (*)(c10::function_ref<void()>)> communication_wrapper{
     [](c10::function_ref<void()> wait) { wait(); }};
 
 // Each rank comes to the same verdict.
@@ -29,18 +29,18 @@ void check_alike(const comm::Communicator& peers, const std::vector<std::string>
 
 }  // namespace
 
-std::vector<Parcel> trade(comm::Communicator& peers, const std::string& purpose,
-                          std::vector<Parcel> parcels, PlainOperands* plain) {
+std::vector<TensorList> checked_exchange(comm::Communicator& peers, const std::string& purpose,
+                                         std::vector<TensorList> lists, PlainOperands* plain) {
   const PlainOperands::Batch own =
       plain != nullptr ? plain->take_for(&peers) : PlainOperands::Batch();
   std::vector<comm::Message> messages;
-  messages.reserve(parcels.size());
-  for (Parcel& parcel : parcels) {
+  messages.reserve(lists.size());
+  for (TensorList& list : lists) {
     messages.push_back(
-        {.tensors = std::move(parcel), .text = purpose + '\0' + own.bytes, .may_compact = true});
+        {.tensors = std::move(list), .text = purpose + '\0' + own.bytes, .may_compact = true});
   }
   communicate([&] { messages = comm::exchange(peers, std::move(messages)); });
-  parcels.resize(peers.ranks());
+  lists.resize(peers.ranks());
   std::vector<std::string> samples;
   for (comm::Message& message : messages) {
     const size_t end = std::min(message.text.find('\0'), message.text.size());
@@ -56,14 +56,14 @@ std::vector<Parcel> trade(comm::Communicator& peers, const std::string& purpose,
                           "with the same shapes, dtypes and placements, on the same tensors. That ",
                           "includes item(), full_tensor and to_local.");
     }
-    parcels[rank] = std::move(messages[rank].tensors);
+    lists[rank] = std::move(messages[rank].tensors);
   }
   check_alike(peers, samples, own);
-  return parcels;
+  return lists;
 }
 
-std::vector<Parcel> shake_hands(const Grid& grid, const std::string& purpose,
-                                const Parcel& parcel) {
+std::vector<TensorList> checked_all_gather(const Grid& grid, const std::string& purpose,
+                                           const TensorList& list) {
   if (dispatch::current_handler() != nullptr) {
     fail<CaptureError>("it calls ", purpose, ", for which the ranks must meet. Call that outside, ",
                        "or use from_local with the whole shape.");
@@ -71,11 +71,14 @@ std::vector<Parcel> shake_hands(const Grid& grid, const std::string& purpose,
   comm::Communicator& peers = *grid.mesh().group().communicator();
   const dispatch::Bypass bypass;
   if (peers.ranks() > 1) grid.rank()->count(Traffic::handshake);
-  return trade(peers, concat(purpose, " on a mesh of [", join(grid.shape()), ']'), {parcel});
+  return checked_exchange(peers, concat(purpose, " on a mesh of [", join(grid.shape()), ']'),
+                          {list});
 }
 
-void communicate(c10::function_ref<void()> work) { trade_wrapper.load()(work); }
+void communicate(c10::function_ref<void()> work) { communication_wrapper.load()(work); }
 
-void set_trade_wrapper(void (*around)(c10::function_ref<void()>)) { trade_wrapper = around; }
+void set_communication_wrapper(void (*around)(c10::function_ref<void()>)) {
+  communication_wrapper = around;
+}
 
 }  // namespace headrace::shard

@@ -54,14 +54,14 @@ struct EagerReport {
   std::vector<LossShare> shares;
   std::vector<Label> outputs;
   std::string barrier;  // these two as in `WholeLoss`
-  std::vector<std::string> meetings;
+  std::vector<std::string> sync_points;
 };
 
 /// One rank's, for one batch.
-class Postage {
+class ParcelSerializer {
  public:
   /// Refers to `chain`.
-  Postage(const detail::Chain& chain, int rank);
+  ParcelSerializer(const detail::Chain& chain, int rank);
 
   Label label_of(const Parcel& parcel);
   /// The message that a label came with, as its sender had it.

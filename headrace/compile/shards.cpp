@@ -1,4 +1,4 @@
-#include "headrace/compile/pieces.h"
+#include "headrace/compile/shards.h"
 
 #include <algorithm>
 #include <utility>
@@ -17,7 +17,7 @@ std::shared_ptr<const dispatch::Distribution> distribution_of(const at::Tensor& 
   return payload != nullptr ? payload->distribution() : nullptr;
 }
 
-// A graph would see the write to the piece, and not the history that the whole was given.
+// A graph would see the write to the shard, and not the history that the whole was given.
 void check_untouched(const std::string& name, const at::Tensor& argument,
                      const dispatch::Payload* payload, const void* history) {
   if (dispatch::payload_of(argument) == payload && argument.grad_fn().get() == history) return;
@@ -30,7 +30,7 @@ bool moves_data(const at::Tensor& tensor) {
   return payload != nullptr && !payload->holds_elements();
 }
 
-// The piece of a view that moves data is a copy, so a graph cannot tell what that view aliases.
+// The shard of a view that moves data is a copy, so a graph cannot tell what that view aliases.
 bool shares_base(const at::Tensor& view, const at::Tensor& other) {
   const dispatch::Payload* payload = dispatch::payload_of(other);
   if (payload == nullptr || &view == &other) return false;
@@ -72,15 +72,15 @@ void check_outputs_apart(const std::vector<at::Tensor>& outputs,
 
 }  // namespace
 
-graph::Result Assembly::restore(std::vector<at::Tensor> pieces) const {
-  for (size_t i = 0; i < pieces.size(); ++i) {
-    if (outputs[i]) pieces[i] = outputs[i]->assemble(pieces[i]);
+graph::Result Assembly::restore(std::vector<at::Tensor> local_shards) const {
+  for (size_t i = 0; i < local_shards.size(); ++i) {
+    if (outputs[i]) local_shards[i] = outputs[i]->assemble(local_shards[i]);
   }
-  dispatch::guard_links(pieces, links);
-  return {.outputs = std::move(pieces), .structure = structure};
+  dispatch::guard_links(local_shards, links);
+  return {.outputs = std::move(local_shards), .structure = structure};
 }
 
-std::optional<FunctionCall> with_pieces(const FunctionCall& call) {
+std::optional<FunctionCall> with_shards(const FunctionCall& call) {
   if (!holds_sharded(call.inputs) && !holds_sharded(call.subject.state)) return std::nullopt;
   check_inputs_apart(call);
   FunctionCall local = call;
@@ -92,31 +92,31 @@ std::optional<FunctionCall> with_pieces(const FunctionCall& call) {
   }
   for (auto& [name, tensor] : local.inputs) {
     if (const auto whole = distribution_of(tensor)) local.key += name + '@' + whole->key();
-    tensor = dispatch::piece_of(tensor);
+    tensor = dispatch::shard_of(tensor);
   }
   for (auto& [name, tensor] : local.subject.state) {
     if (const auto whole = distribution_of(tensor)) local.key += name + '@' + whole->key();
-    if (dispatch::is_sharded(tensor) && tensor.is_leaf() && !dispatch::has_own_piece(tensor)) {
+    if (dispatch::is_sharded(tensor) && tensor.is_leaf() && !dispatch::has_own_shard(tensor)) {
       fail<CaptureError>("compile: \"", name,
                          "\" is a view of a sharded tensor for which data must ",
                          "move. Keep a clone() of it, or take the view inside the function.");
     }
-    if (dispatch::has_own_piece(tensor)) tensor = dispatch::piece_of(tensor);
+    if (dispatch::has_own_shard(tensor)) tensor = dispatch::shard_of(tensor);
   }
   return local;
 }
 
-graph::Result run_on_pieces(const FunctionCall& call, const std::vector<at::Tensor>& pieces) {
-  std::vector<at::Tensor> arguments = pieces;
+graph::Result run_on_shards(const FunctionCall& call, const std::vector<at::Tensor>& local_shards) {
+  std::vector<at::Tensor> arguments = local_shards;
   std::vector<std::pair<const dispatch::Payload*, const void*>> before;
-  for (size_t i = 0; i < pieces.size(); ++i) {
+  for (size_t i = 0; i < local_shards.size(); ++i) {
     const auto whole = distribution_of(call.inputs[i].tensor);
-    if (whole) arguments[i] = whole->assemble(pieces[i]);
+    if (whole) arguments[i] = whole->assemble(local_shards[i]);
     before.emplace_back(dispatch::payload_of(arguments[i]), arguments[i].grad_fn().get());
   }
   dispatch::RandomMeshes random;
   graph::Result result = call.subject.run(arguments);
-  for (size_t i = 0; i < pieces.size(); ++i) {
+  for (size_t i = 0; i < local_shards.size(); ++i) {
     const auto [payload, history] = before[i];
     if (payload != nullptr) check_untouched(call.inputs[i].name, arguments[i], payload, history);
   }
@@ -131,7 +131,7 @@ graph::Result run_on_pieces(const FunctionCall& call, const std::vector<at::Tens
                .structure = result.structure});
   for (at::Tensor& output : result.outputs) {
     assembly->outputs.push_back(distribution_of(output));
-    output = dispatch::piece_of(output);
+    output = dispatch::shard_of(output);
   }
   result.structure = std::move(assembly);
   return result;

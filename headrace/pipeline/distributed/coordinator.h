@@ -1,9 +1,10 @@
 // The processes of a pipeline and of its replicas, and how they stay in step.
 //
-// Outside a step's program, ranks talk only in meetings. One is an `exchange` within the pipeline,
-// then among the shards of each stage, and then among the replicas. Every message carries a status
-// and a digest of what they must agree on. A rank that fails, wherever it is, attends one more
-// meeting with its error. So all ranks throw at the same meeting, and the next call starts clean.
+// Outside a step's program, ranks talk only in sync points. One is an `exchange` within the
+// pipeline, then among the shards of each stage, and then among the replicas. Every message carries
+// a status and a digest of what they must agree on. A rank that fails, wherever it is, goes to one
+// more sync point with its error. So all ranks throw at the same sync point, and the next call
+// starts clean.
 #pragma once
 
 #include <c10/util/FunctionRef.h>
@@ -19,12 +20,12 @@
 
 namespace headrace::pipeline {
 
-class Crew {
+class Coordinator {
  public:
   /// Who makes a call together. A replica may evaluate, verify and clip without the others.
   enum class Scope : std::uint8_t { pipeline, replicas };
 
-  struct Meeting {
+  struct SyncPoint {
     std::string_view topic;
     Facts facts;
     Messages to_pipeline;  // one for each rank, one for all, or none
@@ -33,7 +34,7 @@ class Crew {
     uint64_t seed = 0;
   };
 
-  struct Heard {
+  struct Received {
     Messages pipeline;  // by rank
     Messages shards;
     Messages replicas;
@@ -41,7 +42,7 @@ class Crew {
     uint64_t first_seed = 0;  // of the first replica's
   };
 
-  explicit Crew(const Settings& settings);
+  explicit Coordinator(const Settings& settings);
 
   [[nodiscard]] int rank() const { return pipeline_->rank(); }
   [[nodiscard]] int ranks() const { return pipeline_->ranks(); }
@@ -65,11 +66,11 @@ class Crew {
   /// Every rank has its weights. Until then, each call's scope takes in all replicas.
   void note_settled() { is_settled_ = true; }
 
-  Heard meet(Meeting meeting);
+  Received sync(SyncPoint point);
   /// Without the other replicas, which need not do the same. Between this and any other traffic
-  /// with them there must be a `meet`.
-  Messages meet_pipeline(Meeting meeting);
-  /// For a rank whose run was cut short. Attends whichever meeting the others have reached, and
+  /// with them there must be a `sync`.
+  Messages sync_pipeline(SyncPoint point);
+  /// For a rank whose run was cut short. Attends whichever sync point the others have reached, and
   /// throws the error that the rank at fault brings to it, if any does.
   void hear_failure();
   /// Returns what each rank of the scope has said, by replica, then by shard and then by rank.
@@ -90,7 +91,7 @@ class Crew {
  private:
   Messages exchange(const comm::Communicator& peers, Messages sent, const Facts& facts,
                     uint64_t& seed);
-  Heard hold(Meeting meeting, bool with_replicas);
+  Received hold(SyncPoint point, bool with_replicas);
   [[nodiscard]] RankError own_failure(const std::exception_ptr& error) const;
   void report(const std::exception_ptr& error);
 

@@ -1,4 +1,4 @@
-// Matrix products. A cut inner dimension leaves a pending sum.
+// Matmuls. A cut inner dimension leaves a pending sum.
 #include "headrace/shard/rules/table.h"
 
 namespace headrace::shard {
@@ -36,7 +36,7 @@ Plan plan_trilinear(const Call& call) {
 
 }  // namespace
 
-void add_products(Table& table) {
+void add_matmuls(Table& table) {
   table.add({"mm"}, "ik,kj->ij");
   table.add({"bmm"}, "bik,bkj->bij");
   table.add({"mv"}, "ik,k->i");

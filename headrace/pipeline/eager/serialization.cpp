@@ -1,22 +1,23 @@
-#include "headrace/pipeline/eager/postage.h"
+#include "headrace/pipeline/eager/serialization.h"
 
 #include <algorithm>
 #include "headrace/dispatch/autograd.h"
 
 namespace headrace::pipeline {
 
-Postage::Postage(const detail::Chain& chain, int rank) : chain_(chain), rank_(rank) {
+ParcelSerializer::ParcelSerializer(const detail::Chain& chain, int rank)
+    : chain_(chain), rank_(rank) {
   for (const detail::Layer& layer : chain.layers) {
     for (const detail::Skips& skips : layer.skips)
       std::ranges::copy(skips.stash, std::back_inserter(skips_));
   }
 }
 
-size_t Postage::number_of(const SkipName& skip) const {
+size_t ParcelSerializer::number_of(const SkipName& skip) const {
   return std::ranges::find(skips_, skip) - skips_.begin();
 }
 
-Label::Extent Postage::write(const dispatch::Extent& extent) {
+Label::Extent ParcelSerializer::write(const dispatch::Extent& extent) {
   const Label::Storage number =
       numbers_.try_emplace(extent.storage, rank_, numbers_.size()).first->second;
   storages_.emplace(number, extent.storage);
@@ -24,7 +25,7 @@ Label::Extent Postage::write(const dispatch::Extent& extent) {
 }
 
 // Extents are only compared, so an empty storage can stand for another process's.
-dispatch::Extent Postage::read(const Label::Extent& extent) {
+dispatch::Extent ParcelSerializer::read(const Label::Extent& extent) {
   if (!storages_.contains(extent.storage)) {
     const WeakStorage stand_in = c10::Storage::create_legacy(c10::kCPU).getWeakStorageImpl();
     storages_.emplace(extent.storage, stand_in);
@@ -33,7 +34,7 @@ dispatch::Extent Postage::read(const Label::Extent& extent) {
   return {.storage = storages_.at(extent.storage), .begin = extent.begin, .end = extent.end};
 }
 
-Label Postage::label_of(const Parcel& parcel) {
+Label ParcelSerializer::label_of(const Parcel& parcel) {
   Label label{.value = parcel.value,
               .next_stream = parcel.next_stream,
               .is_postponed = parcel.is_postponed};
@@ -50,7 +51,7 @@ Label Postage::label_of(const Parcel& parcel) {
   return label;
 }
 
-comm::Message Postage::open(const Label& label, detail::Tensors tensors) {
+comm::Message ParcelSerializer::open(const Label& label, detail::Tensors tensors) {
   Parcel parcel{
       .value = label.value, .next_stream = label.next_stream, .is_postponed = label.is_postponed};
   for (const Label::Item& item : label.items) {

@@ -1,4 +1,4 @@
-// A graph knows only plain tensors. So sharded ones enter it as this rank's pieces, and its outputs
+// A graph knows only plain tensors. So sharded ones enter it as this rank's shards, and its outputs
 // are put together again.
 #pragma once
 
@@ -12,7 +12,7 @@
 
 namespace headrace::compile {
 
-/// The `structure` of a result of `run_on_pieces`.
+/// The `structure` of a result of `run_on_shards`.
 struct Assembly {
   /// Null for an output that is plain.
   std::vector<std::shared_ptr<const dispatch::Distribution>> outputs;
@@ -21,15 +21,15 @@ struct Assembly {
   std::shared_ptr<const dispatch::Distribution> random;
   std::shared_ptr<const void> structure;  // the function's own
 
-  /// What the function returns, from this rank's pieces of it.
-  [[nodiscard]] graph::Result restore(std::vector<at::Tensor> pieces) const;
+  /// What the function returns, from this rank's shards of it.
+  [[nodiscard]] graph::Result restore(std::vector<at::Tensor> local_shards) const;
 };
 
-/// The call with pieces for its sharded inputs and state, through which their gradients flow, and
+/// The call with shards for its sharded inputs and state, through which their gradients flow, and
 /// with their layouts in its texts. Nothing if it has none. Its subject is not to be run.
-std::optional<FunctionCall> with_pieces(const FunctionCall& call);
+std::optional<FunctionCall> with_shards(const FunctionCall& call);
 
-/// `call.subject.run`, for a capture, from and to pieces.
-graph::Result run_on_pieces(const FunctionCall& call, const std::vector<at::Tensor>& pieces);
+/// `call.subject.run`, for a capture, from and to shards.
+graph::Result run_on_shards(const FunctionCall& call, const std::vector<at::Tensor>& local_shards);
 
 }  // namespace headrace::compile

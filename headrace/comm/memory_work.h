@@ -8,14 +8,14 @@
 #include <span>
 #include <utility>
 
-#include "headrace/comm/bell.h"
+#include "headrace/comm/event_count.h"
 
 namespace headrace::comm {
 
-/// Whoever may have ended it rings the bell.
-class RingingWork : public c10d::Work {
+/// Whoever may have ended it notifies the event count.
+class MemoryWork : public c10d::Work {
  public:
-  RingingWork(at::Tensor tensor, Bell& bell) : tensor_(std::move(tensor)), bell_(bell) {}
+  MemoryWork(at::Tensor tensor, EventCount& events) : tensor_(std::move(tensor)), events_(events) {}
 
   [[nodiscard]] std::span<char> bytes() const {
     return {const_cast<char*>(static_cast<const char*>(tensor_.const_data_ptr())),
@@ -27,24 +27,24 @@ class RingingWork : public c10d::Work {
 
   /// Returns false after `timeout`. Waking from sleep takes longer than a small message does.
   bool wait(std::chrono::milliseconds timeout) override {
-    const Bell::Clock::time_point began = Bell::Clock::now();
-    for (uint32_t heard = bell_.rings(); !has_ended_ && !is_aborted_; heard = bell_.rings()) {
+    const EventCount::Clock::time_point began = EventCount::Clock::now();
+    for (uint32_t seen = events_.epoch(); !has_ended_ && !is_aborted_; seen = events_.epoch()) {
       advance();
       if (has_ended_) break;
-      const Bell::Clock::time_point now = Bell::Clock::now();
+      const EventCount::Clock::time_point now = EventCount::Clock::now();
       if (now >= began + timeout) {
         check_peer();
         break;
       }
-      now < began + patience() ? bell_.poll(heard, began + patience())
-                               : bell_.sleep(heard, began + timeout);
+      now < began + patience() ? events_.poll(seen, began + patience())
+                               : events_.sleep(seen, began + timeout);
     }
     return has_ended_;
   }
 
   void abort() override {
     is_aborted_ = true;
-    bell_.ring();
+    events_.notify();
   }
 
  protected:
@@ -56,7 +56,7 @@ class RingingWork : public c10d::Work {
 
  private:
   at::Tensor tensor_;
-  Bell& bell_;
+  EventCount& events_;
   std::atomic<bool> has_ended_ = false;
   std::atomic<bool> is_aborted_ = false;
 };

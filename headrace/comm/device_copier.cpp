@@ -1,4 +1,4 @@
-#include "headrace/comm/courier.h"
+#include "headrace/comm/device_copier.h"
 
 #include <c10/core/StreamGuard.h>
 
@@ -39,47 +39,47 @@ bool has_gaps(const at::Tensor& tensor) {
 
 }  // namespace
 
-class Courier::Link final : public Transport {
+class DeviceCopier::Link final : public Transport {
  public:
-  Link(Courier& courier, Transport& inner) : courier_(courier), inner_(inner) {}
+  Link(DeviceCopier& copier, Transport& inner) : copier_(copier), inner_(inner) {}
 
   [[nodiscard]] int rank() const override { return inner_.rank(); }
   [[nodiscard]] int ranks() const override { return inner_.ranks(); }
 
   void send(int peer, Tag tag, Message message) override {
-    inner_.send(peer, tag, after(&Courier::depart, std::move(message), rank(), peer));
+    inner_.send(peer, tag, after(&DeviceCopier::depart, std::move(message), rank(), peer));
   }
 
   Message receive(int peer, Tag tag) override {
-    return after(&Courier::arrive, inner_.receive(peer, tag), peer, rank());
+    return after(&DeviceCopier::arrive, inner_.receive(peer, tag), peer, rank());
   }
 
  private:
-  Message after(decltype(&Courier::depart) leg, Message message, int from, int to) {
+  Message after(decltype(&DeviceCopier::depart) leg, Message message, int from, int to) {
     try {
-      (courier_.*leg)(message, courier_.devices_[from], courier_.devices_[to]);
+      (copier_.*leg)(message, copier_.devices_[from], copier_.devices_[to]);
       return message;
     } catch (...) {
       return {.error = std::current_exception()};
     }
   }
 
-  Courier& courier_;
+  DeviceCopier& copier_;
   Transport& inner_;
 };
 
-void Courier::serve(Transport& inner, c10::function_ref<void(Transport&)> job) {
+void DeviceCopier::serve(Transport& inner, c10::function_ref<void(Transport&)> job) {
   Link link(*this, inner);
   job(link);
 }
 
-void Courier::finish() {
+void DeviceCopier::finish() {
   for (const c10::Stream side : side_streams_) wait_stream(current_stream(side.device()), side);
   underway_.clear();
 }
 
 // A copy to the CPU stops the thread that makes it, so that is left to the receiver.
-void Courier::depart(Message& message, c10::Device from, c10::Device to) {
+void DeviceCopier::depart(Message& message, c10::Device from, c10::Device to) {
   while (!underway_.empty() && underway_.front().done->front().query()) underway_.pop_front();
   std::vector<c10::Device> sources;
   std::vector<at::Tensor> originals;
@@ -98,7 +98,7 @@ void Courier::depart(Message& message, c10::Device from, c10::Device to) {
   underway_.push_back({.done = copied, .originals = std::move(originals)});
 }
 
-void Courier::arrive(Message& message, c10::Device from, c10::Device to) {
+void DeviceCopier::arrive(Message& message, c10::Device from, c10::Device to) {
   if (!message.ready) return;
   if (to.is_cpu()) {
     copy_all(message, from, to);
@@ -112,7 +112,7 @@ void Courier::arrive(Message& message, c10::Device from, c10::Device to) {
   message.ready.reset();
 }
 
-void Courier::copy_all(Message& message, c10::Device from, c10::Device to) {
+void DeviceCopier::copy_all(Message& message, c10::Device from, c10::Device to) {
   for (at::Tensor& tensor : message.tensors) {
     if (!travels(tensor, from, to)) continue;
     // The memory of other kinds of tensor cannot be recorded, so they keep to the current streams.
@@ -123,7 +123,7 @@ void Courier::copy_all(Message& message, c10::Device from, c10::Device to) {
   }
 }
 
-at::Tensor Courier::copy(const at::Tensor& tensor, const Message& message, c10::Device to) {
+at::Tensor DeviceCopier::copy(const at::Tensor& tensor, const Message& message, c10::Device to) {
   const c10::Stream reading = side_stream(tensor.device());
   const c10::Stream writing = side_stream(to);
   wait_for(*message.ready, reading);
@@ -135,7 +135,7 @@ at::Tensor Courier::copy(const at::Tensor& tensor, const Message& message, c10::
                            /*non_blocking=*/tensor.device().type() == to.type());
 }
 
-c10::Stream Courier::side_stream(c10::Device device) {
+c10::Stream DeviceCopier::side_stream(c10::Device device) {
   if (device.is_cpu()) return current_stream(device);
   const auto found = std::ranges::find(side_streams_, device, &c10::Stream::device);
   return found != side_streams_.end() ? *found : side_streams_.emplace_back(new_stream(device));

@@ -1,4 +1,4 @@
-"""Headrace's own matrix products and attention, beside ATen's."""
+"""Headrace's own matmuls and attention, beside ATen's."""
 
 import random
 

@@ -14,7 +14,7 @@
 
 namespace headrace::shard {
 
-/// How a rank takes its piece of a view from its piece of the viewed tensor.
+/// How a rank takes its shard of a view from its shard of the viewed tensor.
 struct LocalView {
   Layout input;  // which that tensor must have for it
   std::function<at::Tensor(const at::Tensor&)> take;
@@ -22,11 +22,11 @@ struct LocalView {
 
 /// A view for which data must move holds no elements. It fetches them from its parent when it is
 /// read and sends them back when it is written, so it aliases its base as any other view does.
-class Piece final : public dispatch::Payload {
+class LocalShard final : public dispatch::Payload {
  public:
   /// Null for a plain tensor.
-  static Piece* of(const at::Tensor& tensor) {
-    return static_cast<Piece*>(dispatch::payload_of(tensor));
+  static LocalShard* of(const at::Tensor& tensor) {
+    return static_cast<LocalShard*>(dispatch::payload_of(tensor));
   }
 
   /// A sharded tensor over `local`, whose strides must follow the spec's. It `is_exposed` if
@@ -34,12 +34,12 @@ class Piece final : public dispatch::Payload {
   static at::Tensor wrap(std::shared_ptr<Grid> grid, SpecPointer spec, at::Tensor local,
                          bool is_exposed = false);
 
-  /// A view of `base`, taken from `parent`: the base's own piece, or its root.
-  static at::Tensor view(const at::Tensor& base, Piece& parent, SpecPointer spec,
+  /// A view of `base`, taken from `parent`: the base's own shard, or its root.
+  static at::Tensor view(const at::Tensor& base, LocalShard& parent, SpecPointer spec,
                          caffe2::TypeMeta dtype, std::shared_ptr<const LocalView> view,
                          bool is_free);
 
-  Piece(std::shared_ptr<Grid> grid, SpecPointer spec)
+  LocalShard(std::shared_ptr<Grid> grid, SpecPointer spec)
       : grid_(std::move(grid)), spec_(std::move(spec)) {}
 
   [[nodiscard]] const std::shared_ptr<Grid>& grid() const { return grid_; }
@@ -48,8 +48,8 @@ class Piece final : public dispatch::Payload {
   /// Undefined for a view that holds no elements.
   [[nodiscard]] const at::Tensor& stored() const { return local_; }
   /// The tensor that this is a view of, or else itself.
-  [[nodiscard]] Piece& root() { return root_ ? *root_ : *this; }
-  [[nodiscard]] const Piece& root() const { return root_ ? *root_ : *this; }
+  [[nodiscard]] LocalShard& root() { return root_ ? *root_ : *this; }
+  [[nodiscard]] const LocalShard& root() const { return root_ ? *root_ : *this; }
 
   /// Writes do not change it. Views of one tensor differ by where they start.
   [[nodiscard]] Identity identity() const {
@@ -62,21 +62,21 @@ class Piece final : public dispatch::Payload {
   /// The caller must not write to what these return.
   [[nodiscard]] at::Tensor read() const { return local_.defined() ? local_ : fetch(); }
   [[nodiscard]] at::Tensor read_as(const Layout& layout) const;
-  /// `value` is this rank's piece, under `layout`, of the new contents. The caller is done with it.
+  /// `value` is this rank's shard, under `layout`, of the new contents. The caller is done with it.
   void write(const at::Tensor& value, const Layout& layout) const;
   /// Call after writing to `stored()`.
   void note_write() const { ++root().writes_; }
 
-  /// The piece for a user, who may write to it at any time.
-  [[nodiscard]] at::Tensor lend(const at::Tensor& tensor) const;
-  /// Throws if a user has written to a piece that was only a copy.
-  void check_loans() const {
-    if (!root().loans_.empty()) root().review_loans();
+  /// The shard for a user, who may write to it at any time.
+  [[nodiscard]] at::Tensor expose(const at::Tensor& tensor) const;
+  /// Throws if a user has written to a shard that was only a copy.
+  void check_exposed_copies() const {
+    if (!root().exposed_copies_.empty()) root().review_exposed_copies();
   }
 
   void call(const Operator& op, Stack& stack) const override;
   [[nodiscard]] std::shared_ptr<const dispatch::Distribution> distribution() const override;
-  [[nodiscard]] at::Tensor piece(const at::Tensor& tensor) const override;
+  [[nodiscard]] at::Tensor local_shard(const at::Tensor& tensor) const override;
   [[nodiscard]] at::Tensor gather(const at::Tensor& tensor) const override;
   [[nodiscard]] at::Tensor lay_out(const at::Tensor& gradient) const override;
   [[nodiscard]] bool holds_elements() const override { return local_.defined(); }
@@ -91,10 +91,10 @@ class Piece final : public dispatch::Payload {
   };
 
   /// A copy that a user has. A write through `.data` shows in its bytes, and not in its version.
-  struct Loan {
+  struct ExposedCopy {
     c10::VariableVersion version;
     at::Tensor bytes;
-    at::Tensor lent_bytes;
+    at::Tensor original_bytes;
   };
 
   [[nodiscard]] at::Tensor fetch() const;
@@ -102,14 +102,14 @@ class Piece final : public dispatch::Payload {
   [[nodiscard]] at::Tensor remembered(std::unique_ptr<Memo>& memo, const Layout& layout,
                                       c10::function_ref<at::Tensor()> compute) const;
   void write_to_parent(const at::Tensor& own) const;
-  void review_loans() const;
+  void review_exposed_copies() const;
 
   std::shared_ptr<Grid> grid_;
   SpecPointer spec_;
   at::Tensor local_;
-  c10::intrusive_ptr<Piece> root_;
+  c10::intrusive_ptr<LocalShard> root_;
   // Of a view that holds no elements.
-  c10::intrusive_ptr<Piece> parent_;
+  c10::intrusive_ptr<LocalShard> parent_;
   std::shared_ptr<const LocalView> view_;
   mutable std::unique_ptr<Memo> fetched_;
   mutable std::unique_ptr<Memo> reduced_;
@@ -117,12 +117,12 @@ class Piece final : public dispatch::Payload {
   Identity identity_ = kAnonymous;
   mutable uint64_t writes_ = 0;
   mutable bool is_exposed_ = false;
-  mutable std::vector<Loan> loans_;
+  mutable std::vector<ExposedCopy> exposed_copies_;
 };
 
 inline Identity identity_of(const at::Tensor& tensor) {
-  const Piece* piece = Piece::of(tensor);
-  return piece != nullptr ? piece->identity() : kAnonymous;
+  const LocalShard* local_shard = LocalShard::of(tensor);
+  return local_shard != nullptr ? local_shard->identity() : kAnonymous;
 }
 
 /// `local` itself if it has the spec's dense strides, and else a copy that has.
@@ -134,10 +134,10 @@ at::Tensor dense_copy(const at::Tensor& local, const Spec& spec);
 /// A plain tensor counts as replicated.
 SpecPointer spec_of(const at::Tensor& tensor, Grid& grid);
 
-/// This rank's piece of a plain or sharded tensor under a layout, not to be written.
+/// This rank's shard of a plain or sharded tensor under a layout, not to be written.
 at::Tensor read_as(const at::Tensor& tensor, Grid& grid, const Layout& layout);
 
-/// Throws `ArgumentError` unless the piece is on that grid.
-void check_same_mesh(std::string_view caller, const Grid& grid, const Piece& piece);
+/// Throws `ArgumentError` unless the shard is on that grid.
+void check_same_mesh(std::string_view caller, const Grid& grid, const LocalShard& local_shard);
 
 }  // namespace headrace::shard

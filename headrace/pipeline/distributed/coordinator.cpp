@@ -1,4 +1,4 @@
-#include "headrace/pipeline/distributed/crew.h"
+#include "headrace/pipeline/distributed/coordinator.h"
 
 #include <algorithm>
 #include <random>
@@ -50,7 +50,7 @@ std::vector<std::string> texts_of(const Messages& messages) {
 
 }  // namespace
 
-Crew::Crew(const Settings& settings)
+Coordinator::Coordinator(const Settings& settings)
     : all_(settings.mesh.value().group().communicator()->with_timeout(
           comm::Seconds(settings.timeout))),
       pipeline_(peers_along(settings, "pp")),
@@ -60,8 +60,8 @@ Crew::Crew(const Settings& settings)
 
 // Leaves an error, anyone's, in `error_`. `Stopped` stands in for one that has yet to be heard, and
 // travels as a message with no digest. `seed` becomes the first rank's.
-Messages Crew::exchange(const comm::Communicator& peers, Messages sent, const Facts& facts,
-                        uint64_t& seed) {
+Messages Coordinator::exchange(const comm::Communicator& peers, Messages sent, const Facts& facts,
+                               uint64_t& seed) {
   if (sent.empty()) sent.emplace_back();
   if (peers.ranks() == 1) return sent;
   const std::string digest = digest_of(facts);
@@ -71,19 +71,19 @@ Messages Crew::exchange(const comm::Communicator& peers, Messages sent, const Fa
     if (error_ || is_stopped) message = {.error = error_};
     if (!is_stopped) message.text.insert(0, digest + comm::RecordWriter().put(seed).take());
   }
-  Messages heard = comm::exchange(peers, std::move(sent));
-  for (const comm::Message& message : heard) {
+  Messages gathered = comm::exchange(peers, std::move(sent));
+  for (const comm::Message& message : gathered) {
     if (!error_) error_ = message.error;
   }
-  if (!error_ && std::ranges::count(heard, "", &comm::Message::text) > 0) {
+  if (!error_ && std::ranges::count(gathered, "", &comm::Message::text) > 0) {
     error_ = std::make_exception_ptr(Stopped());
   }
   if (error_) return {};
-  const std::string first = heard[0].text.substr(0, digest.size());
-  const std::string first_seed = heard[0].text.substr(first.size(), sizeof seed);
+  const std::string first = gathered[0].text.substr(0, digest.size());
+  const std::string first_seed = gathered[0].text.substr(first.size(), sizeof seed);
   for (int rank = 0; rank < peers.ranks(); ++rank) {
-    if (heard[rank].text.starts_with(first)) {
-      heard[rank].text.erase(0, digest.size() + sizeof seed);
+    if (gathered[rank].text.starts_with(first)) {
+      gathered[rank].text.erase(0, digest.size() + sizeof seed);
       continue;
     }
     const Messages all = comm::exchange(peers, {{.text = encode(facts)}});
@@ -91,19 +91,19 @@ Messages Crew::exchange(const comm::Communicator& peers, Messages sent, const Fa
         concat(caller_, ": ",
                word_difference(peers.world_rank(0), decode<Facts>(all[0].text),
                                peers.world_rank(rank), decode<Facts>(all[rank].text)))));
-    return heard;
+    return gathered;
   }
   seed = comm::RecordReader(first_seed).get<uint64_t>();
-  return heard;
+  return gathered;
 }
 
-Crew::Heard Crew::hold(Meeting meeting, bool with_replicas) {
+Coordinator::Received Coordinator::hold(SyncPoint point, bool with_replicas) {
   is_known_to_all_ = true;  // in case the transport throws
-  Facts& facts = meeting.facts;
+  Facts& facts = point.facts;
   facts.insert(facts.begin(),
                {{.subject = "the call", .value = caller_},
                 {.subject = "the pipeline's random number", .value = std::to_string(token_)},
-                {.subject = "its stage of work", .value = std::string(meeting.topic)}});
+                {.subject = "its stage of work", .value = std::string(point.topic)}});
   const auto take = [&](Fact::About about) {
     const auto rest =
         std::ranges::stable_partition(facts, [&](const Fact& fact) { return fact.about != about; });
@@ -113,44 +113,44 @@ Crew::Heard Crew::hold(Meeting meeting, bool with_replicas) {
   };
   const Facts for_shards = take(Fact::About::shards);
   const Facts for_replicas = take(Fact::About::replicas);
-  Heard heard{.own_seed = meeting.seed};
-  heard.pipeline = exchange(*pipeline_, std::move(meeting.to_pipeline), facts, heard.own_seed);
+  Received gathered{.own_seed = point.seed};
+  gathered.pipeline = exchange(*pipeline_, std::move(point.to_pipeline), facts, gathered.own_seed);
   std::erase_if(facts, [](const Fact& fact) { return !fact.binds_shards(); });
   facts.insert(facts.end(), for_shards.begin(), for_shards.end());
-  heard.shards = exchange(*shards_, {std::move(meeting.to_shards)}, facts, heard.own_seed);
-  heard.first_seed = heard.own_seed;
+  gathered.shards = exchange(*shards_, {std::move(point.to_shards)}, facts, gathered.own_seed);
+  gathered.first_seed = gathered.own_seed;
   facts.insert(facts.end(), for_replicas.begin(), for_replicas.end());
   if (replicas() > 1 && (with_replicas || error_)) {
     std::erase_if(facts, [](const Fact& fact) { return !fact.binds_replicas(); });
-    heard.replicas =
-        exchange(*replicas_, {std::move(meeting.to_replicas)}, facts, heard.first_seed);
+    gathered.replicas =
+        exchange(*replicas_, {std::move(point.to_replicas)}, facts, gathered.first_seed);
   } else {
-    heard.replicas = {std::move(meeting.to_replicas)};
+    gathered.replicas = {std::move(point.to_replicas)};
   }
   is_known_to_all_ = error_ && !is_a<Stopped>(error_);
-  return heard;
+  return gathered;
 }
 
-Crew::Heard Crew::meet(Meeting meeting) {
-  Heard heard = hold(std::move(meeting), true);
+Coordinator::Received Coordinator::sync(SyncPoint point) {
+  Received gathered = hold(std::move(point), true);
   if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
-  return heard;
+  return gathered;
 }
 
-Messages Crew::meet_pipeline(Meeting meeting) {
-  Heard heard = hold(std::move(meeting), false);
+Messages Coordinator::sync_pipeline(SyncPoint point) {
+  Received gathered = hold(std::move(point), false);
   if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
-  return std::move(heard.pipeline);
+  return std::move(gathered.pipeline);
 }
 
-void Crew::hear_failure() {
+void Coordinator::hear_failure() {
   error_ = std::make_exception_ptr(Stopped());
   hold({}, true);
-  const std::exception_ptr heard = std::exchange(error_, nullptr);
-  if (is_known_to_all_) std::rethrow_exception(heard);
+  const std::exception_ptr gathered = std::exchange(error_, nullptr);
+  if (is_known_to_all_) std::rethrow_exception(gathered);
 }
 
-void Crew::call(std::string name, Scope scope, c10::function_ref<void()> work) {
+void Coordinator::call(std::string name, Scope scope, c10::function_ref<void()> work) {
   caller_ = std::move(name);
   scope_ = scope;
   place_.clear();
@@ -168,13 +168,13 @@ void Crew::call(std::string name, Scope scope, c10::function_ref<void()> work) {
   }
 }
 
-RankError Crew::own_failure(const std::exception_ptr& error) const {
+RankError Coordinator::own_failure(const std::exception_ptr& error) const {
   const int rank = all_->world_rank(all_->rank());
   return {rank, concat(caller_, ": rank ", rank, " failed", place_, ": ", comm::describe(error))};
 }
 
 // A stage's error is the same on all ranks, so that all of them catch it or none does.
-void Crew::report(const std::exception_ptr& error) {
+void Coordinator::report(const std::exception_ptr& error) {
   error_ = std::make_exception_ptr(own_failure(error));
   try {
     hold({}, true);
@@ -184,17 +184,17 @@ void Crew::report(const std::exception_ptr& error) {
   if (!place_.empty()) std::throw_with_nested(own_failure(error));
 }
 
-std::vector<std::string> Crew::tell_all(std::string_view topic, const std::string& text) {
+std::vector<std::string> Coordinator::tell_all(std::string_view topic, const std::string& text) {
   std::vector<std::string> own =
-      texts_of(meet_pipeline({.topic = topic, .to_pipeline = {{.text = text}}}));
+      texts_of(sync_pipeline({.topic = topic, .to_pipeline = {{.text = text}}}));
   if (shards() > 1)
-    own = joined_texts(meet({.topic = topic, .to_shards = {.text = encode(own)}}).shards);
+    own = joined_texts(sync({.topic = topic, .to_shards = {.text = encode(own)}}).shards);
   if (replicas() > 1)
-    own = joined_texts(meet({.topic = topic, .to_replicas = {.text = encode(own)}}).replicas);
+    own = joined_texts(sync({.topic = topic, .to_replicas = {.text = encode(own)}}).replicas);
   return own;
 }
 
-std::string Crew::decide(std::string_view topic, c10::function_ref<std::string()> decision) {
+std::string Coordinator::decide(std::string_view topic, c10::function_ref<std::string()> decision) {
   std::string text;
   if (rank() == 0 && shard() == 0 && replica() == 0) {
     const auto busy = all_->keep_busy();
@@ -205,17 +205,17 @@ std::string Crew::decide(std::string_view topic, c10::function_ref<std::string()
   return text;
 }
 
-std::vector<double> Crew::pool(const std::vector<double>& numbers) {
+std::vector<double> Coordinator::pool(const std::vector<double>& numbers) {
   if (replicas() == 1) return numbers;
   std::vector<double> sums(numbers.size());
   for (const comm::Message& each :
-       meet({.topic = "counting rows", .to_replicas = {.text = encode(numbers)}}).replicas) {
+       sync({.topic = "counting rows", .to_replicas = {.text = encode(numbers)}}).replicas) {
     std::ranges::transform(sums, decode<std::vector<double>>(each.text), sums.begin(), std::plus());
   }
   return sums;
 }
 
-void Crew::begin_run() {
+void Coordinator::begin_run() {
   occasion_ = scope_ == Scope::replicas ? dispatch::mix_seed(token_, ++joint_runs_)
                                         : dispatch::mix_seed(token_ + 1 + replica(), ++own_runs_);
 }
