@@ -1,4 +1,4 @@
-"""Prints the median seconds a step of replicas and of sharded weights as JSON, ours and PyTorch's."""
+"""Prints as JSON the seconds a step of replicas and of sharded weights, ours and PyTorch's."""
 
 import json
 import sys

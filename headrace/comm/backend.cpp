@@ -34,7 +34,8 @@ class C10dWork final : public Work {
   ~C10dWork() override {
     if (has_ended_ || waiting_ == Waiting::returns_false) return;
     static std::mutex mutex;
-    static auto* const kept = new std::vector<c10::intrusive_ptr<c10d::Work>>;
+    static auto* const kept =
+        std::make_unique<std::vector<c10::intrusive_ptr<c10d::Work>>>().release();
     const std::scoped_lock lock(mutex);
     kept->push_back(std::move(work_));
   }
@@ -96,7 +97,6 @@ Options options_for(const Backend& backend) {
 
 Backend::Backend(const c10::intrusive_ptr<c10d::Backend>& backend)
     : backend_(backend.get(), [owner = backend](c10d::Backend*) mutable { owner.reset(); }),
-      kind_(Kind::other),
       device_(c10::kCPU) {
   const std::string name = backend->getBackendName();
   if (name == "gloo") kind_ = Kind::gloo;

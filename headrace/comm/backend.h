@@ -79,7 +79,7 @@ class Backend {
   enum class Kind : std::uint8_t { gloo, mpi, memory, other };
 
   std::shared_ptr<c10d::Backend> backend_;
-  Kind kind_;
+  Kind kind_ = Kind::other;
   c10::Device device_;
 };
 

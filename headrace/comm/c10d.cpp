@@ -17,9 +17,9 @@ bool is_gloo(const c10d::Backend& backend) { return backend.getBackendName() == 
 
 void check_c10d_options(const c10d::Backend& backend, const C10dOptions& options) {
   if (backend.getBackendName() == "fake" && backend.getSize() > 1) {
-    fail<ArgumentError>(
-        "The backend \"fake\" moves no data, so its ", backend.getSize(),
-        " ranks cannot train together. Use \"gloo\" or \"nccl\", or threads by spawn.");
+    fail<ArgumentError>(R"(The backend "fake" moves no data, so its )", backend.getSize(),
+                        " ranks cannot train together. ",
+                        R"(Use "gloo" or "nccl", or threads by spawn.)");
   }
   const c10d::Backend* companion = options.companion;
   if (companion != nullptr && (!is_gloo(*companion) || companion->getRank() != backend.getRank() ||

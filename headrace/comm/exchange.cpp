@@ -49,16 +49,39 @@ std::pair<PackedMessage, bool> part_for(int rank, std::string_view record) {
   return {expect_bodies(reader.get_text()), is_for_all};
 }
 
+// Sends and receives the tensors that were too large for the records.
+std::vector<PackedMessage> move_bodies(const Communicator& communicator,
+                                       const std::vector<std::string_view>& records,
+                                       std::vector<std::vector<at::Tensor>> outgoing) {
+  const int ranks = communicator.ranks();
+  const int self = communicator.rank();
+  const bool is_for_all = outgoing.size() == 1;
+  std::vector<PackedMessage> parts(ranks);
+  std::vector<std::vector<at::Tensor>> incoming(ranks);
+  for (int rank = 0; rank < ranks; ++rank) {
+    bool is_broadcast = is_for_all;
+    if (rank != self) std::tie(parts[rank], is_broadcast) = part_for(self, records[rank]);
+    if (!is_broadcast) incoming[rank] = parts[rank].bodies;
+    for (const at::Tensor& body : rank == self ? outgoing[0] : parts[rank].bodies) {
+      if (is_broadcast) communicator.wait(communicator.broadcast(body, rank));
+    }
+  }
+  if (is_for_all) outgoing.assign(ranks, {});
+  communicator.wait(communicator.send_and_receive(outgoing, incoming));
+  communicator.synchronize();
+  return parts;
+}
+
 }  // namespace
 
 std::vector<Message> exchange(const Communicator& communicator, std::vector<Message> sent) {
   const int ranks = communicator.ranks();
   const int self = communicator.rank();
   if (ranks == 1) return sent;
-  std::vector<Message> seen(ranks);
+  std::vector<Message> received(ranks);
   communicator.or_abandon([&] {
     const bool is_for_all = sent.size() == 1;
-    seen[self] = is_for_all ? sent[0] : std::exchange(sent.at(self), {});
+    received[self] = is_for_all ? sent[0] : std::exchange(sent.at(self), {});
     RecordWriter record;
     record.put<uint64_t>(sent.size());
     std::vector<std::vector<at::Tensor>> outgoing;
@@ -72,24 +95,13 @@ std::vector<Message> exchange(const Communicator& communicator, std::vector<Mess
     }
     std::vector<std::string_view> records;
     const at::Tensor memory = gather_records(communicator, record.take(), records);
-    std::vector<PackedMessage> parts(ranks);
-    std::vector<std::vector<at::Tensor>> incoming(ranks);
+    const std::vector<PackedMessage> parts =
+        move_bodies(communicator, records, std::move(outgoing));
     for (int rank = 0; rank < ranks; ++rank) {
-      bool is_broadcast = is_for_all;
-      if (rank != self) std::tie(parts[rank], is_broadcast) = part_for(self, records[rank]);
-      if (!is_broadcast) incoming[rank] = parts[rank].bodies;
-      for (const at::Tensor& body : rank == self ? outgoing[0] : parts[rank].bodies) {
-        if (is_broadcast) communicator.wait(communicator.broadcast(body, rank));
-      }
-    }
-    if (is_for_all) outgoing.assign(ranks, {});
-    communicator.wait(communicator.send_and_receive(outgoing, incoming));
-    communicator.synchronize();
-    for (int rank = 0; rank < ranks; ++rank) {
-      if (rank != self) seen[rank] = unpack(parts[rank]);
+      if (rank != self) received[rank] = unpack(parts[rank]);
     }
   });
-  return seen;
+  return received;
 }
 
 Message broadcast(const Communicator& communicator, const Message& message) {

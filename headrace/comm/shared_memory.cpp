@@ -202,7 +202,7 @@ class SharedMemoryWork final : public MemoryWork {
   SharedMemoryWork(const at::Tensor& tensor, EventCount& events, Pair& pair)
       : MemoryWork(tensor, events), pair_(pair) {}
 
- private:
+ protected:
   void advance() override { pair_.advance(); }
   void check_peer() override {
     if (!pair_.has_exited()) return;
@@ -210,6 +210,7 @@ class SharedMemoryWork final : public MemoryWork {
     if (!isCompleted()) fail("its process has exited");
   }
 
+ private:
   Pair& pair_;
 };
 

@@ -40,7 +40,7 @@ class ThreadWork final : public MemoryWork {
   ThreadWork(const at::Tensor& tensor, Mailbox& own, const Mailbox* peer)
       : MemoryWork(tensor, peer != nullptr ? own.events : own.listener_events), peer_(peer) {}
 
- private:
+ protected:
   void advance() override { check_peer(); }
   void check_peer() override {
     if (peer_ != nullptr && peer_->is_closed && !isCompleted()) throw RankError(*peer_->last_words);
@@ -49,6 +49,7 @@ class ThreadWork final : public MemoryWork {
     return peer_ != nullptr ? kPeerPatience : std::chrono::microseconds();
   }
 
+ private:
   const Mailbox* peer_;
 };
 

@@ -90,7 +90,7 @@ class Watchdog {
     uint64_t received = 0;
   };
 
-  void watch(const Wait& wait, c10::function_ref<bool()> has_ended);
+  void watch(const Wait& given, c10::function_ref<bool()> has_ended);
   void listen();
   void hear(RecordReader datagram);
   void tick();

@@ -54,6 +54,7 @@ void withdraw(c10::StorageImpl& storage, const std::string& error) {
 void withdraw_from_aliases(const at::Tensor& tensor, const std::string& error) {
   if (!is_plain(tensor) || tensor.is_meta() || tensor.storage().use_count() == 1) return;
   const TensorType type = TensorType::of(tensor);
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the tensor gets another below
   const c10::Storage shared = tensor.storage();
   if (std::cmp_not_equal(shared.nbytes(), type.extent_bytes())) return;
   const c10::Storage own(c10::Storage::use_byte_size_t(), shared.nbytes(),

@@ -209,13 +209,7 @@ std::vector<std::string> describe_barriers(const graph::Capture& capture, const 
   return barriers;
 }
 
-void add_rounds(Partition& partition, const LocalGraphs& graphs, size_t replica) {
-  bool has_ranges = false;
-  for (const std::optional<Solution>& solution : graphs.propagated.solutions) {
-    has_ranges |= solution && (solution->owner || solution->localize);
-    for (size_t i = 0; solution && i < solution->uses.size(); ++i)
-      has_ranges |= solution->uses[i].dim.is_range;
-  }
+std::set<const Axis*> axes_in(const LocalGraphs& graphs) {
   std::set<const Axis*> axes{graphs.propagated.rows.axis};
   for (const RowLayout& layout : graphs.propagated.layouts) axes.insert(layout.split.axis);
   for (const std::optional<Solution>& solution : graphs.propagated.solutions) {
@@ -223,6 +217,17 @@ void add_rounds(Partition& partition, const LocalGraphs& graphs, size_t replica)
       axes.insert(solution->uses[i].dim.split.axis);
   }
   axes.erase(nullptr);
+  return axes;
+}
+
+void add_rounds(Partition& partition, const LocalGraphs& graphs, size_t replica) {
+  bool has_ranges = false;
+  for (const std::optional<Solution>& solution : graphs.propagated.solutions) {
+    has_ranges |= solution && (solution->owner || solution->localize);
+    for (size_t i = 0; solution && i < solution->uses.size(); ++i)
+      has_ranges |= solution->uses[i].dim.is_range;
+  }
+  const std::set<const Axis*> axes = axes_in(graphs);
   for (int index = 0; index < graphs.rounds.count; ++index) {
     Round& round = partition.rounds.emplace_back(graphs.begin(index));
     std::map<Sizes, size_t> by_sizes;

@@ -90,17 +90,20 @@ class Propagation {
            std::ranges::any_of(node.outputs(), [&](ValueId v) -> bool { return is_guarded_[v]; });
   }
 
+  static bool keeps_uniform(const Node& node) {
+    if (node.inputs().empty())
+      return !graph::is_one_of(node.op, {"arange", "eye", "linspace", "logspace", "randperm"});
+    return node.op.hasTag(at::Tag::pointwise) || node.name() == "aten::div_";
+  }
+
   void visit(NodeId id) {
     const Node& node = graph_.nodes[id];
     const std::vector<ValueId> inputs = node.inputs();
     const auto any = [&](const auto& holds) { return std::ranges::any_of(inputs, holds); };
     const bool is_late = dispatch::is_collective(node.op) ||
                          any([&](ValueId v) -> bool { return state_.is_late[v]; });
-    const bool is_uniform = !any([&](ValueId v) {
-      return !state_.is_uniform[v];
-    }) && (inputs.empty()
-               ? !graph::is_one_of(node.op, {"arange", "eye", "linspace", "logspace", "randperm"})
-               : node.op.hasTag(at::Tag::pointwise) || node.name() == "aten::div_");
+    const bool is_uniform =
+        !any([&](ValueId v) { return !state_.is_uniform[v]; }) && keeps_uniform(node);
     for (const ValueId output : node.outputs()) {
       state_.is_late[output] = is_late;
       state_.is_uniform[output] = is_uniform;
@@ -122,12 +125,8 @@ class Propagation {
     if (stays_apart) solution = solve_for_ranges(solver_, id, state_);
     if (solution || any(is_local)) {
       if (!solution && stays_apart) solution = solve_for_rows(id);
-    } else if (any([&](ValueId v) { return kind_of(v) == Kind::pending; })) {
-      if (!follows_caller || node.backward || has_late_arguments_) solution = keep_pending(id);
-    } else if (!follows_caller) {
-      solution = solve_for_hints(id);
-    } else if (node.backward) {
-      solution = solve_like_matmul(id);
+    } else {
+      solution = solve_without_rows(id, follows_caller);
     }
     const auto is_pending = [](const RowLayout& layout) { return layout.kind == Kind::pending; };
     if (solution && seeds_.joins_sums && !node.backward && any(is_local) &&
@@ -262,6 +261,25 @@ class Propagation {
     return std::nullopt;
   }
 
+  std::optional<Solution> solve_without_rows(NodeId id, bool follows_caller) {
+    const Node& node = graph_.nodes[id];
+    if (std::ranges::any_of(node.inputs(),
+                            [&](ValueId v) { return kind_of(v) == Kind::pending; })) {
+      if (follows_caller && !node.backward && !has_late_arguments_) return std::nullopt;
+      return keep_pending(id);
+    }
+    if (!follows_caller) return solve_for_hints(id);
+    return node.backward ? solve_like_matmul(id) : std::nullopt;
+  }
+
+  // A short integer's sum would wrap around.
+  [[nodiscard]] bool has_summable_terms(const graph::Ref& ref) const {
+    const c10::ScalarType dtype = ref.type.dtype;
+    return state_.layouts[ref.value].reduction == layout::Reduction::sum &&
+           !is_broadcast(ref.type) &&
+           (!c10::isIntegralType(dtype, /*includeBool=*/true) || c10::elementSize(dtype) >= 4);
+  }
+
   std::optional<Solution> keep_pending(NodeId id) {
     const Node& node = graph_.nodes[id];
     const auto refs = refs_of(node);
@@ -271,11 +289,7 @@ class Propagation {
       if (value == graph::kBlank) continue;
       if (state_.hints[value]) return std::nullopt;  // the terms would be of the batch's size
       if (kind_of(value) != Kind::pending) continue;
-      if (state_.layouts[value].reduction != layout::Reduction::sum || is_broadcast(refs[i]->type))
-        return std::nullopt;
-      const c10::ScalarType dtype = refs[i]->type.dtype;  // a short integer's sum wraps around
-      if (c10::isIntegralType(dtype, /*includeBool=*/true) && c10::elementSize(dtype) < 4)
-        return std::nullopt;
+      if (!has_summable_terms(*refs[i])) return std::nullopt;
       pending.push_back(i);
     }
     const auto is_floating = [&](ValueId v) {

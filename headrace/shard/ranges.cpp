@@ -143,6 +143,15 @@ class RangeSolver {
     return {};
   }
 
+  // A write to one micro-batch's rows leaves its buffer split.
+  std::optional<RowLayout> written_layout(const Ref& ref, size_t owner, Use& use) {
+    if (use.form == Form::whole && ref.value != graph::kBlank) {
+      if (const Split rows = rows_around(ref, owner)) use = {.form = Form::split, .buffer = rows};
+    }
+    if (use.form != Form::split) return std::nullopt;
+    return RowLayout{.kind = Kind::split, .split = use.buffer};
+  }
+
   Solution run_alone(size_t owner) {
     const RowLayout owned{.kind = Kind::pending, .owner = owner};
     Solution solution{.owner = owner};
@@ -157,12 +166,7 @@ class RangeSolver {
         if (use.form == Form::split && !node_.backward)
           state_.sizes_within_rows.insert(graph_.type(ref.value).numel() / state_.rows.period());
         if (argument.updates.empty()) continue;
-        if (use.form == Form::whole && ref.value != graph::kBlank) {
-          if (const Split rows = rows_around(ref, owner))
-            use = {.form = Form::split, .buffer = rows};
-        }
-        solution.outputs.push_back(
-            use.form == Form::split ? RowLayout{.kind = Kind::split, .split = use.buffer} : owned);
+        solution.outputs.push_back(written_layout(ref, owner, use).value_or(owned));
       }
     }
     solution.outputs.resize(node_.outputs().size());

@@ -37,7 +37,7 @@ void bind_communicator(py::module_& module) {
       .value("product", comm::Reduction::product)
       .value("minimum", comm::Reduction::minimum)
       .value("maximum", comm::Reduction::maximum);
-  py::class_<comm::Request>(module, "Request");  // NOLINT(bugprone-unused-raii)
+  py::class_<comm::Request>(module, "Work");  // NOLINT(bugprone-unused-raii)
   using Self = const Communicator&;
   using Tensor = const at::Tensor&;
   const auto while_busy = [](Self self, const py::function& work) {

@@ -70,6 +70,9 @@ def world() -> _C.Group | None:
 
 
 def _join_torchrun() -> None:
+    from torch._C._distributed_c10d import PrefixStore
+    from torch.distributed.rendezvous import rendezvous
+
     backend = "gloo"
     # NCCL refuses two ranks on one GPU.
     ranks_here = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
@@ -78,9 +81,9 @@ def _join_torchrun() -> None:
         backend = "cpu:gloo,cuda:nccl"
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     try:
-        store, rank, size = next(dist.rendezvous("env://"))
+        store, rank, size = next(rendezvous("env://"))
         # torchrun's store still holds the addresses of the attempt before.
-        attempt = dist.PrefixStore(f"attempt {os.getenv('TORCHELASTIC_RESTART_COUNT', '0')}", store)
+        attempt = PrefixStore(f"attempt {os.getenv('TORCHELASTIC_RESTART_COUNT', '0')}", store)
         dist.init_process_group(backend, store=attempt, rank=rank, world_size=size)
     except (ValueError, RuntimeError) as error:
         raise _C.Error(
@@ -91,6 +94,8 @@ def _join_torchrun() -> None:
 
 def _subgroup_maker(group: Any) -> Callable[[str, Sequence[int]], Any]:
     """Makes a backend of that name over some of the group's ranks, which alone need to call it."""
+    from torch._C._distributed_c10d import PrefixStore
+
     name = dist.get_backend(group)
     store = None if name in ("mpi", "fake") else group.get_group_store()  # they have none
     own, made = group.rank(), Counter[str]()
@@ -101,7 +106,7 @@ def _subgroup_maker(group: Any) -> Callable[[str, Sequence[int]], Any]:
             return None
         key = f"headrace {backend} {hashlib.sha256(repr(list(ranks)).encode()).hexdigest()}"
         made[key] += 1
-        keys = dist.PrefixStore(f"{key} {made[key]}", store)
+        keys = PrefixStore(f"{key} {made[key]}", store)
         return getattr(dist, kind)(keys, ranks.index(own), len(ranks))
 
     return make

@@ -58,7 +58,7 @@ TEST(Programs, EveryFamilyWithAnySkipsGetsOnesThatEnd) {
 
 // Each replica has micro-batches and skips of its own.
 TEST(Programs, EveryFamilyEndsOnMeshesOf512Ranks) {
-  std::mt19937 random(0);
+  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed)
   for (const std::string_view name : names()) {
     for (const auto& [ranks, microbatches] : {std::pair(4, 8), {32, 64}, {512, 16}}) {
       SCOPED_TRACE(concat(name, " on ", ranks));

@@ -84,7 +84,8 @@ void Buckets::expect_terms(const at::Tensor& tensor, int64_t count) {
 
 void Buckets::note_term(const at::Tensor& tensor) {
   const auto found = members_.find(tensor.unsafeGetTensorImpl());
-  if (found == members_.end() || found->second.awaited == 0 || --found->second.awaited > 0) return;
+  if (found == members_.end() || found->second.awaited == 0) return;
+  if (--found->second.awaited > 0) return;
   replicas_.or_abandon([&] {
     take(found->second);
     while (requests_.size() < buckets_.size() && buckets_[requests_.size()].awaited == 0)

@@ -15,7 +15,7 @@ namespace {
 
 using graph::TensorType;
 
-constexpr int64_t kMostComputedBytes = 1 << 20;
+constexpr int64_t kMostComputedBytes = 1024 * 1024;
 
 // Null if they depend on the operands' contents, or the operator does not take them.
 graph::SharedShapes shapes_of(const graph::Operator& op, const graph::Stack& arguments) {

@@ -117,6 +117,11 @@ std::string mixes(const Operator& op) {
   return op.schema().name() + " may mix the rows of the batch";
 }
 
+graph::Role observed_role(const Operator& op) {
+  const bool is_split = is_one_of(op, {"unsafe_split", "unsafe_split_with_sizes"});
+  return dispatch::has_own_kernel(op) && !is_split ? graph::role_of(op) : graph::Role::metadata;
+}
+
 }  // namespace
 
 void refuse_mixing(const std::string& cause) { fail(kPreface, cause, kVerdict, kWayOut); }
@@ -259,9 +264,7 @@ void RowTracker::follow(const Operator& op, Stack& stack, dispatch::Proceed proc
   }
   const bool is_literal = is_one_of(op, {"lift_fresh"});
   if (keeps_first_dim_apart(op, stack) && observe_composite(stack, proceed)) return;
-  const bool is_split = is_one_of(op, {"unsafe_split", "unsafe_split_with_sizes"});
-  const graph::Role role =
-      dispatch::has_own_kernel(op) && !is_split ? graph::role_of(op) : graph::Role::metadata;
+  const graph::Role role = observed_role(op);
   if (role == graph::Role::metadata && is_view_of_first(op, stack)) {
     observe_view(op, stack, proceed);
     return;

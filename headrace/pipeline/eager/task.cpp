@@ -129,12 +129,7 @@ Messages EagerTask::forward(Messages received) {
     if (!watches_code || !uses_sizes) run();
     if (watches_code && (!uses_sizes || uses_sizes(run))) rows->suspect_counting();
   } catch (...) {
-    if (rows) rows->check();  // which may be why
-    // Python checks an index before it calls any operator.
-    const std::string text = comm::describe(std::current_exception());
-    if (rows && text.find("is out of bounds for dimension") != std::string::npos)
-      refuse_mixing("an index may be meant for the whole batch (" +
-                    text.substr(0, text.find('\n')) + ')');
+    if (rows) blame_microbatch(*rows, comm::describe(std::current_exception()));
     throw;
   }
   if (rows) rows->finish();
@@ -150,14 +145,27 @@ Messages EagerTask::forward(Messages received) {
   }
   if (std::ranges::none_of(ran.outputs, &at::Tensor::requires_grad)) recomputation_.reset();
   if (!is_last()) return std::move(ran.sent);
+  take_output(ran.sent);
+  return {};
+}
+
+void EagerTask::take_output(Messages& sent) {
   if (context_.whole_loss != nullptr) {
-    std::optional<Tensors> cotangents = context_.whole_loss->take(options_.microbatch, ran.sent[0]);
+    std::optional<Tensors> cotangents = context_.whole_loss->take(options_.microbatch, sent[0]);
     awaits_loss_ = !cotangents;
     cotangents_ = std::move(cotangents).value_or(Tensors());
   } else if (!context_.weigh) {
-    output_ = std::move(ran.sent[0]);
+    output_ = std::move(sent[0]);
   }
-  return {};
+}
+
+// Refuses the layer if its error may come from seeing only some of the rows.
+void EagerTask::blame_microbatch(RowTracker& rows, const std::string& error) const {
+  rows.check();
+  // Python checks an index before it calls any operator.
+  if (error.find("is out of bounds for dimension") == std::string::npos) return;
+  refuse_mixing("an index may be meant for the whole batch (" + error.substr(0, error.find('\n')) +
+                ')');
 }
 
 // Layers that read a phantom run again, with values.

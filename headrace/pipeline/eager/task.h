@@ -111,6 +111,8 @@ class EagerTask final : public Task {
   Messages run_pass(Pass pass, Messages received);
   Messages forward(Messages received);
   Messages dry_run(Messages received);
+  void take_output(Messages& sent);
+  void blame_microbatch(RowTracker& rows, const std::string& error) const;
   Ran run_layers(Messages& inputs, RowTracker* rows, Run run);
   Ran pack(const detail::Value& value, const Messages& inputs, Stash& stash,
            RowTracker* rows) const;

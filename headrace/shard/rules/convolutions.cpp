@@ -17,7 +17,8 @@ Plan plan_convolution(const Call& call) {
   const Labels in = (has_channels ? "ni" : "n_") + space;
   const Labels out = (has_channels ? "no" : "n_") + space;
   const bool is_transposed = call["transposed"].toBool();
-  Labels kernel = (has_channels ? (is_transposed ? "io" : "oi") : "__") + space;
+  const Labels channels = is_transposed ? "io" : "oi";
+  Labels kernel = (has_channels ? channels : "__") + space;
   if (folds_rows) kernel[1] = kWhole;
   const Labels bias = out.substr(1, 1);
   Recipe recipe;
@@ -32,7 +33,7 @@ Plan plan_convolution(const Call& call) {
     if (!folds_rows) recipe.whole = "i";  // the bias's gradient does not sum over it
   }
   if (folds_rows) {
-    const Sizes sizes = call.sizes(weight);
+    const Sizes& sizes = call.sizes(weight);
     recipe.multiples = {{.label = kernel[0], .base = 'g', .inner = sizes[0] / groups},
                         {.label = is_transposed ? 'o' : 'i', .base = 'g', .inner = sizes[1]}};
     recipe.size_arguments.emplace_back("groups", "g");
