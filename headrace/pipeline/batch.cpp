@@ -54,6 +54,7 @@ void Batch::run_rows(const Rows& rows) {
   const std::vector<schedule::Program>& programs =
       site_->programs.of(rows.schedule, rows.tasks, rows.passes, rows.buckets != nullptr);
   if (coordinator != nullptr) coordinator->sync({.topic = "running", .facts = rows.facts});
+  if (coordinator != nullptr && rows.buckets != nullptr) coordinator->connect_replicas();
   Interruption interruption(coordinator);
   Oversight oversight = interruption.oversight();
   oversight.all_reduce = [&] { rows.buckets->finish(); };

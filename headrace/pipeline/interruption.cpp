@@ -1,6 +1,8 @@
 #include "headrace/pipeline/interruption.h"
 
+#include <chrono>
 #include <limits>
+#include <thread>
 
 #include "headrace/base/interrupt.h"
 
@@ -9,6 +11,8 @@ namespace {
 
 // Within this many seconds, peers that answer have let the row end in good order.
 constexpr double kGraceSeconds = 3;
+// An alarm leaves before the zeros of its rank, but takes another way.
+constexpr std::chrono::milliseconds kAlarmDelay{50};
 
 }  // namespace
 
@@ -16,6 +20,12 @@ Oversight Interruption::oversight() {
   return {.should_stop =
               [this] {
                 return is_interrupted_ || (coordinator_ != nullptr && coordinator_->is_alarmed());
+              },
+          .follows_failure =
+              [this] {
+                if (coordinator_ == nullptr) return false;
+                std::this_thread::sleep_for(kAlarmDelay);
+                return coordinator_->is_alarmed();
               },
           .on_failure =
               [this](const std::string& place) {

@@ -79,8 +79,7 @@ class RankLoop {
     } catch (...) {
       error_ = std::current_exception();
     }
-    // What it was given may have been the zeros of a rank that had failed first.
-    if (oversight_.should_stop()) {
+    if (oversight_.should_stop() || oversight_.follows_failure()) {
       error_ = std::make_exception_ptr(Stopped());
     } else {
       oversight_.on_failure(place_of(action));

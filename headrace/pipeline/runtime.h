@@ -82,7 +82,9 @@ class Stopped : public RankError {
 struct Oversight {
   /// Asked before each action.
   std::function<bool()> should_stop = [] { return false; };
-  /// Told at once of a task that has thrown, as "in the forward pass of stage 1, micro-batch 0".
+  /// Asked once a task has thrown: whether another rank has failed first, and so sent it zeros.
+  std::function<bool()> follows_failure = [] { return false; };
+  /// Told otherwise of a task that has thrown, as "in the forward pass of stage 1, micro-batch 0".
   std::function<void(const std::string&)> on_failure = [](const std::string& /*place*/) {};
   /// Carries out `AllReduce`, also after an error.
   std::function<void()> all_reduce;

@@ -8,6 +8,7 @@
 
 #include "headrace/dispatch/autograd.h"
 #include "headrace/dispatch/sharded.h"
+#include "headrace/shard/local_shard.h"
 #include "headrace/shard/shard.h"
 
 namespace headrace::pipeline {
@@ -88,6 +89,17 @@ graph::Subject with_whole_outputs(graph::Subject subject) {
     return result;
   };
   return subject;
+}
+
+std::string find_empty_shard(const Call& call) {
+  for (const auto& entry : call.subject.state) {
+    const shard::LocalShard* own = shard::LocalShard::of(entry.tensor);
+    if (own == nullptr || entry.tensor.numel() == 0) continue;
+    layout::Coordinate last(own->grid()->shape().begin(), own->grid()->shape().end());
+    for (auto& index : last) --index;
+    if (layout::product_of(own->spec()->layout.local_sizes(last)) == 0) return entry.name;
+  }
+  return {};
 }
 
 }  // namespace headrace::pipeline

@@ -26,4 +26,8 @@ void assemble_gradients(const Call& call, const Call& local_shards);
 /// The subject, with whole outputs.
 graph::Subject with_whole_outputs(graph::Subject subject);
 
+/// The name of a tensor of the state of which some rank has no element, or else nothing. That
+/// rank's graph does not show how the rows go through the others'.
+std::string find_empty_shard(const Call& call);
+
 }  // namespace headrace::pipeline

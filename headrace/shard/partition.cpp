@@ -242,6 +242,17 @@ void add_rounds(Partition& partition, const LocalGraphs& graphs, size_t replica)
   }
 }
 
+std::string describe_collectives(const LocalGraphs& graphs) {
+  std::string text;
+  for (const graph::Node& node : graphs.capture.graph.nodes) {
+    if (!dispatch::is_collective(node.op)) continue;
+    const RowLayout& layout = graphs.propagated.layouts[node.results[0]];
+    text +=
+        concat(static_cast<int>(layout.kind), layout.owner ? concat('@', *layout.owner) : "", ' ');
+  }
+  return text;
+}
+
 void add_callers_work(Partition& partition, const LocalGraphs& graphs) {
   const graph::Capture& capture = graphs.capture;
   std::vector<ValueId> read = capture.kept;
@@ -364,6 +375,7 @@ Partition partition(graph::Capture capture, const Partitioning& partitioning,
                            .parts = parts};
   add_rounds(result, graphs, partitioning.replica);
   add_callers_work(result, graphs);
+  result.collectives = describe_collectives(graphs);
   result.dims = attempt->dims;
   result.has_searched = search.has_searched();
   result.is_random = capture.is_random();

@@ -85,6 +85,8 @@ struct Partition {
   bool has_searched = false;                 // for them, since those that came first mix the rows
   std::vector<std::string> barriers;         // as in `Plan`
   std::string obstacle;  // what first mixes the rows, along the dimensions that came first
+  /// How the micro-batches divide each collective's result, on which the shards must agree.
+  std::string collectives;
   std::vector<Condition> conditions;
   std::map<uint64_t, Draw> draws;  // by stream
   std::unique_ptr<Axes> axes;

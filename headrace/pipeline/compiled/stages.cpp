@@ -119,6 +119,14 @@ void check_like_example(const Call& call, const compile::Traced& traced, const C
                       "with an example like them, or call the pipe itself.");
 }
 
+std::vector<Input> left_whole(std::vector<Input> inputs) {
+  for (Input& input : inputs) {
+    input.dim.reset();
+    input.is_given = true;
+  }
+  return inputs;
+}
+
 }  // namespace
 
 CompiledStages::CompiledStages(std::shared_ptr<Site> site)
@@ -270,14 +278,20 @@ std::shared_ptr<Batch> CompiledStages::bind_whole(const Call& call, graph::Goal 
           ? trace(with_pooled_count(call, batched - inputs.begin()), local, goal, whole.arguments,
                   seed_of_part(seed, 0), is_loss)
           : trace(call, local, goal, whole.arguments, seed_of_part(seed, 0), is_loss);
+  const std::string empty = local_shards ? find_empty_shard(call) : "";
   Partitioned partitioned =
-      partition(local, traced, goal, whole, inputs, joint ? &*joint : nullptr);
+      partition(local, traced, goal, whole, empty.empty() ? inputs : left_whole(inputs),
+                joint ? &*joint : nullptr);
   if ((joint && adopt_batch_dims(call.name, *joint, partitioned)) ||
       settle(call, !traced.weight_read.empty())) {
     call.subject.rewind();
     return bind_whole(call, goal, seed);
   }
-  report(partitioned.partition->barriers, traced.weight_read);
+  std::vector<std::string> barriers = partitioned.partition->barriers;
+  if (!empty.empty())
+    barriers = {
+        concat("a rank's shard of \"", empty, "\" is empty, so the batch is one micro-batch")};
+  report(barriers, traced.weight_read);
   if (local_shards) *local_shards = with_shards(call);  // which may have moved
   const auto batch =
       std::make_shared<WholeBatch>(site_, layout_, local, std::move(whole), std::move(traced),

@@ -42,6 +42,10 @@ Facts facts_of_whole(const compile::Traced& traced, const shard::Partition& part
   }
   facts.push_back({Fact::About::batch, "the number of micro-batches and of rounds",
                    concat(partition.owners.size(), " and ", partition.rounds.size())});
+  facts.push_back({Fact::About::shards,
+                   "how the micro-batches divide the collectives (an activation with an empty "
+                   "shard needs microbatches=1)",
+                   partition.collectives});
   return facts;
 }
 

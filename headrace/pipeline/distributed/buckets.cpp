@@ -66,7 +66,6 @@ void Buckets::lay_out(Bucket& bucket) {
   for (Member* member : std::views::reverse(bucket.members)) {
     const graph::TensorType& type = types.back();
     member->sum = dispatch::view_of(bucket.buffer, type);
-    gradients_.offer(member->parameter, member->sum);
     // The gap up to the next one is summed too, and old bits there could be slow to add.
     const int64_t end = std::exchange(size, type.offset);
     if (type.offset + type.numel() < end)
@@ -78,7 +77,11 @@ void Buckets::lay_out(Bucket& bucket) {
 void Buckets::expect_terms(const at::Tensor& tensor, int64_t count) {
   const auto found = members_.find(tensor.unsafeGetTensorImpl());
   if (found == members_.end()) return;
-  if (found->second.awaited == 0) ++buckets_[found->second.bucket].awaited;
+  if (count == 0) return;
+  if (found->second.awaited == 0) {
+    ++buckets_[found->second.bucket].awaited;
+    gradients_.offer(tensor, found->second.sum);  // only one that will be taken may be summed there
+  }
   found->second.awaited += count;
 }
 
@@ -95,6 +98,7 @@ void Buckets::note_term(const at::Tensor& tensor) {
 
 void Buckets::take(Member& member) {
   const dispatch::Bypass bypass;
+  gradients_.offer(member.parameter, {});
   const at::Tensor sum = gradients_.take_dense_sum(member.parameter);
   member.has_sum = sum.defined();
   if (member.has_sum && !sum.is_same(member.sum)) member.sum.copy_(sum);
@@ -107,7 +111,6 @@ void Buckets::issue(const Bucket& bucket) {
   bucket.counts.fill_(1);
   for (size_t i = 0; i < bucket.members.size(); ++i) {
     const Member& member = *bucket.members[i];
-    gradients_.offer(member.parameter, {});
     if (member.has_sum) continue;
     member.sum.zero_();
     bucket.counts.select(0, static_cast<int64_t>(i)).zero_();

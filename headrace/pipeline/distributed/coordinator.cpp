@@ -156,7 +156,7 @@ void Coordinator::call(std::string name, Scope scope, c10::function_ref<void()> 
   place_.clear();
   error_ = nullptr;
   is_known_to_all_ = false;
-  // Ranks whose meshes differ would not even agree on whom to meet.
+  // Ranks whose meshes differ would not even agree on whom to sync with.
   if (uint64_t unused = 0; !options_.empty()) exchange(*all_, {}, options_, unused);
   if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
   options_.clear();
@@ -166,6 +166,16 @@ void Coordinator::call(std::string name, Scope scope, c10::function_ref<void()> 
     if (!is_known_to_all_) report(std::current_exception());
     throw;
   }
+}
+
+void Coordinator::connect_replicas() {
+  const c10::Device device = replicas_->device();
+  if (std::exchange(are_replicas_connected_, true) || device.is_cpu()) return;
+  replicas_->or_abandon([&] {
+    const at::Tensor zero = comm::allocate_bytes(sizeof(float), device).view(c10::kFloat).zero_();
+    replicas_->wait(replicas_->all_reduce(zero));
+    replicas_->synchronize();
+  });
 }
 
 RankError Coordinator::own_failure(const std::exception_ptr& error) const {

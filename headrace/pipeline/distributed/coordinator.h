@@ -80,6 +80,8 @@ class Coordinator {
   /// Each number, summed over the replicas.
   std::vector<double> pool(const std::vector<double>& numbers);
 
+  /// NCCL's first collective blocks until all have come to it, so that must not be inside a run.
+  void connect_replicas();
   /// A run of the schedule begins, on all ranks. What follows is about that run.
   void begin_run();
   /// Where this rank has failed.
@@ -101,6 +103,7 @@ class Coordinator {
   std::shared_ptr<comm::Communicator> replicas_;
   Facts options_;  // until all ranks are seen to share them
   bool is_settled_ = false;
+  bool are_replicas_connected_ = false;
   uint64_t token_ = 0;
   uint64_t joint_runs_ = 0;
   uint64_t own_runs_ = 0;

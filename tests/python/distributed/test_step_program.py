@@ -1,15 +1,19 @@
-"""What a step asks of the backend, and the program that it prints."""
+"""A step's program: its calls to the backend, its buckets, its shards and its failures."""
 
+import copy
+import math
 import os
 import subprocess
 import sys
 from collections import Counter
 
 import launch
+import pytest
 import torch
 import torch.nn.functional as F
-from ranks_support import normal
+from ranks_support import error_of, normal, randomized, words
 from support import mlp
+from torch import nn
 
 import headrace as hr
 
@@ -41,5 +45,69 @@ pipe.step(torch.ones(4, 4), target=torch.ones(4, 4))
     dump = subprocess.run(
         [sys.executable, "-c", script], env=environment, capture_output=True, text=True, check=True
     ).stderr
-    words = Counter(dump.split())
-    assert (words["Run"], words["Send"], words["Recv"]) == (2 * 2 * 3, 4, 4)
+    counts = Counter(dump.split())
+    assert (counts["Run"], counts["Send"], counts["Recv"]) == (2 * 2 * 3, 4, 4)
+
+
+def train_with_a_temperature(rank):
+    def make():
+        model = randomized(mlp(2))
+        model.temperature = nn.Parameter(normal(2, 6))  # which no layer registers
+        return model, lambda output, y: F.mse_loss(output * model.temperature, y)
+
+    (model, loss_fn), (plain, plain_loss_fn) = make(), make()
+    x, y = normal(0, 8, 6), normal(1, 8, 6)
+    plain_loss_fn(plain(x), y).backward()
+    pipe = hr.Pipeline(model, loss_fn, mesh=hr.Mesh((2,), names=("dp",)), compile=False)
+    pipe.step(x.chunk(2)[rank], target=y.chunk(2)[rank])
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad)
+
+
+def test_a_bucket_keeps_a_gradient_that_it_did_not_expect():
+    launch.run("threads", 2, train_with_a_temperature)
+
+
+def train_with_an_empty_shard(_rank, shape, layer):
+    mesh = hr.Mesh(shape, names=("dp", "pp", "tp"))
+    model = randomized(nn.Sequential(nn.Linear(4, 1), nn.Tanh(), nn.Linear(1, 1), nn.Linear(1, 2)))
+    plain, x, y = copy.deepcopy(model), normal(0, 8, 4), normal(1, 8, 2)
+    F.mse_loss(plain(x), y).backward()
+    hr.shard_module(model, mesh["tp"], {f"{layer}.*": [hr.Shard(0)]})
+    pipe, rows = hr.Pipeline(model, F.mse_loss, mesh=mesh), slice(mesh["dp"].rank, None, shape[0])
+    for _ in range(2):
+        model.zero_grad()
+        pipe.step(x[rows], target=y[rows])
+    assert f'shard of "{layer}.weight" is empty' in pipe.plan.barriers[0]
+    for name, parameter in pipe.named_parameters():
+        gradient = hr.full_tensor(parameter.grad) if hr.is_sharded(parameter) else parameter.grad
+        torch.testing.assert_close(gradient, plain.get_parameter(name).grad)
+
+
+@pytest.mark.parametrize("layer", [0, 2])
+@pytest.mark.parametrize("shape", [(1, 1, 2), (2, 1, 2), (1, 2, 2)])
+def test_a_rank_with_an_empty_shard(shape, layer):
+    launch.run("threads", math.prod(shape), train_with_an_empty_shard, shape, layer)
+
+
+class DividesByWhatItReceives(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(31, 6), nn.Linear(6, 6)
+
+    def forward(self, tokens):
+        hidden, divisor = self.embedding(tokens), tokens + 1
+        hr.pipe_split()
+        return self.head(hidden + (100 // divisor)[:, None])
+
+
+def blamed_ranks(_rank):
+    pipe = hr.Pipeline(DividesByWhatItReceives(), F.mse_loss, microbatches=3, schedule="1f1b")
+    x, y = words(0, 12), normal(0, 12, 6)
+    pipe.step(x, target=y)
+    x[0] = 99
+    return {error_of(pipe.step, x, target=y).rank for _ in range(20)}
+
+
+def test_the_zeros_of_a_failed_rank_get_no_other_blamed():
+    assert launch.run("gloo", 2, blamed_ranks) == [{0}, {0}]

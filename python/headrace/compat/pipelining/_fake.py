@@ -29,7 +29,9 @@ class _AbsentModule(nn.Module):
         if self.outputs is None:
             return zero
         made = [torch.zeros_like(each, device=zero.device) for each in tensors_in(self.outputs)]
-        made = [each.add_(zero) if each.is_floating_point() else each for each in made]
+        for each in made:
+            if each.is_floating_point() or each.is_complex():
+                each.add_(zero)
         return with_tensors(self.outputs, made)
 
 
