@@ -54,7 +54,7 @@ Node resized(const Node& whole, const Solution& solution, size_t part) {
   return node;
 }
 
-c10::Scalar identity_of(layout::Reduction reduction, c10::ScalarType dtype) {
+c10::Scalar neutral_element(layout::Reduction reduction, c10::ScalarType dtype) {
   const bool is_least = reduction == layout::Reduction::maximum;
   if (!is_least && reduction != layout::Reduction::minimum) return 0;
   if (dtype == c10::kBool) return !is_least;
@@ -208,7 +208,7 @@ class Writer {
       if (names_[output] != graph::kBlank) continue;
       names_[output] = local_.graph.add_value(type_of_output(node, output));
       const c10::Scalar nothing =
-          identity_of(state_.layouts[output].reduction, from_.type(output).dtype);
+          neutral_element(state_.layouts[output].reduction, from_.type(output).dtype);
       compile::Replacement(local_.graph, node)
           .overwrite(names_[output], "aten::fill_", "Scalar", {{.constant = nothing}});
     }

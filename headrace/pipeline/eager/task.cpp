@@ -15,6 +15,18 @@
 #include "headrace/pipeline/eager/whole_loss.h"
 
 namespace headrace::pipeline {
+namespace {
+
+// Refuses the layer if its error may come from seeing only some of the rows.
+void blame_microbatch(RowTracker& rows, const std::string& error) {
+  rows.check();
+  // Python checks an index before it calls any operator.
+  if (error.find("is out of bounds for dimension") == std::string::npos) return;
+  refuse_mixing("an index may be meant for the whole batch (" + error.substr(0, error.find('\n')) +
+                ')');
+}
+
+}  // namespace
 
 using detail::Tensors;
 
@@ -157,15 +169,6 @@ void EagerTask::take_output(Messages& sent) {
   } else if (!context_.weigh) {
     output_ = std::move(sent[0]);
   }
-}
-
-// Refuses the layer if its error may come from seeing only some of the rows.
-void EagerTask::blame_microbatch(RowTracker& rows, const std::string& error) const {
-  rows.check();
-  // Python checks an index before it calls any operator.
-  if (error.find("is out of bounds for dimension") == std::string::npos) return;
-  refuse_mixing("an index may be meant for the whole batch (" + error.substr(0, error.find('\n')) +
-                ')');
 }
 
 // Layers that read a phantom run again, with values.

@@ -112,7 +112,6 @@ class EagerTask final : public Task {
   Messages forward(Messages received);
   Messages dry_run(Messages received);
   void take_output(Messages& sent);
-  void blame_microbatch(RowTracker& rows, const std::string& error) const;
   Ran run_layers(Messages& inputs, RowTracker* rows, Run run);
   Ran pack(const detail::Value& value, const Messages& inputs, Stash& stash,
            RowTracker* rows) const;
