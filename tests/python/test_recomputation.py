@@ -66,3 +66,19 @@ def test_under_spawn(interface, is_sharded, autocast):
 
     for _ in range(3):
         assert sum(hr.spawn(4 if is_sharded else 2, main)) >= 16
+
+
+def test_a_slight_change_in_float64_is_noticed():
+    class Drifts(torch.nn.Module):
+        calls = 0
+
+        def forward(self, x):
+            Drifts.calls += 1
+            return x * (1 + 1e-6 * Drifts.calls)
+
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), Drifts()).double()
+    options = {"ranks": 1, "microbatches": 1, "compile": False, "checkpoint": "always"}
+    pipe = hr.Pipeline(model, torch.nn.functional.mse_loss, **options)
+    x = torch.ones(2, 4, dtype=torch.float64)
+    with pytest.raises(RuntimeError, match="another result when it was recomputed"):
+        pipe.step(x, target=x)

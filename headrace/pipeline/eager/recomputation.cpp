@@ -27,7 +27,8 @@ bool agree(const at::Tensor& first, const at::Tensor& second) {
   if (!first.defined() || !second.defined()) return first.defined() == second.defined();
   if (first.sizes() != second.sizes()) return false;
   const dispatch::Bypass bypass;
-  const double tolerance = c10::isReducedFloatingType(first.scalar_type()) ? 3e-2 : 1e-4;
+  double tolerance = c10::isReducedFloatingType(first.scalar_type()) ? 3e-2 : 1e-4;
+  if (c10::toRealValueType(first.scalar_type()) == c10::kDouble) tolerance = 1e-10;
   const auto norm = [](const at::Tensor& tensor) { return at::linalg_vector_norm(tensor); };
   return !norm(first.sub(second)).gt(norm(first).mul(tolerance)).item<bool>();
 }
