@@ -191,10 +191,11 @@ void expect_sum_of_three(int rank, const Group& group) {
 
 using Processes = Simulated;
 
+const auto mean_squared_error = [](const at::Tensor& output, const at::Tensor& target) {
+  return at::mse_loss(output, target);
+};
+
 TEST_F(Processes, APipelineGivesThePlainGradients) {
-  const auto loss = [](const at::Tensor& output, const at::Tensor& target) {
-    return at::mse_loss(output, target);
-  };
   const auto make = [] {
     torch::manual_seed(0);
     const auto layer = [] { return torch::nn::Linear(Net::kWidth, Net::kWidth); };
@@ -202,7 +203,7 @@ TEST_F(Processes, APipelineGivesThePlainGradients) {
   };
   torch::nn::Sequential plain = make();
   const at::Tensor x = random_rows(8);
-  const at::Tensor expected = loss(plain->forward(x), x);
+  const at::Tensor expected = mean_squared_error(plain->forward(x), x);
   expected.backward();
   for (const bool compile : {true, false}) {
     const std::vector models{make(), make(), make()};
@@ -214,7 +215,7 @@ TEST_F(Processes, APipelineGivesThePlainGradients) {
       options.microbatches = 4;
       options.split = {"2", "4"};
       options.compile = compile;
-      Pipeline pipe(models[rank], loss, options);
+      Pipeline pipe(models[rank], mean_squared_error, options);
       EXPECT_TRUE(is_close(pipe.step({x}, x).cpu(), expected.detach()));
       for (const auto& [name, weight] : pipe.named_parameters()) {
         EXPECT_EQ(weight.device(), simulator::device(rank));
@@ -250,9 +251,6 @@ TEST_F(Processes, WhatAnAbortedTransferLeavesIsNotAMessage) {
 }
 
 TEST_F(Processes, ReplicasSumTheirGradientsOnTheirDevices) {
-  const auto loss = [](const at::Tensor& output, const at::Tensor& target) {
-    return at::mse_loss(output, target);
-  };
   const auto make = [] {
     torch::manual_seed(0);
     const auto layer = [] { return torch::nn::Linear(Net::kWidth, Net::kWidth); };
@@ -260,12 +258,12 @@ TEST_F(Processes, ReplicasSumTheirGradientsOnTheirDevices) {
   };
   torch::nn::Sequential plain = make();
   const at::Tensor x = random_rows(8);
-  loss(plain->forward(x), x).backward();
+  mean_squared_error(plain->forward(x), x).backward();
   const std::vector models{make(), make()};
   MailBackends("nccl", 2).run([&](int rank, const Group& group) {
     PipelineOptions options;
     options.mesh = Mesh({2}, {"dp"}, group);
-    Pipeline pipe(models[rank], loss, options);
+    Pipeline pipe(models[rank], mean_squared_error, options);
     pipe.step({x.chunk(2)[rank]}, x.chunk(2)[rank]);
     for (const auto& [name, weight] : pipe.named_parameters()) {
       EXPECT_EQ(weight.device(), simulator::device(rank));  // the backend's
