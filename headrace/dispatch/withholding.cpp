@@ -51,17 +51,19 @@ void withdraw(c10::StorageImpl& storage, const std::string& error) {
   storage.release_data_and_set_meta_custom_data_ptr_error_msg_(error);
 }
 
-void withdraw_from_aliases(const at::Tensor& tensor, const std::string& error) {
-  if (!is_plain(tensor) || tensor.is_meta() || tensor.storage().use_count() == 1) return;
-  const TensorType type = TensorType::of(tensor);
-  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the tensor gets another below
-  const c10::Storage shared = tensor.storage();
-  if (std::cmp_not_equal(shared.nbytes(), type.extent_bytes())) return;
+void withdraw_from_aliases(std::span<const at::Tensor> tensors, const std::string& error) {
+  // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the tensors get another below
+  const c10::Storage shared = tensors[0].storage();
   const c10::Storage own(c10::Storage::use_byte_size_t(), shared.nbytes(),
-                         shared.set_data_ptr({nullptr, type.device}), shared.allocator(),
+                         shared.set_data_ptr({nullptr, shared.device()}), shared.allocator(),
                          shared.resizable());
-  rebind(tensor, own, type);
+  for (const at::Tensor& tensor : tensors) rebind(tensor, own, TensorType::of(tensor));
   withdraw(*shared.unsafeGetStorageImpl(), error);
+}
+
+// `numpy()` fixes the size of a storage. One over memory from elsewhere has no allocator.
+bool has_made_array(const c10::StorageImpl& storage) {
+  return !storage.resizable() && storage.allocator() != nullptr;
 }
 
 bool is_withheld(const at::Tensor& tensor) { return original_of(tensor) != nullptr; }

@@ -3,6 +3,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <span>
 #include <string>
 
 namespace headrace::dispatch {
@@ -13,8 +14,11 @@ void withhold(const at::Tensor& tensor, const std::string& error);
 /// For good, from all tensors over that memory.
 void withdraw(c10::StorageImpl& storage, const std::string& error);
 
-/// The same, from all but this tensor. Does nothing if it has only a part of its memory.
-void withdraw_from_aliases(const at::Tensor& tensor, const std::string& error);
+/// The same, from all but these plain tensors, which share one storage.
+void withdraw_from_aliases(std::span<const at::Tensor> tensors, const std::string& error);
+
+/// Whether a NumPy array has been made over it. That reads the memory whatever is withdrawn.
+bool has_made_array(const c10::StorageImpl& storage);
 
 bool is_withheld(const at::Tensor& tensor);
 

@@ -196,6 +196,7 @@ class Engine::State {
     together(call, Scope::replicas, [&] {
       const std::shared_ptr<Batch> batch =
           bind(call, Goal::loss, {{.subject = "loss_scale", .value = std::to_string(loss_scale)}});
+      site->residence.check_aliases(call.name, /*will_load=*/false);
       site->has_scaler |= loss_scale != 1;
       Gradients gradients(site->gradient_buffers);
       loss = step_and_sum(call, *batch, loss_scale, gradients);
@@ -449,10 +450,13 @@ void Engine::recapture() {
 
 int64_t Engine::steps() const { return state_->steps; }
 
-void Engine::note_loaded(int64_t steps) {
-  state_->steps = steps;
-  const StaleAccess access(state_->site->residence.holdings().parameters());
-  state_->site->residence.take_custody(/*were_loaded=*/true);
+int64_t Engine::load(std::string_view caller, c10::function_ref<int64_t()> read) {
+  const Residence& residence = state_->site->residence;
+  residence.check_aliases(caller, /*will_load=*/true);
+  const int64_t steps = state_->steps = read();
+  const StaleAccess access(residence.holdings().parameters());
+  residence.take_custody(/*were_loaded=*/true);
+  return steps;
 }
 
 void Engine::with_team(const std::string& caller, std::vector<checkpoint::Entry>& entries,

@@ -69,8 +69,8 @@ class Engine {
 
   /// The steps that have succeeded.
   [[nodiscard]] int64_t steps() const;
-  /// The state has come from a checkpoint of that many.
-  void note_loaded(int64_t steps);
+  /// Inside `with_team`. `read` fills the state from a checkpoint, and returns that one's steps.
+  int64_t load(std::string_view caller, c10::function_ref<int64_t()> read);
 
   /// Marks the entries that this process holds and saves, and runs `work` with the other ranks.
   void with_team(const std::string& caller, std::vector<checkpoint::Entry>& entries,

@@ -92,6 +92,7 @@ void Residence::settle(const Call& call, const Plan& plan, Homes homes, bool is_
     if (!holds(state[i].name)) homes[i].reset();
   }
   if (settings_.weights && !is_settled_) {
+    check_aliases(call.name, /*will_load=*/true);
     read_weights(state, homes);
     take_custody(/*were_loaded=*/true);
   }
@@ -106,6 +107,11 @@ void Residence::settle(const Call& call, const Plan& plan, Homes homes, bool is_
   }
   is_settled_ = true;
   weights_.reset();
+}
+
+void Residence::check_aliases(std::string_view caller, bool will_load) const {
+  if (coordinator_ != nullptr && coordinator_->ranks() > 1)
+    refuse_arrays(caller, coordinator_->rank(), holdings_, will_load);
 }
 
 void Residence::take_custody(bool were_loaded) const {

@@ -23,6 +23,8 @@ class Residence {
   /// For each call, since the caller may have moved or replaced a tensor. `homes` is empty if the
   /// model stays on its devices.
   void settle(const Call& call, const Plan& plan, Homes homes, bool is_eager);
+  /// Before a step or a load. Throws if that would leave old values where no read can be refused.
+  void check_aliases(std::string_view caller, bool will_load) const;
   /// After a step or a load: the values that count are now those of this pipeline's holders.
   void take_custody(bool were_loaded) const;
   /// Those of them that this process holds.

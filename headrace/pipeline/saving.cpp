@@ -11,8 +11,7 @@ void save(Engine& engine, checkpoint::Request request) {
 int64_t load(Engine& engine, checkpoint::Request request) {
   int64_t steps = 0;
   engine.with_team(request.caller, request.entries, [&](const checkpoint::Team& team) {
-    steps = checkpoint::load(request, team);
-    engine.note_loaded(steps);
+    steps = engine.load(request.caller, [&] { return checkpoint::load(request, team); });
   });
   return steps;
 }

@@ -188,7 +188,10 @@ def test_torch_cond_in_a_sequential(kind):
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @on_each_device
-def test_flex_attention(kind, device):
+def test_flex_attention(kind, device, monkeypatch):
+    # PyTorch refuses a backward pass on a CPU, though only its compiled form lacks one.
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+
     def attend(_model, h):
         heads = h.view(len(h), 1, 6, 16)
         mask = create_block_mask(lambda _b, _h, q, k: q >= k, None, None, 6, 6, device=device)
@@ -196,7 +199,6 @@ def test_flex_attention(kind, device):
         return out.flatten(1)
 
     model = nn.Sequential(nn.Linear(6, 96), Apply(attend), nn.Linear(96, 6), nn.Linear(6, 6))
-    model[0].requires_grad_(device != "cpu")  # where PyTorch's has no backward pass
     Twins(model.to(device), **kind).step(rows().to(device), target=rows().to(device))
 
 

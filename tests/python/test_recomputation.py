@@ -1,12 +1,15 @@
 """A model's own activation checkpointing, with autocast and sharded weights."""
 
 import copy
+import functools
+import itertools
 import re
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_close
+from support import Apply, Twins, assert_close, rows
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -68,17 +71,34 @@ def test_under_spawn(interface, is_sharded, autocast):
         assert sum(hr.spawn(4 if is_sharded else 2, main)) >= 16
 
 
-def test_a_slight_change_in_float64_is_noticed():
-    class Drifts(torch.nn.Module):
-        calls = 0
+def flip_one(x, call):
+    mask = np.ones(x.shape, dtype=np.float32)
+    mask.flat[1 + 2 * call] = 0
+    return x * torch.from_numpy(mask)
 
-        def forward(self, x):
-            Drifts.calls += 1
-            return x * (1 + 1e-6 * Drifts.calls)
 
-    model = torch.nn.Sequential(torch.nn.Linear(4, 4), Drifts()).double()
+LEVEL = torch.ones(4096)
+DRIFTS = {
+    "number": lambda x, call: x * (1 + 1e-6 * call),
+    "tensor": lambda x, call: x * torch.tensor([1 + 1e-6 * call] * 4096),
+    "one element of many": flip_one,
+    "outside tensor": lambda x, _call: x * LEVEL.add_(1e-6).clone(),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("drift", DRIFTS.values(), ids=DRIFTS)
+def test_a_slight_change_is_noticed(drift, dtype):
+    calls = itertools.count()
+    model = nn.Sequential(nn.Linear(4, 4096), Apply(lambda _m, x: drift(x, next(calls)))).to(dtype)
     options = {"ranks": 1, "microbatches": 1, "compile": False, "checkpoint": "always"}
-    pipe = hr.Pipeline(model, torch.nn.functional.mse_loss, **options)
-    x = torch.ones(2, 4, dtype=torch.float64)
+    pipe = hr.Pipeline(model, lambda out, _y: out.square().mean(), **options)
+    x = torch.ones(2, 4, dtype=dtype)
     with pytest.raises(RuntimeError, match="another result when it was recomputed"):
         pipe.step(x, target=x)
+
+
+def test_a_cache_that_the_first_run_fills_is_no_change():
+    table = functools.cache(lambda: torch.tensor([1.0, 2, 3, 4, 5, 6]).sin())
+    model = nn.Sequential(nn.Linear(6, 6), Apply(lambda _m, x: x * table()), nn.Linear(6, 6))
+    Twins(model, compile=False, checkpoint="always").step(rows(), target=rows())

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <mutex>
 #include <optional>
+#include <span>
 #include <unordered_map>
 
 #include "headrace/dispatch/autograd.h"
@@ -73,7 +74,53 @@ void withdraw_borrowed(const std::unordered_map<const void*, Custody>& all, cons
   }
 }
 
+// The model's tensors over each storage.
+using Users = std::unordered_map<const void*, graph::Tensors>;
+
+Users users_of(const Holdings& holdings) {
+  Users users;
+  for (const auto* list : {&holdings.parameters(), &holdings.buffers()}) {
+    for (const auto& [name, tensor] : *list) {
+      if (dispatch::is_plain(tensor) && !tensor.is_meta())
+        users[dispatch::memory_of(tensor)].push_back(tensor);
+    }
+  }
+  return users;
+}
+
+// Empty unless another tensor views its storage too.
+std::span<const at::Tensor> users_among_aliases(const Users& users, const at::Tensor& tensor) {
+  const auto found = dispatch::is_plain(tensor) ? users.find(dispatch::memory_of(tensor)) : users.end();
+  if (found == users.end() || tensor.storage().use_count() <= found->second.size()) return {};
+  return found->second;
+}
+
+bool has_borrowed_array(const std::unordered_map<const void*, Custody>& all,
+                        const at::Tensor& tensor) {
+  const auto found = all.find(tensor.unsafeGetTensorImpl());
+  return found != all.end() && std::ranges::any_of(found->second.borrowed, [&](const auto& weak) {
+           const auto storage = weak.lock();
+           return storage && storage.get() != dispatch::memory_of(tensor) &&
+                  dispatch::has_made_array(*storage);
+         });
+}
+
 }  // namespace
+
+void refuse_arrays(std::string_view caller, int rank, const Holdings& holdings, bool will_load) {
+  const std::scoped_lock lock(custodies().mutex);
+  const auto& all = custodies().by_tensor;
+  for (const auto& [name, tensor] : holdings.parameters()) {
+    if (!dispatch::is_plain(tensor) || !(will_load || tensor.requires_grad())) continue;
+    const bool has_array = dispatch::has_made_array(*tensor.storage().unsafeGetStorageImpl()) &&
+                           !is_stale(all, tensor) && !holdings.holds(rank, name) &&
+                           !users_among_aliases(users_of(holdings), tensor).empty();
+    if (!has_array && !has_borrowed_array(all, tensor)) continue;
+    fail<ArgumentError>(caller, ": another process trains \"", name, "\", so a NumPy array that ",
+                        "shares its memory here would keep old values. Keep a copy instead, as ",
+                        "numpy().copy() makes, and let go of the array and of other views.");
+  }
+}
 
 void note_borrowed(const std::vector<graph::NamedTensor>& state) {
   const std::scoped_lock lock(custodies().mutex);
@@ -116,10 +163,7 @@ void take_custody(const Coordinator& coordinator, const Holdings& holdings, bool
   const std::scoped_lock lock(custodies().mutex);
   auto& all = custodies().by_tensor;
   const size_t before = all.size();
-  std::unordered_map<const void*, int> users;  // by storage
-  for (const auto& [name, tensor] : holdings.parameters()) {
-    if (dispatch::is_plain(tensor)) ++users[dispatch::memory_of(tensor)];
-  }
+  const Users users = users_of(holdings);
   for (const auto& [name, tensor] : holdings.parameters()) {
     Custody custody{.tensor = dispatch::WeakTensor(tensor),
                     .pipeline = coordinator.token(),
@@ -133,8 +177,8 @@ void take_custody(const Coordinator& coordinator, const Holdings& holdings, bool
       // A `state_dict` that was taken earlier would hold old values beside this rank's current
       // ones.
       withdraw_borrowed(all, name, tensor);
-      if (users[dispatch::memory_of(tensor)] == 1 && tensor.storage().use_count() > 1)
-        dispatch::withdraw_from_aliases(tensor, "Pipeline: " + describe_stale(name));
+      if (const auto own = users_among_aliases(users, tensor); !own.empty())
+        dispatch::withdraw_from_aliases(own, "Pipeline: " + describe_stale(name));
     }
     all.insert_or_assign(tensor.unsafeGetTensorImpl(), std::move(custody));
   }

@@ -14,6 +14,9 @@ namespace headrace::pipeline {
 /// an error from now on.
 void take_custody(const Coordinator& coordinator, const Holdings& holdings, bool were_loaded);
 
+/// Before that. Throws `ArgumentError` if a NumPy array may view a copy that would go stale.
+void refuse_arrays(std::string_view caller, int rank, const Holdings& holdings, bool will_load);
+
 /// Their stale copies have given way to borrowed values, which count until the next step
 /// or until `outdate_borrowed`.
 void note_borrowed(const std::vector<graph::NamedTensor>& state);

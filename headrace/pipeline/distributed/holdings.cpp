@@ -76,6 +76,14 @@ Holdings::Holdings(const Plan& plan, const graph::Subject& subject, bool is_eage
     places_.emplace(entry.tensor.unsafeGetTensorImpl(), parameters_.size());
     parameters_.push_back(entry);
   }
+  std::set<const void*> storages;
+  for (const auto& [name, tensor] : parameters_) {
+    if (dispatch::is_plain(tensor)) storages.insert(dispatch::memory_of(tensor));
+  }
+  for (const graph::NamedTensor& entry : std::span(subject.state).subspan(subject.parameters)) {
+    if (dispatch::is_plain(entry.tensor) && storages.contains(dispatch::memory_of(entry.tensor)))
+      buffers_.push_back(entry);
+  }
 }
 
 bool Holdings::holds(int rank, const std::string& name) const {

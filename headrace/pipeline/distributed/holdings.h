@@ -29,6 +29,8 @@ class Holdings {
 
   /// Those that were shared out, under their latest names.
   [[nodiscard]] const std::vector<graph::NamedTensor>& parameters() const { return parameters_; }
+  /// Those of the model's buffers that shared a storage with one of them then.
+  [[nodiscard]] const std::vector<graph::NamedTensor>& buffers() const { return buffers_; }
   /// Null for another tensor.
   [[nodiscard]] const graph::NamedTensor* find(const at::Tensor& tensor) const;
   /// Follows parameters that have been renamed. Throws `ArgumentError` for a new one.
@@ -39,6 +41,7 @@ class Holdings {
   std::unordered_map<std::string, std::vector<int>> ranks_;
   std::vector<graph::NamedTensor> parameters_;
   std::unordered_map<const void*, size_t> places_;  // among those
+  std::vector<graph::NamedTensor> buffers_;
 };
 
 }  // namespace headrace::pipeline

@@ -36,6 +36,7 @@ void StageObserver::observe(const dispatch::Operator& op, dispatch::Stack& stack
     return;
   }
   if (access != nullptr && is_first_forward) access->check_reads(stack);
+  if (digest && computes_plainly(stack)) digest->add_call(op, stack);
   if (arguments != nullptr && is_first_forward) arguments->note_reads(stack);
   if (!deferred_.empty()) defer_statistics(op, stack);
   if (replicas != nullptr) replicas->substitute(stack);

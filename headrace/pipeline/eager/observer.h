@@ -2,6 +2,7 @@
 // sets BatchNorm's statistics aside.
 #pragma once
 
+#include <optional>
 #include <unordered_set>
 #include <vector>
 
@@ -10,6 +11,7 @@
 #include "headrace/pipeline/eager/access.h"
 #include "headrace/pipeline/eager/arguments.h"
 #include "headrace/pipeline/eager/large_results.h"
+#include "headrace/pipeline/eager/recomputation.h"
 #include "headrace/pipeline/eager/replicas.h"
 #include "headrace/pipeline/eager/rows.h"
 
@@ -39,6 +41,7 @@ class StageObserver final : public dispatch::Observer {
   LentArguments* arguments = nullptr;
   RowTracker* rows = nullptr;
   LargeResults* large_results = nullptr;  // only with `rows`
+  std::optional<RunDigest> digest;        // while a checkpointed stage's layers run
   bool is_first_forward = false;          // the only pass that fills the members below
   std::vector<DeferredStatistics> statistics;
   bool saw_saved_tensor_hooks = false;

@@ -5,7 +5,13 @@
 #include <algorithm>
 #include <utility>
 
+#include "headrace/dispatch/autograd.h"
 #include "headrace/dispatch/interceptor.h"
+#include "headrace/dispatch/phantom.h"
+#include "headrace/dispatch/random.h"
+#include "headrace/graph/shapes.h"
+#include "headrace/graph/signature.h"
+#include "headrace/graph/traits.h"
 #include "headrace/pipeline/eager/parcel.h"
 
 namespace headrace::pipeline {
@@ -22,7 +28,19 @@ at::Tensor sample_of(const at::Tensor& tensor) {
   return tensor.reshape(-1).slice(0, 0, std::nullopt, step).clone();
 }
 
-// Some kernels sum in an order that varies.
+at::Tensor checksum_of(const at::Tensor& tensor) {
+  if (!dispatch::is_plain(tensor)) return {};
+  const dispatch::Bypass bypass;
+  const at::Tensor bytes = dispatch::bytes_of(tensor.contiguous());
+  const c10::ScalarType word = tensor.element_size() % 4 == 0 ? c10::kInt : c10::kByte;
+  return bytes.view(word).sum(word == c10::kInt ? c10::kInt : c10::kLong);
+}
+
+bool is_equal(const at::Tensor& first, const at::Tensor& second) {
+  const dispatch::Bypass bypass;
+  return first.defined() == second.defined() && (!first.defined() || first.equal(second));
+}
+
 bool agree(const at::Tensor& first, const at::Tensor& second) {
   if (!first.defined() || !second.defined()) return first.defined() == second.defined();
   if (first.sizes() != second.sizes()) return false;
@@ -41,12 +59,34 @@ RunGuard::RunGuard(Run run) : outer_(std::exchange(running, run)) {}
 
 RunGuard::~RunGuard() { running = outer_; }
 
+void RunDigest::add_call(const graph::Operator& op, const graph::Stack& arguments) {
+  graph::Signature call;
+  call.add(op);
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    call.add(arguments[i], /*with_numbers=*/true);
+    const c10::AliasInfo* alias = op.schema().arguments()[i].alias_info();
+    if (alias != nullptr && alias->isWrite() && arguments[i].isTensor())
+      call.add(dispatch::version_of(arguments[i].toTensor()));
+  }
+  const bool is_data = graph::is_one_of(op, {"lift_fresh"});
+  for (const at::Tensor& operand : graph::operands_of(arguments)) {
+    if (!(is_data || operand.numel() == 1) || operand.requires_grad() || !operand.is_cpu() ||
+        dispatch::is_phantom(operand))
+      continue;
+    call.add_text({static_cast<const char*>(operand.const_data_ptr()),
+                   static_cast<size_t>(graph::TensorType::of(operand).extent_bytes())});
+  }
+  value_ = dispatch::mix_seed(value_, std::hash<std::string>()(std::move(call).take()));
+}
+
 Recomputation::Recomputation(const Messages& inputs, std::span<const detail::Layer> layers)
     : buffers_(layers) {
   std::ranges::transform(inputs, std::back_inserter(inputs_), duplicate);
 }
 
-void Recomputation::note_outputs(const detail::Tensors& outputs) {
+void Recomputation::note_outputs(const detail::Tensors& outputs, RunDigest digest) {
+  digest_ = digest;
+  std::ranges::transform(outputs, std::back_inserter(checksums_), checksum_of);
   buffers_ = buffers_.changed();
   std::ranges::transform(outputs, std::back_inserter(samples_), sample_of);
 }
@@ -63,8 +103,11 @@ Messages Recomputation::take_inputs(bool again) {
   return inputs;
 }
 
-void Recomputation::check_outputs(const detail::Tensors& outputs, int stage) const {
-  if (std::ranges::equal(samples_, outputs, agree, {}, sample_of)) return;
+void Recomputation::check_outputs(const detail::Tensors& outputs, RunDigest digest, int stage) const {
+  // The first run may have filled a cache, so other calls alone prove nothing.
+  if (std::ranges::equal(samples_, outputs, agree, {}, sample_of) &&
+      (digest == digest_ || std::ranges::equal(checksums_, outputs, is_equal, {}, checksum_of)))
+    return;
   fail("Pipeline: stage ", stage, " gave another result when it was recomputed, so its gradients ",
        "would be wrong. Its layers read something that changes, such as a counter or Python's ",
        "random numbers. Draw with PyTorch, or use checkpoint=\"never\".");

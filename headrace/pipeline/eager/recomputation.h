@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <span>
 
+#include "headrace/graph/graph.h"
 #include "headrace/pipeline/eager/buffers.h"
 #include "headrace/pipeline/runtime.h"
 
@@ -25,24 +26,38 @@ class RunGuard {
   Run outer_;
 };
 
+/// Of all that a run of the layers takes from outside tensors: its operators, their numbers and
+/// settings, and the tensors that it makes of Python's data.
+class RunDigest {
+ public:
+  void add_call(const graph::Operator& op, const graph::Stack& arguments);
+  bool operator==(const RunDigest&) const = default;
+
+ private:
+  uint64_t value_ = 0;
+};
+
 class Recomputation {
  public:
   /// Before the first run, which may write to its inputs and buffers.
   Recomputation(const Messages& inputs, std::span<const detail::Layer> layers);
 
-  void note_outputs(const detail::Tensors& outputs);
+  void note_outputs(const detail::Tensors& outputs, RunDigest digest);
 
   /// Puts the buffers back to where the first run found them, and returns where they were.
   [[nodiscard]] BufferSnapshot rewind_buffers() const;
   /// For a run that is the last unless `again`.
   Messages take_inputs(bool again);
-  /// Throws `Error` unless they are the first run's, as far as a sample of each shows.
-  void check_outputs(const detail::Tensors& outputs, int stage) const;
+  /// Throws `Error` unless they are the first run's: to the bit, or after the same calls to the
+  /// rounding of kernels that sum in an order that varies.
+  void check_outputs(const detail::Tensors& outputs, RunDigest digest, int stage) const;
 
  private:
   Messages inputs_;
   BufferSnapshot buffers_;
   detail::Tensors samples_;
+  detail::Tensors checksums_;
+  RunDigest digest_;
 };
 
 }  // namespace headrace::pipeline

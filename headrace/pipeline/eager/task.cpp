@@ -152,7 +152,7 @@ Messages EagerTask::forward(Messages received) {
   weights_ = tape_->weights();
   for (const at::Tensor& output : ran.outputs) output_devices_.push_back(output.device());
   if (recomputation_) {
-    recomputation_->note_outputs(ran.outputs);
+    recomputation_->note_outputs(ran.outputs, ran.digest);
     tape_.reset();
   }
   if (std::ranges::none_of(ran.outputs, &at::Tensor::requires_grad)) recomputation_.reset();
@@ -212,6 +212,7 @@ EagerTask::Ran EagerTask::run_layers(Messages& inputs, RowTracker* rows, Run run
   const Tensors targets = has_loss ? std::move(values.back().tensors) : Tensors();
   detail::Value value = std::move(values[values.size() - (has_loss ? 2 : 1)]);
   observer_.seeding.begin_forward(first_stream_);
+  observer_.digest = run == Run::plain ? std::nullopt : std::optional(RunDigest());
   {
     const dispatch::Interception interception(observer_);
     const std::vector<size_t>& bounds = context_.layout->bounds;
@@ -223,6 +224,7 @@ EagerTask::Ran EagerTask::run_layers(Messages& inputs, RowTracker* rows, Run run
   }
   if (has_loss && run != Run::recomputing) note_loss(value.tensors);
   Ran ran = has_loss ? Ran{.outputs = {value.tensors.at(0)}} : pack(value, inputs, stash, rows);
+  ran.digest = std::exchange(observer_.digest, std::nullopt).value_or(RunDigest());
   tape_->close(ran.outputs);
   return ran;
 }
@@ -291,9 +293,9 @@ void EagerTask::recompute() {
   const at::ThreadLocalStateGuard state(context_.forward_state);
   Messages inputs = recomputation_->take_inputs(context_.retain_graph);
   const bool is_watched = !context_.rows && watch_layers();
-  const Tensors outputs = run_layers(inputs, nullptr, Run::recomputing).outputs;
+  const Ran ran = run_layers(inputs, nullptr, Run::recomputing);
   if (is_watched) context_.chain.changed(context_.layout->bounds[options_.stage], /*undo=*/true);
-  recomputation_->check_outputs(outputs, options_.stage);
+  recomputation_->check_outputs(ran.outputs, ran.digest, options_.stage);
 }
 
 Messages EagerTask::input_gradients(Messages received) {

@@ -106,6 +106,7 @@ class EagerTask final : public Task {
   struct Ran {
     Messages sent;
     detail::Tensors outputs;  // the same tensors, with their history
+    RunDigest digest;
   };
 
   Messages run_pass(Pass pass, Messages received);

@@ -70,6 +70,37 @@ def test_a_state_dict_that_was_kept_over_a_step_raises(transport, kind):
     launch.run(transport, 2, keep_views, kind)
 
 
+def keep_a_flat_tensor(_rank, kind):
+    twins, x = RankTwins(mlp(4), split=["2"], **kind), normal(0, 8, 6)
+    flat = nn.utils.parameters_to_vector(twins.model.parameters()).detach()
+    nn.utils.vector_to_parameters(flat, twins.model.parameters())
+    for _ in range(2):
+        twins.step(x, target=x).descend()
+        assert "pipe.gathered()" in str(error_of(flat.sum))
+
+
+def keep_an_array(rank, kind):
+    twins, x = RankTwins(mlp(4), split=["2"], **kind), normal(0, 8, 6)
+    first = next(twins.model.parameters())
+    arrays = [first.detach().numpy()]
+    assert "numpy().copy()" in str(error_of(twins.pipe.step, x, target=x))
+    assert all(each.grad is None for each in twins.model.parameters())
+    arrays = arrays if rank == 0 else [arrays[0].copy()]
+    twins.step(x, target=x).descend()
+    with twins.pipe.gathered():
+        arrays.append(first.detach().numpy())
+    assert "numpy().copy()" in str(error_of(twins.pipe.step, x, target=x))
+    arrays.pop()
+    twins.step(x, target=x).descend()
+    if rank == 0:
+        assert_close(torch.from_numpy(arrays[0]), next(twins.reference.parameters()))
+
+
+@pytest.mark.parametrize("keep", [keep_a_flat_tensor, keep_an_array])
+def test_no_other_view_keeps_old_values(keep, kind):
+    launch.run("threads", 2, keep, kind)
+
+
 def use_all_gradients_at_once(_rank):
     twins, x = RankTwins(mlp(4)), normal(0, 8, 6)
     optimizer = torch.optim.LBFGS(twins.model.parameters())
