@@ -3,6 +3,7 @@
 #include <ATen/ops/maximum.h>
 #include <ATen/ops/minimum.h>
 #include <c10/core/DeviceGuard.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <future>
@@ -148,6 +149,10 @@ BackendPointer Communicator::split(const Backend& backend) const {
   if (!setup.make_subgroup) return nullptr;
   std::packaged_task make([make_subgroup = setup.make_subgroup, backend, ranks = group_->ranks] {
     const c10::DeviceGuard current(backend.device());
+    // Gloo's threads inherit this. Otherwise its poller may take the core from a thread that holds
+    // a connection's lock, and spin on that lock for a whole time slice.
+    const sched_param no_priority{};
+    if (backend.is_gloo()) pthread_setschedparam(pthread_self(), SCHED_BATCH, &no_priority);
     return make_subgroup(backend, ranks);
   });
   std::future<BackendPointer> future = make.get_future();
@@ -168,12 +173,12 @@ const Backend* Communicator::backend_for(Collective collective, const at::Tensor
   try_shared_memory();
   const Backend& backend = world_backend(tensor, traffic);
   if (!backend.has(collective) || shared_memory_for(backend) != nullptr) return nullptr;
-  if (!group_->split.contains(&backend)) {
-    const bool is_world =
-        std::ssize(world_->setup().names) == ranks() && std::ranges::is_sorted(group_->ranks);
-    group_->split[&backend] = is_world ? std::make_shared<Backend>(backend) : split(backend);
-  }
-  return group_->split.at(&backend).get();
+  const bool is_world =
+      std::ssize(world_->setup().names) == ranks() && std::ranges::is_sorted(group_->ranks);
+  if (is_world && (!backend.is_gloo() || traffic != Traffic::tensors)) return &backend;
+  if (!group_->split.contains(&backend)) group_->split[&backend] = split(backend);
+  const Backend* own = group_->split.at(&backend).get();
+  return own == nullptr && is_world ? &backend : own;
 }
 
 // A tensor that is not on the backend's device goes through a copy there.

@@ -143,4 +143,8 @@ std::unique_ptr<Step> make_direct_accumulation(const graph::Capture& capture, co
   return add ? std::make_unique<Accumulation>(term, node, std::move(add)) : nullptr;
 }
 
+bool is_accumulation(const Step& step) {
+  return dynamic_cast<const Accumulation*>(&step) != nullptr;
+}
+
 }  // namespace headrace::compile

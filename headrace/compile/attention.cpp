@@ -51,13 +51,13 @@ bool is_mask_for(const TensorType& mask, int64_t keys) {
 }
 
 // In float32 and with four dimensions, none of which is broadcast unless its size is 1.
-at::Tensor compact_mask(at::Tensor mask, BufferPool& pool) {
+at::Tensor compact_mask(at::Tensor mask, Arena& arena) {
   while (mask.dim() < 4) mask = mask.unsqueeze(0);
   for (int64_t dim = 0; dim < 3; ++dim) {
     if (mask.stride(dim) == 0) mask = mask.narrow(dim, 0, 1);
   }
   if (mask.scalar_type() == c10::kFloat) return mask;
-  return pool.allocate(TensorType::contiguous(mask.sizes(), c10::kFloat, c10::kCPU)).copy_(mask);
+  return arena.allocate(TensorType::contiguous(mask.sizes(), c10::kFloat, c10::kCPU)).copy_(mask);
 }
 
 linalg::Input mask_of(const at::Tensor& mask, int64_t row, int64_t head) {
@@ -99,6 +99,16 @@ class AttentionStep final : public Call {
               .width = query[3],
               .scale = static_cast<float>(scale),
               .is_causal = node.argument("is_causal")->constant.toBool()};
+    for (const graph::Ref* ref : operands_) {
+      if (ref->type.dtype != c10::kFloat)
+        workspace_bytes += in_float(ref->type, ref->type.sizes[1]).extent_bytes();
+    }
+    for (size_t i = 0; i < writes.size(); ++i) {
+      destinations[i].home = Home::planned;
+      const TensorType& type = graph.type(writes[i]);
+      if (const TensorType wide = in_float(type, query_heads()); wide != type)
+        workspace_bytes += wide.extent_bytes();
+    }
   }
 
   void run(Machine& machine) const override {
@@ -106,24 +116,22 @@ class AttentionStep final : public Call {
       Call::run(machine);  // which divides the queries too
       return;
     }
-    BufferPool& pool = *machine.context().pool;
+    Arena& arena = *machine.context().arena;
     Tensors tensors;
     for (const graph::Ref* ref : operands_) {
       const at::Tensor& own = tensors.emplace_back(machine.read(*ref));
       if (own.scalar_type() != c10::kFloat)
-        tensors.back() = pool.allocate(in_float(ref->type, own.size(1))).copy_(own);
+        tensors.back() = arena.allocate(in_float(ref->type, own.size(1))).copy_(own);
     }
     for (const graph::ValueId value : writes)
-      tensors.push_back(pool.allocate(in_float(graph_.type(value), query_heads())));
+      tensors.push_back(allocate(machine, value, in_float(graph_.type(value), query_heads())));
     const at::Tensor mask =
-        mask_ != nullptr ? compact_mask(machine.read(*mask_), pool) : at::Tensor();
+        mask_ != nullptr ? compact_mask(machine.read(*mask_), arena) : at::Tensor();
     at::parallel_for(0, heads_, 1, [&](int64_t begin, int64_t end) {
       for (int64_t index = begin; index < end; ++index) run_head(tensors, mask, index);
     });
-    for (size_t i = 0; i < writes.size(); ++i) {
-      machine.set(writes[i],
-                  finish(std::move(tensors[operands_.size() + i]), graph_.type(writes[i]), pool));
-    }
+    for (size_t i = 0; i < writes.size(); ++i)
+      machine.set(writes[i], finish(machine, writes[i], std::move(tensors[operands_.size() + i])));
   }
 
  private:
@@ -139,13 +147,20 @@ class AttentionStep final : public Call {
                         : TensorType::contiguous(type.sizes, type.dtype, type.device);
   }
 
+  // The value's own memory if it has that type, and otherwise a workspace.
+  at::Tensor allocate(Machine& machine, graph::ValueId value, const TensorType& type) const {
+    return type == graph_.type(value) ? machine.allocate(value, type)
+                                      : machine.context().arena->allocate(type);
+  }
+
   // A key's gradient is the sum of those from the heads that share it.
-  static at::Tensor finish(at::Tensor result, const TensorType& type, BufferPool& pool) {
+  at::Tensor finish(Machine& machine, graph::ValueId value, at::Tensor result) const {
+    const TensorType& type = graph_.type(value);
     if (result.size(1) != type.sizes[1]) {
-      at::Tensor sum = pool.allocate(in_float(type, type.sizes[1]));
+      at::Tensor sum = allocate(machine, value, in_float(type, type.sizes[1]));
       result = at::sum_out(sum, result.unflatten(1, {type.sizes[1], -1}), 2);
     }
-    return type.describes(result) ? result : pool.allocate(type).copy_(result);
+    return type.describes(result) ? result : machine.allocate(value, type).copy_(result);
   }
 
   void run_head(const Tensors& tensors, const at::Tensor& mask, int64_t index) const {

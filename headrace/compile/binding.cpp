@@ -25,10 +25,10 @@ at::Tensor Binding::evaluate(const graph::Ref& ref) {
   return values_.evaluate_anywhere(ref);
 }
 
-at::Tensor laid_out_as(const at::Tensor& tensor, const graph::TensorType& type, BufferPool* pool) {
+at::Tensor laid_out_as(const at::Tensor& tensor, const graph::TensorType& type, Arena* arena) {
   const bool is_zero = !tensor.defined() || tensor._is_zerotensor();
   if (!is_zero && dispatch::is_plain(tensor) && type.describes(tensor)) return tensor;
-  at::Tensor copy = pool != nullptr ? pool->allocate(type) : dispatch::allocate(type);
+  at::Tensor copy = arena != nullptr ? arena->allocate(type) : dispatch::allocate(type);
   if (is_zero) return copy.zero_();
   at::Tensor from = tensor.layout() == c10::kStrided ? tensor : tensor.to_dense();
   at::Tensor to = copy;

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "headrace/compile/buffer_pool.h"
+#include "headrace/compile/arena.h"
 #include "headrace/compile/gathering_evaluator.h"
 #include "headrace/graph/capture.h"
 
@@ -34,9 +34,9 @@ class Binding {
   GatheringEvaluator values_;
 };
 
-/// `tensor` with the strides of `type`, or zeros if it is undefined. A copy comes from `pool` if
+/// `tensor` with the strides of `type`, or zeros if it is undefined. A copy comes from `arena` if
 /// there is one. Hold a `Bypass`.
 at::Tensor laid_out_as(const at::Tensor& tensor, const graph::TensorType& type,
-                       BufferPool* pool = nullptr);
+                       Arena* arena = nullptr);
 
 }  // namespace headrace::compile

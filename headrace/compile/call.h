@@ -1,21 +1,23 @@
 // A step that calls one node's operator.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "headrace/compile/step.h"
+#include "headrace/dispatch/sharded.h"
 
 namespace headrace::compile {
 
 class Call : public Step {
  public:
-  Call(const graph::Graph& graph, const graph::Node& node) : graph_(graph), node_(node) {
-    reads = node.inputs();
-    writes = node.outputs();
-  }
+  Call(const graph::Graph& graph, const graph::Node& node);
 
-  void run(Machine& machine) const override {
-    graph::run_node(graph_, node_, machine, machine.context().seed);
+  void run(Machine& machine) const override;
+
+  /// Whether it is one of ATen's own operators, and has no effect.
+  [[nodiscard]] bool is_plain_computation() const {
+    return !node_.has_effect && (node_.name().starts_with("aten::") || dispatch::is_move(node_.op));
   }
 
   [[nodiscard]] std::string text(const graph::Printer& print) const override {
@@ -25,6 +27,12 @@ class Call : public Step {
  protected:
   const graph::Graph& graph_;
   const graph::Node& node_;
+
+ private:
+  // Each lets its result lie in the arena.
+  bool is_copy_ = false;
+  bool is_embedding_ = false;
+  std::optional<graph::Operator> out_form_;
 };
 
 }  // namespace headrace::compile

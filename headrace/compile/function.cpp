@@ -120,8 +120,8 @@ class Function::State {
             std::make_shared<FunctionVariant>(traced.capture(), aliases_of(traced), options_);
         if (dumping(Dump::graph)) dump("graph", concat(variant_of(traced).report(), '\n'));
       }
-      // Calls of one kind ask for the same buffers, however many come before their backward pass.
-      if (std::exchange(latest_, traced.known.get()) != traced.known.get()) pool->age();
+      // Calls of one kind need the same memory, however many come before their backward pass.
+      if (std::exchange(latest_, traced.known.get()) != traced.known.get()) arena->begin_step();
       return traced;
     } catch (const CaptureError& error) {
       fail<CaptureError>(kCaller, ": ", error.what());
@@ -133,7 +133,7 @@ class Function::State {
     tracer_.clear();
   }
 
-  const std::shared_ptr<BufferPool> pool = std::make_shared<BufferPool>();
+  const std::shared_ptr<Arena> arena = std::make_shared<Arena>();
 
  private:
   const CompileOptions options_;
@@ -170,7 +170,7 @@ graph::Result Function::call(const FunctionCall& call) {
                              .arguments = request.arguments(),
                              .constants = traced.constants};
   return assembly_of(traced).restore(
-      variant_of(traced).call(inputs, aliases_of(traced), traced.survivors, seed, state_->pool));
+      variant_of(traced).call(inputs, aliases_of(traced), traced.survivors, seed, state_->arena));
 }
 
 CompileReport Function::explain(const FunctionCall& call) {

@@ -116,18 +116,18 @@ void FunctionVariant::find_homes() {
 
 Tensors FunctionVariant::call(const graph::Inputs& given, const Aliases& aliases,
                               const std::vector<graph::Survivor>& survivors, uint64_t seed,
-                              const std::shared_ptr<BufferPool>& pool) const {
+                              const std::shared_ptr<Arena>& arena) const {
   Binding binding(capture_, given, seed);
   const Section& section = only_section(programs_[0]);
   Tensors inputs;
   inputs.reserve(section.sources.size());
   for (const size_t source : section.sources) inputs.push_back(binding.sources()[source]);
-  Tensors results = run_routine(programs_[0], std::move(inputs), {.seed = seed, .pool = &*pool});
+  Tensors results = run_routine(programs_[0], std::move(inputs), {.seed = seed, .arena = &*arena});
   for (size_t i = 0; i < results.size(); ++i) {
     binding.values().set(section.results[i], std::move(results[i]));
   }
   const Tensors outputs = make_outputs(binding);
-  attach(binding, outputs, seed, pool);
+  attach(binding, outputs, seed, arena);
   for (const graph::Survivor& survivor : survivors)
     survivor.fill(binding.evaluate(capture_.graph.ref(survivor.value)));
   write(binding, outputs);
@@ -150,7 +150,7 @@ Tensors FunctionVariant::make_outputs(Binding& binding) const {
 }
 
 void FunctionVariant::attach(Binding& binding, const Tensors& outputs, uint64_t seed,
-                             const std::shared_ptr<BufferPool>& pool) const {
+                             const std::shared_ptr<Arena>& arena) const {
   Tensors differentiable;
   for (size_t i = 0; i < outputs.size(); ++i) {
     if (capture_.outputs[i].requires_grad) differentiable.push_back(outputs[i]);
@@ -170,8 +170,8 @@ void FunctionVariant::attach(Binding& binding, const Tensors& outputs, uint64_t 
   }
   dispatch::attach_saving_backward(
       "CompiledBackward", inputs, differentiable, saved,
-      [self = shared_from_this(), seed, pool](const Tensors& cotangents, Tensors unpacked) {
-        return self->backward(cotangents, std::move(unpacked), {.seed = seed, .pool = &*pool});
+      [self = shared_from_this(), seed, arena](const Tensors& cotangents, Tensors unpacked) {
+        return self->backward(cotangents, std::move(unpacked), {.seed = seed, .arena = &*arena});
       });
 }
 
@@ -227,7 +227,7 @@ Tensors FunctionVariant::backward(const Tensors& given, Tensors saved,
     at::Tensor& tensor = is_cotangent(value)
                              ? cotangents[source->index]
                              : saved[std::ranges::lower_bound(saved_, value) - saved_.begin()];
-    inputs.push_back(laid_out_as(tensor, capture.graph.type(value), context.pool));
+    inputs.push_back(laid_out_as(tensor, capture.graph.type(value), context.arena));
     if (source == nullptr) tensor.reset();
   }
   Tensors computed = gradients_from(capture, run_routine(program, std::move(inputs), context));

@@ -25,7 +25,7 @@ class FunctionVariant final : public Variant, public std::enable_shared_from_thi
   /// Runs the forward pass, makes its writes, and returns what the function does.
   graph::Tensors call(const graph::Inputs& given, const Aliases& aliases,
                       const std::vector<graph::Survivor>& survivors, uint64_t seed,
-                      const std::shared_ptr<BufferPool>& pool) const;
+                      const std::shared_ptr<Arena>& arena) const;
 
   [[nodiscard]] CompileReport report() const;
 
@@ -45,7 +45,7 @@ class FunctionVariant final : public Variant, public std::enable_shared_from_thi
 
   [[nodiscard]] graph::Tensors make_outputs(Binding& binding) const;
   void attach(Binding& binding, const graph::Tensors& outputs, uint64_t seed,
-              const std::shared_ptr<BufferPool>& pool) const;
+              const std::shared_ptr<Arena>& arena) const;
   void write(Binding& binding, const graph::Tensors& outputs) const;
 
   [[nodiscard]] const Narrowed* narrowed_for(const graph::Tensors& cotangents) const;

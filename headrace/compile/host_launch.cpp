@@ -38,29 +38,29 @@ HostLaunch::HostLaunch(const Launch& launch, int64_t terms, codegen::KernelFunct
   std::iota(positions_.begin(), positions_.end(), 0);
 }
 
-void HostLaunch::run(std::span<const Buffer> buffers, BufferPool& pool) const {
+void HostLaunch::run(std::span<const Buffer> buffers, Arena& arena) const {
   const Numbers numbers = launch_->numbers(buffers);
   const int64_t tiles = tile_ > 0 ? at::divup(points_ / terms_, tile_) : 0;
   const int64_t tasks = tile_ > 0 ? tiles * codegen::count_blocks(terms_) : points_ / unit_;
-  at::parallel_for(
-      0, tasks, at::divup(kKernelGrain, points_ / tasks), [&](int64_t begin, int64_t end) {
-        at::Tensor scratch;
-        if (scratch_bytes_ > 0) {
-          scratch =
-              pool.allocate(graph::TensorType::contiguous({scratch_bytes_}, c10::kByte, c10::kCPU));
-        }
-        const auto addresses = [&](int64_t block) {
-          Addresses data = launch_->addresses(buffers, block, positions_.data());
-          if (scratch.defined()) data.push_back(scratch.mutable_data_ptr());
-          return data;
-        };
-        if (tile_ == 0) {
-          run_points(addresses(0), numbers, begin * unit_, end * unit_);
-          return;
-        }
-        for (int64_t task = begin; task < end; ++task)
-          run_tile(addresses(task / tiles), numbers, task / tiles, task % tiles);
-      });
+  at::parallel_for(0, tasks, at::divup(kKernelGrain, points_ / tasks),
+                   [&](int64_t begin, int64_t end) {
+                     at::Tensor scratch;
+                     if (scratch_bytes_ > 0) {
+                       scratch = arena.allocate(
+                           graph::TensorType::contiguous({scratch_bytes_}, c10::kByte, c10::kCPU));
+                     }
+                     const auto addresses = [&](int64_t block) {
+                       Addresses data = launch_->addresses(buffers, block, positions_.data());
+                       if (scratch.defined()) data.push_back(scratch.mutable_data_ptr());
+                       return data;
+                     };
+                     if (tile_ == 0) {
+                       run_points(addresses(0), numbers, begin * unit_, end * unit_);
+                       return;
+                     }
+                     for (int64_t task = begin; task < end; ++task)
+                       run_tile(addresses(task / tiles), numbers, task / tiles, task % tiles);
+                   });
 }
 
 void HostLaunch::run_points(const Addresses& data, const Numbers& numbers, int64_t begin,

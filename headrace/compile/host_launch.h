@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "headrace/compile/buffer_pool.h"
+#include "headrace/compile/arena.h"
 #include "headrace/compile/launch.h"
 
 namespace headrace::compile {
@@ -15,7 +15,7 @@ class HostLaunch {
   /// Refers to `launch`, whose column sums have `terms` terms.
   HostLaunch(const Launch& launch, int64_t terms, codegen::KernelFunction function);
 
-  void run(std::span<const Buffer> buffers, BufferPool& pool) const;
+  void run(std::span<const Buffer> buffers, Arena& arena) const;
 
  private:
   void run_points(const Addresses& data, const Numbers& numbers, int64_t begin, int64_t end) const;

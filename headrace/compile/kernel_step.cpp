@@ -35,9 +35,14 @@ KernelStep::KernelStep(const graph::Graph& graph, std::vector<graph::NodeId> nod
         reads.push_back(input.value);
     }
   }
-  for (const ValueId output : writes) {
-    std::ranges::copy_if(reads, std::back_inserter(donors_.emplace_back()),
-                         [&](ValueId input) { return may_overwrite(input, output); });
+  for (const KernelPlan::Stored& stored : plan_.stored) {
+    Destination& destination = destinations.emplace_back();
+    if (stored.sums_columns) {
+      destination.home = Home::unplanned;
+      continue;
+    }
+    std::ranges::copy_if(reads, std::back_inserter(destination.donors),
+                         [&](ValueId input) { return may_overwrite(input, stored.value); });
   }
   for (const Launch& launch : plan_.launches) {
     for (const Scalar& scalar : launch.scalars) {
@@ -123,50 +128,49 @@ Buffer KernelStep::buffer_of(ValueId value, const at::Tensor& tensor, Outputs& c
 }
 
 at::Tensor KernelStep::make_output(Machine& machine, size_t index) const {
-  BufferPool& pool = *machine.context().pool;
   if (plan_.stored[index].sums_columns) {
-    at::Tensor parts = pool.allocate(buffer_type(index));
+    at::Tensor parts = machine.context().arena->allocate(buffer_type(index));
     if (gpu_launches_.empty()) std::memset(parts.mutable_data_ptr(), 0, parts.nbytes());
     return parts;
   }
   const TensorType& type = graph_.type(writes[index]);
-  for (const ValueId value : donors_[index]) {
+  for (const ValueId value : destinations[index].donors) {
     if (machine.get(value).defined() && machine.can_reuse(value) && is_aligned(machine.get(value)))
       return graph::read_as(machine.take(value), type);
   }
-  return pool.allocate(type);
+  return machine.allocate(writes[index], type);
 }
 
 // Replaces each of `outputs` that is the parts of a column sum with that sum.
-void KernelStep::launch(Buffers buffers, Outputs& outputs, BufferPool& pool) const {
+void KernelStep::launch(Buffers buffers, Outputs& outputs, Arena& arena) const {
   for (size_t i = 0; i < writes.size(); ++i) {
     const at::Tensor& output = outputs[i];
     buffers.push_back({writes[i], address_of(output),
                        plan_.stored[i].sums_columns ? output.size(1) * output.element_size() : 0});
   }
-  for (const HostLaunch& launch : host_launches_) launch.run(buffers, pool);
+  for (const HostLaunch& launch : host_launches_) launch.run(buffers, arena);
   for (const GpuLaunch& launch : gpu_launches_) launch.run(buffers, device());
   for (size_t i = 0; i < writes.size(); ++i) {
-    if (plan_.stored[i].sums_columns) outputs[i] = finish_sum(i, outputs[i], pool);
+    if (plan_.stored[i].sums_columns) outputs[i] = finish_sum(i, outputs[i], arena);
   }
 }
 
-at::Tensor KernelStep::finish_sum(size_t index, const at::Tensor& parts, BufferPool& pool) const {
+at::Tensor KernelStep::finish_sum(size_t index, const at::Tensor& parts, Arena& arena) const {
   const TensorType& type = graph_.type(writes[index]);
   at::Tensor sum = parts;
   if (parts.size(0) > 1) {
-    sum = pool.allocate(TensorType::contiguous({type.numel()}, parts.scalar_type(), type.device));
+    sum = arena.allocate(TensorType::contiguous({type.numel()}, parts.scalar_type(), type.device));
     at::sum_out(sum, parts, 0);
   }
   if (plan_.stored[index].divisor != 1) sum.div_(plan_.stored[index].divisor);
   TensorType wide = type;
   wide.dtype = sum.scalar_type();
   sum = graph::read_as(sum, wide);
-  return wide == type ? sum : pool.allocate(type).copy_(sum);
+  return wide == type ? sum : arena.allocate(type).copy_(sum);
 }
 
 // Identical layers share one check.
-KernelStep::Verdict KernelStep::check(const graph::Tensors& inputs, BufferPool& pool) const {
+KernelStep::Verdict KernelStep::check(const graph::Tensors& inputs, Arena& arena) const {
   static std::mutex mutex;
   static std::unordered_map<std::string, Verdict> verdicts;
   std::string identity;
@@ -181,9 +185,9 @@ KernelStep::Verdict KernelStep::check(const graph::Tensors& inputs, BufferPool& 
     for (size_t i = 0; i < reads.size(); ++i)
       buffers.push_back(buffer_of(reads[i], given[i], copies));
     for (size_t i = 0; i < writes.size(); ++i) {  // what is not written then shows, as NaN or -1
-      dispatch::bytes_of(outputs.emplace_back(pool.allocate(buffer_type(i)))).fill_(255);
+      dispatch::bytes_of(outputs.emplace_back(arena.allocate(buffer_type(i)))).fill_(255);
     }
-    launch(std::move(buffers), outputs, pool);
+    launch(std::move(buffers), outputs, arena);
     return graph::Tensors(outputs.begin(), outputs.end());
   });
   const Verdict verdict = known = agrees ? Verdict::agrees : Verdict::differs;
@@ -199,12 +203,12 @@ KernelStep::Verdict KernelStep::check(const graph::Tensors& inputs, BufferPool& 
 }
 
 void KernelStep::run(Machine& machine) const {
-  BufferPool& pool = *machine.context().pool;
+  Arena& arena = *machine.context().arena;
   if (verdict_ != Verdict::agrees) {
     graph::Tensors inputs;
     inputs.reserve(reads.size());
     for (const ValueId value : reads) inputs.push_back(machine.get(value));
-    if (verdict_ == Verdict::unchecked) verdict_ = check(inputs, pool);
+    if (verdict_ == Verdict::unchecked) verdict_ = check(inputs, arena);
     if (verdict_ == Verdict::differs) {
       graph::Tensors outputs = fused().run_unfused(inputs);
       for (size_t i = 0; i < writes.size(); ++i) machine.set(writes[i], std::move(outputs[i]));
@@ -216,7 +220,7 @@ void KernelStep::run(Machine& machine) const {
   Outputs outputs;
   for (const ValueId value : reads) buffers.push_back(buffer_of(value, machine.get(value), copies));
   for (size_t i = 0; i < writes.size(); ++i) outputs.push_back(make_output(machine, i));
-  launch(std::move(buffers), outputs, pool);
+  launch(std::move(buffers), outputs, arena);
   for (size_t i = 0; i < writes.size(); ++i) machine.set(writes[i], std::move(outputs[i]));
 }
 

@@ -39,16 +39,15 @@ class KernelStep final : public Step {
   [[nodiscard]] bool is_aligned(const at::Tensor& tensor) const;
   Buffer buffer_of(graph::ValueId value, const at::Tensor& tensor, Outputs& copies) const;
   at::Tensor make_output(Machine& machine, size_t index) const;
-  void launch(Buffers buffers, Outputs& outputs, BufferPool& pool) const;
-  at::Tensor finish_sum(size_t index, const at::Tensor& parts, BufferPool& pool) const;
-  [[nodiscard]] Verdict check(const graph::Tensors& inputs, BufferPool& pool) const;
+  void launch(Buffers buffers, Outputs& outputs, Arena& arena) const;
+  at::Tensor finish_sum(size_t index, const at::Tensor& parts, Arena& arena) const;
+  [[nodiscard]] Verdict check(const graph::Tensors& inputs, Arena& arena) const;
 
   const graph::Graph& graph_;
   std::vector<graph::NodeId> nodes_;
   KernelPlan plan_;
   std::vector<HostLaunch> host_launches_;
-  std::vector<GpuLaunch> gpu_launches_;              // in their place
-  std::vector<std::vector<graph::ValueId>> donors_;  // for each output, whose buffer it could take
+  std::vector<GpuLaunch> gpu_launches_;  // in their place
   mutable std::atomic<Verdict> verdict_ = Verdict::unchecked;
 };
 

@@ -28,12 +28,14 @@ bool has_unit_stride(const graph::TensorType& matrix) {
 class MatmulStep final : public Call {
  public:
   MatmulStep(const graph::Graph& graph, const graph::Node& node, bool is_verbatim)
-      : Call(graph, node), matmul_(node, graph.type(writes[0]), is_verbatim) {}
+      : Call(graph, node), matmul_(node, graph.type(writes[0]), is_verbatim) {
+    destinations[0].home = Home::planned;
+  }
 
   void run(Machine& machine) const override {
     const bool accumulates = !Matmul::is(node_);
-    at::Tensor result = machine.writable(accumulates ? node_.operand(0)->value : graph::kBlank,
-                                         graph_.type(writes[0]));
+    at::Tensor result = machine.writable(
+        writes[0], accumulates ? node_.operand(0)->value : graph::kBlank, graph_.type(writes[0]));
     matmul_.run(machine, result, accumulates);
     machine.set(writes[0], std::move(result));
   }

@@ -29,7 +29,7 @@ class Matmul {
   bool suits_routines_;
 };
 
-/// Writes to a buffer from the pool.
+/// Writes to a buffer from the arena.
 std::unique_ptr<Step> make_matmul(const graph::Graph& graph, const graph::Node& node,
                                   bool is_verbatim);
 

@@ -70,9 +70,9 @@ double time_on_zeros(const graph::Graph& graph, const Node& node) {
   std::vector<int> slots(graph.values.size());
   std::iota(slots.begin(), slots.end(), 0);
   Frame frame(slots.size());
-  BufferPool pool;
-  const Context context{.pool = &pool};
-  Machine machine(slots, frame, context);
+  Arena arena;
+  const Context context{.arena = &arena};
+  Machine machine(slots, {}, frame, context);
   const c10::Device place = graph.type(node.outputs()[0]).device;
   const c10::impl::VirtualGuardImpl device(place.type());
   const auto now = [&] {

@@ -11,6 +11,7 @@
 #include "headrace/compile/accumulation.h"
 #include "headrace/compile/attention.h"
 #include "headrace/compile/call.h"
+#include "headrace/compile/collectives.h"
 #include "headrace/compile/kernel_step.h"
 #include "headrace/compile/matmul.h"
 #include "headrace/compile/weight_casts.h"
@@ -61,7 +62,7 @@ class Lowering {
       for (Group& group : groups) add_group(std::move(group));
     }
     for (const auto& [value, term] : terms_) steps_.push_back(make_accumulation(capture_, *term));
-    return std::move(steps_);
+    return overlap_collectives(std::move(steps_));
   }
 
  private:
@@ -84,7 +85,8 @@ class Lowering {
         return;
       }
     }
-    add(make_step(graph_, node, is_verbatim_));
+    std::unique_ptr<Step> collective = make_collective(graph_, node);
+    add(collective ? std::move(collective) : make_step(graph_, node, is_verbatim_));
   }
 
   void add_group(Group group) {
@@ -138,11 +140,22 @@ Program::Program(const graph::Capture& capture, Sections sections, Fused fused,
     pass.outputs = values_of(section.sends);
     std::ranges::copy(section.results, std::back_inserter(pass.outputs));
   }
-  plan_memory(capture.graph.values.size());
+  assign_slots(capture.graph.values.size());
+  record_lifetimes(capture.graph);
+}
+
+void Program::record_lifetimes(const graph::Graph& graph) {
+  LifetimeRecorder recorder(graph);
+  for (size_t i = 0; i < passes_.size(); ++i) {
+    recorder.begin_pass(values_of(sections_[i].receives));
+    for (const auto& step : passes_[i].steps) recorder.run(*step);
+    recorder.end_pass(values_of(sections_[i].sends), sections_[i].results, passes_[i].frees);
+  }
+  lifetimes_ = std::move(recorder).finish();
 }
 
 // Going backwards, the first mention of a value is its last use.
-void Program::plan_memory(size_t values) {
+void Program::assign_slots(size_t values) {
   slots_.assign(values, -1);
   const auto mention = [&](const std::vector<ValueId>& mentioned, std::vector<ValueId>& frees) {
     for (const ValueId value : mentioned) {
@@ -187,9 +200,14 @@ graph::Tensors Program::run(size_t pass, Frame& frame, graph::Tensors inputs,
                             const Context& context) const {
   const Pass& code = passes_[pass];
   frame.resize(frame_size_);
-  Machine machine(slots_, frame, context);
+  Machine machine(slots_, lifetimes_.buffer_of, frame, context);
   for (size_t i = 0; i < inputs.size(); ++i) machine.set(code.inputs[i], std::move(inputs[i]));
-  for (const auto& step : code.steps) machine.run(*step);
+  try {
+    for (const auto& step : code.steps) machine.run(*step);
+  } catch (...) {
+    machine.await();  // since the other ranks do
+    throw;
+  }
   graph::Tensors outputs;
   outputs.reserve(code.outputs.size());
   for (const ValueId value : code.outputs) outputs.push_back(machine.get(value));

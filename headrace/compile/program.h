@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "headrace/compile/lifetimes.h"
 #include "headrace/compile/partition.h"
 #include "headrace/compile/step.h"
 
@@ -29,6 +30,8 @@ class Program {
     return passes_[pass].steps;
   }
 
+  [[nodiscard]] const Lifetimes& lifetimes() const { return lifetimes_; }
+
   /// `inputs` are the section's sources and then what it receives. Returns what it sends and then
   /// its results. Start with an empty frame, run the passes in order, and hold a `Bypass`.
   graph::Tensors run(size_t pass, Frame& frame, graph::Tensors inputs,
@@ -48,12 +51,14 @@ class Program {
 
   Program(const graph::Capture& capture, Sections sections, Fused fused,
           std::vector<KernelStep*>* kernels, bool is_verbatim);
-  void plan_memory(size_t values);
+  void assign_slots(size_t values);
+  void record_lifetimes(const graph::Graph& graph);
 
   Sections sections_;
   std::array<Pass, 3> passes_;
   std::vector<int> slots_;
   size_t frame_size_ = 0;
+  Lifetimes lifetimes_;
 };
 
 }  // namespace headrace::compile

@@ -15,6 +15,10 @@ graph::TensorType accumulator_type(const graph::TensorType& tensor) {
   return type;
 }
 
+bool Step::reads_last(graph::ValueId value) const {
+  return std::ranges::count(frees, value) == 1 && std::ranges::count(reads, value) == 1;
+}
+
 void Machine::run(const Step& step) {
   running_ = &step;
   step.run(*this);
@@ -29,14 +33,20 @@ at::Tensor Machine::take(graph::ValueId value) { return std::move(frame_[slots_[
 
 // Memory that cannot be resized is borrowed, as from `from_blob` or a mapped file.
 bool Machine::can_reuse(graph::ValueId value) {
-  return std::ranges::count(running_->frees, value) == 1 &&
-         std::ranges::count(running_->reads, value) == 1 && dispatch::is_sole_owner(get(value)) &&
+  return running_->reads_last(value) && dispatch::is_sole_owner(get(value)) &&
          get(value).storage().resizable();
 }
 
-at::Tensor Machine::writable(graph::ValueId old, const graph::TensorType& type) {
-  if (old == graph::kBlank) return context_.pool->allocate(type);
-  return can_reuse(old) ? take(old) : Environment::writable(old, type);
+at::Tensor Machine::allocate(graph::ValueId value, const graph::TensorType& type) {
+  const bool has_offset = !context_.offsets.empty() && buffer_of_[value] >= 0;
+  return context_.arena->allocate(
+      type, has_offset ? context_.offsets[buffer_of_[value]] : Arena::kAnywhere);
+}
+
+at::Tensor Machine::writable(graph::ValueId value, graph::ValueId old,
+                             const graph::TensorType& type) {
+  return old != graph::kBlank && can_reuse(old) ? take(old)
+                                                : Environment::writable(value, old, type);
 }
 
 }  // namespace headrace::compile

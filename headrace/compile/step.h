@@ -6,9 +6,10 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "headrace/compile/buffer_pool.h"
+#include "headrace/compile/arena.h"
 #include "headrace/graph/interpreter.h"
 #include "headrace/graph/print.h"
 
@@ -30,11 +31,19 @@ class WeightCasts;
 
 struct Context {
   uint64_t seed = 0;
-  BufferPool* pool = nullptr;
+  Arena* arena = nullptr;
   WeightCasts* casts = nullptr;
   std::span<Accumulator* const> accumulators;  // by source
+  std::span<const int64_t> offsets;            // in the arena by buffer, if there is a plan
   /// If set, it is told of each term once that has been added.
   std::function<void(size_t source)> on_term;
+};
+
+/// Where a buffer's memory comes from.
+enum class Home : std::uint8_t {
+  planned,    // the arena, at an offset that a memory plan may fix
+  unplanned,  // the arena, wherever there is room
+  aten,       // the operator that returns it
 };
 
 class Machine;
@@ -49,34 +58,56 @@ class Step {
   virtual void run(Machine& machine) const = 0;
   [[nodiscard]] virtual std::string text(const graph::Printer& print) const = 0;
 
-  std::vector<graph::ValueId> reads;  // once for each way in which it reads them
+  /// Whether it reads the value in only one way, and no later step does.
+  [[nodiscard]] bool reads_last(graph::ValueId value) const;
+
+  struct Destination {
+    Home home = Home::planned;
+    std::vector<graph::ValueId> donors;  // whose buffer it could overwrite instead
+  };
+
+  std::vector<Destination> destinations;  // for each of `writes`
+  int64_t workspace_bytes = 0;            // that it takes from the arena while it runs
+  std::vector<graph::ValueId> reads;      // once for each way in which it reads them
   std::vector<graph::ValueId> writes;
   std::vector<graph::ValueId> frees;  // those that no later step reads
 };
 
 class Machine final : public graph::Environment {
  public:
-  /// `slots` gives each value's place in the frame.
-  Machine(const std::vector<int>& slots, Frame& frame, const Context& context)
-      : slots_(slots), frame_(frame), context_(context) {}
+  /// `slots` gives each value's place in the frame, and `buffer_of` its place in the offsets.
+  Machine(const std::vector<int>& slots, std::span<const int> buffer_of, Frame& frame,
+          const Context& context)
+      : slots_(slots), buffer_of_(buffer_of), frame_(frame), context_(context) {}
 
   void run(const Step& step);
 
   const at::Tensor& get(graph::ValueId value) override { return frame_[slots_[value]]; }
   void set(graph::ValueId value, at::Tensor tensor) override;
   at::Tensor take(graph::ValueId value);
-  at::Tensor writable(graph::ValueId old, const graph::TensorType& type) override;
+  at::Tensor allocate(graph::ValueId value, const graph::TensorType& type) override;
+  at::Tensor writable(graph::ValueId value, graph::ValueId old,
+                      const graph::TensorType& type) override;
   at::Tensor read(const graph::Ref& ref) { return graph::read_as(get(ref.value), ref.type); }
   /// Whether the running step may overwrite the value: nothing else can read it any more.
   bool can_reuse(graph::ValueId value);
+
+  /// A collective has started, and this is how to wait for it.
+  void await_later(std::function<void()> wait) { wait_ = std::move(wait); }
+  /// For that one, unless it has been waited for.
+  void await() {
+    if (wait_) std::exchange(wait_, nullptr)();
+  }
 
   [[nodiscard]] const Context& context() const { return context_; }
 
  private:
   const std::vector<int>& slots_;
+  std::span<const int> buffer_of_;
   Frame& frame_;
   const Context& context_;
   const Step* running_ = nullptr;
+  std::function<void()> wait_;
 };
 
 }  // namespace headrace::compile

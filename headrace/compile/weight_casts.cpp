@@ -12,7 +12,7 @@ class WeightCastStep final : public Call {
   void run(Machine& machine) const override {
     const Context& context = machine.context();
     machine.set(writes[0], context.casts->get(machine.read(*node_.operand(0)),
-                                              graph_.type(writes[0]), *context.pool));
+                                              graph_.type(writes[0]), *context.arena));
   }
 
   [[nodiscard]] std::string text(const graph::Printer& print) const override {
@@ -22,14 +22,13 @@ class WeightCastStep final : public Call {
 
 }  // namespace
 
-at::Tensor WeightCasts::get(const at::Tensor& weight, const graph::TensorType& type,
-                            BufferPool& pool) {
+at::Tensor WeightCasts::get(const at::Tensor& weight, const graph::TensorType& type, Arena& arena) {
   const void* address = weight.const_data_ptr();
   for (auto [known, end] = by_address_.equal_range(address); known != end; ++known) {
     const auto& [earlier, cast] = known->second;
     if (graph::TensorType::of(earlier).describes(weight) && type.describes(cast)) return cast;
   }
-  return by_address_.emplace(address, Entry{weight, pool.allocate(type).copy_(weight)})
+  return by_address_.emplace(address, Entry{weight, arena.allocate(type).copy_(weight)})
       ->second.cast;
 }
 

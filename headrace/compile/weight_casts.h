@@ -11,7 +11,7 @@ namespace headrace::compile {
 /// They must not change while it lives. One thread uses it at a time.
 class WeightCasts {
  public:
-  at::Tensor get(const at::Tensor& weight, const graph::TensorType& type, BufferPool& pool);
+  at::Tensor get(const at::Tensor& weight, const graph::TensorType& type, Arena& arena);
 
  private:
   struct Entry {

@@ -3,8 +3,10 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <ATen/core/ivalue.h>
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -108,6 +110,19 @@ bool is_move(const Operator& op);
 
 /// Whether it is a move that waits for other ranks.
 bool is_collective(const Operator& op);
+
+/// What carries out a move, in the capsule that is its operator's last argument.
+class AsyncCollective : public torch::CustomClassHolder {
+ public:
+  /// The new shard is in `result` once the returned function has been called, which must come
+  /// before the next start. `result` is dense, and may be `shard` itself.
+  [[nodiscard]] virtual std::function<void()> start(const at::Tensor& shard,
+                                                    const at::Tensor& result) const = 0;
+};
+
+inline const AsyncCollective& collective_of(const c10::IValue& capsule) {
+  return *static_cast<const AsyncCollective*>(capsule.toCapsule().get());
+}
 
 /// While it lives, lists the meshes on which this thread records random operators. The graph's seed
 /// must be the same on all their ranks.

@@ -30,8 +30,8 @@ class Targets {
       for (size_t i = 0; i < argument.updates.size(); ++i) {
         const ValueId update = argument.updates[i];
         if (find(update) != nullptr) continue;
-        buffers_.emplace_back(update,
-                              environment.writable(argument.refs[i].value, graph.type(update)));
+        buffers_.emplace_back(
+            update, environment.writable(update, argument.refs[i].value, graph.type(update)));
       }
     }
   }
@@ -66,8 +66,8 @@ c10::IValue bind(const Argument& argument, const Targets& targets, Environment& 
 
 }  // namespace
 
-at::Tensor Environment::writable(ValueId old, const TensorType& type) {
-  at::Tensor buffer = dispatch::allocate(type);
+at::Tensor Environment::writable(ValueId value, ValueId old, const TensorType& type) {
+  at::Tensor buffer = allocate(value, type);
   if (old != kBlank) dispatch::bytes_of(buffer).copy_(dispatch::bytes_of(get(old)));
   return buffer;
 }
@@ -76,12 +76,16 @@ at::Tensor read_as(const at::Tensor& buffer, const TensorType& type) {
   return type.offset == 0 && type.describes(buffer) ? buffer : dispatch::view_of(buffer, type);
 }
 
-void run_node(const Graph& graph, const Node& node, Environment& environment, uint64_t seed) {
+void run_node(const Graph& graph, const Node& node, Environment& environment, uint64_t seed,
+              const std::optional<Operator>& out_form) {
   Targets targets(graph, node, environment);
   Stack stack;
-  stack.reserve(node.arguments.size());
+  stack.reserve(node.arguments.size() + 1);
   for (const Argument& each : node.arguments) stack.push_back(bind(each, targets, environment));
-  if (node.random) {
+  if (out_form) {
+    stack.emplace_back(environment.allocate(node.results[0], graph.type(node.results[0])));
+    out_form->callBoxed(stack);
+  } else if (node.random) {
     dispatch::call_seeded(node.op, stack, dispatch::mix_seed(seed, *node.random));
   } else {
     node.op.callBoxed(stack);

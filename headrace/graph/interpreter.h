@@ -26,15 +26,21 @@ class Environment {
 
   virtual const at::Tensor& get(ValueId value) = 0;
   virtual void set(ValueId value, at::Tensor tensor) = 0;
-  /// A buffer that the node may overwrite, holding the contents of `old` unless that is blank.
-  virtual at::Tensor writable(ValueId old, const TensorType& type);
+  /// Uninitialised memory for that value.
+  virtual at::Tensor allocate(ValueId /*value*/, const TensorType& type) {
+    return dispatch::allocate(type);
+  }
+  /// The same, holding the contents of `old` unless that is blank.
+  virtual at::Tensor writable(ValueId value, ValueId old, const TensorType& type);
 };
 
 /// `buffer` as `type` reads it.
 at::Tensor read_as(const at::Tensor& buffer, const TensorType& type);
 
-/// Each result gets the strides that it had in the capture, since refs rely on them.
-void run_node(const Graph& graph, const Node& node, Environment& environment, uint64_t seed);
+/// Each result gets the strides that it had in the capture, since refs rely on them. With an
+/// `out_form` of the operator, its one result goes to the environment's memory.
+void run_node(const Graph& graph, const Node& node, Environment& environment, uint64_t seed,
+              const std::optional<Operator>& out_form = {});
 
 /// Computes values on demand, each once, and only the nodes they need.
 class Evaluator : public Environment {

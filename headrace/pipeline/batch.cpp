@@ -53,7 +53,7 @@ void Batch::run_rows(const Rows& rows) {
   Coordinator* coordinator = site_->coordinator.get();
   const std::vector<schedule::Program>& programs =
       site_->programs.of(rows.schedule, rows.tasks, rows.passes, rows.buckets != nullptr);
-  if (coordinator != nullptr) coordinator->sync({.topic = "running", .facts = rows.facts});
+  if (coordinator != nullptr) sync({.topic = "running", .facts = rows.facts});
   if (coordinator != nullptr && rows.buckets != nullptr) coordinator->connect_replicas();
   Interruption interruption(coordinator);
   Oversight oversight = interruption.oversight();
@@ -80,7 +80,6 @@ void Batch::run_rows(const Rows& rows) {
 void Batch::run_row(const Rows& rows, int rank,
                     c10::function_ref<std::vector<schedule::Interval>()> run) {
   const auto attached = rows.attach_thread ? rows.attach_thread() : nullptr;
-  site_->pools[rank].age();
   std::vector<schedule::Interval> intervals = run();
   // A step's timeline has an interval for each action.
   if (rows.passes != Passes::backward) timeline_.ranks[rank].intervals = std::move(intervals);
@@ -104,6 +103,15 @@ void Batch::run_own_row(const Rows& rows, const schedule::Program& program,
     if (rows.passes == Passes::backward) break;
     interval = {.start = interval.start - start, .end = interval.end - start};
   }
+}
+
+void Batch::sync(Coordinator::SyncPoint point) {
+  Coordinator& coordinator = *site_->coordinator;
+  if (!peak_bytes_.empty())
+    point.to_pipeline = {{.text = std::to_string(peak_bytes_[coordinator.rank()])}};
+  const Messages heard = coordinator.sync(std::move(point)).pipeline;
+  for (size_t rank = 0; rank < peak_bytes_.size(); ++rank)
+    peak_bytes_[rank] = std::stoll(heard[rank].text);
 }
 
 Messages Batch::compare_notes(comm::Message own) {

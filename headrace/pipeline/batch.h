@@ -75,6 +75,11 @@ class Batch {
   void set_streams(comm::Streams streams) { streams_ = std::move(streams); }
   void on_ranks(const comm::ThreadGroup::Job& job) const { site_->run(streams_, job); }
 
+  /// By rank, if they can be predicted. Those of other processes are known after a `sync`.
+  [[nodiscard]] const std::vector<int64_t>& peak_bytes() const { return peak_bytes_; }
+  /// A sync point at which the processes also tell each other those.
+  void sync(Coordinator::SyncPoint point);
+
   /// Of the last run of the stages.
   [[nodiscard]] const schedule::Timeline& timeline() const { return timeline_; }
 
@@ -103,6 +108,8 @@ class Batch {
   }
   /// Adds the other replicas' shares.
   [[nodiscard]] Loss loss_of(std::vector<LossShare> shares, double divisor) const;
+
+  std::vector<int64_t> peak_bytes_;
 
  private:
   void run_row(const Rows& rows, int rank,

@@ -206,6 +206,7 @@ class Engine::State {
       commit(call, *batch);
       last_step = {.timeline = batch->timeline(),
                    .microbatches = static_cast<int>(batch->microbatches())};
+      compiled.note_peaks(batch->peak_bytes());
       site->residence.take_custody(/*were_loaded=*/false);
       ++steps;
     });
@@ -310,7 +311,8 @@ void Engine::prepare(const Call& given) {
       Gradients unused(state_->site->gradient_buffers);
       step_and_sum(own, *batch, 1, unused);
     }
-    if (state_->site->coordinator) state_->site->coordinator->sync({.topic = "finishing"});
+    if (state_->site->coordinator) batch->sync({.topic = "finishing"});
+    state_->compiled.note_peaks(batch->peak_bytes());
   });
 }
 

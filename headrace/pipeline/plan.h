@@ -32,6 +32,9 @@ struct Plan {
   /// For the latest call, each place where the micro-batches must wait for each other: the
   /// operator, its line in the model's code, and the cost.
   std::vector<std::string> barriers;
+  /// For the latest step, the most memory that each rank needs: weights, gradients, activations and
+  /// the batch. Empty for eager stages.
+  std::vector<int64_t> peak_bytes;
 };
 
 /// A table with a row per stage.

@@ -36,6 +36,8 @@ class Task {
   [[nodiscard]] virtual const std::vector<dispatch::TensorType>* types_for(int /*stage*/) const {
     return nullptr;
   }
+  /// Uninitialised, for a tensor that it is to receive.
+  virtual at::Tensor allocate(const dispatch::TensorType& type) { return dispatch::allocate(type); }
   /// In place of a pass, or of the rest of one that has thrown. It issues the collectives that the
   /// stage's other shards count on, and computes nothing.
   virtual void skip(Pass /*pass*/) {}

@@ -12,7 +12,7 @@
 #include "headrace/base/error.h"
 #include "headrace/comm/device_copier.h"
 #include "headrace/comm/threads.h"
-#include "headrace/compile/buffer_pool.h"
+#include "headrace/compile/arena.h"
 #include "headrace/pipeline/gradients.h"
 #include "headrace/pipeline/residence.h"
 #include "headrace/pipeline/settings.h"
@@ -23,7 +23,7 @@ class Site {
  public:
   explicit Site(Settings given)
       : settings(std::move(given)),
-        pools(settings.ranks),
+        arenas(settings.ranks),
         coordinator(settings.mesh ? std::make_unique<Coordinator>(settings) : nullptr),
         threads_(coordinator ? 1 : settings.ranks) {}
 
@@ -56,7 +56,7 @@ class Site {
   [[nodiscard]] bool is_rank_thread() const { return threads_.has_this_thread(); }
 
   const Settings settings;
-  std::vector<compile::BufferPool> pools;
+  std::vector<compile::Arena> arenas;
   GradientBuffers gradient_buffers;
   Programs programs;
   Messages replicas_inputs;  // while a step is bound, as `offer_rows` gave them

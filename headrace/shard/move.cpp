@@ -75,6 +75,12 @@ at::Tensor combined(const at::Tensor& total, const at::Tensor& term, Reduction r
   return reduction == Reduction::product ? total.mul_(term) : total.add_(term);
 }
 
+// Where to add up the terms of `result`, so that a short float is rounded once.
+at::Tensor widened(const at::Tensor& result) {
+  if (!c10::isReducedFloatingType(result.scalar_type())) return result;
+  return at::empty_strided(result.sizes(), result.strides(), result.options().dtype(c10::kFloat));
+}
+
 std::string operator_name(Collective collective) {
   return concat(collective == Collective::none ? "headrace" : "headrace_collectives",
                 "::", layout::name_of(collective));
@@ -219,7 +225,7 @@ c10::intrusive_ptr<Move> Move::resized(int64_t dim, int64_t size) const {
 }
 
 const Move& move_of(const c10::IValue& capsule) {
-  return *static_cast<const Move*>(capsule.toCapsule().get());
+  return dynamic_cast<const Move&>(dispatch::collective_of(capsule));
 }
 
 at::Tensor Move::allocate(const at::TensorOptions& options, const Order& order) const {
@@ -233,41 +239,55 @@ std::optional<at::Tensor> Move::view(const at::Tensor& local_shard) const {
 }
 
 at::Tensor Move::run(const at::Tensor& local_shard, const Order& order) const {
-  if (collective_ != Collective::none) rank_->count(static_cast<Traffic>(collective_));
-  if (peers_ && agreed_collectives() == nullptr) {
+  at::Tensor result = allocate(local_shard.options(), order);
+  start(local_shard, result)();
+  return result;
+}
+
+Move::Wait Move::start(const at::Tensor& local_shard, const at::Tensor& result) const {
+  if (!peers_) {
+    assemble({partners_[0].sent ? partners_[0].sent->read(local_shard) : at::Tensor()}, result);
+    return [] {};
+  }
+  rank_->count(static_cast<Traffic>(collective_));
+  if (agreed_collectives() == nullptr) {
     const Identity identity = IdentityScope::current();
     checked_exchange(*peers_,
                      concat(purpose_, " of ", local_shard.scalar_type(),
                             identity == kAnonymous ? "" : concat(" for tensor ", identity)),
                      {TensorList()}, &rank_->plain_operands);
   }
-  if (collective_ == Collective::all_reduce) return all_reduce(local_shard, order);
-  return assemble(exchange_blocks(local_shard), local_shard.options(), order);
+  return collective_ == Collective::all_reduce ? all_reduce(local_shard, result)
+                                               : exchange_blocks(local_shard, result);
 }
 
-void Move::issue(c10::function_ref<comm::Request()> collective) const {
+Move::Wait Move::issue(c10::function_ref<comm::Request()> collective) const {
   if (size_t* issued = agreed_collectives()) ++*issued;
-  communicate([&] { peers_->or_abandon([&] { peers_->wait(collective()); }); });
+  comm::Request request;
+  communicate([&] { peers_->or_abandon([&] { request = collective(); }); });
+  return [this, request = std::move(request)] {
+    communicate([&] { peers_->or_abandon([&] { peers_->wait(request); }); });
+  };
 }
 
-at::Tensor Move::all_reduce(const at::Tensor& local_shard, const Order& order) const {
+Move::Wait Move::all_reduce(const at::Tensor& local_shard, const at::Tensor& result) const {
   const bool averages = reduction_ == Reduction::average;
-  const bool widens = averages && c10::isReducedFloatingType(local_shard.scalar_type());
-  const at::Tensor total =
-      allocate(widens ? local_shard.options().dtype(c10::kFloat) : local_shard.options(), order)
-          .copy_(local_shard);
+  const at::Tensor total = averages ? widened(result) : result;
+  if (!total.is_same(local_shard)) total.copy_(local_shard);
   comm::Reduction reduction = comm::Reduction::sum;
   if (reduction_ == Reduction::product) reduction = comm::Reduction::product;
   if (reduction_ == Reduction::minimum) reduction = comm::Reduction::minimum;
   if (reduction_ == Reduction::maximum) reduction = comm::Reduction::maximum;
-  issue([&] { return peers_->all_reduce(total.as_strided({total.numel()}, {1}), reduction); });
-  if (averages) total.div_(terms_);
-  return widens ? allocate(local_shard.options(), order).copy_(total) : total;
+  Wait wait =
+      issue([&] { return peers_->all_reduce(total.as_strided({total.numel()}, {1}), reduction); });
+  if (!averages) return wait;
+  return [this, wait = std::move(wait), total, result] {
+    wait();
+    result.copy_(total.div_(terms_));
+  };
 }
 
-// By partner.
-std::vector<at::Tensor> Move::exchange_blocks(const at::Tensor& local_shard) const {
-  if (!peers_) return {partners_[0].sent ? partners_[0].sent->read(local_shard) : at::Tensor()};
+Move::Wait Move::exchange_blocks(const at::Tensor& local_shard, const at::Tensor& result) const {
   const auto lay_out = [&](std::optional<Selection> Partner::* side, size_t count, Sizes& bytes) {
     Sizes counts;
     for (size_t i = 0; i < count; ++i) {
@@ -290,20 +310,20 @@ std::vector<at::Tensor> Move::exchange_blocks(const at::Tensor& local_shard) con
   for (size_t i = 0; i < sent.second.size(); ++i) {
     if (partners_[i].sent) sent.second[i].copy_(partners_[i].sent->read(local_shard));
   }
-  issue([&] {
+  Wait wait = issue([&] {
     return gathers_evenly_
                ? peers_->all_gather(received.first, sent.first)
                : peers_->all_to_all(received.first, sent.first, received_bytes, sent_bytes);
   });
-  return received.second;
+  return [this, wait = std::move(wait), blocks = received.second, result] {
+    wait();
+    assemble(blocks, result);
+  };
 }
 
-// Terms are taken in the order of the ranks, so replicas get the same bits. A short float is
-// rounded once.
-at::Tensor Move::assemble(const std::vector<at::Tensor>& blocks, const at::TensorOptions& options,
-                          const Order& order) const {
-  const bool widens = terms_ > 1 && c10::isReducedFloatingType(options.dtype().toScalarType());
-  at::Tensor local_shard = allocate(widens ? options.dtype(c10::kFloat) : options, order);
+// Blocks are by partner. Terms are taken in the order of the ranks, so replicas get the same bits.
+void Move::assemble(const std::vector<at::Tensor>& blocks, const at::Tensor& result) const {
+  const at::Tensor local_shard = terms_ > 1 ? widened(result) : result;
   if (padding_) local_shard.fill_(*padding_);
   for (size_t i = 0; i < blocks.size(); ++i) {
     const Partner& partner = partners_[i];
@@ -314,7 +334,7 @@ at::Tensor Move::assemble(const std::vector<at::Tensor>& blocks, const at::Tenso
                                  : combined(place.read(local_shard), blocks[i], reduction_));
   }
   if (reduction_ == Reduction::average && terms_ > 1) local_shard.div_(terms_);
-  return widens ? allocate(options, order).copy_(local_shard) : local_shard;
+  if (!local_shard.is_same(result)) result.copy_(local_shard);
 }
 
 at::Tensor call_move(const c10::intrusive_ptr<Move>& move, const at::Tensor& local_shard,

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "headrace/comm/communicator.h"
+#include "headrace/dispatch/sharded.h"
 #include "headrace/layout/route.h"
 #include "headrace/shard/grid.h"
 
@@ -36,7 +37,7 @@ class Selection {
 };
 
 /// It does not need its grid, so a graph may keep it.
-class Move : public torch::CustomClassHolder {
+class Move final : public dispatch::AsyncCollective {
  public:
   /// As the rank at `coordinate` makes it, by default this one. Only a hop that needs no collective
   /// can be made for another.
@@ -58,6 +59,8 @@ class Move : public torch::CustomClassHolder {
   [[nodiscard]] at::Tensor allocate(const at::TensorOptions& options, const Order& order) const;
   /// The new shard, in memory of its own.
   [[nodiscard]] at::Tensor run(const at::Tensor& local_shard, const Order& order) const;
+  [[nodiscard]] std::function<void()> start(const at::Tensor& local_shard,
+                                            const at::Tensor& result) const override;
   /// The new shard as a view of the old one, if it is that.
   [[nodiscard]] std::optional<at::Tensor> view(const at::Tensor& local_shard) const;
 
@@ -68,11 +71,12 @@ class Move : public torch::CustomClassHolder {
     bool is_first_term = true;
   };
 
-  [[nodiscard]] at::Tensor all_reduce(const at::Tensor& local_shard, const Order& order) const;
-  [[nodiscard]] std::vector<at::Tensor> exchange_blocks(const at::Tensor& local_shard) const;
-  void issue(c10::function_ref<comm::Request()> collective) const;
-  [[nodiscard]] at::Tensor assemble(const std::vector<at::Tensor>& blocks,
-                                    const at::TensorOptions& options, const Order& order) const;
+  using Wait = std::function<void()>;
+
+  [[nodiscard]] Wait all_reduce(const at::Tensor& local_shard, const at::Tensor& result) const;
+  [[nodiscard]] Wait exchange_blocks(const at::Tensor& local_shard, const at::Tensor& result) const;
+  [[nodiscard]] Wait issue(c10::function_ref<comm::Request()> collective) const;
+  void assemble(const std::vector<at::Tensor>& blocks, const at::Tensor& result) const;
 
   Mesh mesh_;
   layout::Hop hop_;

@@ -37,6 +37,7 @@ void bind_plan(py::module_& module) {
       .def_readonly("schedule", &Plan::schedule)
       .def_readonly("bubble", &Plan::bubble)
       .def_readonly("barriers", &Plan::barriers)
+      .def_readonly("peak_bytes", &Plan::peak_bytes)
       .def("__repr__", &concat<Plan>);
 }
 

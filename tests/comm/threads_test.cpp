@@ -94,9 +94,9 @@ TEST(ThreadGroup, SharesOutTheCallersIntraOpThreads) {
     std::vector<int> shares(2);
     group.run([&](Transport& self) {
       const dispatch::Bypass bypass;
-      compile::BufferPool pool;
+      compile::Arena arena;
       compile::Frame frame;
-      programs[0].run(compile::kForward, frame, inputs, {.pool = &pool});
+      programs[0].run(compile::kForward, frame, inputs, {.arena = &arena});
       shares[self.rank()] = at::get_num_threads();
     });
     EXPECT_EQ(at::get_num_threads(), total);

@@ -1,6 +1,7 @@
 """A stage's live activation bytes are what its schedule predicts, and a step's peak is small."""
 
 import collections
+import json
 import os
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Apply, rows
+from support import Apply, mlp, rows
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -90,15 +91,37 @@ def test_live_activations(schedule, recompute, expected, kind):
     assert all(ref.expired() for refs in alive.values() for ref, _ in refs)
 
 
-def peak_megabytes(case, contender):
+def measure(script, *arguments):
     """glibc then returns each large tensor as it is freed, which favours plain PyTorch."""
-    script = Path(__file__).with_name("peak_memory.py")
+    command = [sys.executable, Path(__file__).with_name(script), *arguments]
     environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}
-    return int(subprocess.check_output([sys.executable, script, case, contender], env=environment))
+    return json.loads(subprocess.check_output(command, env=environment))
 
 
 @pytest.mark.parametrize(
     ("case", "share"), [("deep", 0.25), ("checkpointed", 1), ("vocabulary", 0.15)]
 )
 def test_the_peak_beside_plain_pytorchs(case, share):
-    assert peak_megabytes(case, "headrace") <= share * peak_megabytes(case, "plain")
+    ours, plain = (measure("peak_memory.py", case, name) for name in ("headrace", "plain"))
+    assert ours <= share * plain
+
+
+@pytest.mark.parametrize("case", ["llama", "autocast", "recomputed", "gpt2"])
+def test_the_plan_predicts_the_peak(case):
+    memory = measure("planned_memory.py", case)
+    assert memory["predicted"] == pytest.approx(memory["measured"], rel=0.05)
+    if case in ("llama", "gpt2"):  # oneDNN's matmuls have workspaces
+        assert memory["new"] < 0.01 * memory["measured"]
+
+
+def test_the_prediction_follows_the_batch_and_eager_stages_have_none():
+    pipe = hr.Pipeline(mlp(4), F.mse_loss, ranks=2)
+    peaks = []
+    for count in (8, 800, 8):
+        pipe.step(rows(count), target=rows(count))
+        peaks.append(pipe.plan.peak_bytes)
+    assert peaks[0] == peaks[2]
+    assert all(large > small > 0 for small, large in zip(*peaks[:2], strict=True))
+    eager = hr.Pipeline(mlp(4), F.mse_loss, ranks=2, compile=False)
+    eager.step(rows(), target=rows())
+    assert eager.plan.peak_bytes == []

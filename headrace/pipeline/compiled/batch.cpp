@@ -53,14 +53,15 @@ bool CompiledBatch::runs(size_t stage) const {
 
 void CompiledBatch::make_tasks(MicroBatches& microbatches, Buckets* buckets) {
   tasks_.clear();
-  casts_.assign(site().pools.size(), {});
+  casts_.assign(site().arenas.size(), {});
   for (MicroBatch& microbatch : microbatches) {
-    const bool recompute = site().settings.recomputes(tasks_.size(), microbatches.size());
+    const bool recompute =
+        recomputes(site().settings, microbatch.variant(), tasks_.size(), microbatches.size());
     auto& row = tasks_.emplace_back();
     for (const Variant::Stage& stage : microbatch.variant().stages()) {
       const int rank = layout_->plan.schedule.rank_of(static_cast<int>(row.size()));
       compile::Context context{
-          .seed = microbatch.chunk().seed, .pool = &site().pools[rank], .casts = &casts_[rank]};
+          .seed = microbatch.chunk().seed, .arena = &site().arenas[rank], .casts = &casts_[rank]};
       if (buckets != nullptr) {
         context.on_term = [buckets, &microbatch](size_t source) {
           buckets->note_term(microbatch.origins()[source]);
@@ -68,7 +69,38 @@ void CompiledBatch::make_tasks(MicroBatches& microbatches, Buckets* buckets) {
       }
       row.push_back(std::make_unique<CompiledTask>(
           stage, streams().empty() ? microbatch.sources() : microbatch.sources_of(row.size()),
-          std::move(context), recompute && !microbatch.capture().gradients.empty()));
+          std::move(context), recompute));
+    }
+  }
+}
+
+void CompiledBatch::predict_peaks(const std::vector<const Variant*>& variants) {
+  const MemoryPlan memory = layout_->memory->of(variants, /*has_backward=*/true);
+  peak_bytes_.resize(memory->size());
+  for (size_t rank = 0; rank < memory->size(); ++rank)
+    peak_bytes_[rank] = std::max(peak_bytes_[rank], (*memory)[rank].peak_bytes);
+}
+
+// Other calls may have come between a forward pass and its backward pass, so that has no plan.
+void CompiledBatch::place_buffers(const MicroBatches& microbatches, Passes passes) {
+  std::vector<const Variant*> variants;
+  for (const MicroBatch& microbatch : microbatches) variants.push_back(&microbatch.variant());
+  const bool is_planned = passes != Passes::backward && streams().empty();
+  memory_ = is_planned ? layout_->memory->of(variants, passes == Passes::both) : nullptr;
+  const Schedule& schedule = layout_->plan.schedule;
+  for (int rank = 0; rank < schedule.ranks(); ++rank) {
+    if (!is_planned) {
+      site().arenas[rank].begin_step();
+    } else {
+      site().arenas[rank].begin_step((*memory_)[rank].planned_bytes,
+                                     (*memory_)[rank].unplanned_bytes);
+    }
+  }
+  for (size_t i = 0; i < tasks_.size(); ++i) {
+    for (int stage = 0; stage < schedule.stages(); ++stage) {
+      task(i, stage).set_offsets(is_planned && runs(stage)
+                                     ? (*memory_)[schedule.rank_of(stage)].offsets[i][stage]
+                                     : std::span<const int64_t>());
     }
   }
 }
@@ -152,6 +184,7 @@ void CompiledBatch::run(MicroBatches& microbatches, Passes passes, Gradients* gr
     tasks_.clear();
     casts_.clear();
   });
+  place_buffers(microbatches, passes);
   bring_sources(microbatches, passes);
   if (passes != Passes::forward) bind_accumulators(microbatches, *gradients);
   if (buckets != nullptr) expect_terms(microbatches, *buckets);

@@ -24,6 +24,8 @@ class CompiledBatch : public Batch {
   CompiledBatch(std::shared_ptr<Site> site, std::shared_ptr<const CompiledLayout> layout,
                 const Call& call, std::vector<Chunk> chunks, std::vector<Need> needs, Facts facts);
 
+  /// Raises `peak_bytes` to what a step of these micro-batches needs.
+  void predict_peaks(const std::vector<const Variant*>& variants);
   /// Leaves each one's results among its values. A backward pass alone continues the last run.
   void run(MicroBatches& microbatches, Passes passes, Gradients* gradients,
            Buckets* buckets = nullptr);
@@ -33,6 +35,7 @@ class CompiledBatch : public Batch {
 
  private:
   void make_tasks(MicroBatches& microbatches, Buckets* buckets);
+  void place_buffers(const MicroBatches& microbatches, Passes passes);
   void expect_terms(const MicroBatches& microbatches, Buckets& buckets) const;
   void share_results(MicroBatches& microbatches, Passes passes);
   [[nodiscard]] bool runs(size_t stage) const;
@@ -43,6 +46,7 @@ class CompiledBatch : public Batch {
   std::shared_ptr<const CompiledLayout> layout_;
   std::optional<FetchedWeights> fetched_weights_;
   Facts facts_;
+  MemoryPlan memory_;                        // that the tasks follow
   Tasks tasks_;                              // kept between a forward pass and its backward pass
   std::vector<compile::WeightCasts> casts_;  // by rank, for as long as the tasks
   std::deque<std::vector<compile::Accumulator*>> accumulators_;

@@ -3,6 +3,7 @@
 
 #include "headrace/graph/cut.h"
 #include "headrace/pipeline/compiled/devices.h"
+#include "headrace/pipeline/compiled/memory.h"
 #include "headrace/pipeline/plan.h"
 #include "headrace/pipeline/settings.h"
 
@@ -12,6 +13,7 @@ struct CompiledLayout {
   graph::Cut cut;
   Plan plan;
   StageDevices devices;
+  std::shared_ptr<MemoryPlans> memory;
 };
 
 /// Throws `ArgumentError` if the model cannot give the stages that the ranks need.

@@ -59,6 +59,9 @@ SeparateBatch::SeparateBatch(const std::shared_ptr<Site>& site,
   }
   for (const Input& input : call.inputs) is_split_.push_back(input.dim.has_value());
   prepare_updates(microbatches_);
+  std::vector<const Variant*> each;
+  for (const auto& variant : variants) each.push_back(variant.get());
+  predict_peaks(each);
 }
 
 // With the counts that depend on a weight only if the stages `have_run`.

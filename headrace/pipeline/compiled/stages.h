@@ -33,6 +33,9 @@ class CompiledStages final : public Stages {
   OutputShapes probe(const Call& call, int64_t rows) override;
   [[nodiscard]] const Plan* plan() const override { return plan_ ? &*plan_ : nullptr; }
 
+  void note_peaks(std::vector<int64_t> bytes) {
+    if (plan_) plan_->peak_bytes = std::move(bytes);
+  }
   /// Keeps the plan.
   void forget_captures();
   /// After a call that has failed, perhaps before this rank saw a number change and after another.

@@ -32,6 +32,8 @@ Messages CompiledTask::run(Pass pass, Messages received) {
     std::ranges::move(message.tensors, std::back_inserter(inputs));
   }
 
+  const size_t buffers = std::min(program.lifetimes().buffers.size(), offsets_.size());
+  context_.offsets = pass == Pass::forward ? offsets_.last(buffers) : offsets_.first(buffers);
   if (recompute_ && pass == Pass::forward) forward_inputs_ = inputs;
   if (recompute_ && pass == Pass::input_gradient) {
     program.run(compile::kForward, frame_, std::move(forward_inputs_), context_);

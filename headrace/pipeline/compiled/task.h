@@ -23,8 +23,13 @@ class CompiledTask final : public Task {
   [[nodiscard]] const std::vector<graph::TensorType>* types_for(int stage) const override {
     return &stage_.sent_types.at(stage);
   }
+  at::Tensor allocate(const graph::TensorType& type) override {
+    return context_.arena->allocate(type);
+  }
   void skip(Pass pass) override;
 
+  /// As `plan::RankMemory` has them, or none.
+  void set_offsets(std::span<const int64_t> offsets) { offsets_ = offsets; }
   /// By source. Needed before I runs.
   void set_accumulators(std::span<compile::Accumulator* const> accumulators) {
     context_.accumulators = accumulators;
@@ -37,6 +42,7 @@ class CompiledTask final : public Task {
   const graph::Tensors& sources_;
   compile::Context context_;
   bool recompute_;
+  std::span<const int64_t> offsets_;
   graph::Tensors forward_inputs_;
   std::array<size_t, 3> collectives_{};  // that each pass has issued
   compile::Frame frame_;

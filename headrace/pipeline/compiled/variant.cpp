@@ -1,6 +1,7 @@
 #include "headrace/pipeline/compiled/variant.h"
 
 #include <algorithm>
+#include <atomic>
 #include <unordered_map>
 #include <utility>
 
@@ -20,13 +21,19 @@ std::vector<int> stages_of(const std::vector<compile::Edge>& edges) {
   return stages;
 }
 
+uint64_t next_serial() {
+  static std::atomic<uint64_t> count = 0;
+  return ++count;
+}
+
 }  // namespace
 
 Variant::Variant(graph::Capture capture, const graph::Cut& cut, StageDevices devices,
                  bool is_verbatim)
     : compile::Variant(std::move(capture)),
       devices_(std::move(devices)),
-      is_verbatim_(is_verbatim) {
+      is_verbatim_(is_verbatim),
+      serial_(next_serial()) {
   if (!is_verbatim) compile::decompose(capture_.graph);
   std::vector<compile::Sections> stages = is_verbatim
                                               ? compile::partition(capture_, cut)

@@ -33,6 +33,8 @@ class Variant final : public compile::Variant {
     return devices_.of(stage, capture_.graph.type(capture_.sources[source].value).device);
   }
 
+  /// No other variant has had it.
+  [[nodiscard]] uint64_t serial() const { return serial_; }
   /// Of its operators, whichever device of their type they are on.
   [[nodiscard]] const std::string& checksum() const;
 
@@ -47,6 +49,7 @@ class Variant final : public compile::Variant {
   std::deque<graph::Capture> retargeted_;  // one for each of the stages' other devices
   std::vector<Stage> stages_;
   bool is_verbatim_;
+  uint64_t serial_;
   mutable std::string checksum_;
   mutable std::map<std::vector<bool>, std::unique_ptr<const Variant>> narrowed_;
 };

@@ -68,6 +68,12 @@ WholeBatch::WholeBatch(const std::shared_ptr<Site>& site,
              chunks()[0].seed, joint_ ? this->site().coordinator.get() : nullptr,
              joint_ && joint_->are_apart) {
   for (const Input& input : call.inputs) own_inputs_.push_back(input.tensor);
+  for (size_t round = 0; round < partitioned_.variants.size(); ++round) {
+    std::vector<const Variant*> variants;
+    for (const auto& [part, graph] : whole_.partition().rounds[round].graph_of)
+      variants.push_back(partitioned_.variants[round][graph].get());
+    predict_peaks(variants);
+  }
   const graph::Capture& capture = whole_.capture();
   if (capture.updates.empty()) return;
   compile::check_unshared(call.name, capture, named_arguments(call, own_inputs_), state_,

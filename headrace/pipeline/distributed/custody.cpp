@@ -90,7 +90,8 @@ Users users_of(const Holdings& holdings) {
 
 // Empty unless another tensor views its storage too.
 std::span<const at::Tensor> users_among_aliases(const Users& users, const at::Tensor& tensor) {
-  const auto found = dispatch::is_plain(tensor) ? users.find(dispatch::memory_of(tensor)) : users.end();
+  const auto found =
+      dispatch::is_plain(tensor) ? users.find(dispatch::memory_of(tensor)) : users.end();
   if (found == users.end() || tensor.storage().use_count() <= found->second.size()) return {};
   return found->second;
 }

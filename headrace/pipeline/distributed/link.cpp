@@ -17,9 +17,9 @@ using dispatch::TensorType;
 constexpr int64_t kHeaderBytes = 4096;
 constexpr int64_t kInlineBytes = 3072;
 
-at::Tensor allocate_here(TensorType type) {
+TensorType on_this_device(TensorType type) {
   type.device = comm::resolved(type.device.type());
-  return dispatch::allocate(type);
+  return type;
 }
 
 }  // namespace
@@ -35,8 +35,11 @@ void Link::expect(int peer, comm::Tag tag) {
     Incoming& incoming = incoming_.emplace_back(Incoming{.peer = peer, .tag = tag});
     if (const std::vector<TensorType>* types = types_of(tag)) {
       incoming.confirms = peers_[peer].sent;
+      const schedule::Route route = route_of(tag);
+      Task& receiver = *tasks_[route.microbatch][route.to];
       for (const TensorType& type : *types) {
-        const at::Tensor& tensor = incoming.tensors.emplace_back(allocate_here(type));
+        const at::Tensor& tensor =
+            incoming.tensors.emplace_back(receiver.allocate(on_this_device(type)));
         incoming.requests.push_back(communicator_.receive(dispatch::bytes_of(tensor), peer));
       }
       return;
@@ -82,8 +85,9 @@ void Link::send(int peer, comm::Tag tag, comm::Message message) {
     std::vector<at::Tensor> bodies;
     if (const std::vector<TensorType>* types = types_of(tag)) {
       for (const TensorType& type : *types) {
-        bodies.push_back(message.error ? dispatch::bytes_of(allocate_here(type)).zero_()
-                                       : dispatch::bytes_of(message.tensors.at(bodies.size())));
+        bodies.push_back(message.error
+                             ? dispatch::bytes_of(dispatch::allocate(on_this_device(type))).zero_()
+                             : dispatch::bytes_of(message.tensors.at(bodies.size())));
         if (bodies.back().numel() != type.extent_bytes()) fail("Pipeline: a message is not ", type);
       }
     } else {

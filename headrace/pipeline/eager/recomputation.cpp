@@ -103,7 +103,8 @@ Messages Recomputation::take_inputs(bool again) {
   return inputs;
 }
 
-void Recomputation::check_outputs(const detail::Tensors& outputs, RunDigest digest, int stage) const {
+void Recomputation::check_outputs(const detail::Tensors& outputs, RunDigest digest,
+                                  int stage) const {
   // The first run may have filled a cache, so other calls alone prove nothing.
   if (std::ranges::equal(samples_, outputs, agree, {}, sample_of) &&
       (digest == digest_ || std::ranges::equal(checksums_, outputs, is_equal, {}, checksum_of)))

@@ -3,6 +3,7 @@
 import copy
 import math
 import os
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -47,6 +48,52 @@ pipe.step(torch.ones(4, 4), target=torch.ones(4, 4))
     ).stderr
     counts = Counter(dump.split())
     assert (counts["Run"], counts["Send"], counts["Recv"]) == (2 * 2 * 3, 4, 4)
+
+
+def predict_peaks(_rank):
+    pipe = hr.Pipeline(mlp(4), F.mse_loss, split=["1"], schedule="1f1b")
+    pipe.prepare(normal(0, 8, 6), target=normal(0, 8, 6))
+    prepared = pipe.plan.peak_bytes
+    pipe.step(normal(0, 80, 6), target=normal(0, 80, 6))
+    return prepared, pipe.plan.peak_bytes
+
+
+def test_each_process_knows_all_peaks():
+    pipe = hr.Pipeline(mlp(4), F.mse_loss, ranks=2, split=["1"], schedule="1f1b")
+    expected = []
+    for count in (8, 80):
+        pipe.prepare(normal(0, count, 6), target=normal(0, count, 6))
+        expected.append(pipe.plan.peak_bytes)
+    assert hr.spawn(2, predict_peaks) == [tuple(expected)] * 2
+
+
+def dumped_stages(main, monkeypatch, capfd):
+    monkeypatch.setenv("HEADRACE_DUMP", "graph")
+    hr.spawn(2, main)
+    sections = re.split(r"== (.*) ==\n", capfd.readouterr().err)
+    return [pair for pair in zip(sections[1::2], sections[2::2], strict=True) if "stage" in pair[0]]
+
+
+def test_a_rank_compiles_only_its_own_stage(monkeypatch, capfd):
+    def main(_rank):
+        pipe = hr.Pipeline(mlp(4), F.mse_loss, split=["2"], schedule="1f1b")
+        pipe.prepare(normal(0, 8, 6), target=normal(0, 8, 6))
+
+    stages = dumped_stages(main, monkeypatch, capfd)
+    compiled = sorted((title, "aten::" in text) for title, text in stages)
+    assert compiled == [(f"stage {i}", is_own) for i in (0, 1) for is_own in (False, True)]
+
+
+def test_weight_gradients_overlap_a_shards_collective(monkeypatch, capfd):
+    def main(_rank):
+        mesh = hr.Mesh((1, 2), names=("pp", "tp"))
+        model = randomized(nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 8), nn.Linear(8, 6)))
+        hr.shard_module(model, mesh["tp"], {"1.*": [hr.Shard(0)], "2.weight": [hr.Shard(1)]})
+        hr.Pipeline(model, F.mse_loss, mesh=mesh).step(normal(0, 8, 6), target=normal(0, 8, 6))
+
+    (_, first), (_, second) = dumped_stages(main, monkeypatch, capfd)
+    for text in (first, second):
+        assert re.search(r"I:.*all_reduce.*grad 2.weight.*wait for", text, re.DOTALL), text
 
 
 def train_with_a_temperature(rank):

@@ -1,0 +1,167 @@
+#include "headrace/plan/memory_plan.h"
+
+#include <algorithm>
+#include <limits>
+#include <map>
+#include <numeric>
+#include <ranges>
+#include <set>
+#include <utility>
+
+#include "headrace/base/free_ranges.h"
+
+namespace headrace::plan {
+namespace {
+
+using compile::Home;
+using compile::Lifetimes;
+
+struct Tally {
+  int64_t bytes = 0;
+  int64_t most = 0;
+
+  void add(int64_t more) { most = std::max(most, bytes += more); }
+};
+
+// Goes through the rank's actions as the step will.
+class Placer {
+ public:
+  explicit Placer(std::span<const MicrobatchStages> microbatches) : microbatches_(microbatches) {
+    for (const MicrobatchStages& each : microbatches)
+      memory_.offsets.emplace_back(each.programs.size());
+  }
+
+  void run(const Action& action) {
+    const bool recomputes = microbatches_[action.microbatch].recomputes;
+    const Lifetimes& lifetimes =
+        microbatches_[action.microbatch].programs[action.stage]->lifetimes();
+    std::vector<int64_t>& all = memory_.offsets[action.microbatch][action.stage];
+    const size_t count = lifetimes.buffers.size();
+    all.resize(recomputes ? 2 * count : count, compile::Arena::kAnywhere);
+    const std::span<int64_t> offsets = std::span(all).first(count);
+    const auto replay = [&](size_t pass) {
+      for (const Lifetimes::Event& event : lifetimes.events.at(pass)) {
+        const Lifetimes::Buffer& buffer = lifetimes.buffers[event.buffer];
+        const bool is_held = recomputes && pass == compile::kForward && buffer.is_received;
+        if (event.frees || !is_held) apply(buffer, event.frees, offsets[event.buffer]);
+      }
+    };
+    if (action.pass == Pass::forward) {
+      recomputes ? keep_only_inputs(lifetimes, std::span(all).last(count))
+                 : replay(compile::kForward);
+      return;
+    }
+    if (action.pass != Pass::weight_gradient && recomputes) replay(compile::kForward);
+    if (action.pass != Pass::weight_gradient) replay(compile::kInputGradient);
+    if (action.pass != Pass::input_gradient) replay(compile::kWeightGradient);
+  }
+
+  RankMemory finish() && {
+    memory_.unplanned_bytes = unplanned_.most;
+    memory_.peak_bytes = memory_.planned_bytes + unplanned_.most + aten_.most;
+    return std::move(memory_);
+  }
+
+ private:
+  void keep_only_inputs(const Lifetimes& lifetimes, std::span<int64_t> offsets) {
+    std::vector<bool> is_live(offsets.size());
+    for (const Lifetimes::Event& event : lifetimes.events[compile::kForward]) {
+      const Lifetimes::Buffer& buffer = lifetimes.buffers[event.buffer];
+      is_live[event.buffer] = !event.frees && !buffer.is_received;
+      if (!event.frees || !buffer.is_received) apply(buffer, event.frees, offsets[event.buffer]);
+    }
+    for (size_t i = 0; i < is_live.size(); ++i) {
+      if (is_live[i]) apply(lifetimes.buffers[i], /*frees=*/true, offsets[i]);
+    }
+  }
+
+  void apply(const Lifetimes::Buffer& buffer, bool frees, int64_t& offset) {
+    const int64_t room = compile::Arena::room_for(buffer.bytes);
+    if (buffer.home != Home::planned) {
+      (buffer.home == Home::aten ? aten_ : unplanned_).add(frees ? -room : room);
+    } else if (frees) {
+      free_.give_back({.begin = offset, .end = offset + room});
+    } else {
+      offset = free_.best_fit(room).value().begin;
+      free_.take({.begin = offset, .end = offset + room});
+      memory_.planned_bytes = std::max(memory_.planned_bytes, offset + room);
+    }
+  }
+
+  std::span<const MicrobatchStages> microbatches_;
+  RankMemory memory_;
+  FreeRanges free_{std::numeric_limits<int64_t>::max()};
+  Tally unplanned_;
+  Tally aten_;
+};
+
+// What a rank holds all through a step. Its stages and micro-batches may share some of it.
+class LastingBytes {
+ public:
+  void add(const MicrobatchStages& microbatch, size_t index, const compile::Section& section,
+           bool has_backward) {
+    const graph::Capture& capture = *microbatch.capture;
+    const auto key_of = [&](const graph::Source& source) {
+      const bool is_shared = compile::outlives_call(source);
+      return Key(source.kind, source.index, is_shared ? 0 : index);
+    };
+    for (const size_t read : section.sources) {
+      const graph::Source& source = capture.sources[read];
+      sources_[key_of(source)] = capture.graph.type(source.value).extent_bytes();
+    }
+    for (const graph::Term& term : has_backward ? section.terms : std::span<const graph::Term>()) {
+      const graph::TensorType& type = capture.graph.type(capture.sources[term.source].value);
+      const graph::TensorType sum = compile::accumulator_type(type);
+      gradients_[key_of(capture.sources[term.source])] =
+          sum.extent_bytes() + (sum.dtype == type.dtype ? 0 : type.extent_bytes());
+    }
+    for (const graph::NodeId id : section.nodes) {
+      const graph::Node& node = capture.graph.nodes[id];
+      if (node.results.empty() || node.results[0] == graph::kBlank ||
+          !capture.graph.values[node.results[0]].is_weight_cast)
+        continue;
+      const graph::Ref& weight = *node.operand(0);
+      casts_[Key(graph::Source::Kind::state, capture.source_of(weight.value).index,
+                 weight.type.offset)] = capture.graph.type(node.results[0]).extent_bytes();
+    }
+  }
+
+  [[nodiscard]] int64_t in_arena() const { return total(casts_); }
+  [[nodiscard]] int64_t elsewhere() const { return total(sources_) + total(gradients_); }
+
+ private:
+  using Key = std::tuple<graph::Source::Kind, size_t, size_t>;
+
+  static int64_t total(const std::map<Key, int64_t>& bytes) {
+    const auto values = std::views::values(bytes);
+    return std::reduce(values.begin(), values.end());
+  }
+
+  std::map<Key, int64_t> sources_;
+  std::map<Key, int64_t> gradients_;
+  std::map<Key, int64_t> casts_;
+};
+
+}  // namespace
+
+RankMemory plan_memory(std::span<const Action> actions,
+                       std::span<const MicrobatchStages> microbatches, bool has_backward) {
+  Placer placer(microbatches);
+  LastingBytes lasting;
+  for (const Action& action : actions) {
+    if (action.microbatch >= std::ssize(microbatches)) continue;
+    if (has_backward || action.pass == Pass::forward) placer.run(action);
+    if (action.pass != Pass::forward) continue;
+    const MicrobatchStages& microbatch = microbatches[action.microbatch];
+    for (size_t pass = 0; pass < (has_backward ? 3 : 1); ++pass) {
+      lasting.add(microbatch, action.microbatch, microbatch.programs[action.stage]->section(pass),
+                  has_backward);
+    }
+  }
+  RankMemory memory = std::move(placer).finish();
+  memory.unplanned_bytes += lasting.in_arena();
+  memory.peak_bytes += lasting.in_arena() + lasting.elsewhere();
+  return memory;
+}
+
+}  // namespace headrace::plan
