@@ -23,6 +23,12 @@ BUILD = ROOT / "build/gpu"
 SITE = BUILD / "site"  # all that the later parts need of the build
 # By workload, the GiB of its weights and their gradients: 1,236M in bfloat16 and 124M in float32.
 STEP_WORKLOADS = {"llama-1b": 4.60, "gpt2": 0.93}
+# How many times as fast as each of PyTorch's contenders.
+STEP_TARGETS = {
+    "llama-1b": {"inductor": 1.15},
+    "gpt2": {"inductor": 1.15},
+    "llama-small": {"inductor": 2, "inductor-graph": 1.1},
+}
 MACHINE = (
     "import torch; p = torch.cuda.get_device_properties(0); "
     "print(f'{p.name}, {p.total_memory >> 30} GiB, PyTorch {torch.__version__}')"
@@ -147,15 +153,18 @@ def fusion(options: argparse.Namespace) -> Outcome:
 
 def steps(options: argparse.Namespace) -> Outcome:
     """They warm up together, and the script has each time its steps alone."""
-    pairs = [(w, c) for w in STEP_WORKLOADS for c in ("inductor", "headrace:1")]
+    pairs = [(w, c) for w, targets in STEP_TARGETS.items() for c in (*targets, "headrace:1")]
     script = options.folder / "gpu_steps.py"
     outcomes = run_together([[sys.executable, script, *pair] for pair in pairs], 240)
     rows = records(outcomes)
     text = table(rows) + "\n"
     found = {(row["workload"], row["contender"]): row for row in rows}
-    for (workload, contender), ours in found.items():
-        if contender != "inductor" and (theirs := found.get((workload, "inductor"))):
-            text += verdict(f"{workload}, times as fast", theirs["ms"] / ours["ms"], 1.15)
+    for (workload, peer), theirs in found.items():
+        if peer == "headrace:1" or not (ours := found.get((workload, "headrace:1"))):
+            continue
+        what = f"{workload}, times as fast as {peer}"
+        text += verdict(what, theirs["ms"] / ours["ms"], STEP_TARGETS[workload][peer])
+        if workload in STEP_WORKLOADS:
             above = [row["peak GiB"] - STEP_WORKLOADS[workload] for row in (theirs, ours)]
             what = f"{workload}, Inductor's memory above weights and gradients over ours"
             text += verdict(what, above[0] / above[1], 2)

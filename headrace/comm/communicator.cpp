@@ -147,6 +147,11 @@ void Communicator::try_shared_memory() const {
 BackendPointer Communicator::split(const Backend& backend) const {
   const World::Setup& setup = world_->setup();
   if (!setup.make_subgroup) return nullptr;
+  // A backend that connects would wait for a dead rank, which these notice at once.
+  if (setup.host != setup.data || !is_ordered()) {
+    const std::vector<at::Tensor> each = allocate_bytes(ranks()).zero_().chunk(ranks());
+    wait(send_and_receive(ByRank(ranks(), {each[rank_]}), each_alone(each), Traffic::records));
+  }
   std::packaged_task make([make_subgroup = setup.make_subgroup, backend, ranks = group_->ranks] {
     const c10::DeviceGuard current(backend.device());
     // Gloo's threads inherit this. Otherwise its poller may take the core from a thread that holds

@@ -5,6 +5,7 @@
 // If the ring is full the sender goes on, and the progress threads of the two ranks take turns to
 // empty and fill it.
 #include "headrace/comm/shared_memory.h"
+#include "headrace/base/environment.h"
 
 #include <poll.h>
 #include <sys/syscall.h>
@@ -12,7 +13,6 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include <algorithm>
-#include <cstdlib>
 #include <deque>
 #include <list>
 #include <mutex>
@@ -275,11 +275,7 @@ class SharedMemoryBackend final : public c10d::Backend {
 }  // namespace
 
 bool may_share_memory() {
-  const char* setting = std::getenv("HEADRACE_SHARED_MEMORY");
-  const std::string_view word = setting != nullptr ? setting : "";
-  if (word.empty() || word == "0" || word == "1") return word != "0";
-  fail<ArgumentError>("HEADRACE_SHARED_MEMORY is \"", word, "\". Set it to 0 to send every ",
-                      "message through the process group, or to 1, the default.");
+  return is_switched_on("HEADRACE_SHARED_MEMORY", "send every message through the process group");
 }
 
 BackendPointer join_shared_memory(int rank, int ranks, Gather gather) {

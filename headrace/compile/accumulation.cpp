@@ -31,7 +31,12 @@ class Accumulation final : public Step {
   void run(Machine& machine) const override {
     Accumulator& accumulator = *machine.context().accumulators[term_.source];
     add_(machine, accumulator.sum, !std::exchange(accumulator.is_empty, false));
-    if (machine.context().on_term) machine.context().on_term(term_.source);
+    machine.note_term(term_.source);
+  }
+
+  // An embedding's gradient is added by sorting.
+  [[nodiscard]] bool can_be_captured() const override {
+    return inside_ == nullptr || Matmul::is(*inside_);
   }
 
   [[nodiscard]] std::string text(const graph::Printer& print) const override {

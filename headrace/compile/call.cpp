@@ -89,6 +89,62 @@ Call::Call(const graph::Graph& graph, const graph::Node& node) : graph_(graph), 
   if (is_copy_ || is_embedding_ || out_form_) destinations[0].home = Home::planned;
 }
 
+// A capture that fails cannot be taken back, so it gets only what is known to need no host.
+bool Call::can_be_captured() const {
+  const auto holds_tensor = [](const graph::Argument& argument) {
+    bool holds = false;
+    graph::for_each_tensor(argument.constant, [&](const at::Tensor& tensor) {
+      holds |= tensor.defined() && !tensor.is_same(graph::placeholder()) &&
+               !dispatch::is_wrapped_number(tensor);
+    });
+    return holds;
+  };
+  if (node_.random || node_.has_effect || !node_.name().starts_with("aten::") ||
+      std::ranges::any_of(node_.arguments, holds_tensor))
+    return false;
+  const auto is_operand = [](const graph::Argument& argument) { return !argument.refs.empty(); };
+  // These read a tensor that stands for a number on the host.
+  if (graph::is_one_of(node_.op, {"fill", "fill_", "masked_fill", "masked_fill_"}))
+    return !is_operand(node_.arguments.back());
+  return node_.op.hasTag(at::Tag::pointwise) ||
+         node_.name().starts_with("aten::_scaled_dot_product_") ||
+         graph::is_one_of(node_.op, {"_log_softmax",
+                                     "_log_softmax_backward_data",
+                                     "_softmax",
+                                     "_softmax_backward_data",
+                                     "_to_copy",
+                                     "addmm",
+                                     "addmm_",
+                                     "amax",
+                                     "baddbmm",
+                                     "bmm",
+                                     "cat",
+                                     "clone",
+                                     "constant_pad_nd",
+                                     "convolution",
+                                     "convolution_backward",
+                                     "copy_",
+                                     "embedding",
+                                     "gather",
+                                     "index_select",
+                                     "mean",
+                                     "mm",
+                                     "mse_loss",
+                                     "mse_loss_backward",
+                                     "native_group_norm",
+                                     "native_group_norm_backward",
+                                     "native_layer_norm",
+                                     "native_layer_norm_backward",
+                                     "nll_loss_backward",
+                                     "nll_loss_forward",
+                                     "select_backward",
+                                     "slice_backward",
+                                     "sum",
+                                     "tril",
+                                     "triu",
+                                     "zero_"});
+}
+
 void Call::run(Machine& machine) const {
   if (!is_copy_ && !is_embedding_) {
     graph::run_node(graph_, node_, machine, machine.context().seed, out_form_);

@@ -14,6 +14,7 @@ class Call : public Step {
   Call(const graph::Graph& graph, const graph::Node& node);
 
   void run(Machine& machine) const override;
+  [[nodiscard]] bool can_be_captured() const override;
 
   /// Whether it is one of ATen's own operators, and has no effect.
   [[nodiscard]] bool is_plain_computation() const {

@@ -23,6 +23,7 @@ class KernelStep final : public Step {
   static void link(std::span<KernelStep* const> steps);
 
   void run(Machine& machine) const override;
+  [[nodiscard]] bool can_be_captured() const override { return verdict_ == Verdict::agrees; }
   [[nodiscard]] std::string text(const graph::Printer& print) const override;
 
  private:

@@ -14,6 +14,7 @@
 #include "headrace/compile/collectives.h"
 #include "headrace/compile/kernel_step.h"
 #include "headrace/compile/matmul.h"
+#include "headrace/compile/replay.h"
 #include "headrace/compile/weight_casts.h"
 
 namespace headrace::compile {
@@ -128,7 +129,7 @@ struct Program::Fused {
 
 Program::Program(const graph::Capture& capture, Sections sections, Fused fused,
                  std::vector<KernelStep*>* kernels, bool is_verbatim)
-    : sections_(std::move(sections)) {
+    : graph_(&capture.graph), sections_(std::move(sections)) {
   for (size_t i = 0; i < passes_.size(); ++i) {
     const Section& section = sections_[i];
     Pass& pass = passes_[i];
@@ -141,11 +142,11 @@ Program::Program(const graph::Capture& capture, Sections sections, Fused fused,
     std::ranges::copy(section.results, std::back_inserter(pass.outputs));
   }
   assign_slots(capture.graph.values.size());
-  record_lifetimes(capture.graph);
+  record_lifetimes();
 }
 
-void Program::record_lifetimes(const graph::Graph& graph) {
-  LifetimeRecorder recorder(graph);
+void Program::record_lifetimes() {
+  LifetimeRecorder recorder(*graph_);
   for (size_t i = 0; i < passes_.size(); ++i) {
     recorder.begin_pass(values_of(sections_[i].receives));
     for (const auto& step : passes_[i].steps) recorder.run(*step);
@@ -203,14 +204,20 @@ graph::Tensors Program::run(size_t pass, Frame& frame, graph::Tensors inputs,
   Machine machine(slots_, lifetimes_.buffer_of, frame, context);
   for (size_t i = 0; i < inputs.size(); ++i) machine.set(code.inputs[i], std::move(inputs[i]));
   try {
-    for (const auto& step : code.steps) machine.run(*step);
+    if (context.replay != nullptr) {
+      context.replay->run(*graph_, code.steps, machine);
+    } else {
+      for (const auto& step : code.steps) machine.run(*step);
+    }
   } catch (...) {
     machine.await();  // since the other ranks do
     throw;
   }
   graph::Tensors outputs;
   outputs.reserve(code.outputs.size());
-  for (const ValueId value : code.outputs) outputs.push_back(machine.get(value));
+  for (const ValueId value : code.outputs)
+    outputs.push_back(context.replay != nullptr ? dispatch::snapshot(machine.get(value))
+                                                : machine.get(value));
   for (const ValueId value : code.frees) machine.take(value);
   return outputs;
 }

@@ -52,8 +52,9 @@ class Program {
   Program(const graph::Capture& capture, Sections sections, Fused fused,
           std::vector<KernelStep*>* kernels, bool is_verbatim);
   void assign_slots(size_t values);
-  void record_lifetimes(const graph::Graph& graph);
+  void record_lifetimes();
 
+  const graph::Graph* graph_;
   Sections sections_;
   std::array<Pass, 3> passes_;
   std::vector<int> slots_;

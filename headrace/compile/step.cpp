@@ -25,6 +25,14 @@ void Machine::run(const Step& step) {
   for (const graph::ValueId value : step.frees) frame_[slots_[value]].reset();
 }
 
+void Machine::note_term(size_t source) {
+  if (held_terms_ != nullptr) {
+    held_terms_->push_back(source);
+  } else if (context_.on_term) {
+    context_.on_term(source);
+  }
+}
+
 void Machine::set(graph::ValueId value, at::Tensor tensor) {
   frame_[slots_[value]] = std::move(tensor);
 }

@@ -27,6 +27,7 @@ graph::TensorType accumulator_type(const graph::TensorType& tensor);
 /// One micro-batch's values in one stage, from the start of F to the end of W.
 using Frame = std::vector<at::Tensor>;
 
+class Replay;
 class WeightCasts;
 
 struct Context {
@@ -35,6 +36,7 @@ struct Context {
   WeightCasts* casts = nullptr;
   std::span<Accumulator* const> accumulators;  // by source
   std::span<const int64_t> offsets;            // in the arena by buffer, if there is a plan
+  Replay* replay = nullptr;                    // if the steps are to run as CUDA graphs
   /// If set, it is told of each term once that has been added.
   std::function<void(size_t source)> on_term;
 };
@@ -58,6 +60,8 @@ class Step {
   virtual void run(Machine& machine) const = 0;
   [[nodiscard]] virtual std::string text(const graph::Printer& print) const = 0;
 
+  /// Whether a CUDA graph may stand in for it: it always issues the same kernels, and never waits.
+  [[nodiscard]] virtual bool can_be_captured() const { return false; }
   /// Whether it reads the value in only one way, and no later step does.
   [[nodiscard]] bool reads_last(graph::ValueId value) const;
 
@@ -92,6 +96,11 @@ class Machine final : public graph::Environment {
   /// Whether the running step may overwrite the value: nothing else can read it any more.
   bool can_reuse(graph::ValueId value);
 
+  /// A term has been added to that source's gradient.
+  void note_term(size_t source);
+  /// While a graph is captured nothing has been, so the sources go to that list. Null ends that.
+  void hold_terms(std::vector<size_t>* sources) { held_terms_ = sources; }
+
   /// A collective has started, and this is how to wait for it.
   void await_later(std::function<void()> wait) { wait_ = std::move(wait); }
   /// For that one, unless it has been waited for.
@@ -108,6 +117,7 @@ class Machine final : public graph::Environment {
   const Context& context_;
   const Step* running_ = nullptr;
   std::function<void()> wait_;
+  std::vector<size_t>* held_terms_ = nullptr;
 };
 
 }  // namespace headrace::compile

@@ -39,6 +39,22 @@ std::string describe_modes() {
   return text;
 }
 
+std::string describe_gpu_settings() {
+  at::Context& context = at::globalContext();
+  const auto precision = [&](at::Float32Op op) {
+    return static_cast<char>(context.float32Precision(at::Float32Backend::CUDA, op));
+  };
+  return {precision(at::Float32Op::MATMUL),
+          precision(at::Float32Op::CONV),
+          static_cast<char>(context.allowFP16ReductionCuBLAS()),
+          static_cast<char>(context.allowBF16ReductionCuBLAS()),
+          static_cast<char>(context.allowFP16AccumulationCuBLAS()),
+          static_cast<char>(context.userEnabledCuDNN()),
+          static_cast<char>(context.benchmarkCuDNN()),
+          static_cast<char>(context.deterministicCuDNN()),
+          static_cast<char>(context.deterministicAlgorithms())};
+}
+
 bool is_autocast(const c10::OperatorHandle& op) {
   return op.hasKernelForAnyDispatchKey(c10::autocast_dispatch_keyset -
                                        c10::impl::tls_local_dispatch_key_set().excluded_);

@@ -14,6 +14,9 @@ namespace headrace::dispatch {
 /// Grad mode, autocast, the default dtype and the choice of kernels, as text to compare.
 std::string describe_modes();
 
+/// Equal while a GPU's libraries would pick the same kernels for the same operators.
+std::string describe_gpu_settings();
+
 /// Whether autocast would now cast the operator's operands.
 bool is_autocast(const c10::OperatorHandle& op);
 

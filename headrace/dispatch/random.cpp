@@ -95,6 +95,8 @@ void call_seeded(const Operator& op, Stack& stack, uint64_t seed) {
   run_seeded(op, stack, seed, [&] { op.callBoxed(stack); });
 }
 
+std::unique_lock<std::mutex> lock_seeding() { return std::unique_lock(swapping); }
+
 uint64_t default_seed() {
   const std::scoped_lock lock(swapping);
   return default_generator().current_seed();

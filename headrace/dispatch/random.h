@@ -25,6 +25,9 @@ void run_seeded(const Operator& op, Stack& stack, uint64_t seed, Proceed proceed
 
 void call_seeded(const Operator& op, Stack& stack, uint64_t seed);
 
+/// While it is held, no operator that is seeded by these uses a default generator.
+[[nodiscard]] std::unique_lock<std::mutex> lock_seeding();
+
 /// What the default generator was last seeded with.
 uint64_t default_seed();
 

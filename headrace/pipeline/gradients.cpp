@@ -21,7 +21,9 @@ void add_to(at::Tensor& sum, const at::Tensor& anywhere) {
 }  // namespace
 
 Gradients::Gradients(GradientBuffers& buffers)
-    : buffers_(buffers), spare_(std::exchange(buffers, {})) {}
+    : buffers_(buffers),
+      spare_(std::exchange(buffers.all, {})),
+      keeps_accelerators_(buffers.keeps_accelerators) {}
 
 // Says whether it is new, too.
 std::pair<compile::Accumulator*, bool> Gradients::find(const at::Tensor& tensor, int stage,
@@ -50,7 +52,7 @@ compile::Accumulator* Gradients::accumulator(const at::Tensor& tensor, int stage
   return accumulator;
 }
 
-at::Tensor Gradients::buffer_for(const GradientBuffers::key_type& key,
+at::Tensor Gradients::buffer_for(const GradientBuffers::Map::key_type& key,
                                  const graph::TensorType& type) {
   at::Tensor buffer = std::move(spare_[key]);
   if (!buffer.defined() || !dispatch::is_sole_owner(buffer) ||
@@ -58,8 +60,7 @@ at::Tensor Gradients::buffer_for(const GradientBuffers::key_type& key,
       std::cmp_less(buffer.storage().nbytes(), type.extent_bytes())) {
     buffer = dispatch::allocate(type);
   }
-  // Only an accelerator's own allocator knows which streams may still read a buffer.
-  if (type.device.is_cpu()) buffers_[key] = buffer;
+  if (type.device.is_cpu() || keeps_accelerators_) buffers_.all[key] = buffer;
   return buffer;
 }
 
@@ -93,14 +94,15 @@ at::Tensor Gradients::Entry::sum_on(c10::Device device) {
   return sum;
 }
 
-at::Tensor Gradients::Entry::total(double factor) {
+at::Tensor Gradients::Entry::total(double factor, bool copies) {
   const at::Tensor sum = sum_on(tensor.device());
   if (factor != 1) sum.mul_(factor);
   // A tensor of its own, so that `is_sole_owner` shows when the caller has let go of it.
   const at::Tensor own = dispatch::is_plain(sum)
                              ? dispatch::view_of(sum, graph::TensorType::of(sum).at_offset(0))
                              : sum;
-  return own.to(tensor.grad_dtype().value_or(tensor.scalar_type()));
+  return own.to(tensor.grad_dtype().value_or(tensor.scalar_type()), /*non_blocking=*/false,
+                /*copy=*/copies && !own.is_cpu());
 }
 
 bool Gradients::carry_to_leaves() {
@@ -109,7 +111,7 @@ bool Gradients::carry_to_leaves() {
   for (auto& [identity, entry] : entries_) {
     if (entry.tensor.is_leaf()) continue;
     tensors.push_back(entry.tensor);
-    gradients.push_back(entry.total(1));
+    gradients.push_back(entry.total(1, keeps_accelerators_));
   }
   dispatch::Tape tape(tensors, {});
   tape.retain_graph(true);
@@ -121,7 +123,7 @@ bool Gradients::carry_to_leaves() {
 
 at::Tensor Gradients::take(const at::Tensor& tensor) {
   auto entry = entries_.extract(tensor.unsafeGetTensorImpl());
-  return entry ? entry.mapped().total(1) : at::Tensor();
+  return entry ? entry.mapped().total(1, keeps_accelerators_) : at::Tensor();
 }
 
 graph::Tensors Gradients::tensors() const {
@@ -167,7 +169,7 @@ void Gradients::commit(c10::function_ref<void(const comm::ThreadGroup::Job&)> on
     const at::Tensor& tensor = entry.tensor;
     if (dispatch::needs_autograd(tensor) ||
         (tensor.grad().defined() && !dispatch::is_plain(tensor.grad()))) {
-      gradients.push_back(entry.total(factor));
+      gradients.push_back(entry.total(factor, keeps_accelerators_));
       tensors.push_back(tensor);
     }
   }
@@ -179,9 +181,9 @@ void Gradients::commit(c10::function_ref<void(const comm::ThreadGroup::Job&)> on
       if (entry.rank % self.ranks() != self.rank()) continue;
       at::Tensor& gradient = entry.tensor.mutable_grad();
       if (gradient.defined()) {
-        gradient.add_(entry.total(factor));
+        gradient.add_(entry.total(factor, /*copies=*/false));
       } else {
-        gradient = entry.total(factor);
+        gradient = entry.total(factor, keeps_accelerators_);
       }
       entry.by_stage.clear();  // or a half-precision model's gradients would all exist twice
     }

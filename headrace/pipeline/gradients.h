@@ -13,9 +13,16 @@
 
 namespace headrace::pipeline {
 
-/// The last step's buffers, by tensor and stage. One that became a `.grad` is used again once
-/// `zero_grad` has let go of it.
-using GradientBuffers = std::map<std::pair<const void*, int>, at::Tensor>;
+/// The last step's buffers. One that became a `.grad` is used again once `zero_grad` has let go of
+/// it.
+struct GradientBuffers {
+  using Map = std::map<std::pair<const void*, int>, at::Tensor>;  // by tensor and stage
+
+  Map all;
+  /// Only an accelerator's own allocator knows which streams may still read a `.grad`. So buffers
+  /// there are kept only for CUDA graphs, which need fixed addresses, and `.grad` is then a copy.
+  bool keeps_accelerators = false;
+};
 
 /// The gradients of one backward pass.
 class Gradients {
@@ -64,15 +71,16 @@ class Gradients {
     std::map<int, compile::Accumulator> by_stage;
 
     at::Tensor sum_on(c10::Device device);
-    at::Tensor total(double factor);
+    at::Tensor total(double factor, bool copies);
   };
 
   std::pair<compile::Accumulator*, bool> find(const at::Tensor& tensor, int stage, int rank);
-  at::Tensor buffer_for(const GradientBuffers::key_type& key, const graph::TensorType& type);
+  at::Tensor buffer_for(const GradientBuffers::Map::key_type& key, const graph::TensorType& type);
 
   std::mutex mutex_;
   GradientBuffers& buffers_;
-  GradientBuffers spare_;
+  GradientBuffers::Map spare_;
+  bool keeps_accelerators_;
   std::unordered_map<const void*, at::Tensor> offers_;
   std::unordered_map<const void*, Entry> entries_;
 };

@@ -216,7 +216,10 @@ TEST_F(Processes, APipelineGivesThePlainGradients) {
       options.split = {"2", "4"};
       options.compile = compile;
       Pipeline pipe(models[rank], mean_squared_error, options);
-      EXPECT_TRUE(is_close(pipe.step({x}, x).cpu(), expected.detach()));
+      for (int step = 0; step < 3; ++step) {  // the later ones as graphs
+        models[rank].ptr()->zero_grad();
+        EXPECT_TRUE(is_close(pipe.step({x}, x).cpu(), expected.detach()));
+      }
       for (const auto& [name, weight] : pipe.named_parameters()) {
         EXPECT_EQ(weight.device(), simulator::device(rank));
         EXPECT_TRUE(is_close(weight.grad().cpu(), plain->named_parameters()[name].grad())) << name;
@@ -260,16 +263,23 @@ TEST_F(Processes, ReplicasSumTheirGradientsOnTheirDevices) {
   const at::Tensor x = random_rows(8);
   mean_squared_error(plain->forward(x), x).backward();
   const std::vector models{make(), make()};
+  simulator::take_graph_counts();
   MailBackends("nccl", 2).run([&](int rank, const Group& group) {
     PipelineOptions options;
     options.mesh = Mesh({2}, {"dp"}, group);
     Pipeline pipe(models[rank], mean_squared_error, options);
-    pipe.step({x.chunk(2)[rank]}, x.chunk(2)[rank]);
-    for (const auto& [name, weight] : pipe.named_parameters()) {
-      EXPECT_EQ(weight.device(), simulator::device(rank));  // the backend's
-      EXPECT_TRUE(is_close(weight.grad().cpu(), plain->named_parameters()[name].grad())) << name;
+    for (int step = 0; step < 3; ++step) {
+      models[rank].ptr()->zero_grad();
+      pipe.step({x.chunk(2)[rank]}, x.chunk(2)[rank]);
+      for (const auto& [name, weight] : pipe.named_parameters()) {
+        EXPECT_EQ(weight.device(), simulator::device(rank));  // the backend's
+        EXPECT_TRUE(is_close(weight.grad().cpu(), plain->named_parameters()[name].grad())) << name;
+      }
     }
   });
+  const simulator::GraphCounts counts = simulator::take_graph_counts();
+  EXPECT_EQ(counts.replays, 2 * counts.captures);
+  EXPECT_GT(counts.captures, 0);
 }
 
 }  // namespace

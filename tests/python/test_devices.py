@@ -80,6 +80,61 @@ def test_a_tied_transformer_at_two_shapes(placed, schedule, mode):
     twins.step(tokens(5, 3), tokens(5, 3))
 
 
+def graph_launches(step):
+    with torch.profiler.profile() as profile:
+        step()
+    return sum("GraphLaunch" in each.name for each in profile.events())
+
+
+@needs_gpu
+@pytest.mark.parametrize(("ranks", "schedule"), [(1, "1f1b"), (2, "1f1b"), (2, "zb-v")])
+@pytest.mark.parametrize("mode", ["never", "always"])
+def test_shapes_that_repeat_are_replayed_as_graphs(ranks, schedule, mode):
+    options = {"devices": [0] * ranks, "schedule": schedule, "checkpoint": mode}
+    twins = HostTwins(tied_transformer(), token_loss, ranks=ranks, **options)
+    optimizers = [torch.optim.SGD(m.parameters(), 0.1) for m in (twins.model, twins.reference)]
+    for shape in [(8, 5), (5, 3)] * 3:
+        twins.step(tokens(*shape), tokens(*shape))
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert graph_launches(lambda: twins.step(tokens(8, 5), tokens(8, 5))) > 0
+
+
+@needs_gpu
+@pytest.mark.parametrize("autocast", [False, True])
+def test_graphs_change_no_gradient_of_a_model_with_dropout(autocast, monkeypatch):
+    def train(setting):
+        monkeypatch.setenv("HEADRACE_CUDA_GRAPHS", setting)
+        torch.manual_seed(0)
+        model = nn.Sequential(mlp(2), nn.Dropout(0.3), mlp(2)).cuda()
+        pipe, x, seen = hr.Pipeline(model, F.mse_loss, ranks=2), rows().cuda(), []
+        for _ in range(4):
+            model.zero_grad()
+            with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+                pipe.step(x, target=x)
+            seen.append([each.grad for each in model.parameters()])
+        return seen
+
+    torch.testing.assert_close(train("1"), train("0"), rtol=0, atol=0)
+
+
+@needs_gpu
+def test_the_plan_predicts_a_gpus_peak(monkeypatch):
+    monkeypatch.setenv("HEADRACE_CUDA_GRAPHS", "0")
+    x = torch.randn(65536, 1024, device="cuda")
+    x[:64] @ x[:64].t()  # cuBLAS keeps a workspace
+    before = torch.cuda.memory_allocated() - x.nbytes
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(1024, 1024), nn.GELU()) for _ in range(16)))
+    pipe = hr.Pipeline(model.cuda(), lambda out, _y: out.square().mean(), ranks=1, microbatches=2)
+    for _ in range(2):
+        model.zero_grad()
+        torch.cuda.reset_peak_memory_stats()
+        pipe.step(x, target=x)
+    measured = torch.cuda.max_memory_allocated() - before
+    assert pipe.plan.peak_bytes[0] == pytest.approx(measured, rel=0.05)
+
+
 def test_prepare_moves_weights_under_an_optimizer(placed):
     twins = HostTwins(mlp(), **placed)
     weights = dict(twins.model.named_parameters())

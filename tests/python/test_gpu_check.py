@@ -32,7 +32,7 @@ def test_steps_reports_those_that_ran_and_why_one_did_not(tmp_path):
     script = """
 import json, sys, warnings
 workload, contender = sys.argv[1:]
-is_ours = contender != "inductor"
+is_ours = contender == "headrace:1"
 if is_ours and workload == "llama-1b":
     warnings.warn("The generated kernel for aten::add differs from ATen")
 print(json.dumps({"workload": workload, "contender": contender, "ms": 80 if is_ours else 100,
@@ -40,7 +40,9 @@ print(json.dumps({"workload": workload, "contender": contender, "ms": 80 if is_o
 """
     outcome = gpu_check.steps(folder_with(tmp_path, "gpu_steps.py", script))
     assert not outcome.passed
-    assert "gpt2, times as fast: 1.25. The target is 1.15: met." in outcome.text
+    assert "gpt2, times as fast as inductor: 1.25. The target is 1.15: met." in outcome.text
+    assert "small, times as fast as inductor: 1.25. The target is 2: MISSED." in outcome.text
+    assert "as inductor-graph: 1.25. The target is 1.1: met." in outcome.text
     assert "over ours: 1.50. The target is 2: MISSED." in outcome.text
     assert "UserWarning: The generated kernel for aten::add" in outcome.text
 

@@ -2,6 +2,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <array>
@@ -10,6 +11,7 @@
 #include <memory>
 #include <mutex>
 
+#include "tests/simulator/graphs.h"
 #include "tests/simulator/simulator.h"
 
 namespace headrace::simulator {
@@ -59,7 +61,10 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
     current_streams.at(stream.device_index()) = stream.id();
     return previous;
   }
-  void synchronizeStream(const Stream& stream) const override { finish(clock_of(stream)); }
+  void synchronizeStream(const Stream& stream) const override {
+    TORCH_CHECK(!is_capturing(), "the host waits during a capture");
+    finish(clock_of(stream));
+  }
 
   void record(void** event, const Stream& stream, DeviceIndex /*index*/,
               c10::EventFlag /*flag*/) const override {
@@ -94,9 +99,24 @@ void free_block(void* context) {
   note_free(*block);
 }
 
-class Allocator final : public c10::Allocator {
+class Allocator final : public c10::DeviceAllocator {
  public:
+  bool initialized() override { return true; }
+  void emptyCache(c10::MempoolId_t /*pool*/) override {}
+  void recordStream(const c10::DataPtr& pointer, Stream stream) override {
+    Guard().recordDataPtrOnStream(pointer, stream);
+  }
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(DeviceIndex /*index*/) override {
+    return {};
+  }
+  void resetAccumulatedStats(DeviceIndex /*index*/) override {}
+  void resetPeakStats(DeviceIndex /*index*/) override {}
+  std::pair<size_t, size_t> getMemoryInfo(DeviceIndex /*index*/) override {
+    return {kMemory, kMemory};
+  }
+
   c10::DataPtr allocate(size_t bytes) override {
+    if (is_capturing()) return allocate_in_pool(bytes, device(current_device));
     constexpr std::byte kNotANumber{0xFF};
     auto block = std::make_unique<Block>(Block{.home = stream_now(device(current_device)),
                                                .bytes = std::vector(bytes, kNotANumber)});
@@ -178,6 +198,7 @@ void install() {
     c10::SetAllocator(c10::DeviceType::PrivateUse1, allocator());
     at::RegisterPrivateUse1HooksInterface(new Hooks());
     register_operators();
+    register_graphs();
   });
 }
 

@@ -10,8 +10,10 @@
 #include <vector>
 
 #include "headrace/comm/streams.h"
+#include "headrace/dispatch/random.h"
 #include "headrace/graph/graph.h"
 #include "tests/simulator/backend.h"
+#include "tests/simulator/graphs.h"
 
 namespace headrace::simulator {
 namespace {
@@ -28,7 +30,7 @@ bool is_simulated(const Tensor& tensor) { return tensor.defined() && tensor.is_p
 
 void use(const Tensor& tensor, c10::Stream stream, Use kind, std::string_view op) {
   if (!is_simulated(tensor) || tensor.numel() == 0) return;
-  note_use(*block_of(tensor.storage().data_ptr()), stream, kind, op);
+  if (Block* block = block_of(tensor.storage().data_ptr())) note_use(*block, stream, kind, op);
 }
 
 Tensor on_host(const Tensor& tensor) {
@@ -125,6 +127,58 @@ class HostCall {
   std::vector<Operand> operands_;
 };
 
+// As a graph has it: an address, whatever lives there by the time of a replay.
+Tensor address_of(const Tensor& tensor) {
+  if (!tensor.defined()) return tensor;
+  if (!is_simulated(tensor)) return dispatch::is_wrapped_number(tensor) ? tensor : tensor.clone();
+  const c10::Storage storage(c10::Storage::use_byte_size_t(), tensor.storage().nbytes(),
+                             c10::DataPtr(tensor.storage().mutable_data(), tensor.device()));
+  return dispatch::tensor_over(storage, TensorType::of(tensor));
+}
+
+Stack with_each_tensor(Stack stack, c10::function_ref<Tensor(const Tensor&)> replace) {
+  for (c10::IValue& value : stack) value = graph::map_tensors(value, replace);
+  return stack;
+}
+
+// It runs on zeros elsewhere, for the shapes of its results.
+void capture_call(const Operator& op, Stack& stack) {
+  TORCH_CHECK(!dispatch::is_random(op, stack), op.schema().name(), " would always draw the same");
+  const Stack operands = with_each_tensor(stack, address_of);
+  std::vector<std::pair<Tensor, Tensor>> stand_ins;
+  Stack trial;
+  outside_capture([&] {
+    trial = with_each_tensor(stack, [&](const Tensor& each) {
+      if (!is_simulated(each)) return each;
+      const Tensor zeros = dispatch::allocate(TensorType::of(each));
+      dispatch::bytes_of(on_host(zeros)).zero_();
+      return stand_ins.emplace_back(zeros, each).first;
+    });
+    HostCall(op, trial).run();
+  });
+  graph::Tensors targets;
+  stack = with_each_tensor(trial, [&](const Tensor& result) {
+    const auto own = std::ranges::find_if(
+        stand_ins, [&](const auto& each) { return each.first.is_same(result); });
+    if (!result.defined()) return result;
+    const Tensor made =
+        own != stand_ins.end() ? own->second : dispatch::allocate(TensorType::of(result));
+    targets.push_back(address_of(made));
+    return made;
+  });
+  TORCH_CHECK(!targets.empty(), op.schema().name(), " gives the host a result during a capture");
+  add_to_graph([op, operands, targets] {
+    Stack results = operands;
+    HostCall(op, results).run();
+    auto target = targets.begin();
+    with_each_tensor(results, [&](const Tensor& result) {
+      if (result.defined())
+        dispatch::bytes_of(on_host(*target++)).copy_(dispatch::bytes_of(on_host(result)).clone());
+      return result;
+    });
+  });
+}
+
 void fall_back(const Operator& op, Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
   TORCH_CHECK(!schema.name().ends_with("_for_cpu"), schema.name(),
@@ -136,6 +190,11 @@ void fall_back(const Operator& op, Stack* stack) {
     return;
   }
   const dispatch::Bypass bypass;
+  if (is_capturing()) {
+    capture_call(op, *stack);
+    return;
+  }
+  note_operator();
   HostCall(op, *stack).run();
 }
 
@@ -158,6 +217,12 @@ Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
 // waits for it and is waited for. With the CPU, the host waits unless it is told not to.
 Tensor copy_from(const Tensor& source, const Tensor& target, bool non_blocking) {
   const dispatch::Bypass bypass;
+  if (is_capturing()) {
+    TORCH_CHECK(source.device() == target.device(), "a copy leaves the device during a capture");
+    add_to_graph(
+        [from = address_of(source), to = address_of(target)] { on_host(to).copy_(on_host(from)); });
+    return target;
+  }
   const c10::Stream stream = current_stream((is_simulated(source) ? source : target).device());
   const c10::Stream other = is_simulated(target) ? current_stream(target.device()) : stream;
   TORCH_CHECK(!non_blocking || !target.is_cpu(), "the host would read a copy that is under way");

@@ -11,6 +11,7 @@
 namespace headrace::simulator {
 
 inline constexpr int kDevices = 3;
+inline constexpr int64_t kMemory = int64_t{1} << 22U;  // that each claims to have
 
 /// For the rest of the process, in which it counts as the machine's GPUs. Call it before any
 /// backward pass.
@@ -36,6 +37,15 @@ struct Report {
   /// Between a device and another, or the CPU, with no default stream involved.
   int64_t side_copies = 0;
 };
+
+struct GraphCounts {
+  int64_t captures = 0;
+  int64_t replays = 0;
+  int64_t operators = 0;  // that have run in no graph
+};
+
+/// Since the last call. With `fail_next_capture`, that one throws at its end.
+GraphCounts take_graph_counts(bool fail_next_capture = false);
 
 /// Since the last call.
 Report take_report();

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "headrace/dispatch/modes.h"
+#include "headrace/graph/signature.h"
 #include "headrace/pipeline/compiled/sharing.h"
 #include "headrace/pipeline/distributed/buckets.h"
 #include "headrace/pipeline/sharded.h"
@@ -75,34 +77,79 @@ void CompiledBatch::make_tasks(MicroBatches& microbatches, Buckets* buckets) {
 }
 
 void CompiledBatch::predict_peaks(const std::vector<const Variant*>& variants) {
-  const MemoryPlan memory = layout_->memory->of(variants, /*has_backward=*/true);
-  peak_bytes_.resize(memory->size());
-  for (size_t rank = 0; rank < memory->size(); ++rank)
-    peak_bytes_[rank] = std::max(peak_bytes_[rank], (*memory)[rank].peak_bytes);
+  const std::shared_ptr<const MemoryPlan> memory =
+      layout_->memory->of(variants, /*has_backward=*/true);
+  peak_bytes_.resize(memory->ranks.size());
+  for (size_t rank = 0; rank < peak_bytes_.size(); ++rank)
+    peak_bytes_[rank] = std::max(peak_bytes_[rank], memory->ranks[rank].peak_bytes);
+  site().gradient_buffers.keeps_accelerators =
+      std::ranges::any_of(memory->replays, [](const auto& each) { return each != nullptr; });
 }
 
 // Other calls may have come between a forward pass and its backward pass, so that has no plan.
 void CompiledBatch::place_buffers(const MicroBatches& microbatches, Passes passes) {
   std::vector<const Variant*> variants;
   for (const MicroBatch& microbatch : microbatches) variants.push_back(&microbatch.variant());
-  const bool is_planned = passes != Passes::backward && streams().empty();
-  memory_ = is_planned ? layout_->memory->of(variants, passes == Passes::both) : nullptr;
+  memory_ =
+      passes != Passes::backward ? layout_->memory->of(variants, passes == Passes::both) : nullptr;
   const Schedule& schedule = layout_->plan.schedule;
-  for (int rank = 0; rank < schedule.ranks(); ++rank) {
-    if (!is_planned) {
-      site().arenas[rank].begin_step();
-    } else {
-      site().arenas[rank].begin_step((*memory_)[rank].planned_bytes,
-                                     (*memory_)[rank].unplanned_bytes);
-    }
-  }
+  const plan::RankMemory none;
+  const auto plan_of = [&](int rank) -> const plan::RankMemory& {
+    return memory_ && streams().empty() ? memory_->ranks[rank] : none;
+  };
+  for (int rank = 0; rank < schedule.ranks(); ++rank)
+    site().arenas[rank].begin_step(plan_of(rank).planned_bytes, plan_of(rank).unplanned_bytes);
   for (size_t i = 0; i < tasks_.size(); ++i) {
     for (int stage = 0; stage < schedule.stages(); ++stage) {
-      task(i, stage).set_offsets(is_planned && runs(stage)
-                                     ? (*memory_)[schedule.rank_of(stage)].offsets[i][stage]
-                                     : std::span<const int64_t>());
+      const auto& offsets = plan_of(schedule.rank_of(stage)).offsets;
+      task(i, stage).set_offsets(offsets.empty() ? std::span<const int64_t>() : offsets[i][stage]);
     }
   }
+}
+
+compile::Replay::Conditions CompiledBatch::conditions_of(const MicroBatches& microbatches,
+                                                         int rank) {
+  compile::Replay::Conditions conditions;
+  graph::Signature rest;
+  rest.add_text(dispatch::describe_gpu_settings());
+  const auto add = [&](const graph::Capture& capture, const CompiledTask& own,
+                       const compile::Section& section) {
+    for (const size_t source : section.sources) {
+      if (!capture.sources[source].is_parameter) continue;
+      rest.add(*conditions.weights.insert(own.sources()[source].const_data_ptr()).first);
+    }
+    for (const graph::Term& term : section.terms) {
+      rest.add(own.accumulators()[term.source]->sum.const_data_ptr());
+      rest.add(own.accumulators()[term.source]->is_empty);
+    }
+  };
+  for (size_t i = 0; i < microbatches.size(); ++i) {
+    const Variant& variant = microbatches[i].variant();
+    for (int stage = 0; stage < std::ssize(variant.stages()); ++stage) {
+      for (size_t pass = 0;
+           pass <= compile::kWeightGradient && layout_->plan.schedule.rank_of(stage) == rank;
+           ++pass)
+        add(variant.capture(), task(i, stage), variant.stages()[stage].program.section(pass));
+    }
+  }
+  conditions.rest = std::move(rest).take();
+  return conditions;
+}
+
+std::vector<compile::Replay*> CompiledBatch::begin_replays(const MicroBatches& microbatches) {
+  const Schedule& schedule = layout_->plan.schedule;
+  std::vector<compile::Replay*> begun;
+  for (int rank = 0; rank < schedule.ranks(); ++rank) {
+    compile::Replay* replay = memory_->replays[rank].get();
+    if (replay == nullptr || !replay->begin_call(conditions_of(microbatches, rank))) continue;
+    begun.push_back(replay);
+    for (size_t i = 0; i < tasks_.size(); ++i) {
+      for (int stage = 0; stage < schedule.stages(); ++stage) {
+        if (schedule.rank_of(stage) == rank) task(i, stage).set_replay(replay);
+      }
+    }
+  }
+  return begun;
 }
 
 void CompiledBatch::bring_sources(MicroBatches& microbatches, Passes passes) {
@@ -188,6 +235,8 @@ void CompiledBatch::run(MicroBatches& microbatches, Passes passes, Gradients* gr
   bring_sources(microbatches, passes);
   if (passes != Passes::forward) bind_accumulators(microbatches, *gradients);
   if (buckets != nullptr) expect_terms(microbatches, *buckets);
+  const auto replays =
+      passes == Passes::both ? begin_replays(microbatches) : std::vector<compile::Replay*>();
   Facts facts = site().coordinator ? facts_of(microbatches) : Facts();
   facts.insert(facts.end(), facts_.begin(), facts_.end());
   run_rows({.schedule = layout_->plan.schedule,
@@ -196,6 +245,7 @@ void CompiledBatch::run(MicroBatches& microbatches, Passes passes, Gradients* gr
             .buckets = buckets,
             .facts = std::move(facts),
             .runs_only_aten = site().coordinator && runs_only_aten(microbatches)});
+  std::ranges::for_each(replays, &compile::Replay::end_call);
   for (size_t i = 0; i < microbatches.size(); ++i) {
     for (size_t stage = 0; stage < tasks_[i].size(); ++stage) {
       task(i, stage).deliver(microbatches[i].values());

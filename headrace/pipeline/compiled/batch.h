@@ -36,6 +36,8 @@ class CompiledBatch : public Batch {
  private:
   void make_tasks(MicroBatches& microbatches, Buckets* buckets);
   void place_buffers(const MicroBatches& microbatches, Passes passes);
+  compile::Replay::Conditions conditions_of(const MicroBatches& microbatches, int rank);
+  std::vector<compile::Replay*> begin_replays(const MicroBatches& microbatches);
   void expect_terms(const MicroBatches& microbatches, Buckets& buckets) const;
   void share_results(MicroBatches& microbatches, Passes passes);
   [[nodiscard]] bool runs(size_t stage) const;
@@ -46,9 +48,9 @@ class CompiledBatch : public Batch {
   std::shared_ptr<const CompiledLayout> layout_;
   std::optional<FetchedWeights> fetched_weights_;
   Facts facts_;
-  MemoryPlan memory_;                        // that the tasks follow
-  Tasks tasks_;                              // kept between a forward pass and its backward pass
-  std::vector<compile::WeightCasts> casts_;  // by rank, for as long as the tasks
+  std::shared_ptr<const MemoryPlan> memory_;  // that the tasks follow
+  Tasks tasks_;                               // kept between a forward pass and its backward pass
+  std::vector<compile::WeightCasts> casts_;   // by rank, for as long as the tasks
   std::deque<std::vector<compile::Accumulator*>> accumulators_;
 };
 

@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 
 #include <algorithm>
+#include <unordered_map>
 #include <utility>
 
 #include "headrace/pipeline/runtime.h"
@@ -13,7 +14,33 @@ bool recomputes(const Settings& settings, const Variant& variant, size_t microba
   return settings.recomputes(microbatch, count) && !variant.capture().gradients.empty();
 }
 
-MemoryPlan MemoryPlans::of(const std::vector<const Variant*>& variants, bool has_backward) {
+MemoryPlans::MemoryPlans(const Plan& plan, const Settings& settings, std::optional<int> only_rank)
+    : schedule_(plan.schedule),
+      settings_(settings),
+      only_rank_(only_rank),
+      devices_(schedule_.ranks(), c10::kCPU),
+      pools_(schedule_.ranks()) {
+  for (const StagePlan& stage : plan.stages) devices_[stage.rank] = stage.device;
+}
+
+// Graphs keep their memory between steps, where the optimizer cannot use it. A step so large that
+// this matters has kernels that are long enough without them.
+void MemoryPlans::add_replays(MemoryPlan& plan) {
+  constexpr int64_t kShareOfMemory = 4;
+  std::unordered_map<c10::Device, int64_t> needed;
+  for (size_t rank = 0; rank < devices_.size(); ++rank)
+    needed[devices_[rank]] += plan.ranks[rank].peak_bytes;
+  for (size_t rank = 0; rank < devices_.size(); ++rank) {
+    const c10::Device device = devices_[rank];
+    if (device.is_cpu() || plan.ranks[rank].peak_bytes == 0) continue;
+    comm::GraphMaker make = comm::graph_maker(device.type());
+    if (make && kShareOfMemory * needed[device] <= comm::memory_of_device(device))
+      plan.replays[rank] = std::make_unique<compile::Replay>(device, std::move(make), pools_[rank]);
+  }
+}
+
+std::shared_ptr<const MemoryPlan> MemoryPlans::of(const std::vector<const Variant*>& variants,
+                                                  bool has_backward) {
   constexpr size_t kMostEntries = 8;
   std::vector<uint64_t> serials(variants.size());
   std::ranges::transform(variants, serials.begin(), &Variant::serial);
@@ -31,15 +58,18 @@ MemoryPlan MemoryPlans::of(const std::vector<const Variant*>& variants, bool has
   const auto count = static_cast<int>(variants.size());
   const Schedule schedule =
       count > schedule_.microbatches() ? repeated(schedule_, count) : schedule_;
-  auto ranks = std::make_shared<std::vector<plan::RankMemory>>(schedule.ranks());
+  auto made = std::make_shared<MemoryPlan>();
+  made->ranks.resize(schedule.ranks());
+  made->replays.resize(schedule.ranks());
   const int first = only_rank_.value_or(0);
   at::parallel_for(
       first, only_rank_ ? first + 1 : schedule.ranks(), 1, [&](int64_t begin, int64_t end) {
         for (auto rank = static_cast<int>(begin); rank < end; ++rank)
-          (*ranks)[rank] = plan::plan_memory(schedule.actions(rank), microbatches, has_backward);
+          made->ranks[rank] = plan::plan_memory(schedule.actions(rank), microbatches, has_backward);
       });
+  if (has_backward) add_replays(*made);
   if (entries_.size() == kMostEntries) entries_.pop_back();
-  return entries_.emplace_front(std::move(serials), has_backward, std::move(ranks)).plan;
+  return entries_.emplace_front(std::move(serials), has_backward, std::move(made)).plan;
 }
 
 }  // namespace headrace::pipeline

@@ -400,7 +400,7 @@ void CompiledStages::lay_out(const Call& call, const graph::Capture& capture) {
   for (int stage = 0; stage < layout.plan.schedule.stages(); ++stage)
     layout.devices.is_remote.push_back(!site_->runs(layout.plan.schedule.rank_of(stage)));
   layout.memory = std::make_shared<MemoryPlans>(
-      layout.plan.schedule, settings,
+      layout.plan, settings,
       site_->coordinator ? std::optional(site_->coordinator->rank()) : std::nullopt);
   if (dumping(Dump::plan)) dump("plan", concat(layout.plan));
   plan_ = layout.plan;

@@ -30,6 +30,12 @@ class CompiledTask final : public Task {
 
   /// As `plan::RankMemory` has them, or none.
   void set_offsets(std::span<const int64_t> offsets) { offsets_ = offsets; }
+  void set_replay(compile::Replay* replay) { context_.replay = replay; }
+  /// For the conditions of that.
+  [[nodiscard]] const graph::Tensors& sources() const { return sources_; }
+  [[nodiscard]] std::span<compile::Accumulator* const> accumulators() const {
+    return context_.accumulators;
+  }
   /// By source. Needed before I runs.
   void set_accumulators(std::span<compile::Accumulator* const> accumulators) {
     context_.accumulators = accumulators;

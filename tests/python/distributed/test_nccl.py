@@ -70,3 +70,20 @@ def shard(_rank, device):
 
 def test_sharded_weights(transport, device):
     launch.run(transport, 2, shard, device)
+
+
+def step_with_shards(_rank, device):
+    plain = randomized(nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 8), nn.GELU(), nn.Linear(8, 6)))
+    model, mesh = copy.deepcopy(plain.to(device)), hr.Mesh((1, 2), ("pp", "tp"))
+    hr.shard_module(model, mesh["tp"], {"1.*": [hr.Shard(0)], "3.weight": [hr.Shard(1)]})
+    pipe = hr.Pipeline(model, nn.functional.mse_loss, mesh=mesh)
+    for step in range(3):
+        x = words(step, 8, 6).to(device) / 31
+        pipe.step(x, target=x)
+        nn.functional.mse_loss(plain(x), x).backward()
+        for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+            assert_close(hr.full_tensor(ours.grad), theirs.grad)
+
+
+def test_a_pipeline_with_sharded_weights(transport, device):
+    launch.run(transport, 2, step_with_shards, device)

@@ -93,7 +93,7 @@ def test_weight_gradients_overlap_a_shards_collective(monkeypatch, capfd):
 
     (_, first), (_, second) = dumped_stages(main, monkeypatch, capfd)
     for text in (first, second):
-        assert re.search(r"I:.*all_reduce.*grad 2.weight.*wait for", text, re.DOTALL), text
+        assert re.search(r"I:.*all_reduce.*grad %2.weight.*wait for", text, re.DOTALL), text
 
 
 def train_with_a_temperature(rank):
