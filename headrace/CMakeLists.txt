@@ -22,7 +22,7 @@ endif()
 
 add_library(headrace SHARED)
 add_library(Headrace::headrace ALIAS headrace)
-headrace_add_folders(headrace dispatch comm graph compile shard plan checkpoint pipeline)
+headrace_add_folders(headrace dispatch comm graph compile shard plan checkpoint runtime pipeline)
 target_compile_features(headrace PUBLIC cxx_std_20)
 target_include_directories(headrace PUBLIC
   "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>" "$<BUILD_INTERFACE:${generated}>")

@@ -28,7 +28,7 @@ set_source_files_properties(linalg/routines_test.cpp PROPERTIES COMPILE_OPTIONS 
 set_source_files_properties(codegen/cuda_test.cpp codegen/cuda_driver_test.cpp PROPERTIES COMPILE_DEFINITIONS
   "WHEEL_NVRTC=\"${LibTorch_PACKAGE_DIR}/../nvidia/cu13/lib/libnvrtc.so.13\"")
 
-headrace_add_tests(torch_tests support dispatch comm graph compile shard checkpoint pipeline)
+headrace_add_tests(torch_tests support dispatch comm graph compile shard checkpoint runtime pipeline)
 target_link_libraries(torch_tests PRIVATE Headrace::headrace)
 target_precompile_headers(torch_tests PRIVATE <torch/nn.h>)
 # Even precompiled, torch::nn costs each translation unit many seconds of template instantiation.

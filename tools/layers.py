@@ -8,7 +8,7 @@ from pathlib import Path
 WITHOUT_LIBTORCH = ["base", "schedule", "layout", "codegen", "linalg"]
 LAYERS = [
     *WITHOUT_LIBTORCH,
-    *["dispatch", "comm", "graph", "compile", "shard", "plan", "checkpoint", "pipeline"],
+    *["dispatch", "comm", "graph", "compile", "shard", "plan", "checkpoint", "runtime", "pipeline"],
 ]
 
 INCLUDE = re.compile(r'\s*#\s*include\s*(?:"(?P<quoted>[^"]+)"|<(?P<angled>[^>]+)>)')

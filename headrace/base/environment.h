@@ -1,6 +1,7 @@
-// Switches among the environment's variables.
+// Switches among the environment's variables. HEADRACE_DUMP prints stages of compilation.
 #pragma once
 
+#include <cstdint>
 #include <cstdlib>
 #include <string_view>
 
@@ -17,5 +18,14 @@ inline bool is_switched_on(const char* variable, std::string_view if_off) {
   fail<ArgumentError>(variable, " is \"", word, "\". Set it to 0 to ", if_off,
                       ", or to 1, the default.");
 }
+
+// HEADRACE_DUMP=graph,kernels,plan prints those stages of compilation to standard error.
+
+enum class Dump : std::uint8_t { graph, kernels, plan, program };
+
+/// Throws `ArgumentError` if the variable holds an unknown word.
+bool dumping(Dump topic);
+
+void dump(std::string_view title, std::string_view text);
 
 }  // namespace headrace

@@ -1,15 +1,42 @@
 // Saves and loads a checkpoint, on every rank of a team at once.
 #pragma once
 
+#include <ATen/core/Tensor.h>
+
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <string>
+#include <string_view>
+#include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "headrace/checkpoint/optimizer.h"
-#include "headrace/checkpoint/team.h"
 
 namespace headrace::checkpoint {
+
+// Who saves and loads what, so that a checkpoint knows nothing of stages or transports.
+
+/// One tensor of the model. Every rank lists them all, with the same names, shapes and dtypes.
+struct Entry {
+  std::vector<std::string> names;  // a tied weight has several
+  at::Tensor tensor;               // may be on the meta device unless it is held
+  bool is_held = true;             // this rank loads it and its optimizer state
+  bool is_saved = true;            // this rank saves them, and no other does
+  /// This rank holds pieces of them, and gathers those with the one that saves them.
+  bool is_gathered = false;
+};
+
+/// The ranks that save or load together, in a folder that they all see. A rank that throws need do
+/// nothing more: the others' next `sync` throws too.
+struct Team {
+  int rank = 0;
+  int size = 1;
+  /// Waits for every rank, and returns what each has said.
+  std::function<std::vector<std::string>(const std::string& said)> sync =
+      [](const std::string& said) { return std::vector{said}; };
+};
 
 struct Request {
   std::string caller;  // for errors
@@ -26,5 +53,33 @@ void save(const Request& request, int64_t steps, const Team& team = {});
 /// steps. No rank changes anything until all have checked all that they will read. Nothing fails
 /// after the last `sync`.
 int64_t load(const Request& request, const Team& team = {});
+
+// Makes a model's entries, finds them, and gives them values.
+
+using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+
+/// Begins the names of a loss function's own tensors, which are kept apart from the model's.
+inline constexpr std::string_view kLossPrefix = "loss_fn/";
+
+/// One entry for each tensor, with all its names.
+std::vector<Entry> entries_of(const NamedTensors& tensors, const NamedTensors& more = {});
+
+/// The entries must outlive it.
+class EntryFinder {
+ public:
+  explicit EntryFinder(const std::vector<Entry>& entries);
+
+  /// Null for a tensor that is not among them.
+  const Entry* operator()(const at::Tensor& tensor) const;
+
+ private:
+  std::unordered_map<const void*, const Entry*> entries_;
+};
+
+/// Copies in place, unseen by autograd. `to` may be expanded, or made in inference mode.
+void overwrite(at::Tensor to, at::Tensor from);
+
+/// `"a", "b", "c" and 4 more`.
+std::string some_of(const std::vector<std::string>& names);
 
 }  // namespace headrace::checkpoint

@@ -1,4 +1,4 @@
-// Files that are read at an offset or written durably, and paths that stay in their folder.
+// Files that are read at an offset or written durably, their checksums, and what is wrong with one.
 #pragma once
 
 #include <cstdint>
@@ -6,7 +6,45 @@
 #include <string>
 #include <string_view>
 
+#include "headrace/base/error.h"
+
 namespace headrace::checkpoint {
+
+// What is wrong with a file, said by code that does not know which call is reading it.
+
+class Refusal : public Error {
+ public:
+  using Error::Error;
+};
+
+template <class... Parts>
+[[noreturn]] void refuse(const Parts&... parts) {
+  fail<Refusal>(parts...);
+}
+
+template <class... Parts>
+[[noreturn]] void refuse_damaged(const std::filesystem::path& file, const Parts&... parts) {
+  refuse(file, " is damaged: ", parts..., ". Restore it from a copy.");
+}
+
+/// Runs `work`, and names `caller` in its refusals and in the file system's errors.
+template <class Work>
+auto on_behalf_of(std::string_view caller, const Work& work) {
+  try {
+    return work();
+  } catch (const Refusal& refusal) {
+    fail<ArgumentError>(caller, ": ", refusal.what());
+  } catch (const std::filesystem::filesystem_error& error) {
+    fail(caller, ": ", error.path1(), ": ", error.code().message(), '.');
+  }
+}
+
+// The checksum of tensors and of the index.
+
+/// The CRC-32 of zlib and PNG. `before` is that of the bytes which precede these.
+uint32_t crc32(std::string_view bytes, uint32_t before = 0);
+
+// Files that are read at an offset or written durably, and paths that stay in their folder.
 
 /// Errors of the system are thrown as `std::filesystem::filesystem_error`.
 class File {

@@ -9,7 +9,6 @@
 #include <vector>
 
 #include "headrace/checkpoint/file.h"
-#include "headrace/checkpoint/refusal.h"
 
 namespace headrace::checkpoint {
 

@@ -9,10 +9,9 @@
 #include <set>
 
 #include "headrace/checkpoint/checkpoint.h"
-#include "headrace/checkpoint/crc32.h"
-#include "headrace/checkpoint/entries.h"
 #include "headrace/checkpoint/fields.h"
-#include "headrace/checkpoint/stored.h"
+#include "headrace/checkpoint/file.h"
+#include "headrace/checkpoint/folder.h"
 #include "headrace/dispatch/random.h"
 #include "headrace/shard/shard.h"
 

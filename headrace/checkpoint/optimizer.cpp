@@ -13,7 +13,7 @@
 #include <tuple>
 #include <variant>
 
-#include "headrace/checkpoint/refusal.h"
+#include "headrace/checkpoint/file.h"
 
 namespace headrace::checkpoint {
 namespace {

@@ -1,9 +1,8 @@
 #include "headrace/checkpoint/plain.h"
 
 #include "headrace/checkpoint/checkpoint.h"
-#include "headrace/checkpoint/entries.h"
+#include "headrace/checkpoint/file.h"
 #include "headrace/checkpoint/folder.h"
-#include "headrace/checkpoint/refusal.h"
 
 namespace headrace {
 

@@ -10,7 +10,7 @@
 #include <bit>
 
 #include "headrace/base/interrupt.h"
-#include "headrace/checkpoint/crc32.h"
+#include "headrace/checkpoint/file.h"
 #include "headrace/checkpoint/json.h"
 
 namespace headrace::checkpoint {

@@ -4,10 +4,8 @@
 #include <optional>
 
 #include "headrace/checkpoint/checkpoint.h"
-#include "headrace/checkpoint/entries.h"
 #include "headrace/checkpoint/fields.h"
 #include "headrace/checkpoint/folder.h"
-#include "headrace/checkpoint/stored.h"
 #include "headrace/dispatch/random.h"
 #include "headrace/shard/shard.h"
 
@@ -160,7 +158,7 @@ void save(const Request& request, int64_t steps, const Team& team) {
   on_behalf_of(request.caller, [&] {
     Share share;
     list_share(share, request, team.rank);
-    std::optional<Claim> claim;
+    std::optional<FolderLock> claim;
     if (team.rank == 0) claim.emplace(request.folder);
     const std::string save_id = team.sync(claim ? new_save_id() : "").at(0);
     gather_wholes(share);

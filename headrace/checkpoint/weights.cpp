@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "headrace/checkpoint/entries.h"
-#include "headrace/checkpoint/stored.h"
+#include "headrace/checkpoint/checkpoint.h"
+#include "headrace/checkpoint/folder.h"
 
 namespace headrace::checkpoint {
 

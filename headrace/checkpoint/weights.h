@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "headrace/checkpoint/team.h"
+#include "headrace/checkpoint/checkpoint.h"
 
 namespace headrace::checkpoint {
 

@@ -17,4 +17,9 @@ struct PreludePiece {
 /// `headrace_kernels` open for `code`.
 std::string cpp_prelude(std::string_view code);
 
+// The loads and stores of the C++ prelude.
+
+/// Each is overloaded on the type of an element in memory.
+std::vector<PreludePiece> cpp_memory_pieces();
+
 }  // namespace headrace::codegen

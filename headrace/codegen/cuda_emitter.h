@@ -9,8 +9,17 @@
 
 #include "headrace/codegen/cuda_prelude.h"
 #include "headrace/codegen/cuda_tiling.h"
+#include "headrace/codegen/loop.h"
 
 namespace headrace::codegen {
+
+// How each instruction and type of a loop is written in CUDA.
+
+/// The type of an element in memory. That of a value is `name_of(type)`.
+std::string_view cuda_element_type(Type type);
+
+/// As `cpp_expression`.
+std::string cuda_expression(const Instruction& instruction);
 
 struct CudaKernel {
   std::string name;        // unique to the definition and the prelude

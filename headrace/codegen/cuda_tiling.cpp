@@ -6,7 +6,7 @@
 #include <limits>
 #include <numeric>
 
-#include "headrace/codegen/opcodes.h"
+#include "headrace/codegen/loop.h"
 #include "headrace/codegen/source_writer.h"
 #include "headrace/codegen/staging.h"
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "headrace/base/text.h"
-#include "headrace/codegen/opcodes.h"
+#include "headrace/codegen/loop.h"
 
 namespace headrace::codegen {
 

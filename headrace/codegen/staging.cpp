@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "headrace/base/error.h"
-#include "headrace/codegen/opcodes.h"
+#include "headrace/codegen/loop.h"
 
 namespace headrace::codegen {
 namespace {

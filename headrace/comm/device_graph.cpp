@@ -1,6 +1,7 @@
 #include "headrace/comm/device_graph.h"
 
 #include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <map>
 #include <mutex>
@@ -59,6 +60,14 @@ GraphMaker graph_maker(c10::DeviceType type) {
 void set_graph_maker(c10::DeviceType type, GraphMaker maker) {
   const std::scoped_lock lock(graph_mutex);
   graph_makers()[type] = std::move(maker);
+}
+
+c10::Stream stream_for_captures(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getNewStream(device, /*priority=*/-1);
+}
+
+void release_cached_memory(c10::Device device) {
+  c10::getDeviceAllocator(device.type())->emptyCache();
 }
 
 int64_t memory_of_device(c10::Device device) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <c10/core/Device.h>
+#include <c10/core/Stream.h>
 
 #include <cstdint>
 #include <functional>
@@ -31,6 +32,12 @@ using GraphMaker = std::function<std::unique_ptr<DeviceGraph>()>;
 /// has them only behind CUDA's headers, and so needs a `set_graph_maker`.
 GraphMaker graph_maker(c10::DeviceType type);
 void set_graph_maker(c10::DeviceType type, GraphMaker maker);
+
+/// PyTorch hands the same few streams to everyone, and whatever another thread issued to this one
+/// would be captured. So it is among those of high priority, which hardly anyone asks for.
+c10::Stream stream_for_captures(c10::Device device);
+
+void release_cached_memory(c10::Device device);
 
 /// All that an accelerator has.
 int64_t memory_of_device(c10::Device device);

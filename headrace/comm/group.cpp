@@ -1,7 +1,7 @@
 #include "headrace/comm/group.h"
 
-#include "headrace/comm/exchange.h"
 #include "headrace/comm/launcher.h"
+#include "headrace/comm/message.h"
 #include "headrace/comm/spawn.h"
 
 namespace headrace {

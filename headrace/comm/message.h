@@ -1,4 +1,4 @@
-// A message as bytes that describe themselves, for where the receiver cannot know its shapes.
+// Messages of any size and kind, as bytes and among all the ranks of a communicator.
 #pragma once
 
 #include <cstdint>
@@ -6,9 +6,12 @@
 #include <string_view>
 #include <vector>
 
+#include "headrace/comm/communicator.h"
 #include "headrace/comm/transport.h"
 
 namespace headrace::comm {
+
+// A message as bytes that describe themselves, for where the receiver cannot know its shapes.
 
 struct PackedMessage {
   /// Text, the types of tensors, and the bytes of small ones.
@@ -39,5 +42,17 @@ at::Tensor padded(std::string_view record, int64_t bytes);
 int64_t padded_size(std::string_view bytes);
 /// Of a vector of bytes on the CPU.
 std::string_view text_of(const at::Tensor& bytes);
+
+// Messages of any size and kind among all the ranks of a communicator, for what a step's program
+// does not cover. Ranks that have come apart still match each other's first collective, and so can
+// tell each other. In a steady state, small messages take only that one.
+
+/// `sent` has one message for all, or one for each rank. Returns what each has sent to this one, as
+/// `unpack` gives it. It hands on their errors and does not throw them. This rank's own comes back
+/// as it is.
+std::vector<Message> exchange(const Communicator& communicator, std::vector<Message> sent);
+
+/// The first rank's.
+Message broadcast(const Communicator& communicator, const Message& message);
 
 }  // namespace headrace::comm

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "headrace/compile/matmul.h"
-#include "headrace/compile/matrices.h"
 
 namespace headrace::compile {
 namespace {

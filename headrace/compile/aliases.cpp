@@ -7,8 +7,8 @@
 #include <unordered_set>
 #include <utility>
 
+#include "headrace/dispatch/compiled_node.h"
 #include "headrace/dispatch/modes.h"
-#include "headrace/dispatch/saving_node.h"
 
 namespace headrace::compile {
 namespace {

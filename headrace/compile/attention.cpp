@@ -8,8 +8,8 @@
 #include <cmath>
 #include <utility>
 
-#include "headrace/compile/call.h"
-#include "headrace/compile/matrices.h"
+#include "headrace/compile/matmul.h"
+#include "headrace/compile/operator_step.h"
 
 namespace headrace::compile {
 namespace {
@@ -82,10 +82,10 @@ bool suits_heads(const graph::Graph& graph, const graph::Node& node) {
          key[3] >= kLeastWidth && key[2] * key[3] <= kMostKeyElements;
 }
 
-class AttentionStep final : public Call {
+class AttentionStep final : public OperatorStep {
  public:
   AttentionStep(const graph::Graph& graph, const graph::Node& node)
-      : Call(graph, node), is_backward_(node.name() == kAttentionBackward) {
+      : OperatorStep(graph, node), is_backward_(node.name() == kAttentionBackward) {
     for (const std::string_view name : {"query", "key", "value", "out", "logsumexp", "grad_out"}) {
       if (node.argument(name) != nullptr) operands_.push_back(&tensor_named(node, name));
     }
@@ -113,7 +113,7 @@ class AttentionStep final : public Call {
 
   void run(Machine& machine) const override {
     if (heads_ < at::get_num_threads()) {
-      Call::run(machine);  // which divides the queries too
+      OperatorStep::run(machine);  // which divides the queries too
       return;
     }
     Arena& arena = *machine.context().arena;

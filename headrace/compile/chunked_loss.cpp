@@ -4,7 +4,7 @@
 #include <set>
 #include <utility>
 
-#include "headrace/compile/backends.h"
+#include "headrace/compile/launchers.h"
 #include "headrace/compile/logits_chunks.h"
 #include "headrace/compile/replacement.h"
 #include "headrace/graph/passes.h"

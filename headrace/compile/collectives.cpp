@@ -5,7 +5,6 @@
 #include <utility>
 
 #include "headrace/compile/accumulation.h"
-#include "headrace/compile/call.h"
 #include "headrace/dispatch/sharded.h"
 
 namespace headrace::compile {
@@ -77,9 +76,7 @@ std::vector<std::unique_ptr<Step>> overlap_collectives(std::vector<std::unique_p
   };
   for (std::unique_ptr<Step>& step : steps) {
     const bool starts = dynamic_cast<const StartCollective*>(step.get()) != nullptr;
-    const auto* call = dynamic_cast<const Call*>(step.get());
-    const bool may_communicate = starts || (call != nullptr && !call->is_plain_computation());
-    if (may_communicate || std::ranges::count(step->reads, pending) > 0) await();
+    if (starts || step->may_have_effects() || std::ranges::count(step->reads, pending) > 0) await();
     if (starts) pending = step->writes[0];
     ordered.push_back(std::move(step));
     if (!starts) continue;

@@ -7,7 +7,7 @@
 #include <unordered_map>
 #include <utility>
 
-#include "headrace/compile/backends.h"
+#include "headrace/compile/launchers.h"
 #include "headrace/compile/replacement.h"
 #include "headrace/graph/traits.h"
 

@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <utility>
 
-#include "headrace/codegen/opcodes.h"
+#include "headrace/codegen/loop.h"
 #include "headrace/compile/operands.h"
 
 namespace headrace::compile {
@@ -39,7 +39,7 @@ struct Origin {
 // One formula under one placement of the loops, with the instructions that it has become so far.
 struct Instance {
   const Formula* formula;
-  Placement placement;
+  LoopMap placement;
   std::vector<int> emitted;
 };
 
@@ -55,7 +55,7 @@ class Inliner {
   /// For the segment that the nest is in.
   bool store(const Origin& origin) {
     const auto& [formula, result] = origin;
-    std::optional<Placement> placement;
+    std::optional<LoopMap> placement;
     if (result->sums_columns) {
       placement = nest_.locate(nest_.flat(true, true), formula->sizes, formula->order);
     } else {
@@ -83,7 +83,7 @@ class Inliner {
   Launch finish() && { return std::move(builder_).finish(nest_); }
 
  private:
-  Instance& instance_of(const Formula& formula, const Placement& placement) {
+  Instance& instance_of(const Formula& formula, const LoopMap& placement) {
     for (Instance& instance : instances_) {
       if (instance.formula == &formula && instance.placement == placement) return instance;
     }
@@ -91,7 +91,7 @@ class Inliner {
                                    std::vector(formula.body.size(), kUnplanned));
   }
 
-  int compute(const Origin& origin, const Placement& placement) {
+  int compute(const Origin& origin, const LoopMap& placement) {
     const std::optional<size_t> piece = nest_.piece(*origin.formula, placement);
     if (!piece || instances_.size() > kMostInstructions) return kUnplanned;
     return emit(instance_of(*origin.formula, placement), origin.result->pieces[*piece]);
@@ -149,7 +149,7 @@ class Inliner {
     }
     if (count != nest_.count(LoopNest::Role::row) || formula.points() != nest_.points())
       return nullptr;
-    std::optional<Placement> row = nest_.locate(nest_.flat(false, true), formula.sizes, layout);
+    std::optional<LoopMap> row = nest_.locate(nest_.flat(false, true), formula.sizes, layout);
     if (!row) return nullptr;
     for (size_t d = 0; d < layout.size(); ++d) {
       if (!formula.reduced[d]) row->first[d] = instance.placement.first[d];

@@ -11,8 +11,8 @@
 #include <utility>
 
 #include "headrace/codegen/kernels.h"
-#include "headrace/codegen/opcodes.h"
-#include "headrace/compile/backends.h"
+#include "headrace/codegen/loop.h"
+#include "headrace/compile/launchers.h"
 
 namespace headrace::compile {
 namespace {

@@ -6,9 +6,8 @@
 #include <vector>
 
 #include "headrace/compile/fusion.h"
-#include "headrace/compile/gpu_launch.h"
-#include "headrace/compile/host_launch.h"
 #include "headrace/compile/kernel_check.h"
+#include "headrace/compile/launchers.h"
 #include "headrace/compile/step.h"
 
 namespace headrace::compile {

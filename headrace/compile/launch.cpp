@@ -4,7 +4,7 @@
 #include <bit>
 #include <utility>
 
-#include "headrace/codegen/opcodes.h"
+#include "headrace/codegen/loop.h"
 
 namespace headrace::compile {
 namespace {

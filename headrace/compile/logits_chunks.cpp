@@ -7,7 +7,7 @@
 #include <set>
 #include <utility>
 
-#include "headrace/compile/backends.h"
+#include "headrace/compile/launchers.h"
 #include "headrace/compile/replacement.h"
 
 namespace headrace::compile {

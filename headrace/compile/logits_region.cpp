@@ -6,7 +6,7 @@
 #include <set>
 #include <utility>
 
-#include "headrace/compile/expression.h"
+#include "headrace/compile/formulas.h"
 #include "headrace/graph/passes.h"
 #include "headrace/graph/traits.h"
 

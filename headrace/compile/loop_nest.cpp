@@ -24,7 +24,7 @@ int64_t dim_moved(int64_t stride, c10::IntArrayRef sizes, c10::IntArrayRef layou
 
 }  // namespace
 
-Walk Placement::follow(const Walk& walk) const {
+Walk LoopMap::follow(const Walk& walk) const {
   Walk followed{.value = walk.value, .offset = walk.offset, .strides = steps};
   for (size_t d = 0; d < first.size(); ++d) followed.offset += first[d] * walk.strides[d];
   for (size_t k = 0; k < dims.size(); ++k) {
@@ -85,14 +85,14 @@ Walk LoopNest::flat(bool outside, bool inside) const {
   return walk;
 }
 
-bool LoopNest::moves_within_row(const Placement& placement) const {
+bool LoopNest::moves_within_row(const LoopMap& placement) const {
   for (size_t k = 0; k < depth(); ++k) {
     if (role(k) == Role::row && placement.dims[k] >= 0) return true;
   }
   return false;
 }
 
-int64_t LoopNest::last_along(const Placement& placement, int64_t dim) const {
+int64_t LoopNest::last_along(const LoopMap& placement, int64_t dim) const {
   int64_t last = placement.first[dim];
   for (size_t k = 0; k < depth(); ++k) {
     if (placement.dims[k] == dim) last += placement.steps[k] * (length(k) - 1);
@@ -100,9 +100,9 @@ int64_t LoopNest::last_along(const Placement& placement, int64_t dim) const {
   return last;
 }
 
-std::optional<Placement> LoopNest::locate(const Walk& walk, c10::IntArrayRef sizes,
-                                          c10::IntArrayRef layout) {
-  Placement placement{.dims = repeated(depth(), -1), .steps = repeated(depth(), 0)};
+std::optional<LoopMap> LoopNest::locate(const Walk& walk, c10::IntArrayRef sizes,
+                                        c10::IntArrayRef layout) {
+  LoopMap placement{.dims = repeated(depth(), -1), .steps = repeated(depth(), 0)};
   for (size_t d = 0; d < sizes.size(); ++d) {
     placement.first.push_back(layout[d] > 0 ? walk.offset / layout[d] % sizes[d] : 0);
   }
@@ -124,7 +124,7 @@ std::optional<Placement> LoopNest::locate(const Walk& walk, c10::IntArrayRef siz
   return placement;
 }
 
-std::optional<size_t> LoopNest::piece(const Formula& formula, const Placement& placement) {
+std::optional<size_t> LoopNest::piece(const Formula& formula, const LoopMap& placement) {
   if (formula.bounds.empty()) return 0;
   const int64_t first = placement.first[formula.joined];
   const auto* const end = std::ranges::upper_bound(formula.bounds, first);

@@ -8,19 +8,19 @@
 #include <optional>
 #include <vector>
 
-#include "headrace/compile/expression.h"
+#include "headrace/compile/formulas.h"
 
 namespace headrace::compile {
 
 /// Loop k moves `steps[k]` at a time along dimension `dims[k]` of a space, or not at all.
-struct Placement {
+struct LoopMap {
   c10::DimVector first;  // the point at which the loops start
   c10::DimVector dims;
   c10::DimVector steps;
 
   /// A walk over the space, as one over the loops.
   [[nodiscard]] Walk follow(const Walk& walk) const;
-  bool operator==(const Placement&) const = default;
+  bool operator==(const LoopMap&) const = default;
 };
 
 class LoopNest {
@@ -44,14 +44,13 @@ class LoopNest {
 
   /// Counts 0, 1, 2... through the loops outside a row, those inside it, or both.
   [[nodiscard]] Walk flat(bool outside, bool inside) const;
-  [[nodiscard]] bool moves_within_row(const Placement& placement) const;
+  [[nodiscard]] bool moves_within_row(const LoopMap& placement) const;
 
   /// These three fail either for good or after refining the loops, and then all must start over.
   /// Inverts `layout`, the dense strides of a buffer in a space, on a walk through that buffer.
-  std::optional<Placement> locate(const Walk& walk, c10::IntArrayRef sizes,
-                                  c10::IntArrayRef layout);
+  std::optional<LoopMap> locate(const Walk& walk, c10::IntArrayRef sizes, c10::IntArrayRef layout);
   /// Which of the formula's pieces the loops are in.
-  std::optional<size_t> piece(const Formula& formula, const Placement& placement);
+  std::optional<size_t> piece(const Formula& formula, const LoopMap& placement);
   /// Notes that columns are summed along the loops that `walk` ignores. All sums must agree.
   bool sum_into(const Walk& walk);
   /// Since the last call.
@@ -65,7 +64,7 @@ class LoopNest {
 
   [[nodiscard]] int64_t start(size_t loop) const;
   [[nodiscard]] int64_t length(size_t loop) const;
-  [[nodiscard]] int64_t last_along(const Placement& placement, int64_t dim) const;
+  [[nodiscard]] int64_t last_along(const LoopMap& placement, int64_t dim) const;
   void split(size_t loop, int64_t inner);
   void cut(size_t loop, int64_t at);
 

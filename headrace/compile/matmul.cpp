@@ -6,9 +6,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "headrace/compile/call.h"
 #include "headrace/compile/half_matmul.h"
-#include "headrace/compile/matrices.h"
+#include "headrace/compile/operator_step.h"
 
 namespace headrace::compile {
 namespace {
@@ -25,10 +24,10 @@ bool has_unit_stride(const graph::TensorType& matrix) {
   return strides.row_stride == 1 || strides.column_stride == 1;
 }
 
-class MatmulStep final : public Call {
+class MatmulStep final : public OperatorStep {
  public:
   MatmulStep(const graph::Graph& graph, const graph::Node& node, bool is_verbatim)
-      : Call(graph, node), matmul_(node, graph.type(writes[0]), is_verbatim) {
+      : OperatorStep(graph, node), matmul_(node, graph.type(writes[0]), is_verbatim) {
     destinations[0].home = Home::planned;
   }
 

@@ -46,9 +46,9 @@ bool shrinks_much(const graph::Graph& graph, const graph::Node& node) {
 
 class Cutter {
  public:
-  Cutter(const graph::Graph& graph, const Boundary& boundary,
-         const std::vector<Circumstances>& values, const Recomputation& recomputation)
-      : graph_(graph), circumstances_(values), recomputation_(recomputation) {
+  Cutter(const graph::Graph& graph, const Boundary& boundary, const std::vector<ValueRole>& values,
+         const Recomputation& recomputation)
+      : graph_(graph), roles_(values), recomputation_(recomputation) {
     for (const graph::NodeId id : boundary.early) add_operator(id, false);
     for (const graph::NodeId id : boundary.late) add_operator(id, true);
     // A link of a residual stream would take all the earlier ones, and so be made long before it
@@ -99,7 +99,7 @@ class Cutter {
 
   int buffer_of(graph::ValueId id) {
     const auto [place, is_new] = places_.try_emplace(id, buffers_.size());
-    if (is_new) buffers_.push_back({.id = id, .is_available = !circumstances_[id].arrives_late});
+    if (is_new) buffers_.push_back({.id = id, .is_available = !roles_[id].arrives_late});
     return place->second;
   }
 
@@ -126,7 +126,7 @@ class Cutter {
       buffer.is_pinned |= is_late && pins && !is_made_late(buffer);
     }
     const std::vector<graph::ValueId> outputs = node.outputs();
-    const auto leaves = [&](graph::ValueId value) { return circumstances_[value].leaves; };
+    const auto leaves = [&](graph::ValueId value) { return roles_[value].leaves; };
     if (is_late ? std::ranges::any_of(outputs, leaves) : shrinks_much(graph_, node)) {
       operation.may_move = false;
     }
@@ -147,7 +147,7 @@ class Cutter {
   }
 
   [[nodiscard]] int64_t bytes_of(graph::ValueId value) const {
-    return circumstances_[value].is_free ? 0 : bytes_held(graph_.type(value));
+    return roles_[value].is_free ? 0 : bytes_held(graph_.type(value));
   }
 
   [[nodiscard]] int64_t bytes_of(const Division& division) const {
@@ -236,7 +236,7 @@ class Cutter {
   }
 
   const graph::Graph& graph_;
-  const std::vector<Circumstances>& circumstances_;
+  const std::vector<ValueRole>& roles_;
   Recomputation recomputation_;
   std::vector<Operation> operations_;
   std::vector<Buffer> buffers_;
@@ -250,7 +250,7 @@ int64_t bytes_held(const graph::TensorType& type) {
 }
 
 Division min_cut(const graph::Graph& graph, const Boundary& boundary,
-                 const std::vector<Circumstances>& values, const Recomputation& recomputation) {
+                 const std::vector<ValueRole>& values, const Recomputation& recomputation) {
   return Cutter(graph, boundary, values, recomputation).run();
 }
 

@@ -19,7 +19,7 @@ struct Recomputation {
 };
 
 /// What the cut must know of a value, beyond the nodes of its two passes.
-struct Circumstances {
+struct ValueRole {
   bool is_free = false;       // a weight, say, which lives on whether or not it is kept
   bool arrives_late = false;  // the early pass cannot read it
   bool leaves = false;        // a result, or read by another stage
@@ -41,6 +41,6 @@ int64_t bytes_held(const graph::TensorType& type);
 
 /// Random operators, effects and operators from outside ATen never run twice.
 Division min_cut(const graph::Graph& graph, const Boundary& boundary,
-                 const std::vector<Circumstances>& values, const Recomputation& recomputation);
+                 const std::vector<ValueRole>& values, const Recomputation& recomputation);
 
 }  // namespace headrace::compile

@@ -12,7 +12,7 @@
 #include <ranges>
 #include <utility>
 
-#include "headrace/codegen/opcodes.h"
+#include "headrace/codegen/loop.h"
 
 namespace headrace::compile {
 namespace {

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "headrace/compile/expression.h"
+#include "headrace/compile/formulas.h"
 
 namespace headrace::compile {
 

@@ -10,10 +10,10 @@
 
 #include "headrace/compile/accumulation.h"
 #include "headrace/compile/attention.h"
-#include "headrace/compile/call.h"
 #include "headrace/compile/collectives.h"
 #include "headrace/compile/kernel_step.h"
 #include "headrace/compile/matmul.h"
+#include "headrace/compile/operator_step.h"
 #include "headrace/compile/replay.h"
 #include "headrace/compile/weight_casts.h"
 
@@ -119,7 +119,7 @@ std::unique_ptr<Step> make_step(const graph::Graph& graph, const graph::Node& no
   if (node.name() == "aten::_to_copy" && graph.values[node.results[0]].is_weight_cast)
     return make_weight_cast(graph, node);
   std::unique_ptr<Step> step = is_verbatim ? nullptr : make_attention(graph, node);
-  return step ? std::move(step) : std::make_unique<Call>(graph, node);
+  return step ? std::move(step) : std::make_unique<OperatorStep>(graph, node);
 }
 
 struct Program::Fused {

@@ -50,14 +50,25 @@ void add_terms(std::span<const size_t> sources, Machine& machine) {
 bool Replay::begin_call(Conditions conditions) {
   position_ = next_ = 0;
   const bool repeats = conditions_ == conditions;
-  if (repeats && is_complete_) return true;
+  if (repeats && is_complete_) {
+    pool_.credit = std::min(pool_.credit + 1, GraphPool::kFreeCaptures * GraphPool::kCaptureCost);
+    return true;
+  }
   conditions_ = std::move(conditions);
+  forget();
+  if (!repeats || pool_.has_failed || pool_.credit < GraphPool::kCaptureCost) return false;
+  pool_.credit -= GraphPool::kCaptureCost;
+  // A capture can neither use nor release what the allocator has cached. This waits for the device,
+  // and so must come before any communication is under way.
+  const auto turn = dispatch::lock_seeding();
+  comm::release_cached_memory(device_);
+  return true;
+}
+
+void Replay::forget() {
   captured_.clear();
   pooled_.clear();
   is_complete_ = false;
-  if (!repeats || captures_left_ == 0) return false;
-  --captures_left_;
-  return true;
 }
 
 // A number or a tensor on the CPU would be part of the graph.
@@ -81,21 +92,31 @@ void Replay::run(const graph::Graph& graph, std::span<const std::unique_ptr<Step
       count = captured_[next_].steps;
       replay(captured_[next_++], machine);
     }
-    if (count == 0) {
-      // A replay's tensors cannot be overwritten, so neither may those of its capture be.
-      c10::SmallVector<at::Tensor, 8> held;
-      for (const ValueId value : steps[0]->reads) held.push_back(machine.get(value));
-      machine.run(*steps[count++]);
-    }
+    if (count == 0) run_uncaptured(*steps[count++], machine);
     position_ += count;
     steps = steps.subspan(count);
+  }
+}
+
+// A replay's tensors cannot be overwritten, so neither may those of its capture be. Nor can they be
+// kept.
+void Replay::run_uncaptured(const Step& step, Machine& machine) const {
+  c10::SmallVector<Place, 8> held;
+  for (const ValueId value : step.reads) held.push_back({value, machine.get(value)});
+  for (const auto& [value, tensor] : held) {
+    if (step.may_have_effects() && pooled_.contains(tensor.const_data_ptr()))
+      machine.set(value, dispatch::snapshot(tensor));
+  }
+  machine.run(step);
+  for (auto& [value, tensor] : held) {
+    if (machine.get(value).defined()) machine.set(value, std::move(tensor));
   }
 }
 
 void Replay::capture(std::span<const std::unique_ptr<Step>> steps, Machine& machine) {
   Captured captured{.position = position_, .steps = steps.size(), .graph = make_()};
   graph::Tensors originals;
-  if (!pool_.stream) pool_.stream = comm::new_stream(device_);
+  if (!pool_.stream) pool_.stream = comm::stream_for_captures(device_);
   try {
     const auto turn = dispatch::lock_seeding();  // a capture takes over the default generator
     const c10::StreamGuard on_side(*pool_.stream);
@@ -106,14 +127,18 @@ void Replay::capture(std::span<const std::unique_ptr<Step>> steps, Machine& mach
     } catch (...) {
       error = std::current_exception();
     }
-    captured.graph->end_capture();
+    try {
+      captured.graph->end_capture();
+    } catch (...) {
+      if (!error) throw;
+    }
     if (error) std::rethrow_exception(error);
   } catch (c10::Error& error) {  // which the caller may tell apart, as running out of memory
-    captures_left_ = 0;
+    pool_.has_failed = true;
     error.add_context(kFailedCapture);
     throw;
   } catch (...) {
-    captures_left_ = 0;
+    pool_.has_failed = true;
     fail(comm::describe(std::current_exception()), '\n', kFailedCapture);
   }
   if (!pool_.first) pool_.first = captured.graph;

@@ -20,9 +20,17 @@
 
 namespace headrace::compile {
 
+/// What all of a rank's graphs share.
 struct GraphPool {
-  std::shared_ptr<comm::DeviceGraph> first;  // which keeps it alive
+  /// A capture costs so many calls that are replayed, and that many captures need none. So shapes
+  /// or addresses that keep changing cost nothing in the end.
+  static constexpr int kCaptureCost = 4;
+  static constexpr int kFreeCaptures = 8;
+
+  std::shared_ptr<comm::DeviceGraph> first;  // which keeps its memory alive
   std::optional<c10::Stream> stream;         // for captures. Each stream has memory of its own.
+  int credit = kFreeCaptures * kCaptureCost;
+  bool has_failed = false;
 };
 
 /// For one order of one set of programs. One thread uses it at a time.
@@ -47,6 +55,8 @@ class Replay {
            Machine& machine);
   /// After a call in which nothing has failed.
   void end_call() { is_complete_ = true; }
+  /// Lets go of its graphs.
+  void forget();
 
  private:
   struct Place {
@@ -69,6 +79,7 @@ class Replay {
   void capture(std::span<const std::unique_ptr<Step>> steps, Machine& machine);
   void record(Captured& captured, std::span<const std::unique_ptr<Step>> steps, Machine& machine,
               graph::Tensors& originals);
+  void run_uncaptured(const Step& step, Machine& machine) const;
   static void replay(const Captured& captured, Machine& machine);
 
   c10::Device device_;
@@ -78,7 +89,6 @@ class Replay {
   std::vector<Captured> captured_;
   std::unordered_set<const void*> pooled_;  // addresses that the captures so far have used
   bool is_complete_ = false;
-  int captures_left_ = 4;  // so that conditions which keep changing cost nothing in the end
   size_t position_ = 0;
   size_t next_ = 0;  // among `captured_`
 };

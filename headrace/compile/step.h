@@ -62,6 +62,8 @@ class Step {
 
   /// Whether a CUDA graph may stand in for it: it always issues the same kernels, and never waits.
   [[nodiscard]] virtual bool can_be_captured() const { return false; }
+  /// Whether it may do more than compute its results: keep an operand, say, or communicate.
+  [[nodiscard]] virtual bool may_have_effects() const { return false; }
   /// Whether it reads the value in only one way, and no later step does.
   [[nodiscard]] bool reads_last(graph::ValueId value) const;
 

@@ -5,9 +5,8 @@
 #include <unordered_map>
 #include <utility>
 
-#include "headrace/compile/gathering_evaluator.h"
+#include "headrace/compile/binding.h"
 #include "headrace/dispatch/modes.h"
-#include "headrace/graph/numbers.h"
 #include "headrace/graph/signature.h"
 
 namespace headrace::compile {

@@ -1,13 +1,13 @@
 #include "headrace/compile/weight_casts.h"
 
-#include "headrace/compile/call.h"
+#include "headrace/compile/operator_step.h"
 
 namespace headrace::compile {
 namespace {
 
-class WeightCastStep final : public Call {
+class WeightCastStep final : public OperatorStep {
  public:
-  using Call::Call;
+  using OperatorStep::OperatorStep;
 
   void run(Machine& machine) const override {
     const Context& context = machine.context();
@@ -16,7 +16,7 @@ class WeightCastStep final : public Call {
   }
 
   [[nodiscard]] std::string text(const graph::Printer& print) const override {
-    return Call::text(print) + " once";
+    return OperatorStep::text(print) + " once";
   }
 };
 

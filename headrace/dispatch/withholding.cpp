@@ -3,6 +3,7 @@
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 
+#include <cstring>
 #include <memory>
 #include <utility>
 
@@ -27,6 +28,12 @@ const at::Tensor* original_of(const at::Tensor& tensor) {
       .cast_context<at::Tensor>(&delete_original);
 }
 
+// `numpy()` fixes the size of a storage. One over memory from elsewhere has no allocator.
+bool may_have_array(c10::StorageImpl& storage) {
+  return storage.device().is_cpu() && !storage.resizable() && storage.allocator() != nullptr &&
+         storage._mutable_data_ptr_no_checks().get_deleter() == storage.allocator()->raw_deleter();
+}
+
 }  // namespace
 
 void withhold(const at::Tensor& tensor, const std::string& error) {
@@ -48,22 +55,22 @@ void withhold(const at::Tensor& tensor, const std::string& error) {
 }
 
 void withdraw(c10::StorageImpl& storage, const std::string& error) {
+  constexpr int kNotANumber = 0xFF;  // in each byte of any float
+  if (may_have_array(storage))
+    std::memset(storage._mutable_data_ptr_no_checks().get(), kNotANumber, storage.nbytes());
   storage.release_data_and_set_meta_custom_data_ptr_error_msg_(error);
 }
 
 void withdraw_from_aliases(std::span<const at::Tensor> tensors, const std::string& error) {
   // NOLINTNEXTLINE(performance-unnecessary-copy-initialization): the tensors get another below
   const c10::Storage shared = tensors[0].storage();
+  const bool copies = may_have_array(*shared.unsafeGetStorageImpl());
   const c10::Storage own(c10::Storage::use_byte_size_t(), shared.nbytes(),
-                         shared.set_data_ptr({nullptr, shared.device()}), shared.allocator(),
-                         shared.resizable());
+                         copies ? shared.allocator()->clone(shared.data(), shared.nbytes())
+                                : shared.set_data_ptr({nullptr, shared.device()}),
+                         shared.allocator(), copies || shared.resizable());
   for (const at::Tensor& tensor : tensors) rebind(tensor, own, TensorType::of(tensor));
   withdraw(*shared.unsafeGetStorageImpl(), error);
-}
-
-// `numpy()` fixes the size of a storage. One over memory from elsewhere has no allocator.
-bool has_made_array(const c10::StorageImpl& storage) {
-  return !storage.resizable() && storage.allocator() != nullptr;
 }
 
 bool is_withheld(const at::Tensor& tensor) { return original_of(tensor) != nullptr; }

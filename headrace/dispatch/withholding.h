@@ -11,14 +11,11 @@ namespace headrace::dispatch {
 /// Does nothing to a tensor that has no dense data. Others over the same memory keep it.
 void withhold(const at::Tensor& tensor, const std::string& error);
 
-/// For good, from all tensors over that memory.
+/// For good, from all tensors over that memory. A NumPy array cannot raise, and so reads NaN.
 void withdraw(c10::StorageImpl& storage, const std::string& error);
 
 /// The same, from all but these plain tensors, which share one storage.
 void withdraw_from_aliases(std::span<const at::Tensor> tensors, const std::string& error);
-
-/// Whether a NumPy array has been made over it. That reads the memory whatever is withdrawn.
-bool has_made_array(const c10::StorageImpl& storage);
 
 bool is_withheld(const at::Tensor& tensor);
 

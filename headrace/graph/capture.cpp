@@ -12,7 +12,6 @@
 #include "headrace/dispatch/modes.h"
 #include "headrace/dispatch/random.h"
 #include "headrace/dispatch/sharded.h"
-#include "headrace/dispatch/sharded_gradients.h"
 #include "headrace/graph/recorder.h"
 #include "headrace/graph/relocation.h"
 #include "headrace/graph/side_effects.h"

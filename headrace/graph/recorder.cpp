@@ -81,7 +81,7 @@ void Recorder::observe(const Operator& op, Stack& stack, c10::function_ref<void(
   remembering_refusal([&] {
     check_plain(op, stack, backward_);
     if (decompose(op, stack, tracing_)) return;
-    onlooker_ != nullptr ? onlooker_->observe(stack, proceed) : proceed();
+    observer_ != nullptr ? observer_->observe(stack, proceed) : proceed();
     check_plain(op, stack, backward_);
   });
 }
@@ -118,7 +118,7 @@ void Recorder::call(const Operator& op, Stack& stack) {
 
 void Recorder::mark(std::string name) {
   if (backward_) return;  // a checkpointed block is running again
-  if (onlooker_ != nullptr) onlooker_->mark(name);
+  if (observer_ != nullptr) observer_->mark(name);
   capture_.marks.push_back({.name = std::move(name), .position = position()});
 }
 
@@ -168,7 +168,7 @@ void Recorder::pin(const at::Tensor& tensor, const std::string& reason) {
 
 at::Tensor Recorder::reveal(const at::Tensor& tensor, const std::string& reason) {
   remembering_refusal([&] {
-    if (onlooker_ != nullptr) onlooker_->read(tensor);
+    if (observer_ != nullptr) observer_->read(tensor);
     allow_read(memory_.read(tensor).value, reason);
   });
   const Ref ref = memory_.read(tensor);

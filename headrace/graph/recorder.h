@@ -15,12 +15,12 @@
 namespace headrace::graph {
 
 /// Sees the model's forward pass as the recorder does.
-class Onlooker {
+class ForwardObserver {
  public:
-  Onlooker() = default;
-  Onlooker(const Onlooker&) = delete;
-  Onlooker& operator=(const Onlooker&) = delete;
-  virtual ~Onlooker() = default;
+  ForwardObserver() = default;
+  ForwardObserver(const ForwardObserver&) = delete;
+  ForwardObserver& operator=(const ForwardObserver&) = delete;
+  virtual ~ForwardObserver() = default;
 
   /// `stack` holds an operator's arguments, and after `proceed` its results.
   virtual void observe(const Stack& stack, dispatch::Proceed proceed) = 0;
@@ -52,7 +52,7 @@ class Recorder : public dispatch::Handler {
   void add_statistics(const Statistics& statistics) { capture_.statistics.push_back(statistics); }
 
   /// Null for none.
-  void set_onlooker(Onlooker* onlooker) { onlooker_ = onlooker; }
+  void set_onlooker(ForwardObserver* observer) { observer_ = observer; }
 
   [[nodiscard]] const Capture& capture() const { return capture_; }
   Memory& memory() { return memory_; }
@@ -85,7 +85,7 @@ class Recorder : public dispatch::Handler {
   const Tracing& tracing_;
   Memory memory_;
   Evaluator evaluator_;
-  Onlooker* onlooker_ = nullptr;
+  ForwardObserver* observer_ = nullptr;
   bool backward_ = false;
   int backward_position_ = 0;
   uint64_t first_nested_ = 0;  // among the numbers of autograd's nodes: made by the backward pass

@@ -12,7 +12,7 @@
 
 namespace headrace::graph {
 
-class Seams final : public Onlooker {
+class Seams final : public ForwardObserver {
  public:
   /// The stage that the model's arguments come from.
   static constexpr int kCaller = -1;

@@ -1,6 +1,7 @@
 // Bytes that are equal exactly where operators, their constants and their types are.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <type_traits>
 #include <vector>
@@ -8,6 +9,23 @@
 #include "headrace/graph/capture.h"
 
 namespace headrace::graph {
+
+// Python numbers that a model computes with. One that changes from call to call, as an annealed
+// coefficient does, becomes an input of the graph.
+
+inline constexpr size_t kNumberArgument = 1;
+
+/// The number that the node adds, subtracts, multiplies or divides by, if it could be an input.
+std::optional<double> number_of(const Graph& graph, const Node& node);
+
+/// Those of all its nodes, in order.
+std::vector<double> numbers_of(const Graph& graph);
+
+/// Gives each of those numbers that `varies` a source. They follow the other constants, in order.
+void make_numbers_inputs(Capture& capture, const std::vector<bool>& varies);
+
+/// For such a source.
+at::Tensor number_tensor(double number);
 
 class Signature {
  public:

@@ -13,6 +13,32 @@
 
 namespace headrace::graph {
 
+// Reduces a capture of a whole model to one of its stages.
+
+/// Of the nodes or guards of a capture: a stage has those from `begin` to `end`, and all from
+/// `backward` on.
+struct StageSpan {
+  size_t begin = 0;
+  size_t end = 0;
+  size_t backward = 0;
+
+  [[nodiscard]] bool has(size_t index) const {
+    return (index >= begin && index < end) || index >= backward;
+  }
+};
+
+struct StageExtent {
+  StageSpan nodes;
+  StageSpan guards;
+  /// The capture's arguments are the model's, and then one that stands for each of `inputs`.
+  size_t model_arguments = 0;
+  std::vector<Ref> inputs;
+};
+
+/// The capture's outputs and gradients must be the stage's already. Afterwards its only arguments
+/// are the stage's inputs. Throws `CaptureError` if the stage needs more than those.
+void isolate_stage(Capture& capture, const StageExtent& stage);
+
 struct StageInput {
   std::optional<int> stage;  // nothing for one of the model's arguments
   size_t index = 0;          // among that stage's outputs, or those arguments

@@ -2,7 +2,6 @@
 // a strip if the mask discards them, as a causal one or padding does.
 #pragma once
 
-#include "headrace/linalg/panels.h"
 #include "headrace/linalg/tiles.h"
 
 namespace headrace::linalg {
@@ -70,7 +69,7 @@ class Head {
  private:
   // By strip of a block, how many keys it has scores for. They never get fewer.
   struct Reach {
-    int64_t keys[kBlock / kTileRows];  // NOLINT(*-avoid-c-arrays): see vectors.h
+    int64_t keys[kBlock / kTileRows];  // NOLINT(*-avoid-c-arrays): see tiles.h
   };
 
   // Hands out this thread's working memory.

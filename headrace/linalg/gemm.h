@@ -1,7 +1,6 @@
 // A matmul, in blocks that fit the caches.
 #pragma once
 
-#include "headrace/linalg/panels.h"
 #include "headrace/linalg/tiles.h"
 
 namespace headrace::linalg {

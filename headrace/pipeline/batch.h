@@ -5,34 +5,39 @@
 #include <optional>
 #include <vector>
 
-#include "headrace/dispatch/seeding.h"
+#include "headrace/dispatch/random.h"
+#include "headrace/graph/capture.h"
 #include "headrace/pipeline/loss.h"
 #include "headrace/pipeline/microbatch.h"
 #include "headrace/pipeline/outputs.h"
-#include "headrace/pipeline/runtime.h"
-#include "headrace/pipeline/site.h"
+#include "headrace/pipeline/settings.h"
+#include "headrace/plan/plan.h"
+#include "headrace/runtime/executor.h"
+#include "headrace/runtime/loop.h"
+#include "headrace/runtime/parameters.h"
 
 namespace headrace::pipeline {
-
-class Buckets;
 
 /// Call `step` or `forward`, once, and then `commit`. A batch that goes without that leaves the
 /// model's buffers as it found them.
 class Batch {
  public:
-  Batch(std::shared_ptr<Site> site, std::vector<Chunk> chunks)
-      : site_(std::move(site)), chunks_(std::move(chunks)), streams_(site_->settings.devices) {
-    timeline_.ranks.resize(site_->settings.ranks);
-  }
+  Batch(std::shared_ptr<runtime::Executor> executor, std::shared_ptr<const Settings> settings,
+        std::vector<Chunk> chunks)
+      : executor_(std::move(executor)),
+        settings_(std::move(settings)),
+        chunks_(std::move(chunks)),
+        streams_(settings_->devices) {}
   Batch(const Batch&) = delete;
   Batch& operator=(const Batch&) = delete;
   virtual ~Batch() = default;
 
   /// `buckets` is null unless there are replicas, whose rows the loss is then over too.
-  virtual Loss step(double scale, Gradients& gradients, Buckets* buckets) = 0;
+  virtual Loss step(double scale, runtime::Gradients& gradients, runtime::Buckets* buckets) = 0;
   /// After `step`, and after the processes have added up its gradients: adds those of which each
-  /// has the whole already.
-  virtual void add_own_terms(Gradients& /*gradients*/) {}
+  /// has the whole already, for what it holds.
+  virtual void add_own_terms(runtime::Gradients& /*gradients*/,
+                             const runtime::Parameters* /*parameters*/) {}
   virtual Gathered forward() = 0;
   /// Returns the buffers that it has written, as far as another process may not have.
   virtual std::vector<graph::NamedTensor> commit() = 0;
@@ -42,7 +47,7 @@ class Batch {
   /// What the backward pass gives gradients to, and all else that must not change before it.
   virtual graph::Tensors differentiable_inputs() = 0;
   /// Takes a cotangent for each output that requires grad, undefined where it is unused.
-  virtual void backward(const graph::Tensors& cotangents, Gradients& gradients) = 0;
+  virtual void backward(const graph::Tensors& cotangents, runtime::Gradients& gradients) = 0;
 
   // After `step` or `forward`:
 
@@ -65,7 +70,8 @@ class Batch {
   [[nodiscard]] virtual bool keeps_tensors() const { return false; }
   [[nodiscard]] virtual size_t microbatches() const { return chunks_.size(); }
   [[nodiscard]] const std::vector<Chunk>& chunks() const { return chunks_; }
-  [[nodiscard]] Site& site() const { return *site_; }
+  [[nodiscard]] runtime::Executor& executor() const { return *executor_; }
+  [[nodiscard]] const Settings& settings() const { return *settings_; }
 
   /// The call as its stages see it, if that has shards in place of sharded tensors.
   std::optional<Call> local_shards;
@@ -73,38 +79,26 @@ class Batch {
   /// Those on which all its passes run. By default the current ones of the ranks' devices.
   [[nodiscard]] const comm::Streams& streams() const { return streams_; }
   void set_streams(comm::Streams streams) { streams_ = std::move(streams); }
-  void on_ranks(const comm::ThreadGroup::Job& job) const { site_->run(streams_, job); }
 
-  /// By rank, if they can be predicted. Those of other processes are known after a `sync`.
-  [[nodiscard]] const std::vector<int64_t>& peak_bytes() const { return peak_bytes_; }
-  /// A sync point at which the processes also tell each other those.
-  void sync(Coordinator::SyncPoint point);
+  /// By rank, if they can be predicted. Those of other processes are known once it has run.
+  std::vector<int64_t>& peak_bytes() { return peak_bytes_; }
 
   /// Of the last run of the stages.
   [[nodiscard]] const schedule::Timeline& timeline() const { return timeline_; }
 
  protected:
-  struct Rows {
-    const Schedule& schedule;
-    const Tasks& tasks;
-    Passes passes = Passes::both;
-    Buckets* buckets = nullptr;
-    Facts facts;                                           // that the processes must share
-    std::function<std::shared_ptr<void>()> attach_thread;  // as in `Chain`
-    bool runs_only_aten = false;
-  };
-
-  /// Runs the rows of this process's ranks. Ctrl-C stops them after their running actions.
-  void run_rows(const Rows& rows);
+  /// On its streams.
+  void execute(runtime::Executor::Job job);
   /// After that, across processes. Returns each rank's message, and completes the timeline.
-  Messages compare_notes(comm::Message own);
+  runtime::Messages exchange_results(comm::Message own);
 
+  [[nodiscard]] runtime::Coordinator* coordinator() const { return executor_->coordinator(); }
   /// Whether its loss is a part of a larger batch's.
-  [[nodiscard]] bool is_divided() const { return chunks_.size() > 1 || site_->replicas() > 1; }
+  [[nodiscard]] bool is_divided() const { return chunks_.size() > 1 || executor().replicas() > 1; }
   /// How the micro-batches' losses add up, if they are batches of their own.
   [[nodiscard]] Reduction reduction() const {
-    const bool is_weighed = site_->settings.per_microbatch && chunks_[0].call == nullptr;
-    return is_weighed ? site_->settings.reduction : Reduction::sum;
+    const bool is_weighed = settings().per_microbatch && chunks_[0].call == nullptr;
+    return is_weighed ? settings().reduction : Reduction::sum;
   }
   /// Adds the other replicas' shares.
   [[nodiscard]] Loss loss_of(std::vector<LossShare> shares, double divisor) const;
@@ -112,12 +106,8 @@ class Batch {
   std::vector<int64_t> peak_bytes_;
 
  private:
-  void run_row(const Rows& rows, int rank,
-               c10::function_ref<std::vector<schedule::Interval>()> run);
-  void run_own_row(const Rows& rows, const schedule::Program& program, const Oversight& oversight,
-                   const std::function<void()>& meanwhile);
-
-  std::shared_ptr<Site> site_;
+  std::shared_ptr<runtime::Executor> executor_;  // both outlive a pipeline until its backward pass
+  std::shared_ptr<const Settings> settings_;
   std::vector<Chunk> chunks_;
   comm::Streams streams_;
   schedule::Timeline timeline_;
@@ -128,5 +118,38 @@ void make_differentiable(const std::shared_ptr<Batch>& batch, const Gathered& ga
 
 /// The leaves of the state that require grad.
 graph::Tensors weights_of(const graph::Subject& subject);
+
+// A pipeline's stages, of either kind: they plan the model and bind each call to it.
+
+class Stages {
+ public:
+  /// Refers to `parameters`.
+  Stages(std::shared_ptr<runtime::Executor> executor, std::shared_ptr<const Settings> settings,
+         runtime::Parameters& parameters)
+      : executor_(std::move(executor)), settings_(std::move(settings)), parameters_(parameters) {}
+  Stages(const Stages&) = delete;
+  Stages& operator=(const Stages&) = delete;
+  virtual ~Stages() = default;
+
+  // These two plan and place the model if need be.
+
+  /// The model's code sees the whole batch. `replicas_inputs` are as `offer_rows` gave them.
+  virtual std::shared_ptr<Batch> bind_whole(const Call& call, graph::Goal goal, uint64_t seed,
+                                            const runtime::Messages& replicas_inputs) = 0;
+  /// Each chunk is a batch of its own.
+  virtual std::shared_ptr<Batch> bind_separate(const Call& call, graph::Goal goal,
+                                               std::vector<Chunk> chunks) = 0;
+
+  /// The outputs' shapes for the batch's first `rows`. It runs the model's code.
+  virtual OutputShapes probe(const Call& call, int64_t rows) = 0;
+
+  /// Null before the first batch.
+  [[nodiscard]] virtual const Plan* plan() const = 0;
+
+ protected:
+  const std::shared_ptr<runtime::Executor> executor_;
+  const std::shared_ptr<const Settings> settings_;
+  runtime::Parameters& parameters_;
+};
 
 }  // namespace headrace::pipeline

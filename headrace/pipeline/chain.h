@@ -44,9 +44,10 @@ struct Chain {
   std::function<NamedTensors(size_t begin, size_t end)> attributes;
   /// If set, notes what those layers' attributes and their containers hold now.
   std::function<void(size_t begin, size_t end)> watch;
-  /// After that, names one that has changed in more than its tensors, or is empty. Puts them all
-  /// back if it is to `undo`.
-  std::function<std::string(size_t begin, bool undo)> changed;
+  /// After that, names one that has changed in more than its tensors, or is empty.
+  std::function<std::string(size_t begin)> changed;
+  /// If set, returns what puts those layers' attributes and their containers back as they are now.
+  std::function<std::function<void()>(size_t begin, size_t end)> save_attributes;
   /// Calls a function that runs some layers. Returns whether their code may have computed with the
   /// size of a tensor, or branched on one. If it is not set, any code may.
   std::function<bool(const std::function<void()>&)> uses_sizes;

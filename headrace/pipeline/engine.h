@@ -8,12 +8,23 @@
 #include <string>
 #include <vector>
 
-#include "headrace/checkpoint/team.h"
+#include "headrace/checkpoint/checkpoint.h"
 #include "headrace/pipeline/call.h"
 #include "headrace/pipeline/options.h"
-#include "headrace/pipeline/plan.h"
+#include "headrace/plan/plan.h"
+#include "headrace/schedule/simulate.h"
 
 namespace headrace::pipeline {
+
+// A step's measured timeline, and its picture.
+
+struct StepTrace {
+  schedule::Timeline timeline;
+  int microbatches = 0;  // a small batch has fewer than its schedule
+
+  /// As `schedule::write_trace`, with each stage named for its parameters.
+  void write(const std::filesystem::path& path, const Plan& plan) const;
+};
 
 struct Forwarded {
   std::vector<at::Tensor> outputs;
@@ -69,8 +80,8 @@ class Engine {
 
   /// The steps that have succeeded.
   [[nodiscard]] int64_t steps() const;
-  /// Inside `with_team`. `read` fills the state from a checkpoint, and returns that one's steps.
-  int64_t load(std::string_view caller, c10::function_ref<int64_t()> read);
+  /// The state has come from a checkpoint of that many.
+  void note_loaded(int64_t steps);
 
   /// Marks the entries that this process holds and saves, and runs `work` with the other ranks.
   void with_team(const std::string& caller, std::vector<checkpoint::Entry>& entries,
@@ -80,5 +91,12 @@ class Engine {
   class State;
   std::unique_ptr<State> state_;
 };
+
+// `Pipeline.save` and `Pipeline.load`, behind either front end.
+
+void save(Engine& engine, checkpoint::Request request);
+
+/// Returns the steps, from which the engine counts on.
+int64_t load(Engine& engine, checkpoint::Request request);
 
 }  // namespace headrace::pipeline

@@ -2,9 +2,8 @@
 
 #include <algorithm>
 
-#include "headrace/checkpoint/entries.h"
+#include "headrace/checkpoint/checkpoint.h"
 #include "headrace/pipeline/engine.h"
-#include "headrace/pipeline/saving.h"
 #include "headrace/pipeline/settings.h"
 
 namespace headrace {

@@ -12,7 +12,7 @@
 
 #include "headrace/pipeline/model.h"
 #include "headrace/pipeline/options.h"
-#include "headrace/pipeline/plan.h"
+#include "headrace/plan/plan.h"
 
 namespace torch::optim {
 class Optimizer;

@@ -2,22 +2,11 @@
 
 #include <algorithm>
 
-#include "headrace/graph/relocation.h"
+#include "headrace/dispatch/copies.h"
 #include "headrace/pipeline/microbatch.h"
 
 namespace headrace::pipeline {
 namespace {
-
-// All copies come first, so that running out of memory parts no tensor from its gradient.
-void move_together(graph::Tensors tensors, c10::Device device) {
-  graph::Tensors twins = dispatch::twins_on(tensors, device, dispatch::Twin::copy);
-  for (size_t i = 0, count = tensors.size(); i < count; ++i) {
-    if (!tensors[i].is_leaf() || !tensors[i].grad().defined()) continue;
-    tensors.push_back(tensors[i].grad());
-    twins.push_back(dispatch::twins_on({tensors.back()}, device, dispatch::Twin::copy)[0]);
-  }
-  for (size_t i = 0; i < tensors.size(); ++i) tensors[i].set_data(twins[i]);
-}
 
 std::optional<c10::Device> device_of_parameters(const StagePlan& stage, const Call& call) {
   for (const graph::NamedTensor& entry : call.subject.state) {
@@ -29,23 +18,6 @@ std::optional<c10::Device> device_of_parameters(const StagePlan& stage, const Ca
 }
 
 }  // namespace
-
-void place(const std::vector<graph::NamedTensor>& state, const Homes& homes) {
-  bool is_placed = true;
-  for (size_t i = 0; i < state.size(); ++i) {
-    if (!homes[i] || state[i].tensor.device() == *homes[i]) continue;
-    is_placed = false;
-    if (!state[i].tensor.is_meta()) continue;
-    fail<ArgumentError>("Pipeline: \"", state[i].name, "\" is on the meta device, so it cannot be ",
-                        "moved to ", *homes[i], ". Load its values first, or pass weights.");
-  }
-  if (is_placed) return;
-  for (const std::vector<size_t>& group : graph::movable_groups(state)) {
-    const auto first = std::ranges::find_if(group, [&](size_t i) { return homes[i].has_value(); });
-    if (first == group.end() || homes[*first] == state[*first].tensor.device()) continue;
-    move_together(graph::tensors_at(state, group), homes[*first].value());
-  }
-}
 
 std::vector<c10::Device> accelerators_of(const Call& call, const Settings& settings) {
   std::vector<c10::Device> devices;

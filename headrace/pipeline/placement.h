@@ -1,4 +1,4 @@
-// Puts a model's state, and copies of what else its stages read, on the stages' devices.
+// The devices of a call's stages, and copies there of what they read.
 #pragma once
 
 #include <map>
@@ -8,17 +8,11 @@
 #include <vector>
 
 #include "headrace/pipeline/call.h"
-#include "headrace/pipeline/plan.h"
 #include "headrace/pipeline/settings.h"
+#include "headrace/plan/plan.h"
+#include "headrace/runtime/parameters.h"
 
 namespace headrace::pipeline {
-
-/// By entry of a model's state, the device on which it lives. Nothing for one that no stage reads.
-using Homes = std::vector<std::optional<c10::Device>>;
-
-/// Moves each tensor and its gradient home, under their own identities. Tensors that share memory
-/// go on doing so, at the home of the first.
-void place(const std::vector<graph::NamedTensor>& state, const Homes& homes);
 
 /// The ranks' devices and those of the call's tensors, without the CPU.
 std::vector<c10::Device> accelerators_of(const Call& call, const Settings& settings);

@@ -99,6 +99,35 @@ std::optional<c10::Device> default_device(const Mesh& mesh, bool is_launched) {
   return present[local.value_or(ranks->rank()) % present.size()];
 }
 
+std::string schedule_of(const Settings& settings) {
+  if (!settings.schedule) return "auto";
+  return concat(settings.schedule->name(), " (checksum ",
+                runtime::checksum(settings.schedule->csv()), ')');
+}
+
+runtime::Facts facts_of(const Settings& settings) {
+  runtime::Facts facts;
+  const auto add = [&](const char* option, const auto&... value) {
+    facts.push_back(
+        {.about = runtime::Fact::About::options, .subject = option, .value = concat(value...)});
+  };
+  const Mesh& mesh = settings.mesh.value();
+  add("the mesh", '(', join(mesh.shape()), ") named (", join(mesh.names()), ')');
+  add("the device", settings.devices.empty() ? "not given" : concat(settings.devices[0].type()));
+  add("microbatches", settings.microbatches);
+  add("split", settings.split.empty() ? "auto" : join(settings.split));
+  add("schedule", schedule_of(settings));
+  add("memory", settings.memory ? concat(*settings.memory) : "not given");
+  add("compile", std::boolalpha, settings.compile);
+  add("checkpoint", kCheckpointNames.at(static_cast<size_t>(settings.checkpoint)));
+  add("reduction", kReductionNames.at(static_cast<size_t>(settings.reduction)));
+  add("deferred_batch_norm", std::boolalpha, settings.deferred_batch_norm);
+  add("per_microbatch", std::boolalpha, settings.per_microbatch);
+  add("static", std::boolalpha, settings.is_static);
+  add("weights", settings.weights ? "given" : "not given");
+  return facts;
+}
+
 }  // namespace
 
 bool asks_launcher(const PipelineOptions& options) {
@@ -183,6 +212,27 @@ bool Settings::spans_devices() const {
 bool Settings::mixes_device_types() const {
   return std::ranges::adjacent_find(devices, std::not_equal_to(), &c10::Device::type) !=
          devices.end();
+}
+
+plan::Constraints Settings::constraints() const {
+  return {.ranks = ranks,
+          .microbatches = microbatches,
+          .split = split,
+          .schedule = schedule,
+          .memory = memory,
+          .recomputes = checkpoint != Checkpoint::never,
+          .origin_of_ranks = takes_all_gpus
+                                 ? concat(" There is a rank for each of this machine's GPUs, ",
+                                          join(devices), ". To choose others, pass devices.")
+                                 : ""};
+}
+
+runtime::Executor::Options Settings::executor_options() const {
+  return {.ranks = ranks,
+          .devices = devices,
+          .mesh = mesh,
+          .timeout = timeout,
+          .facts = mesh ? facts_of(*this) : runtime::Facts()};
 }
 
 }  // namespace headrace::pipeline

@@ -9,6 +9,8 @@
 #include <vector>
 
 #include "headrace/pipeline/options.h"
+#include "headrace/plan/planner.h"
+#include "headrace/runtime/executor.h"
 
 namespace headrace::pipeline {
 
@@ -18,6 +20,12 @@ enum class Reduction : std::uint8_t { mean, sum };
 inline constexpr std::array<std::string_view, 3> kCheckpointNames{"never", "except_last", "always"};
 inline constexpr std::array<std::string_view, 2> kReductionNames{"mean", "sum"};
 
+/// Whether that micro-batch's forward pass runs again before its backward pass.
+inline bool recomputes(Checkpoint checkpoint, size_t microbatch, size_t count) {
+  return checkpoint == Checkpoint::always ||
+         (checkpoint == Checkpoint::except_last && microbatch + 1 < count);
+}
+
 /// Whether the options leave it to a launcher to say what the ranks are.
 bool asks_launcher(const PipelineOptions& options);
 
@@ -26,10 +34,8 @@ struct Settings {
   /// `launched` is the launcher's world, if the options ask for it and there is one.
   explicit Settings(const PipelineOptions& options, const std::optional<Group>& launched = {});
 
-  [[nodiscard]] bool recomputes(size_t microbatch, size_t count) const {
-    return checkpoint == Checkpoint::always ||
-           (checkpoint == Checkpoint::except_last && microbatch + 1 < count);
-  }
+  [[nodiscard]] plan::Constraints constraints() const;
+  [[nodiscard]] runtime::Executor::Options executor_options() const;
 
   /// Whether messages between ranks may have to change their device.
   [[nodiscard]] bool spans_devices() const;

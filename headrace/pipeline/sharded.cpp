@@ -24,7 +24,7 @@ bool is_pending(const Placement& placement) { return std::holds_alternative<Part
 
 }  // namespace
 
-void check_sharding(const Call& call, const Coordinator* coordinator) {
+void check_sharding(const Call& call, const runtime::Coordinator* coordinator) {
   for (const Input& input : call.inputs) {
     if (!dispatch::is_sharded(input.tensor)) continue;
     fail<ArgumentError>(call.name, ": argument \"", input.name, "\" is sharded. Pass its ",

@@ -5,13 +5,13 @@
 #include <vector>
 
 #include "headrace/pipeline/call.h"
-#include "headrace/pipeline/distributed/coordinator.h"
+#include "headrace/runtime/coordinator.h"
 
 namespace headrace::pipeline {
 
 /// Throws `ArgumentError` for a sharded argument, and for state that is pending or is sharded over
 /// ranks that run other stages or rows. `coordinator` may be null.
-void check_sharding(const Call& call, const Coordinator* coordinator);
+void check_sharding(const Call& call, const runtime::Coordinator* coordinator);
 
 /// The first sharded entry of the state, or null.
 const graph::NamedTensor* first_sharded(const Call& call);

@@ -11,7 +11,7 @@
 
 #include "headrace/dispatch/autograd.h"
 #include "headrace/dispatch/modes.h"
-#include "headrace/dispatch/seeding.h"
+#include "headrace/dispatch/random.h"
 #include "headrace/dispatch/sharded.h"
 #include "headrace/dispatch/tape.h"
 #include "headrace/graph/passes.h"
@@ -58,7 +58,7 @@ PlainStep run_plain(const Call& call, Batch& batch, uint64_t seed, Precision pre
   const std::vector<graph::NamedTensor>& state = call.subject.state;
   call.subject.rewind();
   const auto undo = c10::make_scope_exit([&] { batch.rewind(); });
-  const std::vector<c10::Device>& devices = batch.site().settings.devices;
+  const std::vector<c10::Device>& devices = batch.settings().devices;
   const auto device = devices.empty() ? std::nullopt : std::optional(devices[0]);
   const c10::OptionalDeviceGuard current(device);
   const graph::Relocation relocation(state, device, dispatch::Twin::copy);
@@ -90,8 +90,8 @@ PlainStep run_plain(const Call& call, Batch& batch, uint64_t seed, Precision pre
   }
   const at::Tensor loss = divide_by_count(batch.run_unsplit(call, copies))[0];
   seeding.begin_backward(seeding.next_stream());
-  GradientBuffers buffers;
-  Gradients gradients(buffers);
+  runtime::GradientBuffers buffers;
+  runtime::Gradients gradients(buffers);
   const auto add = [&](const at::Tensor& tensor, const at::Tensor& term) {
     if (term.defined()) gradients.add(tensor, 0, 0, term);
   };
@@ -112,7 +112,7 @@ void check_repeatable(const Call& call, const Batch& batch) {
     fail<ArgumentError>(call.name, ": the model is sharded and draws random numbers, so no ",
                         "unsplit run can repeat them. Call eval() first.");
   }
-  if (batch.site().settings.mixes_device_types()) {
+  if (batch.settings().mixes_device_types()) {
     fail<ArgumentError>(call.name, ": the model draws random numbers, and each type of device ",
                         "draws others, so no unsplit run can repeat them. Call eval() first.");
   }
@@ -124,7 +124,8 @@ double norm_of(const at::Tensor& tensor) {
   return at::linalg_vector_norm(exact).item<double>();
 }
 
-at::Tensor take_whole(const Call& call, const Batch& batch, size_t entry, Gradients& gradients) {
+at::Tensor take_whole(const Call& call, const Batch& batch, size_t entry,
+                      runtime::Gradients& gradients) {
   const at::Tensor& tensor = call.subject.state[entry].tensor;
   const dispatch::Payload* payload = dispatch::payload_of(tensor);
   if (payload == nullptr) return gradients.take(tensor);
@@ -162,30 +163,25 @@ at::Tensor independent_copy(const at::Tensor& argument) {
 
 // In half precision the plain model has errors of its own, which can be the larger ones. So what
 // differs from it may still pass, if it is about as near to the same model in float32.
-void compare_with_unsplit(const Call& call, Batch& batch, uint64_t seed, const Loss& loss,
-                          Gradients& gradients, std::optional<double> tolerance) {
+void compare_with_unsplit(const Call& call, Batch& batch, const runtime::Parameters& parameters,
+                          uint64_t seed, const Loss& loss, runtime::Gradients& gradients,
+                          std::optional<double> tolerance) {
   constexpr double kRoundingFactor = 3;
-  const Site& site = batch.site();
   check_repeatable(call, batch);
   batch.rewind();
-  std::optional<FetchedWeights> fetched_weights;
-  if (site.coordinator) {
-    fetched_weights.emplace(
-        *site.coordinator, site.residence.holdings(), call.subject.state,
-        everything_everywhere(call.subject.parameters, site.coordinator->ranks()));
-  }
+  const auto fetched = parameters.fetch_all(call.subject);
   const bool retain_graph = gradients.carry_to_leaves();
   const PlainStep plain = run_plain(call, batch, seed, Precision::own, retain_graph);
   const bool may_round = !tolerance && batch.uses_half_precision() && !batch.local_shards;
   const double most = tolerance.value_or(batch.uses_half_precision() ? 3e-2 : 1e-4);
-  const std::string_view advice = advice_for(site.settings, batch.is_random());
+  const std::string_view advice = advice_for(batch.settings(), batch.is_random());
   const std::vector<graph::NamedTensor>& state = call.subject.state;
   double largest = 0;
   for (const at::Tensor& gradient : plain.gradients)
     largest = std::fmax(largest, norm_of(gradient));
   std::optional<PlainStep> exact;
   for (size_t i = 0; i < state.size(); ++i) {
-    if (!state[i].tensor.is_leaf() || !site.residence.holds(state[i].name)) continue;
+    if (!state[i].tensor.is_leaf() || !parameters.holds(state[i].name)) continue;
     const at::Tensor& expected = plain.gradients[i];
     at::Tensor actual = dense(take_whole(call, batch, i, gradients));
     if (actual.defined()) actual = actual.mul(loss.correction);
@@ -207,7 +203,6 @@ void compare_with_unsplit(const Call& call, Batch& batch, uint64_t seed, const L
   if (std::abs(value - plain.loss) > most * std::max(std::abs(plain.loss), 1.0) ||
       std::isnan(value) != std::isnan(plain.loss))
     fail(call.name, ": the loss is ", value, ", and the unsplit model's ", plain.loss, advice);
-  if (site.coordinator) site.coordinator->sync({.topic = "finishing"});
 }
 
 }  // namespace headrace::pipeline

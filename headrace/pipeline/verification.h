@@ -12,7 +12,8 @@ at::Tensor independent_copy(const at::Tensor& argument);
 
 /// `batch` has taken a step, with that seed, on copies of the call's inputs. Throws `Error` where
 /// the relative difference in norm passes `tolerance`, which by default suits the precision.
-void compare_with_unsplit(const Call& call, Batch& batch, uint64_t seed, const Loss& loss,
-                          Gradients& gradients, std::optional<double> tolerance);
+void compare_with_unsplit(const Call& call, Batch& batch, const runtime::Parameters& parameters,
+                          uint64_t seed, const Loss& loss, runtime::Gradients& gradients,
+                          std::optional<double> tolerance);
 
 }  // namespace headrace::pipeline

@@ -11,14 +11,12 @@
 
 #include "headrace/base/error.h"
 #include "headrace/schedule/accounting.h"
-#include "headrace/schedule/bound.h"
+#include "headrace/schedule/families.h"
 #include "headrace/schedule/generate.h"
-#include "headrace/schedule/named_rows.h"
+#include "headrace/schedule/local_search.h"
 #include "headrace/schedule/placement.h"
-#include "headrace/schedule/polish.h"
 #include "headrace/schedule/problem.h"
 #include "headrace/schedule/sizes.h"
-#include "headrace/schedule/tune.h"
 
 namespace headrace::schedule {
 namespace {
@@ -53,7 +51,7 @@ struct Entry {
 };
 
 /// The most promising come first. Among them are those of all named schedules.
-std::vector<Placement> candidate_placements(int ranks, const Costs& costs) {
+std::vector<StageRanks> candidate_placements(int ranks, const Costs& costs) {
   const int stages = static_cast<int>(costs.stages.size());
   if (stages == ranks || ranks == 1) {
     return {looped_placement(ranks, stages)};
@@ -73,8 +71,8 @@ std::vector<Placement> candidate_placements(int ranks, const Costs& costs) {
     all.push_back(consecutive_placement(ranks, times));
     all.push_back(consecutive_placement(ranks, memories));
   }
-  std::vector<Placement> placements;
-  for (const Placement& placement : all) {
+  std::vector<StageRanks> placements;
+  for (const StageRanks& placement : all) {
     if (std::ranges::find(placements, placement) == placements.end()) {
       placements.push_back(placement);
     }
@@ -84,7 +82,7 @@ std::vector<Placement> candidate_placements(int ranks, const Costs& costs) {
 
 void check_memory(std::string_view call, const Problem& problem) {
   double least = std::numeric_limits<double>::infinity();
-  for (const Placement& placement : candidate_placements(problem.ranks, problem.costs)) {
+  for (const StageRanks& placement : candidate_placements(problem.ranks, problem.costs)) {
     least = std::min(least, least_memory(placement, problem.costs));
   }
   if (!within(least, problem.memory)) {
@@ -99,7 +97,7 @@ void check_memory(std::string_view call, const Problem& problem) {
 /// Scored as infinitely long if it does not fit.
 Draft named_draft(const Problem& problem, std::string_view name, int stages_per_rank) {
   Rows rows = named_rows(name, problem.ranks, problem.microbatches, stages_per_rank);
-  Placement placement(problem.costs.stages.size());
+  StageRanks placement(problem.costs.stages.size());
   for (int rank = 0; rank < problem.ranks; ++rank) {
     if (!within(peak_memory_of(rows[rank], problem.costs), problem.memory)) {
       return {};
@@ -137,7 +135,7 @@ double least_length(const Problem& problem) {
 
 /// Leaves out the placements that cannot reach the length `rival`.
 Entry solve(const Problem& problem, const Effort& effort, double rival = Score{}.length) {
-  std::vector<Placement> placements = candidate_placements(problem.ranks, problem.costs);
+  std::vector<StageRanks> placements = candidate_placements(problem.ranks, problem.costs);
   const double enough = schedule::least_length(problem, placements);
   Entry best = best_named(problem, enough);
   const auto enter = [&](Draft draft) {
@@ -145,7 +143,7 @@ Entry solve(const Problem& problem, const Effort& effort, double rival = Score{}
       best = {std::move(draft)};
     }
   };
-  std::erase_if(placements, [&](const Placement& placement) {
+  std::erase_if(placements, [&](const StageRanks& placement) {
     const double least = schedule::least_length(problem, placement);
     return within(best.draft.score.length, least) || !within(least, rival);
   });

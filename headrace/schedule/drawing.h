@@ -3,13 +3,30 @@
 
 #include <array>
 #include <cstddef>
+#include <string>
 #include <string_view>
 #include <vector>
 
 #include "headrace/schedule/schedule.h"
 #include "headrace/schedule/simulate.h"
+#include "headrace/schedule/trace.h"
 
 namespace headrace::schedule {
+
+// What both kinds of trace take from their options.
+
+/// All printable.
+struct TraceText {
+  std::string title;
+  /// One per stage, empty where there is none.
+  std::vector<std::string> labels;
+};
+
+/// Throws `ArgumentError`, in the name of `call`, if there are labels but not one per stage.
+TraceText trace_text(std::string_view call, const Schedule& schedule, const TraceOptions& options);
+
+/// `TimeUnit::none` counts as a millisecond.
+double microseconds_in(TimeUnit unit);
 
 inline constexpr std::array kAllPasses{Pass::forward, Pass::input_gradient, Pass::weight_gradient,
                                        Pass::backward};

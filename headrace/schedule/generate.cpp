@@ -7,10 +7,8 @@
 #include <variant>
 
 #include "headrace/base/error.h"
-#include "headrace/schedule/looped.h"
-#include "headrace/schedule/named_rows.h"
+#include "headrace/schedule/families.h"
 #include "headrace/schedule/sizes.h"
-#include "headrace/schedule/vee.h"
 
 namespace headrace {
 namespace schedule {

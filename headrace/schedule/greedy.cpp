@@ -10,9 +10,90 @@
 #include <utility>
 #include <vector>
 
-#include "headrace/schedule/ledger.h"
-
 namespace headrace::schedule {
+
+// Keeps a rank's account of memory.
+
+MemoryBudget::MemoryBudget(std::vector<int> stages, const Costs& costs, double limit)
+    : stages_(std::move(stages)), costs_(&costs), limit_(limit), forwards_(stages_.size()) {
+  for (const int stage : stages_) {
+    claimed_ += memory_of(stage);
+  }
+}
+
+void MemoryBudget::record(const Action& action) {
+  held_ += costs_->stages[action.stage].memory_change(action.pass);
+  if (action.pass != Pass::forward) {
+    return;
+  }
+  ++forwards_[std::ranges::lower_bound(stages_, action.stage) - stages_.begin()];
+  if (action.microbatch > lead_) {
+    claimed_ += memory_of(action.stage);
+  } else if (action.stage == stages_.back()) {
+    pass_the_lead_on();
+  }
+}
+
+void MemoryBudget::pass_the_lead_on() {
+  ++lead_;
+  claimed_ = 0;
+  for (size_t index = 0; index < stages_.size(); ++index) {
+    claimed_ += memory_of(stages_[index]) * std::max(1, forwards_[index] - lead_);
+  }
+}
+
+// Derives each stage's window and phases from the path of one micro-batch.
+
+namespace {
+
+/// With more memory than this many round trips need, favouring forwards further gains nothing.
+constexpr double kMostStretch = 3;
+
+/// In units of the busiest rank's time for one micro-batch.
+std::vector<Trip> trips_in_periods(const StageRanks& placement, const Costs& costs) {
+  const double period = std::max({std::ranges::max(rank_loads(placement, costs)),
+                                  costs.latency * 1e-6, std::numeric_limits<double>::min()});
+  std::vector<Trip> trips = round_trips(placement, costs);
+  for (Trip& trip : trips) {
+    trip = {.out = trip.out / period, .back = trip.back / period};
+  }
+  return trips;
+}
+
+/// How many times as long the trips may take before a rank's memory is full.
+double affordable_stretch(const Problem& problem, const StageRanks& placement,
+                          const std::vector<Trip>& trips) {
+  const double held = std::ranges::max(rank_sums(placement, [&](int stage) {
+    return problem.costs.stages[stage].memory * (trips[stage].out + trips[stage].back);
+  }));
+  constexpr double kAmple = 1e9;
+  return problem.memory < held * kAmple ? problem.memory / held : kAmple;
+}
+
+}  // namespace
+
+std::vector<StageRule> stage_rules(const Problem& problem, const StageRanks& placement,
+                                   const Policy& policy) {
+  const std::vector<Trip> trips = trips_in_periods(placement, problem.costs);
+  const double affordable = affordable_stretch(problem, placement, trips);
+  const double stretch = std::min(affordable, kMostStretch);
+  std::vector<StageRule> rules;
+  rules.reserve(trips.size());
+  for (const auto& [out, back] : trips) {
+    const auto window = [&, trip = out + back](double depth) {
+      const double size = depth * affordable * trip + policy.rounding;
+      return static_cast<int>(std::clamp<double>(size, 1, problem.microbatches));
+    };
+    rules.push_back({
+        .window = window(policy.depth),
+        .opening = window(policy.opening_depth),
+        .forward_phase = -policy.forward_stretch * stretch * out,
+        .input_phase = policy.backward_stretch * stretch * back + policy.lean - 1,
+    });
+  }
+  return rules;
+}
+
 namespace {
 
 constexpr double kNever = std::numeric_limits<double>::infinity();
@@ -53,7 +134,7 @@ struct Offer {
 };
 
 struct GreedyRank {
-  Ledger ledger;
+  MemoryBudget budget;
   /// The next F or I of each lane that has one.
   std::vector<Offer> offers = {};
   /// The W's that can run, oldest first.
@@ -67,7 +148,7 @@ struct GreedyRank {
 
 class ListScheduler {
  public:
-  ListScheduler(const Problem& problem, const Placement& placement, const Policy& policy)
+  ListScheduler(const Problem& problem, const StageRanks& placement, const Policy& policy)
       : problem_(&problem),
         policy_(policy),
         rules_(stage_rules(problem, placement, policy)),
@@ -79,7 +160,7 @@ class ListScheduler {
     for (std::vector<int>& stages : stages_by_rank(placement)) {
       const size_t forwards = stages.size() * problem.microbatches;
       draft_.rows[ranks_.size()].reserve(kLanesPerStage * forwards);
-      ranks_.push_back({.ledger = Ledger(std::move(stages), problem.costs, problem.memory),
+      ranks_.push_back({.budget = MemoryBudget(std::move(stages), problem.costs, problem.memory),
                         .length = loads[ranks_.size()] * problem.microbatches});
       longest_ = std::max(longest_, ranks_.back().length);
     }
@@ -156,10 +237,10 @@ class ListScheduler {
     if (offer.action.pass != Pass::forward) {
       return offer;
     }
-    if (!state.ledger.spares_the_lead(offer.action)) {
+    if (!state.budget.spares_the_lead(offer.action)) {
       return std::nullopt;
     }
-    return state.ledger.has_room(offer.action) ? offer
+    return state.budget.has_room(offer.action) ? offer
                                                : weight(state, offer.key + policy_.reluctance);
   }
 
@@ -222,7 +303,7 @@ class ListScheduler {
       longest_ = std::max(longest_, state.length);
     }
     state.free = end;
-    state.ledger.record(action);
+    state.budget.record(action);
     draft_.rows[rank].push_back(action);
     lanes_[lane_of(action)] = {.started = action.microbatch + 1};
     turns_.set(rank, end);
@@ -258,7 +339,7 @@ class ListScheduler {
 
 }  // namespace
 
-Draft greedy_draft(const Problem& problem, const Placement& placement, const Policy& policy) {
+Draft greedy_draft(const Problem& problem, const StageRanks& placement, const Policy& policy) {
   return ListScheduler(problem, placement, policy).run();
 }
 

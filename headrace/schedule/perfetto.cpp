@@ -5,7 +5,6 @@
 #include "headrace/base/error.h"
 #include "headrace/schedule/drawing.h"
 #include "headrace/schedule/trace.h"
-#include "headrace/schedule/trace_text.h"
 
 namespace headrace::schedule {
 namespace {

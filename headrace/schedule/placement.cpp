@@ -12,9 +12,9 @@
 
 namespace headrace::schedule {
 
-int rank_count(const Placement& placement) { return std::ranges::max(placement) + 1; }
+int rank_count(const StageRanks& placement) { return std::ranges::max(placement) + 1; }
 
-std::vector<std::vector<int>> stages_by_rank(const Placement& placement) {
+std::vector<std::vector<int>> stages_by_rank(const StageRanks& placement) {
   std::vector<std::vector<int>> stages(rank_count(placement));
   for (int stage = 0; stage < std::ssize(placement); ++stage) {
     stages[placement[stage]].push_back(stage);
@@ -22,24 +22,24 @@ std::vector<std::vector<int>> stages_by_rank(const Placement& placement) {
   return stages;
 }
 
-Placement zigzag_placement(int ranks, int stages) {
-  Placement placement = looped_placement(2 * ranks, stages);
+StageRanks zigzag_placement(int ranks, int stages) {
+  StageRanks placement = looped_placement(2 * ranks, stages);
   for (int& rank : placement) {
     rank = std::min(rank, (2 * ranks) - 1 - rank);
   }
   return placement;
 }
 
-Placement looped_placement(int ranks, int stages) {
-  Placement placement(stages);
+StageRanks looped_placement(int ranks, int stages) {
+  StageRanks placement(stages);
   for (int stage = 0; stage < stages; ++stage) {
     placement[stage] = stage % ranks;
   }
   return placement;
 }
 
-Placement consecutive_placement(int ranks, std::span<const double> weights) {
-  Placement placement(weights.size());
+StageRanks consecutive_placement(int ranks, std::span<const double> weights) {
+  StageRanks placement(weights.size());
   for (const size_t first : balance(weights, {}, ranks)) {
     placement[first] = 1;
   }
@@ -47,7 +47,7 @@ Placement consecutive_placement(int ranks, std::span<const double> weights) {
   return placement;
 }
 
-Placement levelled_placement(int ranks, std::span<const double> weights) {
+StageRanks levelled_placement(int ranks, std::span<const double> weights) {
   std::vector<int> order(weights.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, std::greater{}, [&](int stage) { return weights[stage]; });
@@ -57,7 +57,7 @@ Placement levelled_placement(int ranks, std::span<const double> weights) {
   for (int rank = 0; rank < ranks; ++rank) {
     loads.emplace(0, 0, rank);
   }
-  Placement placement(weights.size());
+  StageRanks placement(weights.size());
   for (const int stage : order) {
     const auto [weight, stages, rank] = loads.top();
     loads.pop();

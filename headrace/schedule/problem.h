@@ -2,12 +2,12 @@
 #pragma once
 
 #include <limits>
+#include <span>
 
 #include "headrace/schedule/accounting.h"
 #include "headrace/schedule/costs.h"
 #include "headrace/schedule/placement.h"
 #include "headrace/schedule/simulate.h"
-#include "headrace/schedule/timer.h"
 #include "headrace/schedule/walk.h"
 
 namespace headrace::schedule {
@@ -34,7 +34,7 @@ struct Score {
 
 /// Rows that can run, within the memory limit, with each lane's micro-batches in order.
 struct Draft {
-  Placement placement;
+  StageRanks placement;
   Rows rows;
   Score score;
 };
@@ -47,7 +47,7 @@ void split_backwards(std::vector<Action>& row);
 Score score_of(const Rows& rows, const Timer& timer, Objective objective);
 
 /// For each rank, the time that it spends on one micro-batch.
-std::vector<double> rank_loads(const Placement& placement, const Costs& costs);
+std::vector<double> rank_loads(const StageRanks& placement, const Costs& costs);
 
 /// For a micro-batch that never waits: the time from the start of a stage's F to the turn at the
 /// last stage, and from there to the end of its I.
@@ -57,6 +57,17 @@ struct Trip {
 };
 
 /// One per stage.
-std::vector<Trip> round_trips(const Placement& placement, const Costs& costs);
+std::vector<Trip> round_trips(const StageRanks& placement, const Costs& costs);
+
+// What no order on a placement can beat. It tells a search where not to look, and when to stop.
+
+/// The largest memory that a rank needs to hold one micro-batch in each of its stages.
+double least_memory(const StageRanks& placement, const Costs& costs);
+
+/// No order on this placement is shorter. Infinite if none fits the memory.
+double least_length(const Problem& problem, const StageRanks& placement);
+
+/// The least over `placements`.
+double least_length(const Problem& problem, std::span<const StageRanks> placements);
 
 }  // namespace headrace::schedule

@@ -9,7 +9,7 @@
 
 #include "headrace/base/error.h"
 #include "headrace/schedule/accounting.h"
-#include "headrace/schedule/timer.h"
+#include "headrace/schedule/walk.h"
 
 namespace headrace::schedule {
 namespace {

@@ -12,7 +12,6 @@
 #include "headrace/schedule/drawing.h"
 #include "headrace/schedule/label.h"
 #include "headrace/schedule/trace.h"
-#include "headrace/schedule/trace_text.h"
 
 namespace headrace::schedule {
 namespace {

@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "headrace/base/error.h"
+#include "headrace/schedule/drawing.h"
 #include "headrace/schedule/label.h"
-#include "headrace/schedule/trace_text.h"
 #include "headrace/schedule/user_file.h"
 
 namespace headrace::schedule {

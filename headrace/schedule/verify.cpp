@@ -42,12 +42,12 @@ Shape measure_rows(const Rows& rows) {
   // More rows than stages is left to `place_stages`, which can name the stage that they share.
   check_sizes("Schedule", 1, stages, microbatches);
   return {
-      .placement = Placement(stages, kUnplaced),
+      .placement = StageRanks(stages, kUnplaced),
       .microbatches = static_cast<int>(microbatches),
   };
 }
 
-void place_stages(const Rows& rows, Placement& placement) {
+void place_stages(const Rows& rows, StageRanks& placement) {
   for (int rank = 0; std::cmp_less(rank, rows.size()); ++rank) {
     for (const Action& action : rows[rank]) {
       const int owner = std::exchange(placement[action.stage], rank);
@@ -125,7 +125,7 @@ void check_complete(const Shape& shape, const Census& census) {
 }
 
 /// Only actions of one rank have an order of their own.
-void check_follows(const Action& action, const Action& needed, const Placement& placement,
+void check_follows(const Action& action, const Action& needed, const StageRanks& placement,
                    const Census& census, std::string_view why = "") {
   const int rank = placement[action.stage];
   if (placement[needed.stage] == rank && census.position(needed) > census.position(action)) {
@@ -135,7 +135,7 @@ void check_follows(const Action& action, const Action& needed, const Placement& 
   }
 }
 
-void check_order(const Action& action, const Placement& placement, const Census& census) {
+void check_order(const Action& action, const StageRanks& placement, const Census& census) {
   if (const auto saver = saver_of(action)) {
     check_follows(action, *saver, placement, census);
   }
@@ -156,7 +156,7 @@ void check_skip_order(const Skip& skip, const Shape& shape, const Census& census
 }
 
 /// `rank` is stuck. Each stuck rank waits for another, so following them leads into a cycle.
-std::string describe_cycle(const Rows& rows, const Placement& placement, const Census& census,
+std::string describe_cycle(const Rows& rows, const StageRanks& placement, const Census& census,
                            std::span<const size_t> reached, int rank) {
   std::vector<std::string> waits;
   std::vector<std::optional<size_t>> seen_at(rows.size());

@@ -10,7 +10,7 @@
 namespace headrace::schedule {
 
 struct Shape {
-  Placement placement;
+  StageRanks placement;
   int microbatches = 0;
 };
 

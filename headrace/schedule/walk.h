@@ -1,6 +1,7 @@
-// What each action waits for, and a walk over a schedule that respects it.
+// What each action waits for, and so when it ends: the one model of time that all searches share.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <numeric>
@@ -8,10 +9,14 @@
 #include <utility>
 #include <vector>
 
+#include "headrace/schedule/costs.h"
 #include "headrace/schedule/placement.h"
 #include "headrace/schedule/schedule.h"
+#include "headrace/schedule/simulate.h"
 
 namespace headrace::schedule {
+
+// What each action waits for, and a walk over a schedule that respects it.
 
 /// For each rank, its actions in order. Unlike a `Schedule`, not yet verified.
 using Rows = std::vector<std::vector<Action>>;
@@ -82,7 +87,7 @@ inline std::optional<Action> saver_of(const Action& action) {
 /// Calls `visit(rank, action)` for each action after its sender and those before it in its row, in
 /// linear time. Returns how far each row got, which is short of its end only in a deadlock.
 template <class Visit>
-std::vector<size_t> walk(const Rows& rows, const Placement& placement, int microbatches,
+std::vector<size_t> walk(const Rows& rows, const StageRanks& placement, int microbatches,
                          Visit visit) {
   enum class State : std::uint8_t { pending, awaited, done };
   const int stages = static_cast<int>(placement.size());
@@ -107,5 +112,61 @@ std::vector<size_t> walk(const Rows& rows, const Placement& placement, int micro
   }
   return reached;
 }
+
+// When each action ends: the one model of time that the simulator and the search share.
+
+class Timer {
+ public:
+  /// Keeps a reference to `costs`.
+  Timer(StageRanks placement, int microbatches, const Costs& costs);
+
+  /// Times every action. False in a deadlock.
+  bool run(const Rows& rows);
+
+  /// Times one action, whose senders have been timed, on a rank that is free from `free` on.
+  /// Returns its end.
+  double run(const Action& action, double free) {
+    const double start = std::max(free, arrival(action));
+    times_[action] = {.start = start, .end = start + duration(action)};
+    return times_[action].end;
+  }
+
+  /// When the last message that `action` needs is there.
+  [[nodiscard]] double arrival(const Action& action) const {
+    double last = 0;
+    for (const Inlet& inlet : inlets_[lane_of(action)]) {
+      last = std::max(last, end(sender(inlet, action)) + inlet.delay);
+    }
+    return last;
+  }
+
+  /// The sender of that message.
+  [[nodiscard]] std::optional<Action> last_sender(const Action& action) const;
+
+  [[nodiscard]] double start(const Action& action) const { return times_[action].start; }
+  [[nodiscard]] double end(const Action& action) const { return times_[action].end; }
+  [[nodiscard]] double duration(const Action& action) const {
+    return costs_->stages[action.stage].time(action.pass);
+  }
+
+ private:
+  /// An edge into a lane, from the same pass of another stage.
+  struct Inlet {
+    int stage = 0;
+    double delay = 0;
+  };
+
+  static Action sender(const Inlet& inlet, const Action& action) {
+    return {inlet.stage, action.pass, action.microbatch};
+  }
+
+  void connect(const Skip& edge);
+
+  StageRanks placement_;
+  int microbatches_;
+  const Costs* costs_;
+  std::vector<std::vector<Inlet>> inlets_;
+  ActionTable<Interval> times_;
+};
 
 }  // namespace headrace::schedule

@@ -2,6 +2,7 @@
 // have come apart get an error and do not wait.
 #pragma once
 
+#include <ATen/core/Generator.h>
 #include <c10/util/FunctionRef.h>
 
 #include <string>
@@ -30,5 +31,12 @@ void communicate(c10::function_ref<void()> work);
 
 /// `around` runs all such work. Python lets go of its interpreter's lock in it.
 void set_communication_wrapper(void (*around)(c10::function_ref<void()>));
+
+// Lets all ranks of a mesh draw the numbers that the first rank's generator would give.
+
+/// `draw` gets a copy of the first rank's `generator`. Afterwards that has moved on, once, and so
+/// has each other rank's that stood at the same place.
+void draw_together(const Grid& grid, const std::string& purpose, at::Generator generator,
+                   c10::function_ref<void(const at::Generator&)> draw);
 
 }  // namespace headrace::shard

@@ -34,7 +34,7 @@ SpecPointer plain_spec(const at::Tensor& tensor) {
 
 }  // namespace
 
-Call::Call(const Invocation& invocation) : Invocation(invocation) {
+ShardedCall::ShardedCall(const Invocation& invocation) : Invocation(invocation) {
   const std::vector<c10::Argument>& formals = op.schema().arguments();
   for (size_t i = 0; i < formals.size(); ++i) {
     const auto add = [&](const c10::IValue& value, std::optional<size_t> item) {
@@ -51,21 +51,21 @@ Call::Call(const Invocation& invocation) : Invocation(invocation) {
   }
 }
 
-std::string_view Call::name() const {
+std::string_view ShardedCall::name() const {
   const std::string_view full = op.schema().name();
   return full.substr(full.find("::") + 2);
 }
 
-size_t Call::operand(std::string_view argument) const {
+size_t ShardedCall::operand(std::string_view argument) const {
   const auto index = static_cast<size_t>(op.schema().argumentIndexWithName(argument).value());
   return std::ranges::find(slots_, index, &Slot::argument) - slots_.begin();
 }
 
-size_t Call::dim(std::string_view argument, size_t count) const {
+size_t ShardedCall::dim(std::string_view argument, size_t count) const {
   return c10::maybe_wrap_dim((*this)[argument].toInt(), static_cast<int64_t>(count));
 }
 
-Sizes Call::dim_list(std::string_view argument, size_t count) const {
+Sizes ShardedCall::dim_list(std::string_view argument, size_t count) const {
   Sizes list;
   if (has(argument)) {
     const c10::IValue& value = (*this)[argument];
@@ -75,18 +75,18 @@ Sizes Call::dim_list(std::string_view argument, size_t count) const {
   return list.empty() || count == 0 ? layout::row_major(count) : list;
 }
 
-bool Call::is_divided(size_t operand, const Sizes& dims) const {
+bool ShardedCall::is_divided(size_t operand, const Sizes& dims) const {
   const std::vector<layout::Division>& all = spec(operand).layout.dims;
   return std::ranges::any_of(dims, [&](int64_t dim) { return layout::is_divided(all.at(dim)); });
 }
 
-bool Call::is_replicated() const {
+bool ShardedCall::is_replicated() const {
   return is_across_ranks() && std::ranges::all_of(slots_, [](const Slot& slot) {
            return !slot.spec || slot.spec->layout.is_replicated();
          });
 }
 
-Recipe Call::recipe(std::string_view rule) const {
+Recipe ShardedCall::recipe(std::string_view rule) const {
   layout::Shapes shapes;
   for (const Slot& slot : slots_) {
     shapes.push_back(slot.spec ? std::optional(slot.spec->sizes) : std::nullopt);
@@ -95,14 +95,14 @@ Recipe Call::recipe(std::string_view rule) const {
   return {parsed.value_or(layout::Rule()), parsed.has_value()};
 }
 
-Recipe Call::broadcasting(size_t results) const {
+Recipe ShardedCall::broadcasting(size_t results) const {
   Recipe made = recipe(layout::broadcasting_rule(slots_.size(), results));
   made.results.resize(results);
   made.accepts_anything = true;
   return made;
 }
 
-std::vector<layout::Operand> Call::operands() const {
+std::vector<layout::Operand> ShardedCall::operands() const {
   std::vector<layout::Operand> operands;
   operands.reserve(slots_.size());
   for (const Slot& slot : slots_) {
@@ -112,7 +112,7 @@ std::vector<layout::Operand> Call::operands() const {
   return operands;
 }
 
-Plan Call::plan(const Recipe& recipe) const {
+Plan ShardedCall::plan(const Recipe& recipe) const {
   if (!is_across_ranks()) {
     if (recipe.fits && !recipe.results.empty()) noted_ = recipe;
     return {};
@@ -126,7 +126,7 @@ Plan Call::plan(const Recipe& recipe) const {
   return plan(Recipe(), layout::propagate(Recipe(), operands(), grid->shape()).value());
 }
 
-Plan Call::plan(const Recipe& recipe, const layout::Solution& solution) const {
+Plan ShardedCall::plan(const Recipe& recipe, const layout::Solution& solution) const {
   return plan_execution(*this, recipe, solution);
 }
 
@@ -141,7 +141,7 @@ Labels broadcast_labels(const Labels& labels, const Sizes& target, const Sizes& 
   return result;
 }
 
-Recipe by_names(const Call& call, const std::map<std::string_view, Labels>& labels) {
+Recipe by_names(const ShardedCall& call, const std::map<std::string_view, Labels>& labels) {
   Recipe recipe;
   for (const Slot& slot : call.slots()) {
     const auto found = labels.find(call.op.schema().arguments()[slot.argument].name());

@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "headrace/layout/propagation.h"
-#include "headrace/layout/rule.h"
 #include "headrace/shard/local_shard.h"
 
 namespace headrace::shard {
@@ -57,9 +56,9 @@ struct Slot {
 
 /// A plan may depend on all that this shows, except on the values of tensors. Of a floating-point
 /// number or a scalar it may know only whether that is zero or finite.
-class Call : public Invocation {
+class ShardedCall : public Invocation {
  public:
-  explicit Call(const Invocation& invocation);
+  explicit ShardedCall(const Invocation& invocation);
 
   /// Otherwise it has no grid and asks only for the rule, by which micro-batches are split. Then
   /// nothing is divided or replicated, and `plan` gives no plan but notes its recipe.
@@ -109,7 +108,7 @@ class Call : public Invocation {
 Labels broadcast_labels(const Labels& labels, const Sizes& target, const Sizes& sizes);
 
 /// Labels by the names of the arguments. The others are whole.
-Recipe by_names(const Call& call, const std::map<std::string_view, Labels>& labels);
+Recipe by_names(const ShardedCall& call, const std::map<std::string_view, Labels>& labels);
 
 /// With those dimensions whole.
 Labels with_whole(Labels labels, const Sizes& dims);

@@ -4,9 +4,9 @@
 
 #include "headrace/dispatch/copies.h"
 #include "headrace/dispatch/random.h"
-#include "headrace/dispatch/sharded_gradients.h"
+#include "headrace/dispatch/sharded.h"
 #include "headrace/dispatch/tensor_type.h"
-#include "headrace/shard/generators.h"
+#include "headrace/shard/agreement.h"
 
 namespace headrace::shard {
 namespace {

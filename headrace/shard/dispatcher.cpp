@@ -4,7 +4,7 @@
 #include <bit>
 #include <cmath>
 
-#include "headrace/dispatch/sharded_gradients.h"
+#include "headrace/dispatch/sharded.h"
 #include "headrace/dispatch/tensor_type.h"
 #include "headrace/shard/rules/table.h"
 
@@ -120,7 +120,7 @@ void LocalShard::call(const Operator& op, Stack& stack) const {
   const Invocation invocation{grid, op, stack};
   const PlanKey key(*grid, op, stack);
   std::shared_ptr<const Plan> plan = grid->find_plan(key.bytes());
-  if (!plan) plan = grid->add_plan(key.bytes(), plan_for(Call(invocation)));
+  if (!plan) plan = grid->add_plan(key.bytes(), plan_for(ShardedCall(invocation)));
   const IdentityScope scope(key.identity());
   (*plan)(invocation);
 }

@@ -58,7 +58,7 @@ bool is_unknown(const layout::Division& division) {
 
 class Execution {
  public:
-  Execution(const Call& call, const Recipe& recipe, const layout::Solution& solution)
+  Execution(const ShardedCall& call, const Recipe& recipe, const layout::Solution& solution)
       : kernel_(recipe.kernel),
         multiples_(recipe.multiples),
         has_addends_(!recipe.addends.empty()) {
@@ -115,7 +115,8 @@ class Execution {
     return multiple->outer * ranges_.at(multiple->base).length * multiple->inner;
   }
 
-  void add_input(const Call& call, const Recipe& recipe, size_t operand, const Layout& needed) {
+  void add_input(const ShardedCall& call, const Recipe& recipe, size_t operand,
+                 const Layout& needed) {
     const Slot& slot = call.slots()[operand];
     Input input{.argument = slot.argument,
                 .item = slot.item,
@@ -137,7 +138,7 @@ class Execution {
     inputs_.push_back(std::move(input));
   }
 
-  void add_sizes(const Call& call, const std::string& name, const Labels& labels) {
+  void add_sizes(const ShardedCall& call, const std::string& name, const Labels& labels) {
     if (!call.has(name)) return;
     const c10::IValue& given = call[name];
     Sizes sizes = given.isInt() ? Sizes{given.toInt()} : given.toIntVector();
@@ -264,7 +265,8 @@ class Execution {
 
 }  // namespace
 
-Plan plan_execution(const Call& call, const Recipe& recipe, const layout::Solution& solution) {
+Plan plan_execution(const ShardedCall& call, const Recipe& recipe,
+                    const layout::Solution& solution) {
   return Execution(call, recipe, solution);
 }
 

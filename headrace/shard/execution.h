@@ -5,6 +5,7 @@
 
 namespace headrace::shard {
 
-Plan plan_execution(const Call& call, const Recipe& recipe, const layout::Solution& solution);
+Plan plan_execution(const ShardedCall& call, const Recipe& recipe,
+                    const layout::Solution& solution);
 
 }  // namespace headrace::shard

@@ -10,7 +10,7 @@
 #include <utility>
 
 #include "headrace/dispatch/tensor_type.h"
-#include "headrace/layout/rule.h"
+#include "headrace/layout/propagation.h"
 #include "headrace/shard/agreement.h"
 #include "headrace/shard/identity.h"
 

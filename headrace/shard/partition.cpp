@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "headrace/compile/binding.h"
-#include "headrace/compile/gathering_evaluator.h"
 #include "headrace/dispatch/copies.h"
 #include "headrace/dispatch/sharded.h"
 #include "headrace/graph/passes.h"

@@ -10,7 +10,7 @@
 #include <unordered_set>
 
 #include "headrace/dispatch/copies.h"
-#include "headrace/dispatch/sharded_gradients.h"
+#include "headrace/dispatch/sharded.h"
 #include "headrace/dispatch/tensor_type.h"
 #include "headrace/shard/agreement.h"
 #include "headrace/shard/conversion.h"

@@ -101,6 +101,13 @@ detail::Chain to_chain(py::handle source) {
     chain.watch = method_of<void>(source, "watch");
     chain.changed = method_of<std::string>(source, "changed");
   }
+  if (source.attr("rewinds").cast<bool>()) {
+    chain.save_attributes = [save = share(source.attr("save_attributes"))](size_t begin,
+                                                                           size_t end) {
+      const py::gil_scoped_acquire gil;
+      return std::function<void()>(method_of<void>(borrow(save)(begin, end), "restore_modules"));
+    };
+  }
   chain.uses_sizes = [judge = share(source.attr("uses_sizes"))](const std::function<void()>& run) {
     const py::gil_scoped_acquire gil;
     return borrow(judge)(code_entered_by(run)).cast<bool>();

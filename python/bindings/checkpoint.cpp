@@ -4,9 +4,9 @@
 #include <ATen/core/jit_type.h>
 #include <pybind11/stl/filesystem.h>
 
-#include "headrace/checkpoint/entries.h"
+#include "headrace/checkpoint/checkpoint.h"
 #include "headrace/checkpoint/plain.h"
-#include "headrace/pipeline/saving.h"
+#include "headrace/pipeline/engine.h"
 
 namespace headrace::python {
 namespace {

@@ -1,7 +1,7 @@
 // Messages between ranks. Only the tests use these, to run every transport through one suite.
 #include "bindings.h"
 
-#include "headrace/comm/exchange.h"
+#include "headrace/comm/message.h"
 
 namespace headrace::python {
 namespace {

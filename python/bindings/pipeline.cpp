@@ -6,8 +6,8 @@
 #include "headrace/dispatch/keys.h"
 #include "headrace/dispatch/phantom.h"
 #include "headrace/dispatch/withholding.h"
-#include "headrace/pipeline/distributed/custody.h"
 #include "headrace/pipeline/engine.h"
+#include "headrace/runtime/stale.h"
 
 namespace headrace::python {
 namespace {
@@ -116,8 +116,8 @@ void bind_pipeline(py::module_& module) {
   module.def("mark", &graph::mark);
   module.def("reveal", &graph::reveal, released);
   module.def("is_phantom", &dispatch::is_phantom);
-  module.def("outdate_borrowed", &pipeline::outdate_borrowed);
-  module.def("stale_error", &pipeline::stale_error);
+  module.def("outdate_gathered", &runtime::outdate_gathered);
+  module.def("stale_error", &runtime::stale_error);
   module.def("dispatch_keys", [] {
     return std::pair(static_cast<int>(dispatch::kEntryKey), static_cast<int>(dispatch::kKernelKey));
   });

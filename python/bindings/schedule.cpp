@@ -4,7 +4,7 @@
 #include <pybind11/stl/filesystem.h>
 
 #include "headrace/base/text.h"
-#include "headrace/pipeline/plan.h"
+#include "headrace/plan/plan.h"
 #include "headrace/schedule/csv.h"
 #include "headrace/schedule/generate.h"
 

@@ -277,6 +277,7 @@ class Call(Invocation):
             lambda output, targets: finish(output, with_tensors(target, targets)),
             len(self.inputs) - self._argument_count,
             self._is_exact,
+            rewinds=True,
         )
         for last in chain.layers[-1:]:  # the loss runs, and is recomputed, with the last layer
             last.guests = self._reading.loss_modules

@@ -42,6 +42,7 @@ class Chain:
     """`start` calls the first layer on a micro-batch's tensors, and `advance` each later one on
     the last one's output. `finish` makes a loss of the output and the last `targets` tensors.
     If it `is_exact`, the layers' Python state must end as after one call on the whole batch.
+    If it `rewinds`, a recomputation finds that state as the first run did, and leaves no trace.
     """
 
     uses_sizes = staticmethod(uses_sizes)
@@ -56,10 +57,11 @@ class Chain:
         finish: Callable[[Any, list[Tensor]], Any] = lambda output, _: output,
         targets: int = 0,
         is_exact: bool = False,
+        rewinds: bool = False,
     ) -> None:
         first_names: dict[int, str] = {}
         self.layers = [Layer(name, module, first_names) for name, module in layers.items()]
-        self.targets, self.is_exact = targets, is_exact
+        self.targets, self.is_exact, self.rewinds = targets, is_exact, rewinds
         self._watched: dict[int, Snapshot] = {}
         self._start, self._advance, self._finish = start, advance, finish
 
@@ -81,16 +83,15 @@ class Chain:
             if isinstance(value, Tensor)
         ]
 
-    def watch(self, begin: int, end: int) -> None:
+    def save_attributes(self, begin: int, end: int) -> Snapshot:
         layers = {layer.name: layer.module for layer in self.layers[begin:end]}
-        self._watched[begin] = Snapshot(FunctionState(*layers.items()))
+        return Snapshot(FunctionState(*layers.items()))
 
-    def changed(self, begin: int, undo: bool) -> str:
-        snapshot = self._watched.pop(begin)
-        name = snapshot.first_change()
-        if undo and name:
-            snapshot.restore()
-        return name
+    def watch(self, begin: int, end: int) -> None:
+        self._watched[begin] = self.save_attributes(begin, end)
+
+    def changed(self, begin: int) -> str:
+        return self._watched.pop(begin).first_change()
 
     def loss(self, tensors: list[Tensor], structure: Any, targets: list[Tensor]) -> list[Tensor]:
         return tensors_in(self._finish(with_tensors(structure, tensors), targets))

@@ -80,8 +80,8 @@ class Snapshot:
             for each in state.objects
             if isinstance(each, (list, dict, set)) and len(each) <= _MOST_ITEMS
         ]
-        objects = [sys.modules.get("numpy.random"), *state.objects]
-        self._savers = [saver for each in objects if (saver := _saver(each))]
+        self._numpy_saver = _saver(sys.modules.get("numpy.random"))
+        self._savers = [saver for each in state.objects if (saver := _saver(each))]
 
     def _count_structure(self) -> int:
         tables = ("_modules", "_parameters", *HOOKS)
@@ -89,6 +89,12 @@ class Snapshot:
         return sum(len(vars(module)[name]) for module in modules for name in tables)
 
     def restore(self) -> None:
+        self.restore_modules()
+        random.setstate(self._random)
+        if self._numpy_saver:
+            self._numpy_saver()
+
+    def restore_modules(self) -> None:
         """Hooks and submodules that the code has added stay, and so do the flags that say so."""
         has_grown = self._count_structure() != self._structure
         for tables in self._tables:
@@ -98,7 +104,6 @@ class Snapshot:
                         table.undo(key)
         for container, items in self._containers:
             refill(container, items)
-        random.setstate(self._random)
         for saver in self._savers:
             saver()
 

@@ -69,7 +69,7 @@ def _outdate_gathered(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if any(id(each) in own and each.grad is not None for _, each in named):
             _gathered.discard(pipeline)
             for pair in named:
-                _C.outdate_borrowed(*pair)
+                _C.outdate_gathered(*pair)
 
 
 @functools.cache

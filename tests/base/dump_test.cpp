@@ -1,5 +1,5 @@
 // The HEADRACE_DUMP switches.
-#include "headrace/base/dump.h"
+#include "headrace/base/environment.h"
 
 #include <gmock/gmock.h>
 

@@ -15,7 +15,7 @@
 #include <utility>
 #include <vector>
 
-#include "headrace/codegen/opcodes.h"
+#include "headrace/codegen/loop.h"
 #include "tests/codegen/loops.h"
 
 namespace headrace::codegen {

@@ -19,7 +19,7 @@
 #include <vector>
 
 #include "headrace/base/error.h"
-#include "headrace/codegen/files.h"
+#include "headrace/codegen/disk_cache.h"
 #include "tests/codegen/loops.h"
 
 namespace headrace::codegen {

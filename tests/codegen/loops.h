@@ -9,8 +9,8 @@
 #include <span>
 #include <vector>
 
-#include "headrace/codegen/files.h"
-#include "headrace/codegen/kernel_cache.h"
+#include "headrace/codegen/disk_cache.h"
+#include "headrace/codegen/kernels.h"
 #include "headrace/codegen/loop.h"
 
 namespace headrace::codegen {

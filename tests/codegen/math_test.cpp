@@ -9,7 +9,7 @@
 #include <random>
 #include <vector>
 
-#include "headrace/codegen/opcodes.h"
+#include "headrace/codegen/loop.h"
 #include "tests/codegen/loops.h"
 
 namespace headrace::codegen {

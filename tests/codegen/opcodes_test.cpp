@@ -1,5 +1,5 @@
 // Malformed loops are refused before any source is written.
-#include "headrace/codegen/opcodes.h"
+#include "headrace/codegen/loop.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "headrace/codegen/opcodes.h"
+#include "headrace/codegen/loop.h"
 #include "tests/codegen/loops.h"
 
 namespace headrace::codegen {

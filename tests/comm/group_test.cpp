@@ -4,9 +4,9 @@
 #include <ATen/ops/full.h>
 #include <gmock/gmock.h>
 
-#include "headrace/comm/exchange.h"
 #include "headrace/comm/mesh.h"
-#include "headrace/comm/thread_backend.h"
+#include "headrace/comm/message.h"
+#include "headrace/comm/spawn.h"
 
 namespace headrace::comm {
 namespace {

@@ -4,8 +4,7 @@
 #include <random>
 #include <thread>
 
-#include "headrace/comm/memory_file.h"
-#include "headrace/comm/ring.h"
+#include "headrace/comm/shared_memory.h"
 
 namespace headrace::comm {
 namespace {

@@ -8,15 +8,15 @@ namespace {
 
 using ::testing::ElementsAre;
 
-std::optional<Placement> locate_flat(LoopNest& nest, c10::IntArrayRef sizes,
-                                     c10::IntArrayRef layout) {
+std::optional<LoopMap> locate_flat(LoopNest& nest, c10::IntArrayRef sizes,
+                                   c10::IntArrayRef layout) {
   return nest.locate(nest.flat(true, true), sizes, layout);
 }
 
 TEST(LoopNest, FollowsMemoryOrder) {
   LoopNest nest({.sizes = {4, 1, 3}, .order = {1, 4, 4}});
   EXPECT_THAT(nest.sizes(), ElementsAre(3, 4));
-  const Placement placement = locate_flat(nest, {4, 1, 3}, {1, 0, 4}).value();
+  const LoopMap placement = locate_flat(nest, {4, 1, 3}, {1, 0, 4}).value();
   EXPECT_THAT(placement.follow({.strides = {3, 0, 1}}).strides, ElementsAre(1, 3));
 }
 

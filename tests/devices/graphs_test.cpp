@@ -1,5 +1,6 @@
 // Steps that are replayed as graphs on the simulated accelerator, against plain autograd on the
 // CPU.
+#include <torch/library.h>
 #include <torch/optim/sgd.h>
 
 #include "tests/devices/twins.h"
@@ -117,6 +118,39 @@ TEST_F(Graphs, AGradientThatIsKeptStaysAsItWas) {
   }
   for (const auto& [ours, plain] : kept) EXPECT_TRUE(is_close(ours.cpu(), plain));
   EXPECT_GT(take_graph_counts().replays, 0);
+}
+
+std::vector<std::pair<Tensor, Tensor>> logged;  // each with a copy
+
+Tensor log_and_double(const Tensor& x) {
+  if (!x.is_cpu() && x.cpu().any().item<bool>()) logged.emplace_back(x, x.cpu());
+  return x * 2;
+}
+
+TORCH_LIBRARY_FRAGMENT(graph_tests, library) {
+  library.def("log(Tensor x) -> Tensor",
+              torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, &log_and_double));
+}
+
+TEST_F(Graphs, AnOperatorMayKeepItsOperand) {
+  const auto log = c10::Dispatcher::singleton()
+                       .findSchemaOrThrow("graph_tests::log", "")
+                       .typed<Tensor(const Tensor&)>();
+  Twins twins(
+      around([&](Part& self, const Tensor& x) { return self.linear(x) + log.call(x.detach()); }),
+      {.devices = {device(0)}, .microbatches = 1});
+  for (int step = 0; step < 4; ++step) twins.step();
+  EXPECT_GT(take_graph_counts().replays, 0);
+  EXPECT_GE(logged.size(), 4);
+  for (const auto& [kept, copy] : std::exchange(logged, {})) EXPECT_TRUE(kept.cpu().equal(copy));
+}
+
+TEST_F(Graphs, ALargerStepDropsThem) {
+  Twins twins(mlp, {.devices = {device(0)}, .microbatches = 1});
+  for (const int64_t rows : {8, 8, 16}) twins.step(rows);
+  take_graph_counts();
+  twins.step(8);
+  EXPECT_GT(take_graph_counts().captures, 0);
 }
 
 TEST_F(Graphs, AFailedCaptureChangesNothingAndIsNotTriedAgain) {

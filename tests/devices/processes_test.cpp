@@ -12,7 +12,7 @@
 #include <thread>
 
 #include "headrace/comm/c10d.h"
-#include "headrace/comm/exchange.h"
+#include "headrace/comm/message.h"
 #include "headrace/comm/streams.h"
 #include "headrace/dispatch/tensor_type.h"
 #include "headrace/headrace.h"

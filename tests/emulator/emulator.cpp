@@ -8,7 +8,7 @@
 #include <mutex>
 
 #include "headrace/base/error.h"
-#include "headrace/codegen/files.h"
+#include "headrace/codegen/disk_cache.h"
 #include "headrace/codegen/host_compiler.h"
 #include "tests/emulator/warps.h"
 

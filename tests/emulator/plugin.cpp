@@ -3,9 +3,9 @@
 
 #include <utility>
 
-#include "headrace/codegen/files.h"
+#include "headrace/codegen/disk_cache.h"
 #include "headrace/codegen/nvrtc.h"
-#include "headrace/compile/backends.h"
+#include "headrace/compile/launchers.h"
 #include "tests/emulator/emulator.h"
 
 namespace {

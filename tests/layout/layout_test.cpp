@@ -7,7 +7,7 @@
 #include "headrace/base/error.h"
 #include "headrace/layout/propagation.h"
 #include "headrace/layout/route.h"
-#include "headrace/layout/view_layout.h"
+#include "headrace/layout/views.h"
 
 namespace headrace::layout {
 namespace {

@@ -6,7 +6,7 @@
 
 #include <atomic>
 
-#include "headrace/comm/exchange.h"
+#include "headrace/comm/message.h"
 
 namespace headrace {
 namespace {

@@ -5,8 +5,8 @@
 #include <atomic>
 
 #include "headrace/comm/mesh.h"
-#include "headrace/pipeline/distributed/buckets.h"
 #include "headrace/pipeline/pipeline.h"
+#include "headrace/runtime/gradients.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -71,9 +71,9 @@ INSTANTIATE_TEST_SUITE_P(CompiledAndEager, AcrossRanks, ::testing::Bool());
 TEST(Buckets, SumInPlaceAndLeaveOutWhatNoReplicaHas) {
   spawn(2, [](int rank) {
     const graph::Tensors parameters{at::zeros({3}), at::zeros({5}), at::zeros({100'000})};
-    GradientBuffers buffers;
-    Gradients gradients(buffers);
-    Buckets buckets(*Group::world()->communicator(), parameters, gradients);
+    runtime::GradientBuffers buffers;
+    runtime::Gradients gradients(buffers);
+    runtime::Buckets buckets(*Group::world()->communicator(), parameters, gradients);
     for (const at::Tensor& parameter : parameters) buckets.expect_terms(parameter, 1);
     const at::Tensor sum = gradients.accumulator(parameters[2], 0, 0, c10::kCPU)->sum;
     for (int i = 2; i > rank; --i) {

@@ -81,6 +81,7 @@ LEVEL = torch.ones(4096)
 DRIFTS = {
     "number": lambda x, call: x * (1 + 1e-6 * call),
     "tensor": lambda x, call: x * torch.tensor([1 + 1e-6 * call] * 4096),
+    "gradient alone": lambda x, call: x.detach() + (x - x.detach()) * (call + 1),
     "one element of many": flip_one,
     "outside tensor": lambda x, _call: x * LEVEL.add_(1e-6).clone(),
 }
@@ -102,3 +103,43 @@ def test_a_cache_that_the_first_run_fills_is_no_change():
     table = functools.cache(lambda: torch.tensor([1.0, 2, 3, 4, 5, 6]).sin())
     model = nn.Sequential(nn.Linear(6, 6), Apply(lambda _m, x: x * table()), nn.Linear(6, 6))
     Twins(model, compile=False, checkpoint="always").step(rows(), target=rows())
+
+
+class Reversal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -ctx.factor * gradient, None
+
+
+def scale_by_hook(x, factor):
+    x = x.clone()
+    x.register_hook(lambda gradient: gradient * factor)
+    return x
+
+
+@pytest.mark.parametrize("per_microbatch", [False, True])
+@pytest.mark.parametrize("use", [Reversal.apply, scale_by_hook, torch.mul])
+def test_a_recomputation_sees_the_first_runs_attributes(use, per_microbatch):
+    def anneal(layer, x):
+        layer.calls += 1
+        return use(x, layer.calls)
+
+    model = nn.Sequential(nn.Linear(6, 6), Apply(anneal, calls=0), nn.Linear(6, 6))
+    options = {"checkpoint": "always", "microbatches": 1, "per_microbatch": per_microbatch}
+    twins = Twins(model, compile=False, **options)
+    for _ in range(2):
+        twins.step(rows(), target=rows())
+    assert twins.model[1].calls == 2
+
+
+def test_a_forward_mode_derivative_is_recomputed():
+    def slope(_layer, x):
+        return torch.func.jvp(lambda t: t.sin() * 2, (x,), (torch.ones_like(x),))[1]
+
+    model = nn.Sequential(nn.Linear(6, 6), Apply(slope), nn.Linear(6, 6))
+    Twins(model, compile=False, checkpoint="always", microbatches=1).step(rows(), target=rows())

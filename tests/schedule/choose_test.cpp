@@ -42,7 +42,7 @@ TEST(Choose, BuildsAScheduleWhenNoNamedOneFits) {
 
 TEST(Choose, GivesAHeavyStageARankOfItsOwn) {
   const Costs costs{.stages = {{}, {3, 3, 3}, {}, {}}};
-  EXPECT_EQ(choose(2, 8, costs, 12).placement(), (Placement{0, 1, 0, 0}));
+  EXPECT_EQ(choose(2, 8, costs, 12).placement(), (StageRanks{0, 1, 0, 0}));
 }
 
 TEST(Choose, TakesStagesThatCostNothing) {

@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <vector>
 
-#include "headrace/codegen/files.h"
+#include "headrace/codegen/disk_cache.h"
 #include "headrace/schedule/generate.h"
 #include "headrace/schedule/label.h"
 #include "headrace/schedule/sizes.h"

@@ -192,7 +192,7 @@ TEST(Generate, GpipesForwardRunsInClockTicks) {
 }
 
 TEST(Generate, TakesStagesPerRankWhereTheFamilyAllows) {
-  EXPECT_EQ(make_schedule("interleaved", 2, 3).placement(), (Placement{0, 1, 0, 1}));
+  EXPECT_EQ(make_schedule("interleaved", 2, 3).placement(), (StageRanks{0, 1, 0, 1}));
   EXPECT_EQ(make_schedule("looped-bfs", 2, 3, 3).stages(), 6);
   EXPECT_EQ(make_schedule("zb-v", 2, 3, 2).stages(), 4);
   EXPECT_EQ(refusal_of([] { make_schedule("zb-v", 2, 3, 3); }),

@@ -3,9 +3,9 @@
 
 #include <algorithm>
 
-#include "headrace/schedule/bound.h"
 #include "headrace/schedule/generate.h"
-#include "headrace/schedule/polish.h"
+#include "headrace/schedule/local_search.h"
+#include "headrace/schedule/problem.h"
 #include "headrace/schedule/simulate.h"
 #include "tests/schedule/support.h"
 
@@ -13,18 +13,18 @@ namespace headrace::schedule {
 namespace {
 
 TEST(Placement, DealsStagesInFourWays) {
-  EXPECT_EQ(zigzag_placement(3, 8), (Placement{0, 1, 2, 2, 1, 0, 0, 1}));
-  EXPECT_EQ(looped_placement(3, 5), (Placement{0, 1, 2, 0, 1}));
+  EXPECT_EQ(zigzag_placement(3, 8), (StageRanks{0, 1, 2, 2, 1, 0, 0, 1}));
+  EXPECT_EQ(looped_placement(3, 5), (StageRanks{0, 1, 2, 0, 1}));
   EXPECT_EQ(consecutive_placement(3, std::vector{3.0, 1.0, 1.0, 1.0, 3.0}),
-            (Placement{0, 1, 1, 1, 2}));
-  EXPECT_EQ(levelled_placement(2, std::vector{1.0, 4.0, 2.0, 1.0}), (Placement{0, 1, 0, 0}));
-  EXPECT_EQ(levelled_placement(3, std::vector{0.0, 0.0, 0.0}), (Placement{0, 1, 2}));
+            (StageRanks{0, 1, 1, 1, 2}));
+  EXPECT_EQ(levelled_placement(2, std::vector{1.0, 4.0, 2.0, 1.0}), (StageRanks{0, 1, 0, 0}));
+  EXPECT_EQ(levelled_placement(3, std::vector{0.0, 0.0, 0.0}), (StageRanks{0, 1, 2}));
 }
 
 /// Any placement, and from the least memory that works to plenty.
-std::pair<Problem, Placement> draw_problem(std::mt19937& random) {
+std::pair<Problem, StageRanks> draw_problem(std::mt19937& random) {
   const int ranks = draw_between(random, 1, 5);
-  Placement placement = looped_placement(ranks, draw_between(random, ranks, 4 * ranks));
+  StageRanks placement = looped_placement(ranks, draw_between(random, ranks, 4 * ranks));
   std::ranges::shuffle(placement, random);
   Costs costs = draw_costs(random, static_cast<int>(placement.size()));
   const double memory = least_memory(placement, costs) * draw_between(random, 2, 7) / 2;
@@ -37,7 +37,7 @@ Policy draw_policy(std::mt19937& random) {
   return {knob(), knob(), knob(), knob(), knob(), knob(), knob(), knob(), knob(), knob()};
 }
 
-void expect_sound(const Problem& problem, const Placement& placement, const Draft& draft) {
+void expect_sound(const Problem& problem, const StageRanks& placement, const Draft& draft) {
   const Schedule schedule(draft.rows);
   const Timeline timeline = simulate(schedule, problem.costs);
   EXPECT_EQ(schedule.microbatches(), problem.microbatches);

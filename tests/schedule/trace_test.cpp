@@ -8,7 +8,7 @@
 #include <filesystem>
 #include <nlohmann/json.hpp>
 
-#include "headrace/codegen/files.h"
+#include "headrace/codegen/disk_cache.h"
 #include "headrace/schedule/generate.h"
 #include "headrace/schedule/label.h"
 #include "tests/schedule/support.h"

@@ -8,8 +8,8 @@
 #include "headrace/dispatch/modes.h"
 #include "headrace/graph/signature.h"
 #include "headrace/pipeline/compiled/sharing.h"
-#include "headrace/pipeline/distributed/buckets.h"
 #include "headrace/pipeline/sharded.h"
+#include "headrace/runtime/gradients.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -30,16 +30,11 @@ int first_stage_of(const Schedule& schedule, int stage) {
 
 }  // namespace
 
-CompiledBatch::CompiledBatch(std::shared_ptr<Site> site,
-                             std::shared_ptr<const CompiledLayout> layout, const Call& call,
-                             std::vector<Chunk> chunks, std::vector<Need> needs, Facts facts)
-    : Batch(std::move(site), std::move(chunks)),
-      layout_(std::move(layout)),
-      facts_(std::move(facts)) {
-  if (Coordinator* coordinator = this->site().coordinator.get())
-    fetched_weights_.emplace(*coordinator, this->site().residence.holdings(), call.subject.state,
-                             std::move(needs));
-}
+CompiledBatch::CompiledBatch(Setup setup, std::vector<Chunk> chunks, runtime::Facts facts)
+    : Batch(std::move(setup.executor), std::move(setup.settings), std::move(chunks)),
+      layout_(std::move(setup.layout)),
+      fetched_weights_(std::move(setup.fetched_weights)),
+      facts_(std::move(facts)) {}
 
 graph::Tensors CompiledBatch::run_unsplit(const Call& call, const graph::Tensors& arguments) const {
   return with_whole_outputs(call.subject).run(arguments).outputs;
@@ -50,20 +45,21 @@ CompiledTask& CompiledBatch::task(size_t microbatch, size_t stage) {
 }
 
 bool CompiledBatch::runs(size_t stage) const {
-  return site().runs(layout_->plan.schedule.rank_of(static_cast<int>(stage)));
+  return executor().runs(layout_->plan.schedule.rank_of(static_cast<int>(stage)));
 }
 
-void CompiledBatch::make_tasks(MicroBatches& microbatches, Buckets* buckets) {
+void CompiledBatch::make_tasks(MicroBatches& microbatches, runtime::Buckets* buckets) {
   tasks_.clear();
-  casts_.assign(site().arenas.size(), {});
+  casts_.assign(settings().ranks, {});
   for (MicroBatch& microbatch : microbatches) {
     const bool recompute =
-        recomputes(site().settings, microbatch.variant(), tasks_.size(), microbatches.size());
+        recomputes(settings().checkpoint, microbatch.variant(), tasks_.size(), microbatches.size());
     auto& row = tasks_.emplace_back();
     for (const Variant::Stage& stage : microbatch.variant().stages()) {
       const int rank = layout_->plan.schedule.rank_of(static_cast<int>(row.size()));
-      compile::Context context{
-          .seed = microbatch.chunk().seed, .arena = &site().arenas[rank], .casts = &casts_[rank]};
+      compile::Context context{.seed = microbatch.chunk().seed,
+                               .arena = &executor().arena(rank),
+                               .casts = &casts_[rank]};
       if (buckets != nullptr) {
         context.on_term = [buckets, &microbatch](size_t source) {
           buckets->note_term(microbatch.origins()[source]);
@@ -82,23 +78,24 @@ void CompiledBatch::predict_peaks(const std::vector<const Variant*>& variants) {
   peak_bytes_.resize(memory->ranks.size());
   for (size_t rank = 0; rank < peak_bytes_.size(); ++rank)
     peak_bytes_[rank] = std::max(peak_bytes_[rank], memory->ranks[rank].peak_bytes);
-  site().gradient_buffers.keeps_accelerators =
+  executor().gradient_buffers().keeps_accelerators =
       std::ranges::any_of(memory->replays, [](const auto& each) { return each != nullptr; });
 }
 
 // Other calls may have come between a forward pass and its backward pass, so that has no plan.
-void CompiledBatch::place_buffers(const MicroBatches& microbatches, Passes passes) {
+void CompiledBatch::place_buffers(const MicroBatches& microbatches, runtime::Passes passes) {
   std::vector<const Variant*> variants;
   for (const MicroBatch& microbatch : microbatches) variants.push_back(&microbatch.variant());
-  memory_ =
-      passes != Passes::backward ? layout_->memory->of(variants, passes == Passes::both) : nullptr;
+  memory_ = passes != runtime::Passes::backward
+                ? layout_->memory->of(variants, passes == runtime::Passes::both)
+                : nullptr;
   const Schedule& schedule = layout_->plan.schedule;
   const plan::RankMemory none;
   const auto plan_of = [&](int rank) -> const plan::RankMemory& {
     return memory_ && streams().empty() ? memory_->ranks[rank] : none;
   };
   for (int rank = 0; rank < schedule.ranks(); ++rank)
-    site().arenas[rank].begin_step(plan_of(rank).planned_bytes, plan_of(rank).unplanned_bytes);
+    executor().arena(rank).begin_step(plan_of(rank).planned_bytes, plan_of(rank).unplanned_bytes);
   for (size_t i = 0; i < tasks_.size(); ++i) {
     for (int stage = 0; stage < schedule.stages(); ++stage) {
       const auto& offsets = plan_of(schedule.rank_of(stage)).offsets;
@@ -152,21 +149,23 @@ std::vector<compile::Replay*> CompiledBatch::begin_replays(const MicroBatches& m
   return begun;
 }
 
-void CompiledBatch::bring_sources(MicroBatches& microbatches, Passes passes) {
+void CompiledBatch::bring_sources(MicroBatches& microbatches, runtime::Passes passes) {
   if (streams().empty()) return;
   Copies copies;
   for (MicroBatch& microbatch : microbatches) {
     for (size_t stage = 0; stage < microbatch.variant().stages().size(); ++stage) {
       if (!runs(stage)) continue;
-      if (passes != Passes::backward) microbatch.bring_sources(stage, compile::kForward, copies);
-      if (passes == Passes::forward) continue;
+      if (passes != runtime::Passes::backward)
+        microbatch.bring_sources(stage, compile::kForward, copies);
+      if (passes == runtime::Passes::forward) continue;
       microbatch.bring_sources(stage, compile::kInputGradient, copies);
       microbatch.bring_sources(stage, compile::kWeightGradient, copies);
     }
   }
 }
 
-void CompiledBatch::bind_accumulators(const MicroBatches& microbatches, Gradients& gradients) {
+void CompiledBatch::bind_accumulators(const MicroBatches& microbatches,
+                                      runtime::Gradients& gradients) {
   const Schedule& schedule = layout_->plan.schedule;
   accumulators_.clear();
   const auto stages = static_cast<size_t>(schedule.stages());
@@ -194,7 +193,8 @@ void CompiledBatch::bind_accumulators(const MicroBatches& microbatches, Gradient
   }
 }
 
-void CompiledBatch::expect_terms(const MicroBatches& microbatches, Buckets& buckets) const {
+void CompiledBatch::expect_terms(const MicroBatches& microbatches,
+                                 runtime::Buckets& buckets) const {
   for (const MicroBatch& microbatch : microbatches) {
     for (size_t stage = 0; stage < microbatch.variant().stages().size(); ++stage) {
       if (!runs(stage)) continue;
@@ -208,14 +208,14 @@ void CompiledBatch::expect_terms(const MicroBatches& microbatches, Buckets& buck
 }
 
 // Every process then finishes the call alike: it weighs the losses and updates the buffers.
-void CompiledBatch::share_results(MicroBatches& microbatches, Passes passes) {
+void CompiledBatch::share_results(MicroBatches& microbatches, runtime::Passes passes) {
   const Schedule& schedule = layout_->plan.schedule;
-  const int self = site().coordinator->rank();
+  const int self = coordinator()->rank();
   comm::Message own;
   for (const auto& [microbatch, value] : results_of(microbatches, schedule, self, passes)) {
     own.tensors.push_back(microbatch->values().get(value));
   }
-  const Messages gathered = compare_notes(std::move(own));
+  const runtime::Messages gathered = exchange_results(std::move(own));
   for (int rank = 0; rank < schedule.ranks(); ++rank) {
     size_t next = 0;
     for (const auto& [microbatch, value] : results_of(microbatches, schedule, rank, passes)) {
@@ -224,35 +224,35 @@ void CompiledBatch::share_results(MicroBatches& microbatches, Passes passes) {
   }
 }
 
-void CompiledBatch::run(MicroBatches& microbatches, Passes passes, Gradients* gradients,
-                        Buckets* buckets) {
-  if (passes != Passes::backward) make_tasks(microbatches, buckets);
+void CompiledBatch::run(MicroBatches& microbatches, runtime::Passes passes,
+                        runtime::Gradients* gradients, runtime::Buckets* buckets) {
+  if (passes != runtime::Passes::backward) make_tasks(microbatches, buckets);
   auto drop_tasks = c10::make_scope_exit([this] {
     tasks_.clear();
     casts_.clear();
   });
   place_buffers(microbatches, passes);
   bring_sources(microbatches, passes);
-  if (passes != Passes::forward) bind_accumulators(microbatches, *gradients);
+  if (passes != runtime::Passes::forward) bind_accumulators(microbatches, *gradients);
   if (buckets != nullptr) expect_terms(microbatches, *buckets);
-  const auto replays =
-      passes == Passes::both ? begin_replays(microbatches) : std::vector<compile::Replay*>();
-  Facts facts = site().coordinator ? facts_of(microbatches) : Facts();
+  const auto replays = passes == runtime::Passes::both ? begin_replays(microbatches)
+                                                       : std::vector<compile::Replay*>();
+  runtime::Facts facts = coordinator() ? facts_of(microbatches) : runtime::Facts();
   facts.insert(facts.end(), facts_.begin(), facts_.end());
-  run_rows({.schedule = layout_->plan.schedule,
-            .tasks = tasks_,
-            .passes = passes,
-            .buckets = buckets,
-            .facts = std::move(facts),
-            .runs_only_aten = site().coordinator && runs_only_aten(microbatches)});
+  execute({.schedule = layout_->plan.schedule,
+           .tasks = tasks_,
+           .passes = passes,
+           .buckets = buckets,
+           .facts = std::move(facts),
+           .runs_only_aten = coordinator() && runs_only_aten(microbatches)});
   std::ranges::for_each(replays, &compile::Replay::end_call);
   for (size_t i = 0; i < microbatches.size(); ++i) {
     for (size_t stage = 0; stage < tasks_[i].size(); ++stage) {
       task(i, stage).deliver(microbatches[i].values());
     }
   }
-  if (site().coordinator) share_results(microbatches, passes);
-  if (passes == Passes::forward) drop_tasks.release();
+  if (coordinator()) share_results(microbatches, passes);
+  if (passes == runtime::Passes::forward) drop_tasks.release();
 }
 
 bool has_half_precision(const graph::Graph& graph) {

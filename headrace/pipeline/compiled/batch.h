@@ -8,48 +8,53 @@
 
 #include "headrace/compile/weight_casts.h"
 #include "headrace/pipeline/batch.h"
-#include "headrace/pipeline/compiled/binding.h"
-#include "headrace/pipeline/compiled/planner.h"
+#include "headrace/pipeline/compiled/layout.h"
 #include "headrace/pipeline/compiled/task.h"
 
 namespace headrace::pipeline {
 
 class CompiledBatch : public Batch {
  public:
+  struct Setup {
+    std::shared_ptr<runtime::Executor> executor;
+    std::shared_ptr<const Settings> settings;
+    std::shared_ptr<const CompiledLayout> layout;
+    std::shared_ptr<void> fetched_weights;  // of other processes, that this one reads
+  };
+
   [[nodiscard]] graph::Tensors run_unsplit(const Call& call,
                                            const graph::Tensors& arguments) const override;
 
  protected:
-  /// `needs` are of the call's state. `facts` are what the processes must share beyond the graphs.
-  CompiledBatch(std::shared_ptr<Site> site, std::shared_ptr<const CompiledLayout> layout,
-                const Call& call, std::vector<Chunk> chunks, std::vector<Need> needs, Facts facts);
+  /// `facts` are what the processes must share beyond the graphs.
+  CompiledBatch(Setup setup, std::vector<Chunk> chunks, runtime::Facts facts);
 
   /// Raises `peak_bytes` to what a step of these micro-batches needs.
   void predict_peaks(const std::vector<const Variant*>& variants);
   /// Leaves each one's results among its values. A backward pass alone continues the last run.
-  void run(MicroBatches& microbatches, Passes passes, Gradients* gradients,
-           Buckets* buckets = nullptr);
+  void run(MicroBatches& microbatches, runtime::Passes passes, runtime::Gradients* gradients,
+           runtime::Buckets* buckets = nullptr);
   /// Whether the last run was a forward pass, whose activations are still held.
   [[nodiscard]] bool can_resume() const { return !tasks_.empty(); }
   [[nodiscard]] const CompiledLayout& layout() const { return *layout_; }
 
  private:
-  void make_tasks(MicroBatches& microbatches, Buckets* buckets);
-  void place_buffers(const MicroBatches& microbatches, Passes passes);
+  void make_tasks(MicroBatches& microbatches, runtime::Buckets* buckets);
+  void place_buffers(const MicroBatches& microbatches, runtime::Passes passes);
   compile::Replay::Conditions conditions_of(const MicroBatches& microbatches, int rank);
   std::vector<compile::Replay*> begin_replays(const MicroBatches& microbatches);
-  void expect_terms(const MicroBatches& microbatches, Buckets& buckets) const;
-  void share_results(MicroBatches& microbatches, Passes passes);
+  void expect_terms(const MicroBatches& microbatches, runtime::Buckets& buckets) const;
+  void share_results(MicroBatches& microbatches, runtime::Passes passes);
   [[nodiscard]] bool runs(size_t stage) const;
-  void bring_sources(MicroBatches& microbatches, Passes passes);
-  void bind_accumulators(const MicroBatches& microbatches, Gradients& gradients);
+  void bring_sources(MicroBatches& microbatches, runtime::Passes passes);
+  void bind_accumulators(const MicroBatches& microbatches, runtime::Gradients& gradients);
   CompiledTask& task(size_t microbatch, size_t stage);
 
   std::shared_ptr<const CompiledLayout> layout_;
-  std::optional<FetchedWeights> fetched_weights_;
-  Facts facts_;
+  std::shared_ptr<void> fetched_weights_;
+  runtime::Facts facts_;
   std::shared_ptr<const MemoryPlan> memory_;  // that the tasks follow
-  Tasks tasks_;                               // kept between a forward pass and its backward pass
+  runtime::Tasks tasks_;                      // kept between a forward pass and its backward pass
   std::vector<compile::WeightCasts> casts_;   // by rank, for as long as the tasks
   std::deque<std::vector<compile::Accumulator*>> accumulators_;
 };

@@ -18,36 +18,13 @@ std::vector<bool> follow_batch(const std::vector<bool>& is_split, const graph::C
   return capture.graph.descendants(roots);
 }
 
-// Each process computes for itself what one micro-batch leaves in the state for the next.
-std::vector<Need> needs_with_updates(const std::vector<std::shared_ptr<const Variant>>& variants,
-                                     const Schedule& schedule) {
-  std::vector<Need> needs = needs_of(variants, schedule);
-  for (size_t i = 0; i + 1 < variants.size(); ++i) {
-    const graph::Capture& capture = variants[i]->capture();
-    std::vector<graph::ValueId> left;
-    for (const graph::Update& update : capture.updates) {
-      if (!update.chained) left.push_back(update.ref.value);
-    }
-    if (left.empty()) continue;
-    const std::vector<bool> is_read = capture.graph.ancestors(left);
-    for (const graph::Source& source : capture.sources) {
-      if (!source.is_parameter || !is_read[source.value]) continue;
-      for (int rank = 0; rank < schedule.ranks(); ++rank) needs.push_back({source.index, rank});
-    }
-  }
-  return needs;
-}
-
 }  // namespace
 
-SeparateBatch::SeparateBatch(const std::shared_ptr<Site>& site,
-                             const std::shared_ptr<const CompiledLayout>& layout, const Call& call,
-                             std::vector<Chunk> chunks, std::vector<compile::Traced> traces,
+SeparateBatch::SeparateBatch(const Setup& setup, const Call& call, std::vector<Chunk> chunks,
+                             std::vector<compile::Traced> traces,
                              const std::vector<std::shared_ptr<const Variant>>& variants)
-    : CompiledBatch(site, layout, call, std::move(chunks),
-                    site->coordinator ? needs_with_updates(variants, layout->plan.schedule)
-                                      : std::vector<Need>(),
-                    site->coordinator ? facts_of(traces) : Facts()),
+    : CompiledBatch(setup, std::move(chunks),
+                    setup.executor->coordinator() != nullptr ? facts_of(traces) : runtime::Facts()),
       traces_(std::move(traces)) {
   for (size_t i = 0; i < variants.size(); ++i) {
     const Chunk& chunk = this->chunks()[i];
@@ -84,8 +61,8 @@ double SeparateBatch::set_loss_cotangents(double scale) {
   const std::vector<LossShare> known = shares(false);
   double divisor = 1;
   if (reduction() == Reduction::mean)
-    divisor =
-        site().coordinator ? site().coordinator->pool({total_size(known)})[0] : total_size(known);
+    divisor = coordinator() ? coordinator()->sum_over_replicas({total_size(known)})[0]
+                            : total_size(known);
   for (size_t i = 0; i < known.size(); ++i) {
     const double weight = divisor == 0 ? 0 : scale * known[i].weight(reduction()) / divisor;
     microbatches_[i].set_cotangent(0,
@@ -109,17 +86,17 @@ void SeparateBatch::fill_survivors(bool has_backward) {
   }
 }
 
-Loss SeparateBatch::step(double scale, Gradients& gradients, Buckets* buckets) {
+Loss SeparateBatch::step(double scale, runtime::Gradients& gradients, runtime::Buckets* buckets) {
   const double divisor = set_loss_cotangents(scale);
-  run(microbatches_, Passes::both, &gradients, buckets);
+  run(microbatches_, runtime::Passes::both, &gradients, buckets);
   Loss loss = loss_of(shares(true), divisor);
-  writes_ = collect_updates(microbatches_, site().settings.deferred_batch_norm);
+  writes_ = collect_updates(microbatches_, settings().deferred_batch_norm);
   fill_survivors(/*has_backward=*/true);
   return loss;
 }
 
 Gathered SeparateBatch::forward() {
-  run(microbatches_, Passes::forward, nullptr);
+  run(microbatches_, runtime::Passes::forward, nullptr);
   Gathered gathered;
   const std::vector<bool> follows = follow_batch(is_split_, microbatches_[0].capture());
   for (MicroBatch& microbatch : microbatches_) {
@@ -137,7 +114,7 @@ Gathered SeparateBatch::forward() {
   for (const graph::Output& output : microbatches_[0].capture().outputs) {
     gathered.follows_batch.push_back(follows[output.ref.value]);
   }
-  writes_ = collect_updates(microbatches_, site().settings.deferred_batch_norm);
+  writes_ = collect_updates(microbatches_, settings().deferred_batch_norm);
   fill_survivors(/*has_backward=*/false);
   return gathered;
 }
@@ -156,7 +133,7 @@ graph::Tensors SeparateBatch::differentiable_inputs() {
 }
 
 // It runs the forward pass again if an output is unused, or after retain_graph=True.
-void SeparateBatch::backward(const graph::Tensors& cotangents, Gradients& gradients) {
+void SeparateBatch::backward(const graph::Tensors& cotangents, runtime::Gradients& gradients) {
   bool resumes = can_resume();
   auto next = cotangents.begin();
   for (MicroBatch& microbatch : microbatches_) {
@@ -167,13 +144,14 @@ void SeparateBatch::backward(const graph::Tensors& cotangents, Gradients& gradie
     microbatch.check_sources();
     if (microbatch.drop_unused_outputs(layout().cut)) resumes = false;
   }
-  run(microbatches_, resumes ? Passes::backward : Passes::both, &gradients);
+  run(microbatches_, resumes ? runtime::Passes::backward : runtime::Passes::both, &gradients);
   fill_survivors(/*has_backward=*/true);
 }
 
 std::vector<graph::NamedTensor> SeparateBatch::commit() {
   compile::apply_updates(std::exchange(writes_, {}));
-  return site().replicas() > 1 ? updated_state(microbatches_) : std::vector<graph::NamedTensor>();
+  return executor().replicas() > 1 ? updated_state(microbatches_)
+                                   : std::vector<graph::NamedTensor>();
 }
 
 void SeparateBatch::rewind() { compile::apply_updates(undoing_updates(microbatches_)); }

@@ -15,16 +15,15 @@ namespace headrace::pipeline {
 class SeparateBatch final : public CompiledBatch {
  public:
   /// Takes a trace and a variant for each chunk.
-  SeparateBatch(const std::shared_ptr<Site>& site,
-                const std::shared_ptr<const CompiledLayout>& layout, const Call& call,
-                std::vector<Chunk> chunks, std::vector<compile::Traced> traces,
+  SeparateBatch(const Setup& setup, const Call& call, std::vector<Chunk> chunks,
+                std::vector<compile::Traced> traces,
                 const std::vector<std::shared_ptr<const Variant>>& variants);
 
-  Loss step(double scale, Gradients& gradients, Buckets* buckets) override;
+  Loss step(double scale, runtime::Gradients& gradients, runtime::Buckets* buckets) override;
   Gathered forward() override;
   std::vector<graph::NamedTensor> commit() override;
   graph::Tensors differentiable_inputs() override;
-  void backward(const graph::Tensors& cotangents, Gradients& gradients) override;
+  void backward(const graph::Tensors& cotangents, runtime::Gradients& gradients) override;
   [[nodiscard]] bool keeps_tensors() const override;
   [[nodiscard]] bool is_random() const override;
   [[nodiscard]] bool uses_half_precision() const override;

@@ -42,12 +42,12 @@ std::vector<const graph::Source*> read_by_caller(const Variant& variant) {
 
 }  // namespace
 
-Facts facts_of(const MicroBatches& microbatches) {
-  Facts facts;
+runtime::Facts facts_of(const MicroBatches& microbatches) {
+  runtime::Facts facts;
   std::string collectives;
   for (const MicroBatch& microbatch : microbatches) {
     facts.push_back(
-        {.about = Fact::About::operators,
+        {.about = runtime::Fact::About::operators,
          .subject = "the checksum of micro-batch " + std::to_string(facts.size()) + "'s operators",
          .value = microbatch.variant().checksum()});
     for (const Variant::Stage& stage : microbatch.variant().stages()) {
@@ -60,20 +60,20 @@ Facts facts_of(const MicroBatches& microbatches) {
       }
     }
   }
-  facts.push_back({.about = Fact::About::shards,
+  facts.push_back({.about = runtime::Fact::About::shards,
                    .subject = "the checksum of the stage's collectives",
                    .value = std::to_string(std::hash<std::string>()(collectives))});
   return facts;
 }
 
-Facts facts_of(std::span<const compile::Traced> traces) {
+runtime::Facts facts_of(std::span<const compile::Traced> traces) {
   std::string checksums;
   for (const compile::Traced& traced : traces) {
     for (const graph::Source& source : traced.capture().sources) {
-      if (source.is_temporary) checksums += checksum_of(traced.constants[source.index]);
+      if (source.is_temporary) checksums += runtime::checksum_of(traced.constants[source.index]);
     }
   }
-  return {{.about = Fact::About::operators,
+  return {{.about = runtime::Fact::About::operators,
            .subject = "the checksum of the numbers that the model's code has made",
            .value = std::to_string(std::hash<std::string>()(checksums))}};
 }
@@ -86,9 +86,9 @@ bool runs_only_aten(const MicroBatches& microbatches) {
   });
 }
 
-std::vector<Need> needs_of(const std::vector<std::shared_ptr<const Variant>>& variants,
-                           const Schedule& schedule) {
-  std::vector<Need> needs;
+std::vector<runtime::Need> needs_of(const std::vector<std::shared_ptr<const Variant>>& variants,
+                                    const Schedule& schedule) {
+  std::vector<runtime::Need> needs;
   const auto need = [&](const graph::Source& source, int rank) {
     if (source.kind == graph::Source::Kind::state) needs.push_back({source.index, rank});
   };
@@ -108,8 +108,9 @@ std::vector<Need> needs_of(const std::vector<std::shared_ptr<const Variant>>& va
 
 std::vector<std::pair<MicroBatch*, graph::ValueId>> results_of(MicroBatches& microbatches,
                                                                const Schedule& schedule, int rank,
-                                                               Passes passes) {
-  const size_t last = passes == Passes::forward ? compile::kForward : compile::kWeightGradient;
+                                                               runtime::Passes passes) {
+  const size_t last =
+      passes == runtime::Passes::forward ? compile::kForward : compile::kWeightGradient;
   std::vector<std::pair<MicroBatch*, graph::ValueId>> results;
   for (MicroBatch& microbatch : microbatches) {
     for (int stage = 0; stage < schedule.stages(); ++stage) {

@@ -6,27 +6,27 @@
 #include <vector>
 
 #include "headrace/compile/tracer.h"
-#include "headrace/pipeline/compiled/binding.h"
-#include "headrace/pipeline/distributed/copies.h"
+#include "headrace/pipeline/compiled/task.h"
+#include "headrace/runtime/holdings.h"
 
 namespace headrace::pipeline {
 
 /// Those under which the micro-batches' stages fit together.
-Facts facts_of(const MicroBatches& microbatches);
+runtime::Facts facts_of(const MicroBatches& microbatches);
 
 /// And under which they compute with the same numbers, of those that the code has made.
-Facts facts_of(std::span<const compile::Traced> traces);
+runtime::Facts facts_of(std::span<const compile::Traced> traces);
 
 /// Any other operator may be written in Python.
 bool runs_only_aten(const MicroBatches& microbatches);
 
 /// The state that each rank reads, in its stages or to finish the call.
-std::vector<Need> needs_of(const std::vector<std::shared_ptr<const Variant>>& variants,
-                           const Schedule& schedule);
+std::vector<runtime::Need> needs_of(const std::vector<std::shared_ptr<const Variant>>& variants,
+                                    const Schedule& schedule);
 
 /// The values that a rank's stages leave for the caller, micro-batch by micro-batch.
 std::vector<std::pair<MicroBatch*, graph::ValueId>> results_of(MicroBatches& microbatches,
                                                                const Schedule& schedule, int rank,
-                                                               Passes passes);
+                                                               runtime::Passes passes);
 
 }  // namespace headrace::pipeline

@@ -6,16 +6,18 @@
 #include <list>
 #include <utility>
 
-#include "headrace/base/dump.h"
+#include "headrace/base/environment.h"
 #include "headrace/compile/passes.h"
 #include "headrace/graph/side_effects.h"
 #include "headrace/pipeline/compiled/separate_batch.h"
+#include "headrace/pipeline/compiled/sharing.h"
 #include "headrace/pipeline/compiled/whole_batch.h"
-#include "headrace/pipeline/distributed/records.h"
 #include "headrace/pipeline/microbatch.h"
 #include "headrace/pipeline/placement.h"
 #include "headrace/pipeline/sharded.h"
 #include "headrace/pipeline/stash.h"
+#include "headrace/plan/graph_planner.h"
+#include "headrace/runtime/records.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -127,17 +129,43 @@ std::vector<Input> left_whole(std::vector<Input> inputs) {
   return inputs;
 }
 
-}  // namespace
+std::vector<runtime::Need> needs_of(const Partitioned& partitioned, const Schedule& schedule) {
+  std::vector<runtime::Need> needs;
+  for (const auto& variants : partitioned.variants)
+    std::ranges::copy(needs_of(variants, schedule), std::back_inserter(needs));
+  for (const size_t entry : partitioned.partition->state) {
+    for (int rank = 0; rank < schedule.ranks(); ++rank) needs.push_back({entry, rank});
+  }
+  return needs;
+}
 
-CompiledStages::CompiledStages(std::shared_ptr<Site> site)
-    : site_(std::move(site)),
-      tracers_{compile::Tracer(site_->settings.is_static),
-               compile::Tracer(site_->settings.is_static)} {}
+// Each process computes for itself what one micro-batch leaves in the state for the next.
+std::vector<runtime::Need> needs_with_updates(
+    const std::vector<std::shared_ptr<const Variant>>& variants, const Schedule& schedule) {
+  std::vector<runtime::Need> needs = needs_of(variants, schedule);
+  for (size_t i = 0; i + 1 < variants.size(); ++i) {
+    const graph::Capture& capture = variants[i]->capture();
+    std::vector<graph::ValueId> left;
+    for (const graph::Update& update : capture.updates) {
+      if (!update.chained) left.push_back(update.ref.value);
+    }
+    if (left.empty()) continue;
+    const std::vector<bool> is_read = capture.graph.ancestors(left);
+    for (const graph::Source& source : capture.sources) {
+      if (!source.is_parameter || !is_read[source.value]) continue;
+      for (int rank = 0; rank < schedule.ranks(); ++rank) needs.push_back({source.index, rank});
+    }
+  }
+  return needs;
+}
+
+}  // namespace
 
 void CompiledStages::forget_captures() { std::ranges::for_each(tracers_, &compile::Tracer::clear); }
 
 void CompiledStages::forget_varying_numbers() {
-  if (site_->coordinator && std::ranges::any_of(tracers_, &compile::Tracer::has_varying_numbers))
+  if (executor_->coordinator() &&
+      std::ranges::any_of(tracers_, &compile::Tracer::has_varying_numbers))
     forget_captures();
 }
 
@@ -145,15 +173,11 @@ void CompiledStages::forget_varying_numbers() {
 compile::Traced CompiledStages::trace(const Call& call, const Call& local, graph::Goal goal,
                                       const graph::Tensors& arguments, uint64_t seed,
                                       bool divides) {
-  const Settings& settings = site_->settings;
-  const bool is_settled = site_->residence.is_settled();
-  const bool is_spread = site_->coordinator && site_->coordinator->ranks() > 1 && is_settled;
-  std::optional<FetchedWeights> fetched_weights;
-  if (is_spread && reads_weights_) {
-    fetched_weights.emplace(
-        *site_->coordinator, site_->residence.holdings(), call.subject.state,
-        everything_everywhere(call.subject.parameters, site_->coordinator->ranks()));
-  }
+  const Settings& settings = *settings_;
+  const bool is_settled = parameters_.is_settled();
+  const bool is_spread =
+      executor_->coordinator() && executor_->coordinator()->ranks() > 1 && is_settled;
+  const auto fetched = is_spread && reads_weights_ ? parameters_.fetch_all(call.subject) : nullptr;
   const auto run = [&](const graph::Tracing& tracing) {
     return trace_call(call, arguments, tracing, divides);
   };
@@ -186,11 +210,11 @@ compile::Traced CompiledStages::trace(const Call& call, const Call& local, graph
 Partitioned CompiledStages::partition(const Call& call, const compile::Traced& traced,
                                       graph::Goal goal, const Chunk& whole,
                                       const std::vector<Input>& inputs, const JointInputs* joint) {
-  const Settings& settings = site_->settings;
+  const Settings& settings = *settings_;
   shard::Partitioning request{
       .microbatches = static_cast<size_t>(settings.microbatches),
       .replicas = joint != nullptr ? joint->rows.size() : 1,
-      .replica = joint != nullptr ? static_cast<size_t>(site_->coordinator->replica()) : 0,
+      .replica = joint != nullptr ? static_cast<size_t>(executor_->coordinator()->replica()) : 0,
       .ranks = static_cast<size_t>(settings.ranks)};
   for (const Input& input : inputs) {
     request.dims.push_back(input.dim);
@@ -253,20 +277,20 @@ bool CompiledStages::adopt_batch_dims(const std::string& caller, const JointInpu
   return has_changed;
 }
 
-std::shared_ptr<Batch> CompiledStages::bind_whole(const Call& call, graph::Goal goal,
-                                                  uint64_t seed) {
+std::shared_ptr<Batch> CompiledStages::bind_whole(const Call& call, graph::Goal goal, uint64_t seed,
+                                                  const runtime::Messages& replicas_inputs) {
   std::optional<Call> local_shards =
       first_sharded(call) != nullptr ? std::optional(with_shards(call)) : std::nullopt;
   const Call& local = local_shards ? *local_shards : call;
   std::vector<Input> inputs = batch_inputs(call);
   std::optional<JointInputs> joint;
-  if (call.joins_replicas && site_->replicas() > 1) {
+  if (call.joins_replicas && executor_->replicas() > 1) {
     for (Input& input : inputs) {
       const auto found = dims_.find(input.name);
       if (found != dims_.end() && !input.is_given && found->second < input.tensor.dim())
         input.dim = found->second;
     }
-    joint = join_replicas(call, inputs, site_->replicas_inputs, site_->coordinator->replica());
+    joint = join_replicas(call, inputs, replicas_inputs, executor_->coordinator()->replica());
     inputs = joint->inputs;
   }
   Chunk whole = whole_chunk(call.name, inputs, seed);
@@ -285,7 +309,7 @@ std::shared_ptr<Batch> CompiledStages::bind_whole(const Call& call, graph::Goal 
   if ((joint && adopt_batch_dims(call.name, *joint, partitioned)) ||
       settle(call, !traced.weight_read.empty())) {
     call.subject.rewind();
-    return bind_whole(call, goal, seed);
+    return bind_whole(call, goal, seed, replicas_inputs);
   }
   std::vector<std::string> barriers = partitioned.partition->barriers;
   if (!empty.empty())
@@ -293,9 +317,10 @@ std::shared_ptr<Batch> CompiledStages::bind_whole(const Call& call, graph::Goal 
         concat("a rank's shard of \"", empty, "\" is empty, so the batch is one micro-batch")};
   report(barriers, traced.weight_read);
   if (local_shards) *local_shards = with_shards(call);  // which may have moved
-  const auto batch =
-      std::make_shared<WholeBatch>(site_, layout_, local, std::move(whole), std::move(traced),
-                                   std::move(partitioned), std::move(joint));
+  const CompiledBatch::Setup setup =
+      set_up(local, [&] { return needs_of(partitioned, layout_->plan.schedule); });
+  const auto batch = std::make_shared<WholeBatch>(setup, local, std::move(whole), std::move(traced),
+                                                  std::move(partitioned), std::move(joint));
   batch->local_shards = std::move(local_shards);
   return batch;
 }
@@ -318,10 +343,10 @@ std::shared_ptr<Batch> CompiledStages::bind_separate(const Call& call, graph::Go
     if (!compiled.variant) {
       graph::Capture capture = traced.capture();
       compiled.obstacle = graph::classify_updates(capture);
-      if (site_->settings.deferred_batch_norm && is_sharded) check_deferrable(call, capture);
+      if (settings_->deferred_batch_norm && is_sharded) check_deferrable(call, capture);
       compiled.variant = make_variant(call, std::move(capture), goal);
     }
-    if (!compiled.obstacle.empty() && (chunks.size() > 1 || site_->replicas() > 1)) {
+    if (!compiled.obstacle.empty() && (chunks.size() > 1 || executor_->replicas() > 1)) {
       fail<CaptureError>(call.name, ": the model ", compiled.obstacle,
                          ", so its micro-batches depend on each ",
                          "other. Do that outside the model, or call step on the whole batch "
@@ -337,10 +362,22 @@ std::shared_ptr<Batch> CompiledStages::bind_separate(const Call& call, graph::Go
   }
   report({}, weight_read);
   if (local_shards) *local_shards = with_shards(call);  // which may have moved
-  const auto batch = std::make_shared<SeparateBatch>(site_, layout_, local, std::move(chunks),
-                                                     std::move(traces), variants);
+  const CompiledBatch::Setup setup =
+      set_up(local, [&] { return needs_with_updates(variants, layout_->plan.schedule); });
+  const auto batch =
+      std::make_shared<SeparateBatch>(setup, local, std::move(chunks), std::move(traces), variants);
   batch->local_shards = std::move(local_shards);
   return batch;
+}
+
+CompiledBatch::Setup CompiledStages::set_up(
+    const Call& local, c10::function_ref<std::vector<runtime::Need>()> needs) const {
+  return {.executor = executor_,
+          .settings = settings_,
+          .layout = layout_,
+          .fetched_weights = executor_->coordinator() != nullptr
+                                 ? parameters_.fetch(local.subject.state, needs())
+                                 : nullptr};
 }
 
 OutputShapes CompiledStages::probe(const Call& call, int64_t rows) {
@@ -365,32 +402,34 @@ std::shared_ptr<const Variant> CompiledStages::make_variant(const Call& call,
       homes_.try_emplace(name, devices[stage]);
     }
   }
-  const auto busy = site_->keep_busy();
+  const auto busy = executor_->keep_busy();
   return std::make_shared<const Variant>(std::move(capture), layout_->cut, layout_->devices,
                                          call.is_verbatim);
 }
 
 void CompiledStages::lay_out(const Call& call, const graph::Capture& capture) {
-  const Settings& settings = site_->settings;
-  std::optional<CompiledLayout> made;
+  const Settings& settings = *settings_;
+  std::optional<plan::GraphPlan> made;
   // Operators are timed with the cores that a rank has.
   const auto make = [&] {
-    site_->run(comm::Streams(accelerators_of(call, settings)), [&](const comm::Transport& self) {
-      if (self.rank() == 0) made = make_layout(capture, settings);
-    });
+    executor_->on_ranks(comm::Streams(accelerators_of(call, settings)),
+                        [&](const comm::Transport& self) {
+                          if (self.rank() == 0)
+                            made = plan::plan_graph(capture, settings.constraints());
+                        });
   };
-  if (site_->coordinator) {
+  if (executor_->coordinator()) {
     // No two processes would measure the same times.
-    const std::string decided = site_->coordinator->decide("planning compiled stages", [&] {
+    const std::string decided = executor_->coordinator()->decide("planning compiled stages", [&] {
       make();
-      return encode(std::pair(made.value().plan, made.value().cut));
+      return runtime::encode(std::pair(made.value().plan, made.value().cut));
     });
-    auto [plan, cut] = decode<std::pair<Plan, graph::Cut>>(decided);
+    auto [plan, cut] = runtime::decode<std::pair<Plan, graph::Cut>>(decided);
     made = {.cut = std::move(cut), .plan = std::move(plan)};
   } else {
     make();
   }
-  CompiledLayout& layout = made.value();
+  CompiledLayout layout{.cut = std::move(made.value().cut), .plan = std::move(made.value().plan)};
   assign_devices(layout.plan, call, settings);
   if (!settings.devices.empty()) {
     layout.devices.captured = settings.devices[0];
@@ -398,10 +437,10 @@ void CompiledStages::lay_out(const Call& call, const graph::Capture& capture) {
       layout.devices.by_stage.push_back(stage.device);
   }
   for (int stage = 0; stage < layout.plan.schedule.stages(); ++stage)
-    layout.devices.is_remote.push_back(!site_->runs(layout.plan.schedule.rank_of(stage)));
+    layout.devices.is_remote.push_back(!executor_->runs(layout.plan.schedule.rank_of(stage)));
   layout.memory = std::make_shared<MemoryPlans>(
-      layout.plan, settings,
-      site_->coordinator ? std::optional(site_->coordinator->rank()) : std::nullopt);
+      layout.plan, settings.checkpoint,
+      executor_->coordinator() ? std::optional(executor_->coordinator()->rank()) : std::nullopt);
   if (dumping(Dump::plan)) dump("plan", concat(layout.plan));
   plan_ = layout.plan;
   layout_ = std::make_shared<const CompiledLayout>(std::move(layout));
@@ -411,14 +450,14 @@ void CompiledStages::lay_out(const Call& call, const graph::Capture& capture) {
 
 bool CompiledStages::settle(const Call& call, bool has_read_weights) {
   reads_weights_ = has_read_weights;
-  Homes homes;
+  runtime::Homes homes;
   for (size_t i = 0; !layout_->devices.by_stage.empty() && i < call.subject.state.size(); ++i) {
     const auto home = homes_.find(call.subject.state[i].name);
     homes.push_back(home != homes_.end() ? std::optional(home->second) : std::nullopt);
   }
-  const bool is_first = !site_->residence.is_settled();
-  site_->residence.settle(call, layout_->plan, std::move(homes), /*is_eager=*/false);
-  return is_first && site_->coordinator && has_read_weights;
+  const bool is_first = !parameters_.is_settled();
+  parameters_.settle(call.name, call.subject, layout_->plan, std::move(homes), /*is_eager=*/false);
+  return is_first && executor_->coordinator() && has_read_weights;
 }
 
 void CompiledStages::report(std::vector<std::string> barriers, const std::string& weight_read) {

@@ -8,9 +8,9 @@
 #include <unordered_map>
 
 #include "headrace/compile/tracer.h"
-#include "headrace/pipeline/compiled/planner.h"
+#include "headrace/pipeline/batch.h"
+#include "headrace/pipeline/compiled/batch.h"
 #include "headrace/pipeline/compiled/variant.h"
-#include "headrace/pipeline/stages.h"
 
 namespace headrace::pipeline {
 
@@ -25,9 +25,10 @@ class NeedsEagerStages : public CaptureError {
 
 class CompiledStages final : public Stages {
  public:
-  explicit CompiledStages(std::shared_ptr<Site> site);
+  using Stages::Stages;
 
-  std::shared_ptr<Batch> bind_whole(const Call& call, graph::Goal goal, uint64_t seed) override;
+  std::shared_ptr<Batch> bind_whole(const Call& call, graph::Goal goal, uint64_t seed,
+                                    const runtime::Messages& replicas_inputs) override;
   std::shared_ptr<Batch> bind_separate(const Call& call, graph::Goal goal,
                                        std::vector<Chunk> chunks) override;
   OutputShapes probe(const Call& call, int64_t rows) override;
@@ -52,16 +53,19 @@ class CompiledStages final : public Stages {
                         const Partitioned& partitioned);
   std::shared_ptr<const Variant> make_variant(const Call& call, graph::Capture capture,
                                               graph::Goal goal);
+  [[nodiscard]] CompiledBatch::Setup set_up(
+      const Call& local, c10::function_ref<std::vector<runtime::Need>()> needs) const;
   void lay_out(const Call& call, const graph::Capture& capture);
   /// Returns whether the weights may have changed since a trace that read them.
   bool settle(const Call& call, bool has_read_weights);
   void report(std::vector<std::string> barriers, const std::string& weight_read);
 
-  std::shared_ptr<Site> site_;
   std::shared_ptr<const CompiledLayout> layout_;
-  std::optional<Plan> plan_;                // with the latest call's barriers
-  std::array<compile::Tracer, 2> tracers_;  // by goal
-  bool reads_weights_ = false;              // the latest trace did
+  std::optional<Plan> plan_;  // with the latest call's barriers
+  // By goal.
+  std::array<compile::Tracer, 2> tracers_{compile::Tracer(settings_->is_static),
+                                          compile::Tracer(settings_->is_static)};
+  bool reads_weights_ = false;  // the latest trace did
   // By name:
   std::unordered_map<std::string, c10::Device> homes_;  // from the first capture to read it
   std::map<std::string, std::optional<int64_t>> dims_;  // that have been found for arguments

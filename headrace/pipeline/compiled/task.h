@@ -1,15 +1,52 @@
-// A micro-batch in a compiled stage.
+// A micro-batch, bound to the variant that serves it, and its work in one compiled stage.
 #pragma once
 
+#include <deque>
+#include <memory>
 #include <utility>
 #include <vector>
 
+#include "headrace/compile/binding.h"
 #include "headrace/pipeline/compiled/variant.h"
-#include "headrace/pipeline/runtime.h"
+#include "headrace/pipeline/microbatch.h"
+#include "headrace/pipeline/placement.h"
+#include "headrace/runtime/loop.h"
 
 namespace headrace::pipeline {
 
-class CompiledTask final : public Task {
+// A micro-batch bound to the variant that serves it, and to the tensors that the variant reads.
+
+class MicroBatch final : public compile::Binding {
+ public:
+  MicroBatch(Chunk chunk, std::shared_ptr<const Variant> variant,
+             const std::vector<graph::NamedTensor>& state, const graph::Tensors& constants);
+
+  [[nodiscard]] const Variant& variant() const { return *running_; }
+  [[nodiscard]] const Chunk& chunk() const { return chunk_; }
+  /// `sources()` on a stage's device, as far as `bring_sources` has brought them.
+  const graph::Tensors& sources_of(size_t stage);
+  void bring_sources(size_t stage, size_t pass, Copies& copies);
+
+  /// By the `index` of its source. Undefined if it is unused.
+  void set_cotangent(size_t index, const at::Tensor& cotangent);
+  /// Fits `variant()` to the cotangents that were set, and says whether that changed it.
+  bool drop_unused_outputs(const graph::Cut& cut);
+  /// Throws if a source no longer has the type that the stages were compiled for.
+  void check_sources() const;
+
+ private:
+  Chunk chunk_;
+  std::shared_ptr<const Variant> variant_;
+  const Variant* running_;
+  std::vector<bool> unused_;             // by the index of a cotangent
+  std::vector<graph::Tensors> brought_;  // by stage
+};
+
+using MicroBatches = std::deque<MicroBatch>;
+
+// A micro-batch in a compiled stage.
+
+class CompiledTask final : public runtime::Task {
  public:
   /// Each of `sources` is read only when a pass needs it, so cotangents may come after F.
   /// With `recompute`, F keeps nothing but its inputs, and I begins by running it again.
@@ -19,7 +56,7 @@ class CompiledTask final : public Task {
 
   [[nodiscard]] std::span<const int> senders(Pass pass) const override;
   [[nodiscard]] std::span<const int> receivers(Pass pass) const override;
-  Messages run(Pass pass, Messages received) override;
+  runtime::Messages run(Pass pass, runtime::Messages received) override;
   [[nodiscard]] const std::vector<graph::TensorType>* types_for(int stage) const override {
     return &stage_.sent_types.at(stage);
   }

@@ -1,12 +1,20 @@
 // The model's writes to its buffers and arguments, which happen only if the whole call succeeds.
 #pragma once
 
+#include <unordered_set>
 #include <vector>
 
-#include "headrace/compile/writes.h"
-#include "headrace/pipeline/compiled/binding.h"
+#include "headrace/compile/binding.h"
+#include "headrace/pipeline/compiled/task.h"
 
 namespace headrace::pipeline {
+
+// Deferred BatchNorm: running statistics that move once per step, as the whole batch would move
+// them.
+
+/// Once the stages have run, gives the whole batch's mean and variance to the first micro-batch
+/// that calls each BatchNorm. Returns the identities of the buffers that only it should update.
+std::unordered_set<const void*> pool_statistics(MicroBatches& microbatches);
 
 using compile::Write;
 

@@ -3,30 +3,20 @@
 #include <algorithm>
 #include <utility>
 
-#include "headrace/graph/numbers.h"
+#include "headrace/graph/signature.h"
 #include "headrace/pipeline/compiled/sharing.h"
-#include "headrace/pipeline/draws.h"
+#include "headrace/pipeline/partition_run.h"
 
 namespace headrace::pipeline {
 namespace {
 
 using SourceKind = graph::Source::Kind;
 
-std::vector<Need> needs_of(const Partitioned& partitioned, const Schedule& schedule) {
-  std::vector<Need> needs;
-  for (const auto& variants : partitioned.variants)
-    std::ranges::copy(pipeline::needs_of(variants, schedule), std::back_inserter(needs));
-  for (const size_t entry : partitioned.partition->state) {
-    for (int rank = 0; rank < schedule.ranks(); ++rank) needs.push_back({entry, rank});
-  }
-  return needs;
-}
-
 // Shards of a stage have other operators, and must still go through the same rounds.
 // Replicas may take different paths only if none needs the others' rows or sums.
-Facts facts_of_whole(const compile::Traced& traced, const shard::Partition& partition,
-                     const std::optional<JointInputs>& joint) {
-  Facts facts = facts_of({&traced, 1});
+runtime::Facts facts_of_whole(const compile::Traced& traced, const shard::Partition& partition,
+                              const std::optional<JointInputs>& joint) {
+  runtime::Facts facts = facts_of({&traced, 1});
   if (joint) {
     std::string shared = facts[0].value;
     const bool needs_all = !joint->are_apart && (!partition.is_split || partition.joins_rows ||
@@ -36,13 +26,13 @@ Facts facts_of_whole(const compile::Traced& traced, const shard::Partition& part
       shared += node.name();
       shared += std::to_string(graph::number_of(partition.capture.graph, node).value_or(0));
     }
-    facts.push_back({Fact::About::replicas, "the way in which the model mixes the rows",
+    facts.push_back({runtime::Fact::About::replicas, "the way in which the model mixes the rows",
                      concat(counted(partition.rounds.size(), "round"), " with the checksum ",
                             needs_all ? std::hash<std::string>()(shared) : 0)});
   }
-  facts.push_back({Fact::About::batch, "the number of micro-batches and of rounds",
+  facts.push_back({runtime::Fact::About::batch, "the number of micro-batches and of rounds",
                    concat(partition.owners.size(), " and ", partition.rounds.size())});
-  facts.push_back({Fact::About::shards,
+  facts.push_back({runtime::Fact::About::shards,
                    "how the micro-batches divide the collectives (an activation with an empty "
                    "shard needs microbatches=1)",
                    partition.collectives});
@@ -51,22 +41,19 @@ Facts facts_of_whole(const compile::Traced& traced, const shard::Partition& part
 
 }  // namespace
 
-WholeBatch::WholeBatch(const std::shared_ptr<Site>& site,
-                       const std::shared_ptr<const CompiledLayout>& layout, const Call& call,
-                       Chunk whole, compile::Traced traced, Partitioned partitioned,
-                       std::optional<JointInputs> joint)
-    : CompiledBatch(
-          site, layout, call, {std::move(whole)},
-          site->coordinator ? needs_of(partitioned, layout->plan.schedule) : std::vector<Need>(),
-          site->coordinator ? facts_of_whole(traced, *partitioned.partition, joint) : Facts()),
+WholeBatch::WholeBatch(const Setup& setup, const Call& call, Chunk whole, compile::Traced traced,
+                       Partitioned partitioned, std::optional<JointInputs> joint)
+    : CompiledBatch(setup, {std::move(whole)},
+                    setup.executor->coordinator() != nullptr
+                        ? facts_of_whole(traced, *partitioned.partition, joint)
+                        : runtime::Facts()),
       state_(call.subject.state),
       joint_(std::move(joint)),
       traced_(std::move(traced)),
       partitioned_(std::move(partitioned)),
       whole_(partitioned_.partition,
              {.state = state_, .arguments = chunks()[0].arguments, .constants = traced_.constants},
-             chunks()[0].seed, joint_ ? this->site().coordinator.get() : nullptr,
-             joint_ && joint_->are_apart) {
+             chunks()[0].seed, joint_ ? coordinator() : nullptr, joint_ && joint_->are_apart) {
   for (const Input& input : call.inputs) own_inputs_.push_back(input.tensor);
   for (size_t round = 0; round < partitioned_.variants.size(); ++round) {
     std::vector<const Variant*> variants;
@@ -118,15 +105,16 @@ bool WholeBatch::set_gradient_inputs(size_t index) {
   return has_changed;
 }
 
-void WholeBatch::run_round(size_t index, Passes passes, Gradients* gradients, Buckets* buckets) {
+void WholeBatch::run_round(size_t index, runtime::Passes passes, runtime::Gradients* gradients,
+                           runtime::Buckets* buckets) {
   run(microbatches_, passes, gradients, buckets);
   const std::vector<shard::PartResult>& results = whole_.partition().rounds[index].results;
   std::vector<graph::Tensors> outputs;
   for (MicroBatch& microbatch : microbatches_) {
     graph::Tensors& own = outputs.emplace_back();
     for (const graph::Output& output : microbatch.capture().outputs) {
-      const bool is_due =
-          passes == Passes::both || results[own.size()].is_backward == (passes == Passes::backward);
+      const bool is_due = passes == runtime::Passes::both ||
+                          results[own.size()].is_backward == (passes == runtime::Passes::backward);
       own.push_back(is_due ? microbatch.evaluate(output.ref) : at::Tensor());
     }
     microbatch.values().clear();
@@ -162,14 +150,14 @@ void WholeBatch::fill_survivors(bool has_backward) {
   }
 }
 
-Loss WholeBatch::step(double scale, Gradients& gradients, Buckets* buckets) {
+Loss WholeBatch::step(double scale, runtime::Gradients& gradients, runtime::Buckets* buckets) {
   const graph::Ref& loss = whole_.capture().outputs.at(0).ref;
   whole_.set_cotangents({filled(loss.type, scale)});
   const size_t rounds = whole_.partition().rounds.size();
   for (size_t round = 0; round < rounds; ++round) {
     bind_round(round);
     set_gradient_inputs(round);
-    run_round(round, Passes::both, &gradients, round + 1 == rounds ? buckets : nullptr);
+    run_round(round, runtime::Passes::both, &gradients, round + 1 == rounds ? buckets : nullptr);
   }
   finish_forward();
   fill_survivors(/*has_backward=*/true);
@@ -178,13 +166,16 @@ Loss WholeBatch::step(double scale, Gradients& gradients, Buckets* buckets) {
   return {.value = whole_.evaluate(loss).clone()};
 }
 
-void WholeBatch::add_own_terms(Gradients& gradients) {
+void WholeBatch::add_own_terms(runtime::Gradients& gradients,
+                               const runtime::Parameters* parameters) {
   for (const graph::Term& term : whole_.partition().terms) {
     const graph::Source& source = whole_.capture().sources[term.source];
     if (whole_.is_absent(term.ref.value) ||
-        (source.kind == SourceKind::state && !site().residence.holds(source.name)))
+        (source.kind == SourceKind::state && parameters != nullptr &&
+         !parameters->holds(source.name)))
       continue;
-    gradients.add(whole_.origins()[term.source], Gradients::kNoStage, 0, whole_.evaluate(term.ref));
+    gradients.add(whole_.origins()[term.source], runtime::Gradients::kNoStage, 0,
+                  whole_.evaluate(term.ref));
   }
 }
 
@@ -195,7 +186,7 @@ Gathered WholeBatch::forward() {
   while (needed > 1 && std::ranges::none_of(rounds[needed - 1].results, is_forward)) --needed;
   for (size_t round = 0; round < needed; ++round) {
     bind_round(round);
-    run_round(round, Passes::forward, nullptr);
+    run_round(round, runtime::Passes::forward, nullptr);
   }
   finish_forward();
   fill_survivors(/*has_backward=*/false);
@@ -233,7 +224,7 @@ graph::Tensors WholeBatch::differentiable_inputs() {
 
 // It runs the forward pass again if an output is unused, after retain_graph=True, or if the
 // micro-batches wait for each other.
-void WholeBatch::backward(const graph::Tensors& cotangents, Gradients& gradients) {
+void WholeBatch::backward(const graph::Tensors& cotangents, runtime::Gradients& gradients) {
   graph::Tensors by_output;
   auto next = cotangents.begin();
   for (const graph::Output& output : whole_.capture().outputs)
@@ -247,10 +238,10 @@ void WholeBatch::backward(const graph::Tensors& cotangents, Gradients& gradients
       continue;
     if (rounds.size() > 1) bind_round(round);
     const bool resumes = !set_gradient_inputs(round) && rounds.size() == 1 && can_resume();
-    run_round(round, resumes ? Passes::backward : Passes::both, &gradients);
+    run_round(round, resumes ? runtime::Passes::backward : runtime::Passes::both, &gradients);
   }
   whole_.run_effects();
-  add_own_terms(gradients);
+  add_own_terms(gradients, nullptr);
   fill_survivors(/*has_backward=*/true);
 }
 

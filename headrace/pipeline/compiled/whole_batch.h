@@ -5,11 +5,11 @@
 #include <optional>
 #include <vector>
 
+#include "headrace/compile/binding.h"
 #include "headrace/compile/tracer.h"
-#include "headrace/compile/writes.h"
 #include "headrace/pipeline/compiled/batch.h"
-#include "headrace/pipeline/distributed/replica_rows.h"
 #include "headrace/pipeline/partition_run.h"
+#include "headrace/pipeline/replica_rows.h"
 
 namespace headrace::pipeline {
 
@@ -24,16 +24,15 @@ class WholeBatch final : public CompiledBatch {
  public:
   /// `whole` has the whole batch, and the step's seed. `joint` is what that was made of, if there
   /// are replicas.
-  WholeBatch(const std::shared_ptr<Site>& site, const std::shared_ptr<const CompiledLayout>& layout,
-             const Call& call, Chunk whole, compile::Traced traced, Partitioned partitioned,
-             std::optional<JointInputs> joint);
+  WholeBatch(const Setup& setup, const Call& call, Chunk whole, compile::Traced traced,
+             Partitioned partitioned, std::optional<JointInputs> joint);
 
-  Loss step(double scale, Gradients& gradients, Buckets* buckets) override;
-  void add_own_terms(Gradients& gradients) override;
+  Loss step(double scale, runtime::Gradients& gradients, runtime::Buckets* buckets) override;
+  void add_own_terms(runtime::Gradients& gradients, const runtime::Parameters* parameters) override;
   Gathered forward() override;
   std::vector<graph::NamedTensor> commit() override;
   graph::Tensors differentiable_inputs() override;
-  void backward(const graph::Tensors& cotangents, Gradients& gradients) override;
+  void backward(const graph::Tensors& cotangents, runtime::Gradients& gradients) override;
   [[nodiscard]] size_t microbatches() const override;
   [[nodiscard]] bool is_whole() const override { return true; }
   [[nodiscard]] bool keeps_tensors() const override { return !traced_.survivors.empty(); }
@@ -45,7 +44,8 @@ class WholeBatch final : public CompiledBatch {
  private:
   void bind_round(size_t index);
   bool set_gradient_inputs(size_t index);
-  void run_round(size_t index, Passes passes, Gradients* gradients, Buckets* buckets = nullptr);
+  void run_round(size_t index, runtime::Passes passes, runtime::Gradients* gradients,
+                 runtime::Buckets* buckets = nullptr);
   void finish_forward();
   void fill_survivors(bool has_backward);
 

@@ -10,9 +10,9 @@ namespace headrace::pipeline {
 namespace {
 
 // The parts of one tensor share a version, so that a write to one would spoil the others for
-// autograd. They are lent under versions of their own, and as copies if they have a history.
-at::Tensor lend_argument(const at::Tensor& origin, int rank, const Settings& settings,
-                         Copies& copies) {
+// autograd. They are passed under versions of their own, and as copies if they have a history.
+at::Tensor stage_argument(const at::Tensor& origin, int rank, const Settings& settings,
+                          Copies& copies) {
   const c10::Device device = settings.devices.empty() ? origin.device() : settings.devices[rank];
   if (origin.requires_grad())
     return origin.to(origin.options().device(device), /*non_blocking=*/false, /*copy=*/true);
@@ -23,24 +23,25 @@ at::Tensor lend_argument(const at::Tensor& origin, int rank, const Settings& set
 
 }  // namespace
 
-LentArguments::LentArguments(const std::vector<Chunk>& chunks, const std::vector<size_t>& targets,
-                             const Plan& plan, const Settings& settings, bool are_dense)
+StageArguments::StageArguments(const std::vector<Chunk>& chunks, const std::vector<size_t>& targets,
+                               const Plan& plan, const Settings& settings, bool are_dense)
     : chunks_(chunks), spans_processes_(settings.mesh.has_value()) {
   const std::vector<int>& ranks = plan.schedule.placement();
   Copies copies;
   for (const Chunk& chunk : chunks) {
-    graph::Tensors& lent = lent_.emplace_back();
+    graph::Tensors& passed = passed_.emplace_back();
     for (const at::Tensor& origin : chunk.views) {
-      const bool is_target = lent.size() + targets[lent_.size() - 1] >= chunk.views.size();
-      const at::Tensor& given = are_dense ? chunk.arguments[lent.size()] : origin;
-      lent.push_back(lend_argument(given, is_target ? ranks.back() : ranks[0], settings, copies));
-      if (dispatch::is_plain(origin) && !origin.is_alias_of(lent.back()))
+      const bool is_target = passed.size() + targets[passed_.size() - 1] >= chunk.views.size();
+      const at::Tensor& given = are_dense ? chunk.arguments[passed.size()] : origin;
+      passed.push_back(
+          stage_argument(given, is_target ? ranks.back() : ranks[0], settings, copies));
+      if (dispatch::is_plain(origin) && !origin.is_alias_of(passed.back()))
         is_read_.try_emplace(origin.storage().unsafeGetStorageImpl());
     }
   }
 }
 
-void LentArguments::note_reads(const dispatch::Stack& operands) {
+void StageArguments::note_reads(const dispatch::Stack& operands) {
   const auto note = [&](const at::Tensor& tensor) {
     if (!tensor.defined() || !tensor.has_storage()) return;
     const auto found = is_read_.find(tensor.storage().unsafeGetStorageImpl());
@@ -50,11 +51,11 @@ void LentArguments::note_reads(const dispatch::Stack& operands) {
     graph::for_each_tensor(operands[i], note);
 }
 
-std::vector<std::pair<size_t, size_t>> LentArguments::take_back() const {
+std::vector<std::pair<size_t, size_t>> StageArguments::take_back() const {
   std::vector<std::pair<size_t, size_t>> written;
-  for (size_t i = 0; i < lent_.size(); ++i) {
-    for (size_t j = 0; j < lent_[i].size(); ++j) {
-      if (lent_[i][j].is_inference() || lent_[i][j]._version() == 0) continue;
+  for (size_t i = 0; i < passed_.size(); ++i) {
+    for (size_t j = 0; j < passed_[i].size(); ++j) {
+      if (passed_[i][j].is_inference() || passed_[i][j]._version() == 0) continue;
       write_back(i, j);
       if (!chunks_[i].views[j].requires_grad()) written.emplace_back(i, j);
     }
@@ -62,14 +63,14 @@ std::vector<std::pair<size_t, size_t>> LentArguments::take_back() const {
   return written;
 }
 
-void LentArguments::write_back(size_t microbatch, size_t argument) const {
+void StageArguments::write_back(size_t microbatch, size_t argument) const {
   const graph::Tensors& origins = chunks_[microbatch].views;
-  const graph::Tensors& lent = lent_[microbatch];
+  const graph::Tensors& passed = passed_[microbatch];
   const at::Tensor& origin = origins[argument];
-  const auto is_copy = [&](size_t i) { return !origins[i].is_alias_of(lent[i]); };
+  const auto is_copy = [&](size_t i) { return !origins[i].is_alias_of(passed[i]); };
   if (!origin.requires_grad()) {
     if (!origin.is_inference()) dispatch::mark_written(origin);
-    if (lent_.size() > 1 && chunks_[0].call == nullptr &&
+    if (passed_.size() > 1 && chunks_[0].call == nullptr &&
         chunks_[0].views[argument].is_same(chunks_[1].views[argument])) {
       fail("Pipeline: a layer writes in place to an argument that all micro-batches share. Have ",
            "the layer write to a clone().");
@@ -89,7 +90,7 @@ void LentArguments::write_back(size_t microbatch, size_t argument) const {
   }
   if (origin.requires_grad()) return;
   const c10::InferenceMode any_tensor;
-  origin.copy_(lent[argument]);
+  origin.copy_(passed[argument]);
 }
 
 }  // namespace headrace::pipeline

@@ -11,14 +11,14 @@
 
 namespace headrace::pipeline {
 
-class LentArguments {
+class StageArguments {
  public:
   /// Refers to `chunks`. The last `targets` of each one's tensors go to the plan's last stage, and
   /// the others to its first. If they `are_dense`, those with gaps are copied.
-  LentArguments(const std::vector<Chunk>& chunks, const std::vector<size_t>& targets,
-                const Plan& plan, const Settings& settings, bool are_dense);
+  StageArguments(const std::vector<Chunk>& chunks, const std::vector<size_t>& targets,
+                 const Plan& plan, const Settings& settings, bool are_dense);
 
-  [[nodiscard]] const graph::Tensors& of(size_t microbatch) const { return lent_[microbatch]; }
+  [[nodiscard]] const graph::Tensors& of(size_t microbatch) const { return passed_[microbatch]; }
 
   /// For each operator that a stage calls, on any thread.
   void note_reads(const dispatch::Stack& operands);
@@ -32,8 +32,8 @@ class LentArguments {
 
   const std::vector<Chunk>& chunks_;
   bool spans_processes_;
-  std::vector<graph::Tensors> lent_;
-  /// By the storage of an argument that is lent as a copy: whether a layer has read the original.
+  std::vector<graph::Tensors> passed_;
+  /// By the storage of an argument that is passed as a copy: whether a layer has read the original.
   std::unordered_map<const void*, std::atomic<bool>> is_read_;
 };
 

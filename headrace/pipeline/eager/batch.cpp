@@ -10,10 +10,10 @@
 #include <utility>
 
 #include "headrace/dispatch/autograd.h"
-#include "headrace/pipeline/distributed/buckets.h"
-#include "headrace/pipeline/distributed/records.h"
-#include "headrace/pipeline/eager/probe.h"
 #include "headrace/pipeline/eager/updates.h"
+#include "headrace/pipeline/outputs.h"
+#include "headrace/runtime/gradients.h"
+#include "headrace/runtime/records.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -21,11 +21,11 @@ namespace {
 Outputs outputs_in(const comm::Message& message, int64_t rows, bool locates_rows) {
   const auto dims = locates_rows ? row_dims_of(message, rows)
                                  : std::vector<std::optional<RowDim>>(message.tensors.size());
-  const Parcel& parcel = Parcel::of(message);
-  Outputs outputs{.rows = rows, .structure = parcel.structure};
-  for (const Parcel::Place place : parcel.value) {
+  const Metadata& metadata = Metadata::of(message);
+  Outputs outputs{.rows = rows, .structure = metadata.structure};
+  for (const Metadata::Place place : metadata.value) {
     if (!place) continue;
-    const Parcel::Item& item = parcel.items[*place];
+    const Metadata::Item& item = metadata.items[*place];
     outputs.tensors.push_back({.tensor = message.tensors[*place].variable_data(),
                                .requires_grad = item.requires_grad,
                                .rows = dims[*place]});
@@ -35,14 +35,15 @@ Outputs outputs_in(const comm::Message& message, int64_t rows, bool locates_rows
 
 }  // namespace
 
-EagerBatch::EagerBatch(std::shared_ptr<Site> site, std::shared_ptr<const EagerLayout> layout,
-                       detail::Chain chain, graph::Tensors weights, std::vector<Chunk> chunks)
-    : Batch(std::move(site), std::move(chunks)),
+EagerBatch::EagerBatch(std::shared_ptr<runtime::Executor> executor,
+                       std::shared_ptr<const Settings> settings,
+                       std::shared_ptr<const EagerLayout> layout, detail::Chain chain,
+                       graph::Tensors weights, std::vector<Chunk> chunks)
+    : Batch(std::move(executor), std::move(settings), std::move(chunks)),
       context_{.chain = std::move(chain), .layout = std::move(layout)},
       weights_(std::move(weights)) {
   connect_stages();
-  if (const Coordinator* coordinator = this->site().coordinator.get())
-    context_.serializer.emplace(context_.chain, coordinator->rank());
+  if (coordinator() != nullptr) context_.serializer.emplace(context_.chain, coordinator()->rank());
 }
 
 EagerBatch::~EagerBatch() { buffers_.restore(); }
@@ -58,8 +59,8 @@ void EagerBatch::dry_run(const RowRegistry& microbatches, bool keeps_rows) {
   context_.rows.value().expect_runs_of(microbatches);
   context_.is_dry_run = true;
   may_recompute_ = false;
-  run(Passes::forward, nullptr);
-  if (site().coordinator) share({}, {});
+  run(runtime::Passes::forward, nullptr);
+  if (coordinator()) share({}, {});
 }
 
 void EagerBatch::check_counting() const {
@@ -67,7 +68,8 @@ void EagerBatch::check_counting() const {
   // One row cannot show whether the rows are mixed.
   bool is_due = elsewhere_.may_count_rows || context_.rows.value().may_count_rows() ||
                 std::ranges::max(whole_->rows) == 1;
-  if (whole_->owners.back() > 0) is_due = site().coordinator->pool({is_due ? 1.0 : 0.0})[0] > 0;
+  if (whole_->owners.back() > 0)
+    is_due = coordinator()->sum_over_replicas({is_due ? 1.0 : 0.0})[0] > 0;
   whole_->check_counting(is_due ? &context_.rows.value() : nullptr,
                          elsewhere_.keeps_rows || (is_due && context_.rows.value().keeps_rows()));
 }
@@ -83,12 +85,12 @@ void EagerBatch::replicate(const graph::Subject& subject) {
   }
 }
 
-void EagerBatch::restrict_access(const graph::Subject& subject) {
-  context_.access.emplace(subject, *site().coordinator, site().residence.holdings());
+void EagerBatch::restrict_access(const graph::Subject& subject, const runtime::Holdings& holdings) {
+  context_.access.emplace(subject, *coordinator(), holdings);
 }
 
 bool EagerBatch::runs(int stage) const {
-  return site().runs(context_.layout->plan.schedule.rank_of(stage));
+  return executor().runs(context_.layout->plan.schedule.rank_of(stage));
 }
 
 void EagerBatch::connect_stages() {
@@ -133,17 +135,18 @@ std::vector<const EagerTask*> EagerBatch::all_tasks() const {
   return all;
 }
 
-void EagerBatch::make_tasks(const LentArguments& arguments) {
+void EagerBatch::make_tasks(const StageArguments& arguments) {
   const bool has_backward = c10::GradMode::is_enabled();
   for (size_t i = 0; i < chunks().size(); ++i) {
     auto& row = tasks_.emplace_back();
     for (int stage = 0; stage < context_.layout->stages(); ++stage) {
-      const EagerTask::Options options{.stage = stage,
-                                       .microbatch = static_cast<int>(i),
-                                       .rows = chunks()[i].rows,
-                                       .seed = chunks()[i].seed,
-                                       .recompute = may_recompute_ && has_backward &&
-                                                    site().settings.recomputes(i, chunks().size())};
+      const EagerTask::Options options{
+          .stage = stage,
+          .microbatch = static_cast<int>(i),
+          .rows = chunks()[i].rows,
+          .seed = chunks()[i].seed,
+          .recompute = may_recompute_ && has_backward &&
+                       recomputes(settings().checkpoint, i, chunks().size())};
       row.push_back(std::make_unique<EagerTask>(context_, options));
     }
     give_inputs(i, arguments.of(i));
@@ -156,21 +159,21 @@ void EagerBatch::make_tasks(const LentArguments& arguments) {
   }
 }
 
-void EagerBatch::give_inputs(size_t microbatch, const graph::Tensors& lent) {
+void EagerBatch::give_inputs(size_t microbatch, const graph::Tensors& passed) {
   const graph::Tensors& origins = chunks()[microbatch].views;
   const auto arguments =
       static_cast<ptrdiff_t>(origins.size() - context_.chain_of(microbatch).targets);
   const auto give = [&](EagerTask& to, ptrdiff_t begin, ptrdiff_t end) {
-    to.add_inputs({lent.begin() + begin, lent.begin() + end},
+    to.add_inputs({passed.begin() + begin, passed.begin() + end},
                   {origins.begin() + begin, origins.begin() + end},
                   whole_ ? std::span(whole_->dims) : std::span<const std::optional<int64_t>>());
   };
   give(task(microbatch, 0), 0, arguments);
-  if (context_.weigh) give(last_task(microbatch), arguments, std::ssize(lent));
+  if (context_.weigh) give(last_task(microbatch), arguments, std::ssize(passed));
 }
 
 // A guess: one term for each micro-batch in each stage that has the parameter.
-void EagerBatch::expect_terms(Buckets& buckets) const {
+void EagerBatch::expect_terms(runtime::Buckets& buckets) const {
   for (int stage = 0; stage < context_.layout->stages(); ++stage) {
     std::set<const void*> seen;
     for (const detail::Layer& layer : context_.layout->layers_of(context_.chain, stage)) {
@@ -192,9 +195,10 @@ std::pair<EagerReport, graph::Tensors> EagerBatch::share(EagerReport own, graph:
   own.written = std::exchange(written_, {});
   for (const auto& [microbatch, argument] : own.written)
     tensors.push_back(chunks()[microbatch].views[argument].clone());
-  Messages gathered = compare_notes({.tensors = std::move(tensors), .text = encode(own)});
+  runtime::Messages gathered =
+      exchange_results({.tensors = std::move(tensors), .text = runtime::encode(own)});
   for (comm::Message& message : gathered) {
-    const auto report = decode<EagerReport>(message.text);
+    const auto report = runtime::decode<EagerReport>(message.text);
     for (const auto& [microbatch, argument] : std::views::reverse(report.written)) {
       const c10::InferenceMode any_tensor;
       chunks()[microbatch].views[argument].copy_(message.tensors.back());
@@ -206,12 +210,12 @@ std::pair<EagerReport, graph::Tensors> EagerBatch::share(EagerReport own, graph:
     elsewhere_.may_count_rows |= report.may_count_rows;
   }
   comm::Message& last = gathered[context_.layout->plan.stages.back().rank];
-  return {decode<EagerReport>(last.text), std::move(last.tensors)};
+  return {runtime::decode<EagerReport>(last.text), std::move(last.tensors)};
 }
 
-void EagerBatch::run(Passes passes, Gradients* gradients) {
-  std::optional<LentArguments> arguments;
-  if (passes != Passes::backward) {
+void EagerBatch::run(runtime::Passes passes, runtime::Gradients* gradients) {
+  std::optional<StageArguments> arguments;
+  if (passes != runtime::Passes::backward) {
     buffers_ = BufferSnapshot(context_.chain.layers);
     for (const BufferSnapshot::Entry& entry : buffers_.entries()) {
       context_.buffer_memory.insert(dispatch::memory_of(entry.tensor));
@@ -219,18 +223,18 @@ void EagerBatch::run(Passes passes, Gradients* gradients) {
     if (defers_statistics()) context_.deferred_statistics = identities(buffers_);
     std::vector<size_t> targets(chunks().size());
     for (size_t i = 0; i < targets.size(); ++i) targets[i] = context_.chain_of(i).targets;
-    make_tasks(arguments.emplace(chunks(), targets, context_.layout->plan, site().settings,
+    make_tasks(arguments.emplace(chunks(), targets, context_.layout->plan, settings(),
                                  whole_.has_value()));
   }
   context_.arguments = arguments ? &*arguments : nullptr;
   context_.gradients = gradients;
   context_.backward_state = at::ThreadLocalState();
   const dispatch::GradientShelter shelter(gradients != nullptr ? weights_ : graph::Tensors());
-  run_rows({.schedule = context_.layout->plan.schedule,
-            .tasks = tasks_,
-            .passes = passes,
-            .buckets = context_.buckets,
-            .attach_thread = context_.chain.attach_thread});
+  execute({.schedule = context_.layout->plan.schedule,
+           .tasks = tasks_,
+           .passes = passes,
+           .buckets = context_.buckets,
+           .attach_thread = context_.chain.attach_thread});
   if (whole_ && shelter.has_new_hooks()) {
     fail("Pipeline: a layer registers a hook on a parameter as it runs, which eager stages would ",
          "lose. Register it before the step, or use compile=True.");
@@ -238,11 +242,11 @@ void EagerBatch::run(Passes passes, Gradients* gradients) {
   // Reentrant checkpoints, for one, call backward() themselves.
   for (size_t i = 0; gradients != nullptr && i < weights_.size(); ++i) {
     if (weights_[i].grad().defined())
-      gradients->add(weights_[i], Gradients::kNoStage, 0, weights_[i].grad());
+      gradients->add(weights_[i], runtime::Gradients::kNoStage, 0, weights_[i].grad());
   }
   for (int stage = 0; stage < std::ssize(context_.replicas); ++stage) {
     const Replicas& replicas = context_.replicas[stage];
-    if (passes != Passes::backward) replicas.check_unwritten();
+    if (passes != runtime::Passes::backward) replicas.check_unwritten();
     if (gradients != nullptr) {
       replicas.collect(*gradients, stage, context_.layout->plan.schedule.rank_of(stage));
     }
@@ -251,13 +255,13 @@ void EagerBatch::run(Passes passes, Gradients* gradients) {
   written_ = arguments->take_back();
   if (context_.access) context_.access->check_unwritten();
   if (whole_) check_no_updates(buffers_);
-  if (is_divided() || site().coordinator) check_updates(buffers_, context_.chain, *context_.layout);
+  if (is_divided() || coordinator()) check_updates(buffers_, context_.chain, *context_.layout);
 }
 
 // Counts are known only as the micro-batches arrive. The first gives an estimate of their total,
 // which keeps gradients in the range of half precision. Replicas need one in common, and so take
 // their rows.
-Loss EagerBatch::step(double scale, Gradients& gradients, Buckets* buckets) {
+Loss EagerBatch::step(double scale, runtime::Gradients& gradients, runtime::Buckets* buckets) {
   context_.buckets = buckets;
   if (buckets != nullptr) expect_terms(*buckets);
   if (whole_) return step_whole(scale, gradients);
@@ -265,28 +269,29 @@ Loss EagerBatch::step(double scale, Gradients& gradients, Buckets* buckets) {
   double rows = 0;
   for (const Chunk& chunk : chunks()) rows += static_cast<double>(chunk.rows);
   std::optional<double> divisor = reduction == Reduction::sum ? std::optional(1.0) : std::nullopt;
-  if (buckets != nullptr && !divisor) divisor = site().coordinator->pool({rows})[0];
+  if (buckets != nullptr && !divisor) divisor = coordinator()->sum_over_replicas({rows})[0];
   context_.weigh = [&](const LossShare& share) {
     if (!divisor) divisor = rows * std::max(1.0, share.size() / static_cast<double>(share.rows));
     return filled(graph::TensorType::of(share.value), scale * share.weight(reduction) / *divisor);
   };
-  run(Passes::both, &gradients);
+  run(runtime::Passes::both, &gradients);
   EagerReport report{.divisor = divisor};
   graph::Tensors values;
   for (size_t i = 0; i < tasks_.size() && runs(context_.layout->stages() - 1); ++i) {
     values.push_back(report.shares.emplace_back(last_task(i).loss()).value);
   }
-  if (site().coordinator) std::tie(report, values) = share(std::move(report), std::move(values));
+  if (coordinator()) std::tie(report, values) = share(std::move(report), std::move(values));
   for (size_t i = 0; i < values.size(); ++i) report.shares[i].value = values[i];
   return loss_of(std::move(report.shares), report.divisor.value());
 }
 
-Loss EagerBatch::step_whole(double scale, Gradients& gradients) {
+Loss EagerBatch::step_whole(double scale, runtime::Gradients& gradients) {
   const Whole& whole = whole_.value();
   std::optional<WholeLoss> loss;
   if (runs(context_.layout->stages() - 1)) {
     context_.whole_loss =
-        &loss.emplace(WholeLoss::Setting{.site = site(),
+        &loss.emplace(WholeLoss::Setting{.coordinator = coordinator(),
+                                         .devices = settings().devices,
                                          .chain = context_.chain,
                                          .traces = *whole.traces,
                                          .registry = context_.rows.value(),
@@ -301,30 +306,30 @@ Loss EagerBatch::step_whole(double scale, Gradients& gradients) {
                                          .locate = whole.locate});
   }
   const auto forget_loss = c10::make_scope_exit([this] { context_.whole_loss = nullptr; });
-  run(Passes::both, &gradients);
+  run(runtime::Passes::both, &gradients);
   EagerReport report;
   if (loss) report = {.barrier = loss->barrier(), .sync_points = loss->sync_points()};
-  if (site().coordinator) report = share(std::move(report), {}).first;
+  if (coordinator()) report = share(std::move(report), {}).first;
   graph::Tensors value;
   std::vector<graph::Tensors> cotangents;
   if (loss) value = {loss->finish(cotangents)};
   for (size_t i = 0; !loss && i < report.sync_points.size(); ++i)
-    site().coordinator->sync({.topic = report.sync_points[i]});
+    coordinator()->sync({.topic = report.sync_points[i]});
   if (!report.barrier.empty()) {
     *whole.barriers = {report.barrier};
     for (size_t i = 0; i < cotangents.size(); ++i)
       last_task(i).set_cotangents(std::move(cotangents[i]));
     context_.buckets = nullptr;  // which have been summed. What comes now is summed apart.
-    run(Passes::backward, &gradients);
+    run(runtime::Passes::backward, &gradients);
   }
   loss.reset();  // which holds the outputs
-  if (site().coordinator) value = share({}, std::move(value)).second;
+  if (coordinator()) value = share({}, std::move(value)).second;
   check_counting();
   return {.value = value.at(0)};
 }
 
-Messages EagerBatch::take_outputs() {
-  Messages outputs;
+runtime::Messages EagerBatch::take_outputs() {
+  runtime::Messages outputs;
   for (size_t i = 0; i < tasks_.size() && runs(context_.layout->stages() - 1); ++i) {
     outputs.push_back(last_task(i).take_output());
   }
@@ -332,14 +337,14 @@ Messages EagerBatch::take_outputs() {
   EagerReport report;
   graph::Tensors tensors;
   for (const comm::Message& output : std::exchange(outputs, {})) {
-    report.outputs.push_back(context_.serializer->label_of(Parcel::of(output)));
+    report.outputs.push_back(context_.serializer->header_of(Metadata::of(output)));
     std::ranges::copy(output.tensors, std::back_inserter(tensors));
   }
   std::tie(report, tensors) = share(std::move(report), std::move(tensors));
   auto next = tensors.begin();
-  for (const Label& label : report.outputs) {
-    outputs.push_back(context_.serializer->open(label, {next, next + std::ssize(label.items)}));
-    next += std::ssize(label.items);
+  for (const Header& header : report.outputs) {
+    outputs.push_back(context_.serializer->open(header, {next, next + std::ssize(header.items)}));
+    next += std::ssize(header.items);
   }
   return outputs;
 }
@@ -347,12 +352,12 @@ Messages EagerBatch::take_outputs() {
 Gathered EagerBatch::forward_apart() {
   // A write to a copy on another device shows only in its version, which inference tensors lack.
   std::optional<c10::InferenceMode> versioned;
-  if (c10::InferenceMode::is_enabled() && (site().settings.spans_devices() || site().coordinator)) {
+  if (c10::InferenceMode::is_enabled() && (settings().spans_devices() || coordinator())) {
     versioned.emplace(false);
     c10::GradMode::set_enabled(false);
     context_.forward_state = at::ThreadLocalState();
   }
-  run(Passes::forward, nullptr);
+  run(runtime::Passes::forward, nullptr);
   Gathered gathered;
   for (const comm::Message& message : take_outputs()) {
     gathered.microbatches.push_back(
@@ -381,8 +386,7 @@ std::vector<graph::NamedTensor> EagerBatch::commit() {
     apply_deferred(statistics, buffers_);
   }
   std::vector<graph::NamedTensor> written;
-  const BufferSnapshot changed =
-      site().coordinator ? buffers_.changed().retaken() : BufferSnapshot();
+  const BufferSnapshot changed = coordinator() ? buffers_.changed().retaken() : BufferSnapshot();
   for (const BufferSnapshot::Entry& entry : changed.entries())
     written.push_back({.name = entry.name, .tensor = entry.tensor});
   buffers_ = {};
@@ -397,20 +401,20 @@ graph::Tensors EagerBatch::differentiable_inputs() {
   return inputs;
 }
 
-void EagerBatch::backward(const graph::Tensors& cotangents, Gradients& gradients) {
+void EagerBatch::backward(const graph::Tensors& cotangents, runtime::Gradients& gradients) {
   auto next = cotangents.begin();
   for (size_t i = 0; i < tasks_.size(); ++i) {
-    const Parcel& parcel = Parcel::of({.note = output_notes_[i]});
-    graph::Tensors sums(parcel.items.size());
-    for (const Parcel::Place place : parcel.value) {
-      if (!place || !parcel.items[*place].requires_grad) continue;
+    const Metadata& metadata = Metadata::of({.note = output_notes_[i]});
+    graph::Tensors sums(metadata.items.size());
+    for (const Metadata::Place place : metadata.value) {
+      if (!place || !metadata.items[*place].requires_grad) continue;
       const at::Tensor& term = *next++;
       if (term.defined()) sums[*place] = sums[*place].defined() ? sums[*place].add(term) : term;
     }
     last_task(i).set_cotangents(std::move(sums));
   }
   context_.retain_graph = dispatch::is_retaining_graph();
-  run(Passes::backward, &gradients);
+  run(runtime::Passes::backward, &gradients);
 }
 
 bool EagerBatch::is_random() const {

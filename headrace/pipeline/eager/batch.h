@@ -17,15 +17,16 @@ class EagerBatch final : public Batch {
  public:
   /// `weights` are the model's distinct leaves that require grad. Throws `SkipError` if stashes and
   /// pops do not pair up.
-  EagerBatch(std::shared_ptr<Site> site, std::shared_ptr<const EagerLayout> layout,
-             detail::Chain chain, graph::Tensors weights, std::vector<Chunk> chunks);
+  EagerBatch(std::shared_ptr<runtime::Executor> executor, std::shared_ptr<const Settings> settings,
+             std::shared_ptr<const EagerLayout> layout, detail::Chain chain, graph::Tensors weights,
+             std::vector<Chunk> chunks);
   ~EagerBatch() override;
 
-  Loss step(double scale, Gradients& gradients, Buckets* buckets) override;
+  Loss step(double scale, runtime::Gradients& gradients, runtime::Buckets* buckets) override;
   Gathered forward() override;
   std::vector<graph::NamedTensor> commit() override;
   graph::Tensors differentiable_inputs() override;
-  void backward(const graph::Tensors& cotangents, Gradients& gradients) override;
+  void backward(const graph::Tensors& cotangents, runtime::Gradients& gradients) override;
   [[nodiscard]] bool is_random() const override;
   [[nodiscard]] bool uses_half_precision() const override;
   [[nodiscard]] graph::Tensors run_unsplit(const Call& call,
@@ -60,25 +61,23 @@ class EagerBatch final : public Batch {
   /// Likewise. Lets each stage use the state that lives on other devices.
   void replicate(const graph::Subject& subject);
   /// Likewise, across processes.
-  void restrict_access(const graph::Subject& subject);
+  void restrict_access(const graph::Subject& subject, const runtime::Holdings& holdings);
 
   /// Its one chunk is the whole batch. Runs the forward pass only to see that the layers call what
   /// they did for the micro-batches.
   void dry_run(const RowRegistry& microbatches, bool keeps_rows);
 
  private:
-  Loss step_whole(double scale, Gradients& gradients);
+  Loss step_whole(double scale, runtime::Gradients& gradients);
   void check_counting() const;
   void connect_stages();
-  void make_tasks(const LentArguments& arguments);
-  void give_inputs(size_t microbatch, const graph::Tensors& lent);
-  void run(Passes passes, Gradients* gradients);
-  void expect_terms(Buckets& buckets) const;
+  void make_tasks(const StageArguments& arguments);
+  void give_inputs(size_t microbatch, const graph::Tensors& passed);
+  void run(runtime::Passes passes, runtime::Gradients* gradients);
+  void expect_terms(runtime::Buckets& buckets) const;
   std::pair<EagerReport, graph::Tensors> share(EagerReport own, graph::Tensors tensors);
-  Messages take_outputs();
-  [[nodiscard]] bool defers_statistics() const {
-    return site().settings.deferred_batch_norm && !whole_;
-  }
+  runtime::Messages take_outputs();
+  [[nodiscard]] bool defers_statistics() const { return settings().deferred_batch_norm && !whole_; }
   [[nodiscard]] bool runs(int stage) const;
   [[nodiscard]] EagerTask& task(size_t microbatch, size_t stage) const;
   [[nodiscard]] EagerTask& last_task(size_t microbatch) const;
@@ -90,7 +89,7 @@ class EagerBatch final : public Batch {
   bool may_recompute_ = true;
   EagerReport elsewhere_;                           // what the stages of other processes have done
   std::vector<std::pair<size_t, size_t>> written_;  // arguments, until they have been told
-  Tasks tasks_;
+  runtime::Tasks tasks_;
   std::vector<std::shared_ptr<const void>> output_notes_;
   BufferSnapshot buffers_;  // until they are committed
 };

@@ -85,14 +85,15 @@ Gathered forward_in_ticks(EagerBatch& batch, int microbatches, int stages) {
 }  // namespace
 
 ClockedPipeline::ClockedPipeline(const PipelineOptions& options)
-    : site_(std::make_shared<Site>(Settings(options))) {}
+    : settings_(std::make_shared<const Settings>(options)),
+      executor_(std::make_shared<runtime::Executor>(settings_->executor_options())) {}
 
 std::vector<detail::Value> ClockedPipeline::forward(
     detail::Chain chain, detail::Tensors weights, const std::vector<detail::Tensors>& microbatches,
     bool may_recompute) {
-  const auto lock = site_->lock();
+  const auto lock = executor_->lock();
   const auto count = static_cast<int>(microbatches.size());
-  const int stages = site_->settings.ranks;
+  const int stages = settings_->ranks;
   if (count == 0 || std::ssize(chain.layers) != stages) {
     fail<ArgumentError>("Pipe: it was made for ", counted(stages, "partition"), " and is given ",
                         chain.layers.size(), ", with ", counted(count, "micro-batch"),
@@ -104,8 +105,8 @@ std::vector<detail::Value> ClockedPipeline::forward(
     chunks.push_back({.rows = 1, .views = tensors});
   assign_seeds(chunks, dispatch::next_seed());
   const auto batch = std::make_shared<EagerBatch>(
-      site_, std::make_shared<const EagerLayout>(clocked_layout(count, stages)), std::move(chain),
-      std::move(weights), std::move(chunks));
+      executor_, settings_, std::make_shared<const EagerLayout>(clocked_layout(count, stages)),
+      std::move(chain), std::move(weights), std::move(chunks));
   if (!may_recompute) batch->forbid_recomputation();
   const Gathered gathered = forward_in_ticks(*batch, count, stages);
   batch->consume_seed();

@@ -8,9 +8,13 @@
 #include "headrace/pipeline/chain.h"
 #include "headrace/pipeline/options.h"
 
+namespace headrace::runtime {
+class Executor;
+}
+
 namespace headrace::pipeline {
 
-class Site;
+struct Settings;
 
 class ClockedPipeline {
  public:
@@ -26,7 +30,8 @@ class ClockedPipeline {
                                      bool may_recompute);
 
  private:
-  std::shared_ptr<Site> site_;
+  std::shared_ptr<const Settings> settings_;
+  std::shared_ptr<runtime::Executor> executor_;
 };
 
 }  // namespace headrace::pipeline

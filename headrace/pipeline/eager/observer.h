@@ -6,13 +6,12 @@
 #include <unordered_set>
 #include <vector>
 
-#include "headrace/dispatch/seeding.h"
-#include "headrace/graph/statistics.h"
+#include "headrace/dispatch/random.h"
+#include "headrace/graph/rewrites.h"
 #include "headrace/pipeline/eager/access.h"
 #include "headrace/pipeline/eager/arguments.h"
-#include "headrace/pipeline/eager/large_results.h"
+#include "headrace/pipeline/eager/dry_run.h"
 #include "headrace/pipeline/eager/recomputation.h"
-#include "headrace/pipeline/eager/replicas.h"
 #include "headrace/pipeline/eager/rows.h"
 
 namespace headrace::pipeline {
@@ -38,7 +37,7 @@ class StageObserver final : public dispatch::Observer {
   dispatch::Seeding seeding;
   Replicas* replicas = nullptr;
   const ParameterAccess* access = nullptr;
-  LentArguments* arguments = nullptr;
+  StageArguments* arguments = nullptr;
   RowTracker* rows = nullptr;
   LargeResults* large_results = nullptr;  // only with `rows`
   std::optional<RunDigest> digest;        // while a checkpointed stage's layers run

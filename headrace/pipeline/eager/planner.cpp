@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "headrace/pipeline/planner.h"
+#include "headrace/plan/planner.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -44,9 +44,9 @@ std::vector<size_t> cuts_at(const std::vector<std::string>& names,
   return cuts;
 }
 
-Outline outline_for(const detail::Chain& chain, const schedule::Layers& costs,
-                    const std::vector<size_t>& cuts) {
-  Outline outline{.costs = costs.cut_at(cuts, 1)};
+plan::Outline outline_for(const detail::Chain& chain, const schedule::Layers& costs,
+                          const std::vector<size_t>& cuts) {
+  plan::Outline outline{.costs = costs.cut_at(cuts, 1)};
   const std::vector<size_t> bounds = with_ends(cuts, chain.layers.size());
   for (size_t stage = 0; stage + 1 < bounds.size(); ++stage) {
     std::vector<std::string>& names = outline.stages.emplace_back().parameters;
@@ -60,18 +60,19 @@ Outline outline_for(const detail::Chain& chain, const schedule::Layers& costs,
   return outline;
 }
 
-ChosenCut cut_layers(const detail::Chain& chain, const std::vector<std::string>& names,
-                     const Settings& settings) {
+plan::ChosenCut cut_layers(const detail::Chain& chain, const std::vector<std::string>& names,
+                           const Settings& settings) {
   const schedule::Layers costs = layer_costs(chain);
   const auto outline = [&](const std::vector<size_t>& cuts) {
     return outline_for(chain, costs, cuts);
   };
   if (settings.split.empty()) {
-    return choose_cut(costs, outline, {.layer = "layer", .to_get_more = "more and smaller layers"},
-                      settings);
+    return plan::choose_cut(costs, outline,
+                            {.layer = "layer", .to_get_more = "more and smaller layers"},
+                            settings.constraints());
   }
   const std::vector<size_t> cuts = cuts_at(settings.split, names);
-  return {.cuts = cuts, .plan = plan_given_cut(outline(cuts), settings)};
+  return {.cuts = cuts, .plan = plan::plan_given_cut(outline(cuts), settings.constraints())};
 }
 
 }  // namespace
@@ -93,7 +94,7 @@ std::vector<std::string> layer_names(const detail::Chain& chain) {
 
 EagerLayout make_layout(const detail::Chain& chain, const Settings& settings) {
   std::vector<std::string> layers = layer_names(chain);
-  ChosenCut chosen = cut_layers(chain, layers, settings);
+  plan::ChosenCut chosen = cut_layers(chain, layers, settings);
   return {.layers = std::move(layers),
           .bounds = with_ends(std::move(chosen.cuts), chain.layers.size()),
           .plan = std::move(chosen.plan)};

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "headrace/pipeline/chain.h"
-#include "headrace/pipeline/plan.h"
 #include "headrace/pipeline/settings.h"
+#include "headrace/plan/plan.h"
 
 namespace headrace::pipeline {
 

@@ -1,6 +1,7 @@
 #include "headrace/pipeline/eager/recomputation.h"
 
 #include <ATen/ops/linalg_vector_norm.h>
+#include <c10/core/GradMode.h>
 
 #include <algorithm>
 #include <utility>
@@ -12,7 +13,8 @@
 #include "headrace/graph/shapes.h"
 #include "headrace/graph/signature.h"
 #include "headrace/graph/traits.h"
-#include "headrace/pipeline/eager/parcel.h"
+#include "headrace/pipeline/eager/dry_run.h"
+#include "headrace/pipeline/eager/message.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -69,17 +71,22 @@ void RunDigest::add_call(const graph::Operator& op, const graph::Stack& argument
       call.add(dispatch::version_of(arguments[i].toTensor()));
   }
   const bool is_data = graph::is_one_of(op, {"lift_fresh"});
-  for (const at::Tensor& operand : graph::operands_of(arguments)) {
+  const graph::Tensors operands = graph::operands_of(arguments);
+  for (const at::Tensor& operand : operands) {
     if (!(is_data || operand.numel() == 1) || operand.requires_grad() || !operand.is_cpu() ||
-        dispatch::is_phantom(operand))
+        dispatch::is_phantom(operand) || operand._is_zerotensor())
       continue;
     call.add_text({static_cast<const char*>(operand.const_data_ptr()),
                    static_cast<size_t>(graph::TensorType::of(operand).extent_bytes())});
   }
   value_ = dispatch::mix_seed(value_, std::hash<std::string>()(std::move(call).take()));
+  if (!c10::GradMode::is_enabled() || std::ranges::none_of(operands, &at::Tensor::requires_grad))
+    return;
+  differentiated_ = dispatch::mix_seed(differentiated_, std::hash<graph::Operator>()(op));
+  their_numbers_ = dispatch::mix_seed(their_numbers_, digest_numbers(op, arguments));
 }
 
-Recomputation::Recomputation(const Messages& inputs, std::span<const detail::Layer> layers)
+Recomputation::Recomputation(const runtime::Messages& inputs, std::span<const detail::Layer> layers)
     : buffers_(layers) {
   std::ranges::transform(inputs, std::back_inserter(inputs_), duplicate);
 }
@@ -97,8 +104,8 @@ BufferSnapshot Recomputation::rewind_buffers() const {
   return latest;
 }
 
-Messages Recomputation::take_inputs(bool again) {
-  Messages inputs = std::exchange(inputs_, {});
+runtime::Messages Recomputation::take_inputs(bool again) {
+  runtime::Messages inputs = std::exchange(inputs_, {});
   if (again) std::ranges::transform(inputs, std::back_inserter(inputs_), duplicate);
   return inputs;
 }
@@ -106,7 +113,8 @@ Messages Recomputation::take_inputs(bool again) {
 void Recomputation::check_outputs(const detail::Tensors& outputs, RunDigest digest,
                                   int stage) const {
   // The first run may have filled a cache, so other calls alone prove nothing.
-  if (std::ranges::equal(samples_, outputs, agree, {}, sample_of) &&
+  if (!digest.changes_gradients(digest_) &&
+      std::ranges::equal(samples_, outputs, agree, {}, sample_of) &&
       (digest == digest_ || std::ranges::equal(checksums_, outputs, is_equal, {}, checksum_of)))
     return;
   fail("Pipeline: stage ", stage, " gave another result when it was recomputed, so its gradients ",

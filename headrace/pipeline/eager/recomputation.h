@@ -6,7 +6,7 @@
 
 #include "headrace/graph/graph.h"
 #include "headrace/pipeline/eager/buffers.h"
-#include "headrace/pipeline/runtime.h"
+#include "headrace/runtime/loop.h"
 
 namespace headrace::pipeline {
 
@@ -32,28 +32,34 @@ class RunDigest {
  public:
   void add_call(const graph::Operator& op, const graph::Stack& arguments);
   bool operator==(const RunDigest&) const = default;
+  /// Whether the same operators were differentiated, but with other numbers.
+  [[nodiscard]] bool changes_gradients(const RunDigest& other) const {
+    return differentiated_ == other.differentiated_ && their_numbers_ != other.their_numbers_;
+  }
 
  private:
   uint64_t value_ = 0;
+  uint64_t differentiated_ = 0;
+  uint64_t their_numbers_ = 0;
 };
 
 class Recomputation {
  public:
   /// Before the first run, which may write to its inputs and buffers.
-  Recomputation(const Messages& inputs, std::span<const detail::Layer> layers);
+  Recomputation(const runtime::Messages& inputs, std::span<const detail::Layer> layers);
 
   void note_outputs(const detail::Tensors& outputs, RunDigest digest);
 
   /// Puts the buffers back to where the first run found them, and returns where they were.
   [[nodiscard]] BufferSnapshot rewind_buffers() const;
   /// For a run that is the last unless `again`.
-  Messages take_inputs(bool again);
+  runtime::Messages take_inputs(bool again);
   /// Throws `Error` unless they are the first run's: to the bit, or after the same calls to the
   /// rounding of kernels that sum in an order that varies.
   void check_outputs(const detail::Tensors& outputs, RunDigest digest, int stage) const;
 
  private:
-  Messages inputs_;
+  runtime::Messages inputs_;
   BufferSnapshot buffers_;
   detail::Tensors samples_;
   detail::Tensors checksums_;

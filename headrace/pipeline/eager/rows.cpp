@@ -11,7 +11,7 @@
 #include "headrace/graph/shapes.h"
 #include "headrace/graph/signature.h"
 #include "headrace/graph/traits.h"
-#include "headrace/pipeline/distributed/facts.h"
+#include "headrace/runtime/facts.h"
 #include "headrace/shard/rank_state.h"
 #include "headrace/shard/rules/table.h"
 #include "headrace/shard/solver.h"
@@ -278,7 +278,7 @@ void RowTracker::follow(const Operator& op, Stack& stack, dispatch::Proceed proc
   for (const at::Tensor& tensor : graph::operands_of(arguments)) operands.push_back(find(tensor));
   uint64_t digest = check_fixed(op, arguments, operands);
   if (forward_ == nullptr) check_writes(op, arguments);
-  if (is_literal) digest = std::hash<std::string>()(checksum_of(operands[0].tensor));
+  if (is_literal) digest = std::hash<std::string>()(runtime::checksum_of(operands[0].tensor));
   const bool has_rows = std::ranges::any_of(
       operands, [](const Operand& each) { return follows_rows(each.note.kind); });
   try {

@@ -14,7 +14,7 @@
 
 #include "headrace/graph/graph.h"
 #include "headrace/pipeline/chain.h"
-#include "headrace/pipeline/eager/call_digest.h"
+#include "headrace/pipeline/eager/dry_run.h"
 #include "headrace/pipeline/outputs.h"
 #include "headrace/shard/split.h"
 

@@ -5,24 +5,24 @@
 #include <algorithm>
 #include <numeric>
 
-#include "headrace/base/dump.h"
-#include "headrace/pipeline/distributed/records.h"
+#include "headrace/base/environment.h"
 #include "headrace/pipeline/sharded.h"
 #include "headrace/pipeline/verification.h"
+#include "headrace/runtime/records.h"
 
 namespace headrace::pipeline {
 namespace {
 
-EagerLayout shared_layout(Coordinator& coordinator, const detail::Chain& chain,
+EagerLayout shared_layout(runtime::Coordinator& coordinator, const detail::Chain& chain,
                           const Settings& settings) {
   std::vector<std::string> names = layer_names(chain);
   coordinator.sync({.topic = "planning eager stages",
-                    .facts = {{Fact::About::model, "the list of layers", join(names)}}});
+                    .facts = {{runtime::Fact::About::model, "the list of layers", join(names)}}});
   const std::string decided = coordinator.decide("planning eager stages", [&] {
     EagerLayout layout = make_layout(chain, settings);
-    return encode(std::pair(std::move(layout.plan), std::move(layout.bounds)));
+    return runtime::encode(std::pair(std::move(layout.plan), std::move(layout.bounds)));
   });
-  auto [plan, bounds] = decode<std::pair<Plan, std::vector<size_t>>>(decided);
+  auto [plan, bounds] = runtime::decode<std::pair<Plan, std::vector<size_t>>>(decided);
   return {.layers = std::move(names), .bounds = std::move(bounds), .plan = std::move(plan)};
 }
 
@@ -66,13 +66,14 @@ void assign_inputs(std::vector<Input>& inputs, size_t targets, int64_t rows,
 }  // namespace
 
 void EagerStages::lay_out(const Call& call, const detail::Chain& chain) {
-  const Settings& settings = site_->settings;
-  if (site_->coordinator && layout_) {
+  const Settings& settings = *settings_;
+  if (executor_->coordinator() && layout_) {
     fail<ArgumentError>(call.name, ": the model's layers have changed since they were shared out ",
                         "among the processes. Save the model, and load it into a new pipeline.");
   }
-  EagerLayout layout = site_->coordinator ? shared_layout(*site_->coordinator, chain, settings)
-                                          : make_layout(chain, settings);
+  EagerLayout layout = executor_->coordinator()
+                           ? shared_layout(*executor_->coordinator(), chain, settings)
+                           : make_layout(chain, settings);
   assign_devices(layout.plan, call, settings);
   if (dumping(Dump::plan)) dump("plan", concat(layout.plan));
   plan_ = layout.plan;
@@ -83,14 +84,14 @@ std::shared_ptr<EagerBatch> EagerStages::make_batch(const Call& call, detail::Ch
                                                     std::vector<Chunk> chunks) {
   if (!layout_ || !layout_->fits(chain)) lay_out(call, chain);
   plan_.value().barriers.clear();
-  const bool has_devices = !site_->settings.devices.empty();
-  site_->residence.settle(call, layout_->plan,
-                          has_devices ? homes_of(call.subject, chain, *layout_) : Homes(),
-                          /*is_eager=*/true);
-  auto batch = std::make_shared<EagerBatch>(site_, layout_, std::move(chain),
+  const bool has_devices = !settings_->devices.empty();
+  parameters_.settle(call.name, call.subject, layout_->plan,
+                     has_devices ? homes_of(call.subject, chain, *layout_) : runtime::Homes(),
+                     /*is_eager=*/true);
+  auto batch = std::make_shared<EagerBatch>(executor_, settings_, layout_, std::move(chain),
                                             weights_of(call.subject), std::move(chunks));
-  if (site_->settings.spans_devices()) batch->replicate(call.subject);
-  if (site_->coordinator) batch->restrict_access(call.subject);
+  if (settings_->spans_devices()) batch->replicate(call.subject);
+  if (executor_->coordinator()) batch->restrict_access(call.subject, parameters_.holdings());
   return batch;
 }
 
@@ -103,23 +104,24 @@ void EagerStages::dry_run(const Call& call, const std::vector<Input>& inputs,
   const std::vector<std::string> barriers = plan_.value().barriers;
   const std::shared_ptr<EagerBatch> batch = make_batch(call, chain_of(call), {std::move(chunk)});
   plan_.value().barriers = barriers;
-  batch->set_streams(comm::Streams(accelerators_of(call, site_->settings)));
+  batch->set_streams(comm::Streams(accelerators_of(call, *settings_)));
   batch->keep_exact({.dims = std::move(dims)});
   batch->dry_run(microbatches, keeps_rows);
 }
 
 std::shared_ptr<Batch> EagerStages::bind_whole(const Call& call, graph::Goal /*goal*/,
-                                               uint64_t seed) {
+                                               uint64_t seed,
+                                               const runtime::Messages& replicas_inputs) {
   detail::Chain chain = chain_of(call);
   std::vector<Input> inputs = batch_inputs(call);
   const int64_t rows = count_rows(call.name, inputs);
   std::optional<JointInputs> joint;
-  if (call.joins_replicas && site_->replicas() > 1)
-    joint = join_replicas(call, inputs, site_->replicas_inputs, site_->coordinator->replica());
+  if (call.joins_replicas && executor_->replicas() > 1)
+    joint = join_replicas(call, inputs, replicas_inputs, executor_->coordinator()->replica());
   const auto mixing = mixing_.find(call.outline());
   // Only several rows can show that they are mixed, so the first micro-batch has at least two.
   const auto divide = [&](int64_t own) {
-    return even_rows(own, std::clamp<int64_t>(own - 1, 1, site_->settings.microbatches));
+    return even_rows(own, std::clamp<int64_t>(own - 1, 1, settings_->microbatches));
   };
   if (!joint && (mixing != mixing_.end() || divide(rows).size() == 1)) {
     const auto batch =
@@ -136,8 +138,9 @@ std::shared_ptr<Batch> EagerStages::bind_whole(const Call& call, graph::Goal /*g
       rows_by_microbatch(joint ? joint->rows : std::vector{rows}, divide);
   assign_inputs(inputs, chain.targets, rows, joint, whole);
   std::vector<Chunk> chunks = split(inputs, divide(rows), seed);
-  const size_t first = std::ranges::find(whole.owners, joint ? site_->coordinator->replica() : 0) -
-                       whole.owners.begin();
+  const size_t first =
+      std::ranges::find(whole.owners, joint ? executor_->coordinator()->replica() : 0) -
+      whole.owners.begin();
   for (size_t i = 0; i < chunks.size(); ++i) chunks[i].seed = seed_of_part(seed, first + i);
   const int64_t all_rows = std::reduce(whole.rows.begin(), whole.rows.end());
   const std::string kind = concat(kind_of_call(call), ' ', join(whole.rows));
@@ -173,7 +176,7 @@ OutputShapes EagerStages::probe(const Call& call, int64_t rows) {
   Chunk chunk{.rows = rows, .views = first_rows(call, rows)};
   for (at::Tensor& argument : chunk.views) argument = argument.clone();
   const std::shared_ptr<EagerBatch> batch = make_batch(call, chain_of(call), {std::move(chunk)});
-  batch->set_streams(comm::Streams(accelerators_of(call, site_->settings)));
+  batch->set_streams(comm::Streams(accelerators_of(call, *settings_)));
   const Gathered larger = batch->forward_apart();
   OutputShapes shapes{.rows = rows};
   for (const Output& output : larger.microbatches[0].tensors)

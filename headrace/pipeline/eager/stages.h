@@ -6,17 +6,17 @@
 #include <optional>
 #include <string>
 
+#include "headrace/pipeline/batch.h"
 #include "headrace/pipeline/eager/batch.h"
-#include "headrace/pipeline/stages.h"
 
 namespace headrace::pipeline {
 
 class EagerStages final : public Stages {
  public:
-  explicit EagerStages(std::shared_ptr<Site> site)
-      : site_(std::move(site)), loss_traces_{.tracer = compile::Tracer(/*is_static=*/false)} {}
+  using Stages::Stages;
 
-  std::shared_ptr<Batch> bind_whole(const Call& call, graph::Goal goal, uint64_t seed) override;
+  std::shared_ptr<Batch> bind_whole(const Call& call, graph::Goal goal, uint64_t seed,
+                                    const runtime::Messages& replicas_inputs) override;
   std::shared_ptr<Batch> bind_separate(const Call& call, graph::Goal goal,
                                        std::vector<Chunk> chunks) override;
   OutputShapes probe(const Call& call, int64_t rows) override;
@@ -36,10 +36,9 @@ class EagerStages final : public Stages {
                std::vector<std::optional<int64_t>> dims, int64_t rows,
                const RowRegistry& microbatches, bool keeps_rows);
 
-  std::shared_ptr<Site> site_;
   std::shared_ptr<const EagerLayout> layout_;
   std::optional<Plan> plan_;  // with the latest call's barriers
-  LossTraces loss_traces_;
+  LossTraces loss_traces_{.tracer = compile::Tracer(/*is_static=*/false)};
   std::map<std::string, std::string> mixing_;  // causes, by the modules' types and training flags
   /// By those and the micro-batches' rows: whether a dry run has, or none was needed so far.
   std::map<std::string, bool> has_passed_;

@@ -10,9 +10,9 @@
 
 #include "headrace/comm/errors.h"
 #include "headrace/dispatch/modes.h"
-#include "headrace/pipeline/distributed/buckets.h"
-#include "headrace/pipeline/distributed/records.h"
 #include "headrace/pipeline/eager/whole_loss.h"
+#include "headrace/runtime/gradients.h"
+#include "headrace/runtime/records.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -70,32 +70,33 @@ void EagerTask::add_inputs(const Tensors& tensors, const Tensors& origins,
   }
 }
 
-Messages EagerTask::run(Pass pass, Messages received) {
+runtime::Messages EagerTask::run(Pass pass, runtime::Messages received) {
   if (!context_.serializer) return run_pass(pass, std::move(received));
-  ParcelSerializer& serializer = *context_.serializer;
+  HeaderCodec& serializer = *context_.serializer;
   for (comm::Message& message : received) {
-    if (!message.note) message = serializer.open(decode<Label>(message.text), message.tensors);
+    if (!message.note)
+      message = serializer.open(runtime::decode<Header>(message.text), message.tensors);
   }
-  Messages sent = run_pass(pass, std::move(received));
+  runtime::Messages sent = run_pass(pass, std::move(received));
   const Schedule& schedule = context_.layout->plan.schedule;
   for (size_t i = 0; i < sent.size(); ++i) {
     if (schedule.rank_of(receivers(pass)[i]) == schedule.rank_of(options_.stage)) continue;
-    sent[i].text = encode(serializer.label_of(Parcel::of(sent[i])));
+    sent[i].text = runtime::encode(serializer.header_of(Metadata::of(sent[i])));
     sent[i].note.reset();
   }
   return sent;
 }
 
-Messages EagerTask::run_pass(Pass pass, Messages received) {
+runtime::Messages EagerTask::run_pass(Pass pass, runtime::Messages received) {
   if (pass == Pass::forward) {
-    Messages sent;
+    runtime::Messages sent;
     const auto proceed = [&] { sent = forward(std::move(received)); };
     context_.pace ? context_.pace(options_.microbatch, options_.stage, proceed) : proceed();
     return sent;
   }
   if (pass == Pass::input_gradient && !is_last())
-    awaits_loss_ = Parcel::of(received[0]).is_postponed;
-  if (awaits_loss_) return pass == Pass::input_gradient ? send_back({}) : Messages();
+    awaits_loss_ = Metadata::of(received[0]).is_postponed;
+  if (awaits_loss_) return pass == Pass::input_gradient ? send_back({}) : runtime::Messages();
   std::shared_lock shared(context_.generator, std::defer_lock);
   std::unique_lock alone(context_.generator, std::defer_lock);
   observer_.seeding.may_rewind() ? alone.lock() : shared.lock();
@@ -107,18 +108,19 @@ Messages EagerTask::run_pass(Pass pass, Messages received) {
 }
 
 // Inputs are what the earlier stages sent, in order, and then the caller's own.
-Messages EagerTask::forward(Messages received) {
+runtime::Messages EagerTask::forward(runtime::Messages received) {
   const std::shared_lock lock(context_.generator);
   const at::ThreadLocalStateGuard state(context_.forward_state);
   for (const comm::Message& message : received) {
     check_unwritten(message);
     received_counts_.push_back(message.tensors.size());
   }
-  if (!received.empty()) first_stream_ = Parcel::of(received.back()).next_stream;
+  if (!received.empty()) first_stream_ = Metadata::of(received.back()).next_stream;
   std::ranges::move(std::exchange(own_inputs_, {}), std::back_inserter(received));
   if (context_.is_dry_run) return dry_run(std::move(received));
   if (options_.recompute) {
     recomputation_.emplace(received, context_.layout->layers_of(context_.chain, options_.stage));
+    rewind_attributes_ = save_attributes();
   }
   std::optional<RowTracker> rows;
   if (context_.rows) observer_.rows = &rows.emplace(*context_.rows, options_.stage, options_.rows);
@@ -161,7 +163,7 @@ Messages EagerTask::forward(Messages received) {
   return {};
 }
 
-void EagerTask::take_output(Messages& sent) {
+void EagerTask::take_output(runtime::Messages& sent) {
   if (context_.whole_loss != nullptr) {
     std::optional<Tensors> cotangents = context_.whole_loss->take(options_.microbatch, sent[0]);
     awaits_loss_ = !cotangents;
@@ -172,7 +174,7 @@ void EagerTask::take_output(Messages& sent) {
 }
 
 // Layers that read a phantom run again, with values.
-Messages EagerTask::dry_run(Messages received) {
+runtime::Messages EagerTask::dry_run(runtime::Messages received) {
   observer_.is_first_forward = true;
   const auto stop_tracking = c10::make_scope_exit([this] {
     observer_.rows = nullptr;
@@ -183,7 +185,7 @@ Messages EagerTask::dry_run(Messages received) {
     LargeResults large_results(computes);
     observer_.rows = &rows;
     observer_.large_results = &large_results;
-    Messages sent;
+    runtime::Messages sent;
     try {
       sent = run_layers(received, &rows, Run::plain).sent;
     } catch (const std::exception& error) {
@@ -200,7 +202,7 @@ Messages EagerTask::dry_run(Messages received) {
   }
 }
 
-EagerTask::Ran EagerTask::run_layers(Messages& inputs, RowTracker* rows, Run run) {
+EagerTask::Ran EagerTask::run_layers(runtime::Messages& inputs, RowTracker* rows, Run run) {
   const RunGuard guard(run);
   dispatch::set_autocast_cache(false);
   tape_.emplace();
@@ -252,8 +254,7 @@ bool EagerTask::watch_layers() const {
 }
 
 void EagerTask::check_unchanged() const {
-  const std::string name =
-      context_.chain.changed(context_.layout->bounds[options_.stage], /*undo=*/false);
+  const std::string name = context_.chain.changed(context_.layout->bounds[options_.stage]);
   if (name.empty()) return;
   if (!context_.serializer) refuse_mixing('"' + name + "\" changes in each call");
   fail("Pipeline: a layer changes \"", name, "\" in each call, which would happen once for each ",
@@ -261,8 +262,8 @@ void EagerTask::check_unchanged() const {
 }
 
 // The last stage's message is for the caller.
-EagerTask::Ran EagerTask::pack(const detail::Value& value, const Messages& inputs, Stash& stash,
-                               RowTracker* rows) const {
+EagerTask::Ran EagerTask::pack(const detail::Value& value, const runtime::Messages& inputs,
+                               Stash& stash, RowTracker* rows) const {
   const EagerContext::Stage& stage = context_.stages[options_.stage];
   Tensors stashed;
   for (const SkipRoute& route : stage.stashes) stashed.push_back(stash.take(route.skip));
@@ -289,16 +290,30 @@ void EagerTask::note_loss(const Tensors& outputs) {
   cotangents_ = {context_.weigh(loss_)};
 }
 
+std::function<void()> EagerTask::save_attributes() const {
+  const detail::Chain& chain = context_.chain_of(options_.microbatch);
+  const std::vector<size_t>& bounds = context_.layout->bounds;
+  if (!chain.save_attributes) return [] {};
+  return chain.save_attributes(bounds[options_.stage], bounds[options_.stage + 1]);
+}
+
 void EagerTask::recompute() {
   const at::ThreadLocalStateGuard state(context_.forward_state);
-  Messages inputs = recomputation_->take_inputs(context_.retain_graph);
-  const bool is_watched = !context_.rows && watch_layers();
-  const Ran ran = run_layers(inputs, nullptr, Run::recomputing);
-  if (is_watched) context_.chain.changed(context_.layout->bounds[options_.stage], /*undo=*/true);
+  runtime::Messages inputs = recomputation_->take_inputs(context_.retain_graph);
+  const std::function<void()> restore_latest = save_attributes();
+  rewind_attributes_();
+  Ran ran;
+  try {
+    ran = run_layers(inputs, nullptr, Run::recomputing);
+  } catch (...) {
+    restore_latest();
+    throw;
+  }
+  restore_latest();
   recomputation_->check_outputs(ran.outputs, ran.digest, options_.stage);
 }
 
-Messages EagerTask::input_gradients(Messages received) {
+runtime::Messages EagerTask::input_gradients(runtime::Messages received) {
   const BufferSnapshot latest =
       recomputation_ ? recomputation_->rewind_buffers() : BufferSnapshot();
   const auto restore = c10::make_scope_exit([&] { latest.restore(); });
@@ -310,7 +325,7 @@ Messages EagerTask::input_gradients(Messages received) {
     cotangents[i] = dispatch::bring_to(cotangents[i], output_devices_.at(i));
   }
   observer_.seeding.begin_backward(received.empty() ? observer_.seeding.next_stream()
-                                                    : Parcel::of(received[0]).next_stream);
+                                                    : Metadata::of(received[0]).next_stream);
   if (!tape_) return send_back({});
   tape_->retain_graph(context_.retain_graph && !recomputation_);
   // Saved tensors that hooks bring back, as a checkpoint's are, would be brought back twice.
@@ -335,10 +350,10 @@ void EagerTask::observe_backward(c10::function_ref<void()> pass) {
 }
 
 // Missing gradients are undefined.
-Messages EagerTask::send_back(Tensors gradients) {
-  const auto note = std::make_shared<const Parcel>(
-      Parcel{.next_stream = observer_.seeding.next_stream(), .is_postponed = awaits_loss_});
-  Messages sent;
+runtime::Messages EagerTask::send_back(Tensors gradients) {
+  const auto note = std::make_shared<const Metadata>(
+      Metadata{.next_stream = observer_.seeding.next_stream(), .is_postponed = awaits_loss_});
+  runtime::Messages sent;
   size_t next = 0;
   const auto take = [&] {
     return next < gradients.size() ? std::move(gradients[next++]) : at::Tensor();

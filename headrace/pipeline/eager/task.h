@@ -8,18 +8,16 @@
 #include <shared_mutex>
 #include <vector>
 
+#include "headrace/pipeline/eager/message.h"
 #include "headrace/pipeline/eager/observer.h"
-#include "headrace/pipeline/eager/parcel.h"
 #include "headrace/pipeline/eager/planner.h"
 #include "headrace/pipeline/eager/recomputation.h"
-#include "headrace/pipeline/eager/serialization.h"
-#include "headrace/pipeline/gradients.h"
 #include "headrace/pipeline/loss.h"
-#include "headrace/pipeline/runtime.h"
+#include "headrace/runtime/gradients.h"
+#include "headrace/runtime/loop.h"
 
 namespace headrace::pipeline {
 
-class Buckets;
 class WholeLoss;
 
 /// What all tasks of a batch share.
@@ -52,11 +50,11 @@ struct EagerContext {
   bool needs_values = false;        // there, since they keep some of what they compute
   /// If set, it is given each forward pass to run.
   std::function<void(int microbatch, int stage, dispatch::Proceed)> pace;
-  Gradients* gradients = nullptr;
-  Buckets* buckets = nullptr;
-  std::optional<ParcelSerializer> serializer;  // across processes
-  std::optional<ParameterAccess> access;       // likewise
-  LentArguments* arguments = nullptr;          // during the forward pass
+  runtime::Gradients* gradients = nullptr;
+  runtime::Buckets* buckets = nullptr;
+  std::optional<HeaderCodec> serializer;  // across processes
+  std::optional<ParameterAccess> access;  // likewise
+  StageArguments* arguments = nullptr;    // during the forward pass
   bool retain_graph = false;
 
   [[nodiscard]] const detail::Chain& chain_of(size_t microbatch) const {
@@ -64,7 +62,7 @@ struct EagerContext {
   }
 };
 
-class EagerTask final : public Task {
+class EagerTask final : public runtime::Task {
  public:
   struct Options {
     int stage = 0;
@@ -78,7 +76,7 @@ class EagerTask final : public Task {
 
   [[nodiscard]] std::span<const int> senders(Pass pass) const override;
   [[nodiscard]] std::span<const int> receivers(Pass pass) const override;
-  Messages run(Pass pass, Messages received) override;
+  runtime::Messages run(Pass pass, runtime::Messages received) override;
 
   /// The first stage needs the arguments and then the last stage the targets. `origins` are the
   /// tensors that get their gradients, and `dims` where they have their rows, if they are followed.
@@ -104,26 +102,27 @@ class EagerTask final : public Task {
 
  private:
   struct Ran {
-    Messages sent;
+    runtime::Messages sent;
     detail::Tensors outputs;  // the same tensors, with their history
     RunDigest digest;
   };
 
-  Messages run_pass(Pass pass, Messages received);
-  Messages forward(Messages received);
-  Messages dry_run(Messages received);
-  void take_output(Messages& sent);
-  Ran run_layers(Messages& inputs, RowTracker* rows, Run run);
-  Ran pack(const detail::Value& value, const Messages& inputs, Stash& stash,
+  runtime::Messages run_pass(Pass pass, runtime::Messages received);
+  runtime::Messages forward(runtime::Messages received);
+  runtime::Messages dry_run(runtime::Messages received);
+  void take_output(runtime::Messages& sent);
+  Ran run_layers(runtime::Messages& inputs, RowTracker* rows, Run run);
+  Ran pack(const detail::Value& value, const runtime::Messages& inputs, Stash& stash,
            RowTracker* rows) const;
   void check_attributes(RowTracker& rows) const;
   void observe_backward(c10::function_ref<void()> pass);
   [[nodiscard]] bool watch_layers() const;
   void check_unchanged() const;
   void note_loss(const detail::Tensors& outputs);
+  [[nodiscard]] std::function<void()> save_attributes() const;
   void recompute();
-  Messages input_gradients(Messages received);
-  Messages send_back(detail::Tensors gradients);
+  runtime::Messages input_gradients(runtime::Messages received);
+  runtime::Messages send_back(detail::Tensors gradients);
   void weight_gradients();
   void collect(const at::Tensor& tensor, const at::Tensor& term) const;
   [[nodiscard]] bool is_last() const;
@@ -134,13 +133,14 @@ class EagerTask final : public Task {
   bool is_whole_ = false;
   bool is_random_ = false;
   bool awaits_loss_ = false;  // so that its backward pass is still to come
-  Messages own_inputs_;
+  runtime::Messages own_inputs_;
   detail::Tensors origins_;
   std::vector<size_t> received_counts_;  // of tensors, by sender
   std::vector<c10::Device> output_devices_;
   uint64_t first_stream_ = 0;
   std::optional<dispatch::Tape> tape_;
   std::optional<Recomputation> recomputation_;
+  std::function<void()> rewind_attributes_;  // for that
   detail::Tensors weights_;
   comm::Message output_;
   LossShare loss_;

@@ -4,10 +4,10 @@
 #include <numeric>
 #include <utility>
 
-#include "headrace/compile/writes.h"
+#include "headrace/compile/binding.h"
+#include "headrace/dispatch/compiled_node.h"
 #include "headrace/dispatch/phantom.h"
-#include "headrace/dispatch/saving_node.h"
-#include "headrace/dispatch/seeding.h"
+#include "headrace/dispatch/random.h"
 #include "headrace/graph/shapes.h"
 #include "headrace/pipeline/loss.h"
 
@@ -44,7 +44,7 @@ class CheckedSeeding final : public dispatch::Seeding {
 
 std::vector<std::optional<RowDim>> row_dims_of(const comm::Message& output, int64_t rows) {
   std::vector<std::optional<RowDim>> dims;
-  for (const Parcel::Item& item : Parcel::of(output).items) {
+  for (const Metadata::Item& item : Metadata::of(output).items) {
     const at::Tensor& tensor = output.tensors[dims.size()];
     const RowNote& note = item.rows;
     std::optional<RowDim>& dim = dims.emplace_back();
@@ -66,7 +66,7 @@ std::vector<std::optional<RowDim>> row_dims_of(const comm::Message& output, int6
 }
 
 WholeLoss::WholeLoss(Setting setting) : setting_(std::move(setting)) {
-  const size_t replica = has_replicas() ? setting_.site.coordinator->replica() : 0;
+  const size_t replica = has_replicas() ? setting_.coordinator->replica() : 0;
   first_part_ = std::ranges::find(setting_.owners, replica) - setting_.owners.begin();
   own_parts_ = std::ranges::count(setting_.owners, replica);
   held_.resize(own_parts_);
@@ -86,12 +86,12 @@ TensorType WholeLoss::whole_type(size_t output) const {
 }
 
 Tensors WholeLoss::call_loss(const Tensors& arguments) const {
-  const Parcel& parcel = Parcel::of({.note = note_});
-  detail::Value value{.structure = parcel.structure};
+  const Metadata& metadata = Metadata::of({.note = note_});
+  detail::Value value{.structure = metadata.structure};
   Tensors writable(arguments.begin(), arguments.begin() + std::ssize(types_));
   for (at::Tensor& output : writable)
     output = output.requires_grad() ? dispatch::writable_alias(output) : output;
-  for (const Parcel::Place place : parcel.value)
+  for (const Metadata::Place place : metadata.value)
     value.tensors.push_back(place ? writable[*place] : at::Tensor());
   return divide_by_count(setting_.chain.loss(
       std::move(value), {arguments.begin() + std::ssize(types_), arguments.end()}));
@@ -109,9 +109,9 @@ void WholeLoss::begin(const comm::Message& output) {
   for (size_t i = 0; i < types_.size(); ++i) {
     arguments_.push_back(row_dims_[i] ? dispatch::make_phantom(whole_type(i))
                                       : output.tensors[i].contiguous().detach());
-    arguments_.back().set_requires_grad(Parcel::of(output).items[i].requires_grad);
+    arguments_.back().set_requires_grad(Metadata::of(output).items[i].requires_grad);
   }
-  const std::vector<c10::Device>& devices = setting_.site.settings.devices;
+  const std::vector<c10::Device>& devices = setting_.devices;
   for (const Input& target : setting_.targets) {
     const c10::Device device =
         devices.empty() || types_.empty() ? target.tensor.device() : types_[0].device;
@@ -163,7 +163,7 @@ void WholeLoss::trace() {
        .arguments = arguments_,
        .tracing = {.goal = graph::Goal::loss,
                    .seed = seed,
-                   .first_stream = Parcel::of({.note = note_}).next_stream,
+                   .first_stream = Metadata::of({.note = note_}).next_stream,
                    .counts_targets = true},
        .trace = run});
   check_reads(traced_->constants);
@@ -179,7 +179,7 @@ void WholeLoss::trace() {
   }
   if (setting_.are_apart) check_apart("Pipeline.step", *known->partition);
   whole_.emplace(known->partition, inputs, setting_.seed,
-                 has_replicas() ? setting_.site.coordinator.get() : nullptr, setting_.are_apart);
+                 has_replicas() ? setting_.coordinator : nullptr, setting_.are_apart);
   whole_->set_cotangents({filled(whole_->capture().outputs[0].ref.type, setting_.scale)});
 }
 
@@ -243,7 +243,7 @@ Tensors WholeLoss::run_part(size_t index, size_t microbatch, const comm::Message
   for (const graph::Term& term : capture.gradients) {
     const graph::Source& source = capture.sources[term.source];
     if (source.kind == SourceKind::constant) {
-      setting_.gradients.add(traced_->constants[source.index], Gradients::kNoStage, 0,
+      setting_.gradients.add(traced_->constants[source.index], runtime::Gradients::kNoStage, 0,
                              values.evaluate(term.ref));
     } else {
       add(round.inputs[source.index].value, values.evaluate(term.ref));
@@ -295,8 +295,8 @@ std::optional<Tensors> WholeLoss::take(size_t microbatch, const comm::Message& o
   held_[microbatch] = run_part(0, microbatch, &output, cotangents);
   for (size_t i = types_.size(); i < cotangents.size(); ++i) {
     if (cotangents[i].defined())
-      setting_.gradients.add(setting_.targets[i - types_.size()].tensor, Gradients::kNoStage, 0,
-                             cotangents[i]);
+      setting_.gradients.add(setting_.targets[i - types_.size()].tensor,
+                             runtime::Gradients::kNoStage, 0, cotangents[i]);
   }
   cotangents.resize(types_.size());
   return cotangents;
@@ -314,7 +314,7 @@ std::vector<std::string> WholeLoss::sync_points() const {
 // Other replicas' rows stay zeros if they are apart.
 void WholeLoss::join_outputs() {
   const dispatch::Bypass bypass;
-  Coordinator::SyncPoint point{.topic = kJoiningRows};
+  runtime::Coordinator::SyncPoint point{.topic = kJoiningRows};
   std::vector<int64_t> dims(types_.size(), -1);
   for (size_t i = 0; i < types_.size(); ++i) {
     if (!row_dims_[i]) continue;
@@ -322,11 +322,12 @@ void WholeLoss::join_outputs() {
     for (size_t own = 0; own < own_parts_; ++own)
       point.to_replicas.tensors.push_back(held_[own][i]);
   }
-  point.facts = {{Fact::About::replicas, "the batch dimension of each output", join(dims)}};
+  point.facts = {
+      {runtime::Fact::About::replicas, "the batch dimension of each output", join(dims)}};
   const bool meets = has_replicas() && !setting_.are_apart;
-  Messages gathered(setting_.owners.back() + 1);
+  runtime::Messages gathered(setting_.owners.back() + 1);
   gathered[setting_.owners[first_part_]] = point.to_replicas;
-  if (meets) gathered = setting_.site.coordinator->sync(std::move(point)).replicas;
+  if (meets) gathered = setting_.coordinator->sync(std::move(point)).replicas;
   std::vector<size_t> next(gathered.size());
   for (size_t i = 0; i < types_.size(); ++i) {
     if (!row_dims_[i]) continue;
@@ -347,8 +348,8 @@ void WholeLoss::add_term(size_t argument, const at::Tensor& term,
   const dispatch::Bypass bypass;
   const double share = 1 / static_cast<double>(setting_.owners.back() + 1);
   if (argument >= types_.size()) {
-    setting_.gradients.add(setting_.targets[argument - types_.size()].tensor, Gradients::kNoStage,
-                           0, term.mul(share));
+    setting_.gradients.add(setting_.targets[argument - types_.size()].tensor,
+                           runtime::Gradients::kNoStage, 0, term.mul(share));
     return;
   }
   for (size_t own = 0; own < (row_dims_[argument] ? own_parts_ : 1); ++own) {
@@ -363,19 +364,19 @@ void WholeLoss::add_term(size_t argument, const at::Tensor& term,
 at::Tensor WholeLoss::run_untraced(std::vector<Tensors>& cotangents) {
   CheckedSeeding seeding(seed_of_part(setting_.seed, 0),
                          [this](const Tensors& operands) { check_reads(operands); });
-  seeding.begin_forward(Parcel::of({.note = note_}).next_stream);
+  seeding.begin_forward(Metadata::of({.note = note_}).next_stream);
   at::Tensor loss;
   {
     const dispatch::Interception interception(seeding);
     loss = call_loss(arguments_)[0];
   }
   const double share = 1 / static_cast<double>(setting_.owners.back() + 1);
-  const Tensors terms =
-      dispatch::Tape({loss}, arguments_)
-          .backward({filled(TensorType::of(loss), setting_.scale)},
-                    [&](const at::Tensor& weight, const at::Tensor& term) {
-                      setting_.gradients.add(weight, Gradients::kNoStage, 0, term.mul(share));
-                    });
+  const Tensors terms = dispatch::Tape({loss}, arguments_)
+                            .backward({filled(TensorType::of(loss), setting_.scale)},
+                                      [&](const at::Tensor& weight, const at::Tensor& term) {
+                                        setting_.gradients.add(weight, runtime::Gradients::kNoStage,
+                                                               0, term.mul(share));
+                                      });
   for (size_t i = 0; i < terms.size(); ++i) {
     if (terms[i].defined()) add_term(i, terms[i], cotangents);
   }
@@ -412,7 +413,7 @@ at::Tensor WholeLoss::finish(std::vector<Tensors>& cotangents) {
   const graph::Capture& capture = partition.capture;
   for (const graph::Term& term : partition.terms) {
     if (capture.sources[term.source].kind == SourceKind::constant) {
-      setting_.gradients.add(whole_->origins()[term.source], Gradients::kNoStage, 0,
+      setting_.gradients.add(whole_->origins()[term.source], runtime::Gradients::kNoStage, 0,
                              whole_->evaluate(term.ref).div(replicas));
     } else if (has_waited || term.source >= types_.size()) {
       add_term(term.source, whole_->evaluate(term.ref), cotangents);

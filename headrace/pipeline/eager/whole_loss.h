@@ -9,11 +9,11 @@
 #include <vector>
 
 #include "headrace/compile/tracer.h"
-#include "headrace/pipeline/distributed/replica_rows.h"
 #include "headrace/pipeline/eager/access.h"
-#include "headrace/pipeline/eager/parcel.h"
+#include "headrace/pipeline/eager/message.h"
 #include "headrace/pipeline/partition_run.h"
-#include "headrace/pipeline/site.h"
+#include "headrace/pipeline/replica_rows.h"
+#include "headrace/runtime/gradients.h"
 
 namespace headrace::pipeline {
 
@@ -27,12 +27,13 @@ struct LossTraces {
 class WholeLoss {
  public:
   struct Setting {
-    Site& site;
+    runtime::Coordinator* coordinator = nullptr;
+    const std::vector<c10::Device>& devices;  // of the ranks, or none
     const detail::Chain& chain;
     LossTraces& traces;
     RowRegistry& registry;
     const ParameterAccess* access = nullptr;
-    Gradients& gradients;
+    runtime::Gradients& gradients;
     std::vector<Input> targets;  // of all replicas
     std::vector<int64_t> rows;   // of each micro-batch, of all replicas
     std::vector<size_t> owners;  // the replica of each

@@ -9,34 +9,143 @@
 
 #include <algorithm>
 #include <atomic>
+#include <span>
+#include <unordered_map>
 #include <utility>
 
-#include "headrace/base/interrupt.h"
 #include "headrace/dispatch/autograd.h"
+#include "headrace/dispatch/copies.h"
 #include "headrace/dispatch/modes.h"
-#include "headrace/pipeline/distributed/link.h"
-#include "headrace/pipeline/distributed/records.h"
-#include "headrace/pipeline/distributed/stand_in.h"
-#include "headrace/pipeline/interruption.h"
-#include "headrace/pipeline/local/sums.h"
 #include "headrace/pipeline/local/task.h"
+#include "headrace/pipeline/settings.h"
+#include "headrace/runtime/executor.h"
+#include "headrace/runtime/gradients.h"
+#include "headrace/runtime/records.h"
 
 namespace headrace::pipeline {
 namespace {
 
-// Even a rank that is alone has a mesh here.
-Settings settings_over(const Group& group, double timeout, std::optional<Schedule> schedule = {}) {
-  PipelineOptions options{.group = group, .timeout = timeout};
-  if (schedule) options.schedule = std::move(*schedule);
-  Settings settings(options);
-  settings.mesh = Mesh({group.size()}, {"pp"}, group);
-  return settings;
+using NamedByRank = std::vector<std::vector<graph::NamedTensor>>;
+
+runtime::Messages swap_named(runtime::Coordinator& coordinator, std::string_view topic,
+                             const NamedByRank& by_rank,
+                             const std::exception_ptr& error = nullptr) {
+  runtime::Coordinator::SyncPoint point{.topic = topic};
+  for (const auto& tensors : by_rank) {
+    point.to_pipeline.push_back(error ? comm::Message{.error = error}
+                                      : runtime::pack_named(tensors));
+  }
+  runtime::Messages gathered = coordinator.sync_pipeline(std::move(point));
+  if (error) std::rethrow_exception(error);  // a rank that is alone hears nothing
+  return gathered;
 }
 
-std::exception_ptr attempt_call(Coordinator& coordinator, const std::string& name,
+// A rank's own sum may still be on its way to the others, so it is not added to.
+void give_copy(runtime::Gradients& gradients, const at::Tensor& weight, const at::Tensor& sum) {
+  if (sum.defined()) gradients.give_sum(weight, dispatch::copy_to(sum, weight.device()));
+}
+
+}  // namespace
+
+void scale_gradients(runtime::Gradients& gradients, const graph::Tensors& tensors, double factor) {
+  if (factor == 1) return;
+  const c10::NoGradGuard no_grad;
+  for (const at::Tensor& tensor : tensors) {
+    const at::Tensor sum = gradients.take_sum(tensor);
+    if (sum.defined()) gradients.give_sum(tensor, sum.mul_(factor));
+  }
+}
+
+void average_over_replicas(runtime::Coordinator& replicas,
+                           const std::vector<graph::NamedTensor>& weights,
+                           runtime::Gradients& gradients, const std::exception_ptr& error) {
+  const c10::NoGradGuard no_grad;
+  runtime::Coordinator::SyncPoint opening{.topic = "averaging gradients",
+                                          .to_pipeline = {{.error = error}}};
+  graph::Tensors tensors;
+  for (const graph::NamedTensor& weight : weights) {
+    opening.facts.push_back(runtime::fact_of(weight));
+    tensors.push_back(weight.tensor);
+  }
+  replicas.sync(std::move(opening));
+  if (error) std::rethrow_exception(error);
+  scale_gradients(gradients, tensors, 1.0 / replicas.ranks());
+  runtime::Buckets buckets(replicas.pipeline_peers(), tensors, gradients);
+  for (const at::Tensor& tensor : tensors) buckets.expect_terms(tensor, 1);
+  buckets.finish();
+  comm::Message sparse;
+  for (const at::Tensor& tensor : tensors) sparse.tensors.push_back(gradients.take_sum(tensor));
+  const runtime::Messages gathered =
+      replicas.sync_pipeline({.topic = "summing sparse gradients", .to_pipeline = {sparse}});
+  buckets.hand_back();
+  for (const comm::Message& message : gathered) {
+    for (size_t i = 0; i < tensors.size(); ++i)
+      give_copy(gradients, tensors[i], message.tensors[i]);
+  }
+}
+
+SharedWeights::SharedWeights(const std::vector<graph::NamedTensor>& own, int rank,
+                             const std::vector<Declaration>& declarations) {
+  std::unordered_map<std::string_view, std::vector<int>> holders;
+  for (int each = 0; each < std::ssize(declarations); ++each) {
+    for (const std::string& name : declarations[each].names) holders[name].push_back(each);
+  }
+  for (const auto& [name, weight] : own) {
+    if (holders[name] != std::vector{rank}) shared_[name] = {weight, holders[name]};
+  }
+}
+
+void SharedWeights::broadcast_state(runtime::Coordinator& coordinator) const {
+  const c10::NoGradGuard no_grad;
+  NamedByRank by_rank(coordinator.ranks());
+  for (const auto& [name, shared] : shared_) {
+    if (shared.holders[0] != coordinator.rank()) continue;
+    for (const int rank : std::span(shared.holders).subspan(1)) {
+      by_rank[rank].push_back({.name = name, .tensor = shared.weight});
+    }
+  }
+  for (const comm::Message& message : swap_named(coordinator, "copying shared weights", by_rank)) {
+    for (const auto& [name, values] : runtime::unpack_named(message))
+      shared_.at(name).weight.copy_(values);
+  }
+}
+
+void SharedWeights::sum(runtime::Coordinator& coordinator, runtime::Gradients& gradients,
+                        const std::exception_ptr& error) const {
+  const c10::NoGradGuard no_grad;
+  NamedByRank by_rank(coordinator.ranks());
+  for (const auto& [name, shared] : shared_) {
+    const at::Tensor part = gradients.take_sum(shared.weight);
+    if (!part.defined()) continue;
+    for (const int rank : shared.holders) by_rank[rank].push_back({.name = name, .tensor = part});
+  }
+  for (const comm::Message& message :
+       swap_named(coordinator, "summing gradients", by_rank, error)) {
+    for (const auto& [name, part] : runtime::unpack_named(message)) {
+      const at::Tensor& weight = shared_.at(name).weight;
+      if (weight.requires_grad()) give_copy(gradients, weight, part);
+    }
+  }
+}
+
+namespace {
+
+// Even a rank that is alone has a mesh here.
+runtime::Executor::Options options_over(const Group& group, double timeout,
+                                        std::optional<Schedule> schedule = {}) {
+  PipelineOptions given{.group = group, .timeout = timeout};
+  if (schedule) given.schedule = std::move(*schedule);
+  Settings settings(given);
+  settings.mesh = Mesh({group.size()}, {"pp"}, group);
+  runtime::Executor::Options options = settings.executor_options();
+  options.keeps_callers_thread = true;
+  return options;
+}
+
+std::exception_ptr attempt_call(runtime::Coordinator& coordinator, const std::string& name,
                                 c10::function_ref<void()> work) {
   try {
-    coordinator.call(name, Coordinator::Scope::replicas, work);
+    coordinator.call(name, runtime::Coordinator::Scope::replicas, work);
     return nullptr;
   } catch (...) {
     return std::current_exception();
@@ -45,24 +154,22 @@ std::exception_ptr attempt_call(Coordinator& coordinator, const std::string& nam
 
 }  // namespace
 
-struct LocalRunner::Team {
-  Team(Schedule given, const Group& group, double timeout)
-      : schedule(std::move(given)), coordinator(settings_over(group, timeout, schedule)) {}
+struct LocalRunner::State {
+  State(Schedule given, const Group& group, double timeout)
+      : schedule(std::move(given)), executor(options_over(group, timeout, schedule)) {}
 
   Schedule schedule;
-  Coordinator coordinator;
-  std::optional<Coordinator> replicas;
-  GradientBuffers buffers;
-  Programs programs;
+  runtime::Executor executor;
+  std::optional<runtime::Coordinator> replicas;
   bool is_acquainted = false;
   std::atomic<bool> is_running = false;
 };
 
-class LocalRunner::Call {
+class LocalRunner::Step {
  public:
-  Call(Team& team, std::string name, bool trains)
-      : team_(team), coordinator_(team.coordinator), name_(std::move(name)) {
-    if (trains) gradients_.emplace(team.buffers);
+  Step(State& state, std::string name, bool trains)
+      : state_(state), coordinator_(*state.executor.coordinator()), name_(std::move(name)) {
+    if (trains) gradients_.emplace(state.executor.gradient_buffers());
   }
 
   void run(const std::function<LocalBatch()>& describe) {
@@ -70,7 +177,7 @@ class LocalRunner::Call {
     if (gradients_) error = join_replicas(error);
     if (error) std::rethrow_exception(error);
     if (!gradients_) return;
-    gradients_->commit([](const comm::ThreadGroup::Job& job) { stand_in(job); }, 1);
+    state_.executor.commit(*gradients_, 1, {});
   }
 
  private:
@@ -85,38 +192,42 @@ class LocalRunner::Call {
     declare();
     LocalContext context{.batch = batch_, .stages = wire_stages()};
     if (gradients_) context.gradients = &*gradients_;
-    const Tasks tasks = make_tasks(context);
-    gradients_ ? run_sheltered(tasks) : run_row(tasks, Passes::forward);
+    const runtime::Tasks tasks = make_tasks(context);
+    gradients_ ? run_sheltered(tasks) : execute(tasks, runtime::Passes::forward);
     batch_.finish();
-    const Messages gathered = coordinator_.sync_pipeline(
+    const runtime::Messages gathered = coordinator_.sync_pipeline(
         {.topic = "finishing",
-         .to_pipeline = {{.text = encode(std::vector{context.weighing.factor()})}}});
+         .to_pipeline = {{.text = runtime::encode(std::vector{context.weighing.factor()})}}});
     if (!gradients_) return;
-    const comm::Message& last = gathered[team_.schedule.placement().back()];
-    scale_gradients(*gradients_, gradients_->tensors(), decode<std::vector<double>>(last.text)[0]);
+    const comm::Message& last = gathered[state_.schedule.placement().back()];
+    scale_gradients(*gradients_, gradients_->tensors(),
+                    runtime::decode<std::vector<double>>(last.text)[0]);
     if (!has_replicas()) shared_.sum(coordinator_, *gradients_);
   }
 
   void declare() {
     Declaration own{.microbatches = batch_.microbatches,
-                    .has_replicas = team_.replicas.has_value()};
+                    .has_replicas = state_.replicas.has_value()};
     for (const LocalStage& stage : batch_.stages)
       own.sources.emplace_back(stage.index, stage.sources);
     for (const graph::NamedTensor& weight : batch_.named) own.names.push_back(weight.name);
     const auto option = [](const char* subject, bool holds, const char* yes, const char* no) {
-      return Fact{.about = Fact::About::options, .subject = subject, .value = holds ? yes : no};
+      return runtime::Fact{
+          .about = runtime::Fact::About::options, .subject = subject, .value = holds ? yes : no};
     };
-    Facts facts{option("loss_fn", gradients_.has_value(), "given", "not given")};
+    runtime::Facts facts{option("loss_fn", gradients_.has_value(), "given", "not given")};
     if (gradients_) facts.push_back(option("scale_grads", batch_.averages, "true", "false"));
-    for (const comm::Message& message : coordinator_.sync_pipeline(
-             {.topic = "starting", .facts = facts, .to_pipeline = {{.text = encode(own)}}})) {
-      declarations_.push_back(decode<Declaration>(message.text));
+    for (const comm::Message& message :
+         coordinator_.sync_pipeline({.topic = "starting",
+                                     .facts = facts,
+                                     .to_pipeline = {{.text = runtime::encode(own)}}})) {
+      declarations_.push_back(runtime::decode<Declaration>(message.text));
     }
     shared_ = SharedWeights(batch_.named, coordinator_.rank(), declarations_);
-    if (team_.is_acquainted) return;
-    shared_.even_out(coordinator_);
+    if (state_.is_acquainted) return;
+    shared_.broadcast_state(coordinator_);
     coordinator_.decide("telling alarms apart", [] { return std::string(); });
-    team_.is_acquainted = true;
+    state_.is_acquainted = true;
   }
 
   [[nodiscard]] bool has_replicas() const {
@@ -136,11 +247,11 @@ class LocalRunner::Call {
                           peers.world_rank(first->first), " but for ", *count, " on rank ",
                           peers.world_rank(rank), ". Pass parts of the same batch.");
     }
-    return first ? first->second : team_.schedule.microbatches();
+    return first ? first->second : state_.schedule.microbatches();
   }
 
   [[nodiscard]] std::vector<LocalContext::Stage> wire_stages() const {
-    std::vector<LocalContext::Stage> stages(team_.schedule.stages());
+    std::vector<LocalContext::Stage> stages(state_.schedule.stages());
     for (const Declaration& declaration : declarations_) {
       for (const auto& [to, sources] : declaration.sources) {
         for (const StageSource& source : sources) {
@@ -154,14 +265,14 @@ class LocalRunner::Call {
     return stages;
   }
 
-  Tasks make_tasks(LocalContext& context) const {
-    Tasks tasks(count_microbatches());
+  runtime::Tasks make_tasks(LocalContext& context) const {
+    runtime::Tasks tasks(count_microbatches());
     for (int i = 0; i < std::ssize(tasks); ++i) {
-      for (int stage = 0; stage < team_.schedule.stages(); ++stage) {
+      for (int stage = 0; stage < state_.schedule.stages(); ++stage) {
         tasks[i].push_back(std::make_unique<LocalTask>(context, stage, i));
       }
     }
-    for (const auto [stage, pass, i] : team_.schedule.actions(coordinator_.rank())) {
+    for (const auto [stage, pass, i] : state_.schedule.actions(coordinator_.rank())) {
       if (context.stages[stage].own == nullptr) {
         fail<ArgumentError>(name_, ": stage ", stage, " is this rank's, but was not given.");
       }
@@ -174,7 +285,7 @@ class LocalRunner::Call {
 
   // Reentrant checkpoints and deferred weight passes write to `.grad` themselves. The latter may
   // count on one that the caller has made.
-  void run_sheltered(const Tasks& tasks) {
+  void run_sheltered(const runtime::Tasks& tasks) {
     graph::Tensors expected;
     if (std::ranges::any_of(batch_.stages,
                             [](const auto& each) { return each.defer_weights != nullptr; })) {
@@ -183,33 +294,22 @@ class LocalRunner::Call {
     }
     const dispatch::GradientShelter shelter(batch_.weights);
     for (const at::Tensor& weight : expected) weight.mutable_grad() = at::zeros_like(weight);
-    run_row(tasks, Passes::both);
+    execute(tasks, runtime::Passes::both);
     for (const at::Tensor& weight : batch_.weights) {
-      if (weight.grad().defined()) gradients_->add(weight, Gradients::kNoStage, 0, weight.grad());
+      if (weight.grad().defined())
+        gradients_->add(weight, runtime::Gradients::kNoStage, 0, weight.grad());
     }
   }
 
-  void run_row(const Tasks& tasks, Passes passes) {
-    const schedule::Program& program = team_.programs.of(
-        team_.schedule, tasks, passes, /*has_replicas=*/false)[coordinator_.rank()];
-    coordinator_.sync({.topic = "running"});
-    coordinator_.begin_run();
-    Interruption interruption(&coordinator_);
-    try {
-      const InterruptDiversion diversion([&] { interruption.poll(); });
-      run_program(coordinator_.pipeline_peers(), program, tasks, interruption.oversight());
-    } catch (const RankError&) {
-      interruption.rethrow();
-      coordinator_.hear_failure();
-      throw;
-    }
-    interruption.rethrow();
+  void execute(const runtime::Tasks& tasks, runtime::Passes passes) {
+    schedule::Timeline unused;
+    state_.executor.run({.schedule = state_.schedule, .tasks = tasks, .passes = passes}, unused);
   }
 
   // Takes the pipeline's error, and returns that or one from another replica.
   std::exception_ptr join_replicas(const std::exception_ptr& own) {
     std::exception_ptr other;
-    if (std::optional<Coordinator>& replicas = team_.replicas) {
+    if (std::optional<runtime::Coordinator>& replicas = state_.replicas) {
       other = attempt_call(*replicas, name_, [&] {
         average_over_replicas(*replicas, batch_.replicated, gradients_.value(), own);
       });
@@ -219,37 +319,39 @@ class LocalRunner::Call {
                         [&] { shared_.sum(coordinator_, gradients_.value(), other); });
   }
 
-  Team& team_;
-  Coordinator& coordinator_;
+  State& state_;
+  runtime::Coordinator& coordinator_;
   std::string name_;
   LocalBatch batch_;
   c10::OptionalDeviceGuard device_;
   std::vector<Declaration> declarations_;  // by rank
   SharedWeights shared_;
-  std::optional<Gradients> gradients_;
+  std::optional<runtime::Gradients> gradients_;
 };
 
 LocalRunner::LocalRunner(Schedule schedule, const Group& group,
                          const std::optional<Group>& replicas, double timeout)
-    : team_(std::make_unique<Team>(std::move(schedule), group, timeout)) {
-  if (replicas) team_->replicas.emplace(settings_over(*replicas, timeout));
+    : state_(std::make_unique<State>(std::move(schedule), group, timeout)) {
+  if (!replicas) return;
+  runtime::Executor::Options options = options_over(*replicas, timeout);
+  state_->replicas.emplace(options.mesh.value(), comm::Seconds(timeout), std::move(options.facts));
 }
 
 LocalRunner::~LocalRunner() = default;
 
 void LocalRunner::run(const std::string& name, bool trains,
                       const std::function<LocalBatch()>& describe) {
-  if (team_->is_running.exchange(true)) {
+  if (state_->is_running.exchange(true)) {
     fail(name, ": the schedule is running already. Make one call at a time.");
   }
   const auto finish = c10::make_scope_exit([&] {
     dispatch::clear_autocast_cache();
-    team_->is_running = false;
+    state_->is_running = false;
   });
   const c10::AutoGradMode mode(trains);
   // A weight's cast is cached with or without a history, by the mode in which it was made.
   dispatch::clear_autocast_cache();
-  Call(*team_, name, trains).run(describe);
+  Step(*state_, name, trains).run(describe);
 }
 
 }  // namespace headrace::pipeline

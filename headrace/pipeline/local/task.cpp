@@ -1,18 +1,118 @@
 #include "headrace/pipeline/local/task.h"
 
+#include <ATen/ops/empty.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+
 #include <algorithm>
 #include <iterator>
 #include <utility>
 
 #include "headrace/base/error.h"
+#include "headrace/dispatch/autograd.h"
 #include "headrace/dispatch/copies.h"
 #include "headrace/dispatch/interceptor.h"
 #include "headrace/dispatch/modes.h"
+#include "headrace/dispatch/tensor_type.h"
 #include "headrace/pipeline/eager/observer.h"
-#include "headrace/pipeline/local/handover.h"
-#include "headrace/pipeline/local/reductions.h"
+#include "headrace/pipeline/local/loss.h"
 
 namespace headrace::pipeline {
+
+// The message's text is a byte of flags for each tensor, and then the structure.
+
+namespace {
+
+constexpr unsigned kNeedsGradient = 1;
+constexpr unsigned kOverlapsAnother = 2;
+
+graph::Tensors pick_wanted(const StageValue& value, const StageSource& wanted) {
+  if (wanted.takes_all) return value.tensors;
+  graph::Tensors picked;
+  const auto pick = [&](const graph::Tensors& from, const std::vector<size_t>& places) {
+    for (const size_t place : places) {
+      if (place >= from.size()) {
+        fail("Stage ", wanted.stage, " does not give the tensors that a later stage reads. Build ",
+             "all stages with build_stage, from the same pipe.");
+      }
+      picked.push_back(from[place]);
+    }
+  };
+  pick(value.tensors, wanted.outputs);
+  pick(value.arguments, wanted.arguments);
+  return picked;
+}
+
+std::string flags_for_handover(const graph::Tensors& tensors) {
+  std::vector<unsigned> flags(tensors.size());
+  graph::Tensors defined;
+  std::vector<size_t> places;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    if (!tensors[i].defined()) continue;
+    if (tensors[i].requires_grad() && c10::GradMode::is_enabled()) flags[i] = kNeedsGradient;
+    defined.push_back(tensors[i]);
+    places.push_back(i);
+  }
+  for (const std::vector<size_t>& group : dispatch::overlapping_groups(defined)) {
+    for (const size_t i : group) flags[places[i]] |= group.size() > 1 ? kOverlapsAnother : 0;
+  }
+  return {flags.begin(), flags.end()};
+}
+
+// Gives `input` a history, and returns the leaf at which that ends. The leaf holds no memory.
+at::Tensor root_input(const at::Tensor& input) {
+  at::Tensor leaf = dispatch::is_plain(input)
+                        ? at::empty({}, input.options()).expand(input.sizes()).variable_data()
+                        : input.variable_data();
+  leaf.set_requires_grad(true);
+  dispatch::attach_backward("StageInputBackward", {leaf}, {input},
+                            [](const graph::Tensors& gradients) { return gradients; });
+  return leaf;
+}
+
+at::Tensor with_version(const at::Tensor& tensor) {
+  if (!tensor.is_inference()) return tensor;
+  const c10::InferenceMode versioned(false);
+  return tensor.clone();
+}
+
+}  // namespace
+
+comm::Message hand_over(const StageValue& value, const StageSource& wanted,
+                        graph::Tensors& originals) {
+  const graph::Tensors tensors = pick_wanted(value, wanted);
+  comm::Message message{.text = flags_for_handover(tensors)};
+  if (wanted.takes_all) message.text += value.structure;
+  for (const at::Tensor& tensor : tensors) {
+    message.tensors.push_back(tensor.defined() ? tensor.detach() : tensor);
+    originals.push_back(tensor);
+  }
+  return message;
+}
+
+StageValue StageInputs::admit(const comm::Message& message, c10::Device device) {
+  StageValue value{.structure = message.text.substr(message.tensors.size())};
+  for (const at::Tensor& sent : message.tensors) {
+    const unsigned flags = static_cast<unsigned char>(message.text[value.tensors.size()]);
+    at::Tensor input = sent.defined() ? dispatch::bring_to(sent, device).detach() : sent;
+    if ((flags & kOverlapsAnother) != 0) {
+      input = with_version(input);
+      overlapping_.emplace_back(input, input._version());
+    }
+    ends_.push_back((flags & kNeedsGradient) != 0 ? root_input(input) : at::Tensor());
+    value.tensors.push_back(std::move(input));
+  }
+  return value;
+}
+
+void StageInputs::check_writes(int stage) const {
+  for (const auto& [input, version] : overlapping_) {
+    if (input._version() == version) continue;
+    fail("Stage ", stage, " writes in place to an input that shares memory with another, and ",
+         "each arrived on its own. Have it write to a clone().");
+  }
+}
+
 // It changes no operator, so random numbers come from the default generator as in plain PyTorch.
 class LocalTask::Watcher final : public dispatch::Observer {
  public:
@@ -46,7 +146,7 @@ std::span<const int> LocalTask::receivers(Pass pass) const {
   return pass == Pass::forward ? stage_.later : stage_.earlier;
 }
 
-Messages LocalTask::run(Pass pass, Messages received) {
+runtime::Messages LocalTask::run(Pass pass, runtime::Messages received) {
   if (pass == Pass::forward) return forward(received);
   if (pass == Pass::input_gradient) return input_gradients(std::move(received));
   weight_gradients();
@@ -58,8 +158,8 @@ bool LocalTask::follows_loss() const {
 }
 
 // The tape's inputs are what the earlier stages sent, in order, and then the origins.
-Messages LocalTask::forward(const Messages& received) {
-  Intake intake;
+runtime::Messages LocalTask::forward(const runtime::Messages& received) {
+  StageInputs intake;
   std::vector<StageValue> inputs;
   for (const comm::Message& message : received) {
     inputs.push_back(intake.admit(message, stage_.own->device));
@@ -72,7 +172,7 @@ Messages LocalTask::forward(const Messages& received) {
   const StageValue value = run_stage(std::move(inputs), watcher);
   intake.check_writes(stage_.own->index);
   graph::Tensors outputs;
-  Messages sent;
+  runtime::Messages sent;
   for (const StageSource& wanted : stage_.wanted) sent.push_back(hand_over(value, wanted, outputs));
   if (is_last()) outputs.push_back(run_loss(watcher));
   if (context_.gradients == nullptr) return sent;
@@ -113,7 +213,7 @@ at::Tensor LocalTask::run_loss(Watcher& watcher) {
   return loss;
 }
 
-Messages LocalTask::input_gradients(Messages received) {
+runtime::Messages LocalTask::input_gradients(runtime::Messages received) {
   graph::Tensors cotangents;
   for (comm::Message& message : received) {
     std::ranges::move(message.tensors, std::back_inserter(cotangents));
@@ -130,8 +230,8 @@ Messages LocalTask::input_gradients(Messages received) {
   return send_back(gradients);
 }
 
-Messages LocalTask::send_back(const graph::Tensors& gradients) {
-  Messages sent;
+runtime::Messages LocalTask::send_back(const graph::Tensors& gradients) {
+  runtime::Messages sent;
   auto next = gradients.begin();
   for (const size_t count : received_counts_) {
     const auto end = next + static_cast<ptrdiff_t>(count);

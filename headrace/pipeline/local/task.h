@@ -6,13 +6,37 @@
 #include <string>
 #include <vector>
 
+#include "headrace/comm/transport.h"
 #include "headrace/dispatch/tape.h"
-#include "headrace/pipeline/gradients.h"
+#include "headrace/pipeline/local/loss.h"
 #include "headrace/pipeline/local/stage.h"
-#include "headrace/pipeline/local/weighing.h"
-#include "headrace/pipeline/runtime.h"
+#include "headrace/runtime/gradients.h"
+#include "headrace/runtime/loop.h"
 
 namespace headrace::pipeline {
+
+// A local stage's outputs as a message, and that message as a later stage's inputs.
+
+/// Appends to `originals` the tensors that it packs, with their history.
+comm::Message hand_over(const StageValue& value, const StageSource& wanted,
+                        graph::Tensors& originals);
+
+/// The inputs of one micro-batch in one stage.
+class StageInputs {
+ public:
+  /// The tensors are no leaves, so the stage may write to them.
+  StageValue admit(const comm::Message& message, c10::Device device);
+
+  /// Throws `Error` if the stage has written to one that shared memory with another at its sender.
+  void check_writes(int stage) const;
+
+  /// For each tensor admitted, where its gradient ends. Undefined if it needs none.
+  [[nodiscard]] const graph::Tensors& ends() const { return ends_; }
+
+ private:
+  graph::Tensors ends_;
+  std::vector<std::pair<at::Tensor, int64_t>> overlapping_;  // with their versions
+};
 
 /// What all tasks of a call share.
 struct LocalContext {
@@ -25,18 +49,18 @@ struct LocalContext {
 
   const LocalBatch& batch;
   std::vector<Stage> stages;
-  Gradients* gradients = nullptr;  // null without a backward pass
+  runtime::Gradients* gradients = nullptr;  // null without a backward pass
   Weighing weighing{batch.averages};
 };
 
-class LocalTask final : public Task {
+class LocalTask final : public runtime::Task {
  public:
   LocalTask(LocalContext& context, int stage, int microbatch)
       : context_(context), stage_(context.stages[stage]), microbatch_(microbatch) {}
 
   [[nodiscard]] std::span<const int> senders(Pass pass) const override;
   [[nodiscard]] std::span<const int> receivers(Pass pass) const override;
-  Messages run(Pass pass, Messages received) override;
+  runtime::Messages run(Pass pass, runtime::Messages received) override;
 
   /// For one whose I and W the schedule runs apart.
   void split_backward() { is_whole_ = stage_.own->is_opaque || stage_.own->defer_weights; }
@@ -44,11 +68,11 @@ class LocalTask final : public Task {
  private:
   class Watcher;
 
-  Messages forward(const Messages& received);
+  runtime::Messages forward(const runtime::Messages& received);
   StageValue run_stage(std::vector<StageValue> inputs, Watcher& watcher);
   at::Tensor run_loss(Watcher& watcher);
-  Messages input_gradients(Messages received);
-  Messages send_back(const graph::Tensors& gradients);
+  runtime::Messages input_gradients(runtime::Messages received);
+  runtime::Messages send_back(const graph::Tensors& gradients);
   void weight_gradients();
   void collect(const at::Tensor& tensor, const at::Tensor& term) const;
   [[nodiscard]] bool is_last() const { return &stage_ == &context_.stages.back(); }

@@ -8,7 +8,7 @@
 namespace headrace::shard {
 namespace {
 
-Recipe of_list(const Call& call, const Labels& labels) {
+Recipe of_list(const ShardedCall& call, const Labels& labels) {
   Recipe recipe;
   recipe.operands.assign(call.slots().size(), labels);
   recipe.accepts_anything = true;
@@ -23,7 +23,7 @@ Recipe of_list(const Call& call, const Labels& labels) {
 }
 
 // Tensors of one size may stay cut along the dimension that joins them, as blocks of `J`.
-Plan plan_cat(const Call& call) {
+Plan plan_cat(const ShardedCall& call) {
   const auto is_skipped = [](const Slot& slot) { return slot.spec->sizes == Sizes{0}; };
   const auto first = std::ranges::find_if_not(call.slots(), is_skipped);
   if (first == call.slots().end() || first->spec->sizes.empty()) return call.gathering();
@@ -43,13 +43,13 @@ Plan plan_cat(const Call& call) {
   return call.plan(recipe);
 }
 
-Plan plan_stack(const Call& call) {
+Plan plan_stack(const ShardedCall& call) {
   Recipe recipe = of_list(call, call.labels());
   recipe.results = {call.labels().insert(call.dim("dim", call.dims() + 1), 1, kWhole)};
   return call.plan(recipe);
 }
 
-Recipe rearranging(const Call& call, const Labels& operand, const Labels& result) {
+Recipe rearranging(const ShardedCall& call, const Labels& operand, const Labels& result) {
   Recipe recipe;
   recipe.operands = {operand};
   recipe.results = {result};
@@ -57,7 +57,7 @@ Recipe rearranging(const Call& call, const Labels& operand, const Labels& result
   return recipe;
 }
 
-Plan plan_repeat(const Call& call) {
+Plan plan_repeat(const ShardedCall& call) {
   const Labels all = call.labels();
   Labels operand(all.size(), kWhole);
   Labels result;
@@ -80,7 +80,7 @@ Plan plan_repeat(const Call& call) {
   return call.plan(recipe);
 }
 
-Plan plan_padding(const Call& call) {
+Plan plan_padding(const ShardedCall& call) {
   const Sizes pads = call["pad"].toIntVector();
   Labels labels = call.labels();
   for (size_t i = 0; i < std::min(pads.size(), 2 * labels.size()); ++i) {
@@ -92,7 +92,7 @@ Plan plan_padding(const Call& call) {
 }
 
 // The gradient of a view, put among zeros of the input's shape.
-Plan plan_view_backward(const Call& call) {
+Plan plan_view_backward(const ShardedCall& call) {
   const Sizes sizes = call["input_sizes"].toIntVector();
   if (call.sizes() == sizes && call.is_across_ranks()) {
     return composed([](const Invocation& call) {
@@ -109,7 +109,7 @@ Plan plan_view_backward(const Call& call) {
 }
 
 // The gradient of `diagonal` or `unfold`, which has a last dimension of its own.
-Plan plan_window_backward(const Call& call) {
+Plan plan_window_backward(const ShardedCall& call) {
   const size_t dims = call["input_sizes"].toListRef().size();
   const bool is_diagonal = call.name() == "diagonal_backward";
   Labels input = layout::numbered_labels(dims);
@@ -123,7 +123,7 @@ Plan plan_window_backward(const Call& call) {
   return call.plan(recipe);
 }
 
-Plan plan_diagonal_matrix(const Call& call) {
+Plan plan_diagonal_matrix(const ShardedCall& call) {
   const Labels batch = layout::numbered_labels(call.dims() - 1);
   const size_t first = call.dim("dim1", call.dims() + 1);
   const size_t second = call.dim("dim2", call.dims() + 1);
@@ -132,7 +132,7 @@ Plan plan_diagonal_matrix(const Call& call) {
   return call.plan(rearranging(call, batch + kWhole, result));
 }
 
-Plan plan_view_scatter(const Call& call) {
+Plan plan_view_scatter(const ShardedCall& call) {
   if (call.dims() == 0) return call.gathering();
   const size_t dim = call.dim("dim", call.dims());
   const Labels labels = with_whole(call.labels(), {static_cast<int64_t>(dim)});

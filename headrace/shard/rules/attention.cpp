@@ -7,7 +7,7 @@ namespace {
 // Several of the queries' heads, `H`, may share one of the keys', `h`. A causal mask counts from
 // the first query, so only without one can the queries, `q`, be cut. Dropout's mask is drawn
 // for the whole, or by each micro-batch for itself.
-Plan plan_attention(const Call& call) {
+Plan plan_attention(const ShardedCall& call) {
   const size_t query = call.operand("query");
   const size_t key = call.operand("key");
   if (call.dims(query) != 4 || call.dims(key) != 4 || call.sizes(key)[1] == 0 ||

@@ -5,7 +5,7 @@ namespace headrace::shard {
 namespace {
 
 // `i` and `o` are the input's and the output's channels.
-Plan plan_convolution(const Call& call) {
+Plan plan_convolution(const ShardedCall& call) {
   const size_t input = call.operand("input");
   const size_t weight = call.operand("weight");
   if (call.dims(weight) < 3) return call.gathering();
@@ -44,7 +44,7 @@ Plan plan_convolution(const Call& call) {
 
 // Every tensor has the same leading dimensions, and then `Count` of its own.
 template <size_t Count>
-Plan plan_spatial(const Call& call) {
+Plan plan_spatial(const ShardedCall& call) {
   if (call.dims() < Count) return call.gathering();
   const Labels labels = layout::numbered_labels(call.dims() - Count) + Labels(Count, kWhole);
   Recipe recipe;
@@ -55,7 +55,7 @@ Plan plan_spatial(const Call& call) {
   return call.plan(recipe);
 }
 
-Plan plan_affine_grid(const Call& call) {
+Plan plan_affine_grid(const ShardedCall& call) {
   const Labels grid = 'n' + Labels(call["size"].toListRef().size() - 1, kWhole);
   Recipe recipe = call.recipe("n__->" + grid);
   recipe.size_arguments = {{"size", grid}};

@@ -7,7 +7,7 @@
 namespace headrace::shard {
 namespace {
 
-Order order_asked(const Call& call) {
+Order order_asked(const ShardedCall& call) {
   const auto format = call.has("memory_format") ? call["memory_format"].toMemoryFormat()
                                                 : c10::MemoryFormat::Preserve;
   if (format == c10::MemoryFormat::Preserve) return call.spec().order;
@@ -18,7 +18,7 @@ Order order_asked(const Call& call) {
   return order;
 }
 
-Recipe like_self(const Call& call) {
+Recipe like_self(const ShardedCall& call) {
   Recipe recipe = call.broadcasting(1);
   recipe.orders = {order_asked(call)};
   return recipe;
@@ -30,7 +30,7 @@ bool is_exact_cast(c10::ScalarType from, c10::ScalarType to) {
                         c10::elementSize(to) > c10::elementSize(from));
 }
 
-Plan plan_conversion(const Call& call) {
+Plan plan_conversion(const ShardedCall& call) {
   Recipe recipe = like_self(call);
   const c10::ScalarType dtype = call.slots()[0].tensor.scalar_type();
   if (is_exact_cast(dtype, call.has("dtype") ? call["dtype"].toScalarType() : dtype)) {
@@ -41,20 +41,20 @@ Plan plan_conversion(const Call& call) {
 
 // Autograd keeps a gradient or copies it, by who else holds it on this rank. So both of its ways to
 // copy keep the identity: `clone`, and `new_empty_strided` with `copy_`.
-Plan plan_clone(const Call& call) {
+Plan plan_clone(const ShardedCall& call) {
   return [plan = plan_conversion(call)](const Invocation& call) {
     const IdentityScope scope(identity_of(call.stack[0].toTensor()));
     plan(call);
   };
 }
 
-Plan plan_like(const Call& call) {
+Plan plan_like(const ShardedCall& call) {
   Recipe recipe = like_self(call);
   recipe.unread = {0};
   return call.plan(recipe);
 }
 
-Plan plan_overwriting(const Call& call) {
+Plan plan_overwriting(const ShardedCall& call) {
   Recipe recipe = like_self(call);
   recipe.unread = {0};
   const std::vector<Slot>& slots = call.slots();
@@ -66,7 +66,7 @@ Plan plan_overwriting(const Call& call) {
   return call.plan(recipe);
 }
 
-Plan plan_copy(const Call& call) {
+Plan plan_copy(const ShardedCall& call) {
   return [plan = plan_overwriting(call)](const Invocation& call) {
     if (LocalShard* target = LocalShard::of(call.stack[0].toTensor())) {
       target->identify_if_blank(identity_of(call.stack[1].toTensor()));
@@ -105,7 +105,7 @@ Stack new_tensor(const Invocation& call) {
 
 }  // namespace
 
-void describe_creation(const Call& call) {
+void describe_creation(const ShardedCall& call) {
   if (!graph::is_one_of(
           call.op, {"full", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros",
                     "normal", "ones", "rand", "randint", "randn", "zeros"})) {
@@ -124,7 +124,7 @@ void add_creation(Table& table) {
   table.add({"copy_"}, plan_copy);
   table.add({"fill", "zero"}, plan_overwriting);
   table.add({"new_empty", "new_empty_strided", "new_zeros", "new_ones", "new_full"},
-            [](const Call& /*call*/) { return composed(new_tensor); });
+            [](const ShardedCall& /*call*/) { return composed(new_tensor); });
 }
 
 }  // namespace headrace::shard

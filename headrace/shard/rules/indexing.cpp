@@ -1,7 +1,7 @@
 // Embeddings, and reading and writing by index. Only an embedding's indexed dimension stays cut.
 #include <algorithm>
 
-#include "headrace/dispatch/sharded_gradients.h"
+#include "headrace/dispatch/sharded.h"
 #include "headrace/shard/rules/table.h"
 
 namespace headrace::shard {
@@ -17,7 +17,7 @@ at::Tensor is_within(const at::Tensor& indices, const layout::Range& range) {
 
 // Each rank looks up its own rows and gives zeros for the rest. An index that is no row at all
 // stays out of range.
-Plan plan_embedding(const Call& call) {
+Plan plan_embedding(const ShardedCall& call) {
   Recipe recipe = call.recipe("vd,...->...d");
   if (!recipe.fits) return call.gathering();
   recipe.unbroken = "v";
@@ -54,7 +54,7 @@ void embedding_backward_of_own_rows(const LocalCall& call) {
   call.stack[0] = call.stack[0].toTensor().slice(0, 0, own.length);
 }
 
-Recipe embedding_backward_recipe(const Call& call) {
+Recipe embedding_backward_recipe(const ShardedCall& call) {
   Recipe recipe = call.recipe("...d,...->vd");
   if (recipe.fits && call["scale_grad_by_freq"].toBool()) recipe.whole = recipe.operands[1];
   return recipe;
@@ -62,7 +62,7 @@ Recipe embedding_backward_recipe(const Call& call) {
 
 // The arguments do not show how the weight is cut, so autograd is asked each time.
 void embedding_backward(const Invocation& invocation) {
-  const Call call(invocation);
+  const ShardedCall call(invocation);
   Recipe recipe = embedding_backward_recipe(call);
   if (!recipe.fits) {
     call.gathering()(invocation);
@@ -83,7 +83,7 @@ void embedding_backward(const Invocation& invocation) {
 }
 
 // The operands share each other dimension in which all have one size.
-Plan plan_by_element(const Call& call) {
+Plan plan_by_element(const ShardedCall& call) {
   Labels labels = with_whole(call.labels(), call.dim_list("dim", call.dims()));
   for (const Slot& slot : call.slots()) {
     if (!slot.spec || slot.spec->sizes.size() != labels.size()) return call.gathering();
@@ -100,7 +100,7 @@ Plan plan_by_element(const Call& call) {
   return call.plan(recipe);
 }
 
-Plan plan_by_slice(const Call& call) {
+Plan plan_by_slice(const ShardedCall& call) {
   if (call.dims() == 0) return call.gathering();
   const size_t dim = call.dim("dim", call.dims());
   const Labels labels = with_whole(call.labels(), {static_cast<int64_t>(dim)});
@@ -121,7 +121,7 @@ struct Indexed {
   Sizes sizes;
 };
 
-std::optional<Indexed> indexed_by(const Call& call) {
+std::optional<Indexed> indexed_by(const ShardedCall& call) {
   const size_t count = call["indices"].toListRef().size();
   layout::Shapes shapes;
   Sizes dims;
@@ -159,7 +159,7 @@ std::optional<Indexed> indexed_by(const Call& call) {
   return indexed;
 }
 
-Plan plan_index(const Call& call) {
+Plan plan_index(const ShardedCall& call) {
   std::optional<Indexed> indexed = indexed_by(call);
   if (!indexed) return call.gathering();
   indexed->recipe.whole.clear();
@@ -167,7 +167,7 @@ Plan plan_index(const Call& call) {
   return call.plan(indexed->recipe);
 }
 
-Plan plan_index_put(const Call& call) {
+Plan plan_index_put(const ShardedCall& call) {
   std::optional<Indexed> indexed = indexed_by(call);
   if (!indexed) return call.gathering();
   Recipe& recipe = indexed->recipe;
@@ -181,12 +181,12 @@ Plan plan_index_put(const Call& call) {
 
 void add_indexing(Table& table) {
   table.add({"embedding"}, plan_embedding);
-  table.add({"embedding_dense_backward"}, [](const Call& call) {
+  table.add({"embedding_dense_backward"}, [](const ShardedCall& call) {
     return call.is_across_ranks() ? embedding_backward : call.plan(embedding_backward_recipe(call));
   });
   table.add({"gather", "scatter", "scatter_add", "scatter_reduce"}, plan_by_element);
   table.add({"bucketize.Tensor"}, "...,_->...");
-  table.add({"searchsorted.Tensor"}, [](const Call& call) {
+  table.add({"searchsorted.Tensor"}, [](const ShardedCall& call) {
     if (call.has("sorter")) return call.gathering();
     return call.plan(call.recipe(call.dims() == 1 ? "_,...->..." : "..._,...i->...i"));
   });

@@ -7,14 +7,14 @@ namespace headrace::shard {
 namespace {
 
 // They take an empty batch, and not the zeros that would stand in for its pivots.
-Plan by_matrix(const Call& call, std::string_view rule) {
+Plan by_matrix(const ShardedCall& call, std::string_view rule) {
   Recipe recipe = call.recipe(rule);
   recipe.accepts_anything = true;
   return call.plan(recipe);
 }
 
 // Its right-hand side may be a batch of vectors, or one matrix for all.
-Plan plan_solve(const Call& call) {
+Plan plan_solve(const ShardedCall& call) {
   Sizes batch = call.sizes(0);
   batch.pop_back();
   if (call.sizes(1) == batch) return by_matrix(call, "...__,..._->..._,...__,..._,...");
@@ -24,7 +24,7 @@ Plan plan_solve(const Call& call) {
 }
 
 // Without its vectors, a factorisation returns empty tensors in their place.
-bool has_vectors(const Call& call) {
+bool has_vectors(const ShardedCall& call) {
   if (call.has("mode")) return call["mode"].toStringRef() != "r";
   return call[call.has("compute_v") ? "compute_v" : "compute_uv"].toBool();
 }
@@ -33,10 +33,10 @@ bool has_vectors(const Call& call) {
 
 void add_linear_algebra(Table& table) {
   const auto always = [](std::string_view rule) -> Planner {
-    return [rule](const Call& call) { return by_matrix(call, rule); };
+    return [rule](const ShardedCall& call) { return by_matrix(call, rule); };
   };
   const auto with_vectors = [](std::string_view rule) -> Planner {
-    return [rule](const Call& call) {
+    return [rule](const ShardedCall& call) {
       return has_vectors(call) ? by_matrix(call, rule) : call.gathering();
     };
   };
@@ -52,7 +52,7 @@ void add_linear_algebra(Table& table) {
   table.add({"_linalg_svd"}, with_vectors("...__->...__,..._,...__"));
   table.add({"linalg_qr"}, with_vectors("...__->...__,...__"));
   // So that all ranks raise.
-  table.add({"_linalg_check_errors"}, [](const Call& call) { return call.gathering(); });
+  table.add({"_linalg_check_errors"}, [](const ShardedCall& call) { return call.gathering(); });
 }
 
 }  // namespace headrace::shard

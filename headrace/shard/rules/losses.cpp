@@ -38,7 +38,7 @@ Stack mean_likelihood(const Invocation& call) {
   return {stack[0].toTensor().div(count).to(dtype), count.to(dtype)};
 }
 
-Plan plan_likelihood(const Call& call) {
+Plan plan_likelihood(const ShardedCall& call) {
   const size_t self = call.operand("self");
   if (call.dims(self) == 0 || call.is_replicated()) return call.gathering();
   const bool is_backward = call.name().ends_with("backward");
@@ -65,7 +65,7 @@ Plan plan_likelihood(const Call& call) {
   return call.plan(recipe);
 }
 
-Plan plan_elementwise_loss(const Call& call) {
+Plan plan_elementwise_loss(const ShardedCall& call) {
   Recipe recipe = call.broadcasting(1);
   if (!recipe.fits) return call.gathering();
   recipe.accepts_anything = false;
@@ -85,7 +85,7 @@ Plan plan_elementwise_loss(const Call& call) {
   return call.plan(recipe);
 }
 
-Plan plan_margin_loss(const Call& call) {
+Plan plan_margin_loss(const ShardedCall& call) {
   const size_t self = call.operand("self");
   if (call.dims(self) != 2) return call.gathering();
   const int64_t reduction = call["reduction"].toInt();

@@ -6,7 +6,7 @@ namespace {
 
 // `rule` begins with a term for the addend, which broadcasts to the result.
 Planner with_addend(std::string_view rule) {
-  return [rule](const Call& call) {
+  return [rule](const ShardedCall& call) {
     Recipe recipe = call.recipe(rule);
     if (!recipe.fits) return call.gathering();
     Sizes sizes;
@@ -21,7 +21,7 @@ Planner with_addend(std::string_view rule) {
 }
 
 // Of nn.Bilinear. Each operand lacks the dimensions that it is expanded along.
-Plan plan_trilinear(const Call& call) {
+Plan plan_trilinear(const ShardedCall& call) {
   const Labels all = layout::numbered_labels(call.dims(0) + call["expand1"].toListRef().size());
   const auto without = [&](std::string_view argument) {
     Labels labels = with_whole(all, call[argument].toIntVector());

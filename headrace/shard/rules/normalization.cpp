@@ -31,7 +31,7 @@ Stack softmax_backward_across(const Invocation& call) {
 }
 
 Planner softmax_with(Stack (*across)(const Invocation&)) {
-  return [across](const Call& call) {
+  return [across](const ShardedCall& call) {
     const size_t last = call.slots().size() - 1;
     const Sizes dims = call.dim_list("dim", call.dims(last));
     if (call.is_divided(last, dims) && keeps_sums(call, last) &&
@@ -46,9 +46,9 @@ Planner softmax_with(Stack (*across)(const Invocation&)) {
   };
 }
 
-bool is_backward(const Call& call) { return call.name().ends_with("backward"); }
+bool is_backward(const ShardedCall& call) { return call.name().ends_with("backward"); }
 
-Plan plan_layer_norm(const Call& call) {
+Plan plan_layer_norm(const ShardedCall& call) {
   const Labels all = call.labels();
   const size_t count = call["normalized_shape"].toListRef().size();
   if (count > all.size()) return call.gathering();
@@ -63,7 +63,7 @@ Plan plan_layer_norm(const Call& call) {
 }
 
 // `C` is the channels, in groups `g`.
-Plan plan_group_norm(const Call& call) {
+Plan plan_group_norm(const ShardedCall& call) {
   const int64_t groups = call["group"].toInt();
   if (call.dims() < 2 || groups <= 0 || call.sizes()[1] < groups) return call.gathering();
   const Labels all = "nC" + Labels(call.dims() - 2, kWhole);
@@ -149,7 +149,7 @@ Stack batch_norm_backward_across(const Invocation& call) {
 }
 
 // Statistics keep the channels apart, and an instance norm has the rows among those.
-Plan by_channels(const Call& call) {
+Plan by_channels(const ShardedCall& call) {
   Labels input(call.dims(), kWhole);
   input[1] = 'c';
   Recipe recipe;
@@ -165,7 +165,7 @@ Plan by_channels(const Call& call) {
   return call.plan(recipe);
 }
 
-Plan plan_batch_norm(const Call& call) {
+Plan plan_batch_norm(const ShardedCall& call) {
   if (call.dims() < 2 || call.is_replicated() || layout::product_of(call.sizes()) == 0) {
     return call.gathering();
   }
@@ -193,7 +193,7 @@ void add_normalization(Table& table) {
   table.add({"native_batch_norm", "_native_batch_norm_legit", "native_batch_norm_backward",
              "cudnn_batch_norm"},
             plan_batch_norm);
-  table.add({"batch_norm_update_stats"}, [](const Call& call) {
+  table.add({"batch_norm_update_stats"}, [](const ShardedCall& call) {
     return call.is_across_ranks() ? call.gathering() : by_channels(call);
   });
 }

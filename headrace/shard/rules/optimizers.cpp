@@ -10,7 +10,7 @@ namespace headrace::shard {
 namespace {
 
 // Solves each position of the lists on its own. Tensors outside the lists are whole.
-Plan by_position(const Call& call, Recipe recipe) {
+Plan by_position(const ShardedCall& call, Recipe recipe) {
   const std::vector<layout::Operand> operands = call.operands();
   layout::Solution whole = layout::propagate(Recipe(), operands, call.grid->shape()).value();
   std::map<size_t, std::vector<size_t>> positions;
@@ -74,7 +74,7 @@ void run_each_position(const Invocation& call) {
 }
 
 Planner for_each(at::Tensor (*function)(const Invocation&, const at::Tensor&)) {
-  return [function](const Call& /*call*/) {
+  return [function](const ShardedCall& /*call*/) {
     return composed([function](const Invocation& call) {
       std::vector<at::Tensor> tensors = call["self"].toTensorVector();
       for (at::Tensor& tensor : tensors) tensor = function(call, tensor);
@@ -94,7 +94,7 @@ at::Tensor power_sum_of(const Invocation& call, const at::Tensor& tensor) {
 }
 
 // All ranks must skip the step if any has found an infinity.
-Plan plan_unscaling(const Call& call) {
+Plan plan_unscaling(const ShardedCall& call) {
   Recipe recipe;
   recipe.kernel = [](const LocalCall& call) {
     const at::Tensor found = call["found_inf"].toTensor();  // the call empties the stack
@@ -111,7 +111,7 @@ Plan plan_unscaling(const Call& call) {
 }  // namespace
 
 // One call reads all that must move before it writes anything.
-Plan plan_foreach(const Call& call) {
+Plan plan_foreach(const ShardedCall& call) {
   Plan together = by_position(call, Recipe());
   if (!call.op.schema().returns().empty()) return together;
   std::vector<Place> places;
@@ -132,7 +132,7 @@ void add_optimizers(Table& table) {
   table.add({"_foreach_max"}, for_each([](const Invocation& /*call*/, const at::Tensor& each) {
               return each.max();
             }));
-  table.add({"_foreach_mm"}, &Call::gathering);
+  table.add({"_foreach_mm"}, &ShardedCall::gathering);
 }
 
 }  // namespace headrace::shard

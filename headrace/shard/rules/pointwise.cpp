@@ -9,7 +9,7 @@ namespace headrace::shard {
 namespace {
 
 // The results lie in memory as the first operand that spans them does.
-Recipe pointwise(const Call& call) {
+Recipe pointwise(const ShardedCall& call) {
   Recipe recipe = call.broadcasting(call.op.schema().returns().size());
   for (size_t i = 0; recipe.fits && !recipe.results.empty() && i < call.slots().size(); ++i) {
     const SpecPointer& spec = call.slots()[i].spec;
@@ -32,7 +32,7 @@ bool is_plain_factor(const c10::IValue& value) {
          number.toDouble() != 0;
 }
 
-Plan plan_addition(const Call& call) {
+Plan plan_addition(const ShardedCall& call) {
   Recipe recipe = pointwise(call);
   if (call.slots().size() == 2 && keeps_sums(call, 0) && is_plain_factor(call["alpha"]) &&
       !dispatch::is_wrapped_number(call.slots()[1].tensor) &&
@@ -42,7 +42,7 @@ Plan plan_addition(const Call& call) {
   return call.plan(recipe);
 }
 
-Plan plan_scaling(const Call& call) {
+Plan plan_scaling(const ShardedCall& call) {
   Recipe recipe = pointwise(call);
   if (keeps_sums(call, 0) && !call.has("rounding_mode") &&
       (!call.has("other") || is_plain_factor(call["other"]))) {
@@ -52,7 +52,7 @@ Plan plan_scaling(const Call& call) {
 }
 
 // Its buffer is like the input on the CPU, and elsewhere empty.
-Plan plan_log_sigmoid(const Call& call) {
+Plan plan_log_sigmoid(const ShardedCall& call) {
   const bool has_buffer = call.slots()[0].tensor.is_cpu();
   Recipe recipe = call.recipe(has_buffer ? "...,...,...->...,..." : "...,...->...");
   if (recipe.fits && call.name().ends_with("backward")) recipe.results.resize(1);
@@ -61,7 +61,7 @@ Plan plan_log_sigmoid(const Call& call) {
 
 }  // namespace
 
-Plan plan_pointwise(const Call& call) { return call.plan(pointwise(call)); }
+Plan plan_pointwise(const ShardedCall& call) { return call.plan(pointwise(call)); }
 
 void add_pointwise(Table& table) {
   table.add({"add", "sub"}, plan_addition);

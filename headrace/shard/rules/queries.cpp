@@ -26,9 +26,10 @@ void ask_about_memory(const Invocation& call) {
 void add_queries(Table& table) {
   table.add({"is_same_size", "_has_same_storage_numel", "dense_dim", "sparse_dim",
              "_assert_tensor_metadata", "_fused_sdp_choice"},
-            [](const Call& /*call*/) { return ask_about_geometry; });
-  table.add({"is_pinned", "record_stream"}, [](const Call& /*call*/) { return ask_about_memory; });
-  table.add({"_local_scalar_dense", "equal", "allclose", "_assert_async"}, &Call::gathering);
+            [](const ShardedCall& /*call*/) { return ask_about_geometry; });
+  table.add({"is_pinned", "record_stream"},
+            [](const ShardedCall& /*call*/) { return ask_about_memory; });
+  table.add({"_local_scalar_dense", "equal", "allclose", "_assert_async"}, &ShardedCall::gathering);
 }
 
 }  // namespace headrace::shard

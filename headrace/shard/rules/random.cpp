@@ -8,8 +8,8 @@
 
 #include "headrace/dispatch/random.h"
 #include "headrace/graph/traits.h"
+#include "headrace/shard/agreement.h"
 #include "headrace/shard/conversion.h"
-#include "headrace/shard/generators.h"
 #include "headrace/shard/rules/table.h"
 
 namespace headrace::shard {
@@ -78,7 +78,7 @@ void cut_like(const at::Tensor& model, const Invocation& call) {
 
 }  // namespace
 
-void describe_random(const Call& call) {
+void describe_random(const ShardedCall& call) {
   if (graph::is_one_of(call.op, {"multinomial"}))
     std::ignore = call.plan(call.recipe("..._->..._"));
   if (graph::is_one_of(
@@ -90,7 +90,7 @@ void describe_random(const Call& call) {
   }
 }
 
-Plan plan_random(const Call& call) {
+Plan plan_random(const ShardedCall& call) {
   const std::string_view name = call.name();
   const bool writes = std::ranges::any_of(call.slots(), &Slot::is_written);
   const bool is_aten = dispatch::is_aten(call.op);
@@ -109,7 +109,7 @@ Plan plan_random(const Call& call) {
     dispatch::RandomMeshes::note(LocalShard::of(model)->distribution());
     Recipe drawing = recipe;
     drawing.kernel = [&](const LocalCall& local) { draw_whole(local, model.device()); };
-    Call(call).plan(drawing)(call);
+    ShardedCall(call).plan(drawing)(call);
     if (!writes) cut_like(model, call);
   };
 }

@@ -5,7 +5,7 @@ namespace headrace::shard {
 namespace {
 
 // Its states have a first dimension for the direction, or none.
-Plan plan_layer(const Call& call) {
+Plan plan_layer(const ShardedCall& call) {
   if (call.dims() != 3 || !call["batch_sizes"].toListRef().empty()) return call.gathering();
   const auto state = [&](std::string_view name) {
     return Labels(call.dims(call.operand(name)) - 2, kWhole) + "b_";
@@ -27,7 +27,7 @@ Plan plan_layer(const Call& call) {
   return call.plan(recipe);
 }
 
-Plan plan_cudnn(const Call& call) {
+Plan plan_cudnn(const ShardedCall& call) {
   if (call.dims() != 3 || !call["batch_sizes"].toListRef().empty()) return call.gathering();
   const Labels steps = call["batch_first"].toBool() ? "b__" : "_b_";
   Recipe recipe = by_names(call, {{"input", steps},
@@ -47,7 +47,7 @@ Plan plan_cudnn(const Call& call) {
 
 // What one leaves for its backward pass has no layout, and so exists only in micro-batches.
 Planner over_time(Planner planner) {
-  return [planner = std::move(planner)](const Call& call) {
+  return [planner = std::move(planner)](const ShardedCall& call) {
     return call.is_across_ranks() ? call.gathering() : planner(call);
   };
 }

@@ -11,9 +11,9 @@ using layout::Reduction;
 
 bool keeps_dims(const Invocation& call) { return call.has("keepdim") && call["keepdim"].toBool(); }
 
-Sizes reduced_dims(const Call& call) { return call.dim_list("dim", call.dims()); }
+Sizes reduced_dims(const ShardedCall& call) { return call.dim_list("dim", call.dims()); }
 
-Recipe reducing(const Call& call, Reduction reduction = Reduction::sum) {
+Recipe reducing(const ShardedCall& call, Reduction reduction = Reduction::sum) {
   Recipe recipe;
   recipe.operands = {call.labels()};
   Labels result = with_whole(call.labels(), reduced_dims(call));
@@ -24,18 +24,18 @@ Recipe reducing(const Call& call, Reduction reduction = Reduction::sum) {
 }
 
 Planner combining(Reduction reduction) {
-  return [reduction](const Call& call) { return call.plan(reducing(call, reduction)); };
+  return [reduction](const ShardedCall& call) { return call.plan(reducing(call, reduction)); };
 }
 
 // For these an empty list names no dimension.
 Planner logical(Reduction reduction) {
-  return [reduction](const Call& call) {
+  return [reduction](const ShardedCall& call) {
     const bool is_none = call.has("dim") && call["dim"].isList() && call["dim"].toListRef().empty();
     return is_none ? plan_pointwise(call) : call.plan(reducing(call, reduction));
   };
 }
 
-Plan plan_sum(const Call& call) {
+Plan plan_sum(const ShardedCall& call) {
   Recipe recipe = reducing(call);
   const bool casts =
       call.has("dtype") && call["dtype"].toScalarType() != call.slots()[0].tensor.scalar_type();
@@ -62,7 +62,7 @@ std::function<Stack(const Invocation&)> mean_by_sum(c10::ScalarType dtype, const
 
 // A rank's term would overflow or be rounded in a short float, where the whole is not.
 Planner rounding_once(Planner planner) {
-  return [planner = std::move(planner)](const Call& call) -> Plan {
+  return [planner = std::move(planner)](const ShardedCall& call) -> Plan {
     const c10::ScalarType dtype =
         call.has("dtype") ? call["dtype"].toScalarType() : call.slots()[0].tensor.scalar_type();
     const bool has_terms =
@@ -78,7 +78,7 @@ Planner rounding_once(Planner planner) {
   };
 }
 
-Plan with_reduced_whole(const Call& call) {
+Plan with_reduced_whole(const ShardedCall& call) {
   Recipe recipe = reducing(call);
   recipe.operands[0] = with_whole(call.labels(), reduced_dims(call));
   return call.plan(recipe);
@@ -88,7 +88,7 @@ using Formula = Stack (*)(const Invocation& call, const Sizes& dims);
 
 // Across ranks it is a formula of sums and maxima.
 Planner unless_divided(Formula formula) {
-  return [formula](const Call& call) {
+  return [formula](const ShardedCall& call) {
     const Sizes dims = reduced_dims(call);
     const bool applies =
         call.is_divided(0, dims) && keeps_sums(call, 0) && layout::product_of(call.sizes()) > 0;
@@ -147,7 +147,7 @@ Stack log_sum_exp(const Invocation& call, const Sizes& dims) {
 
 // Every tensor is whole along the dimensions that an argument names.
 Planner along(std::string_view argument, bool keeps_order = false) {
-  return [=](const Call& call) {
+  return [=](const ShardedCall& call) {
     const Labels labels = with_whole(call.labels(), call.dim_list(argument, call.dims()));
     Recipe recipe;
     recipe.operands.assign(call.slots().size(), labels);
@@ -158,7 +158,7 @@ Planner along(std::string_view argument, bool keeps_order = false) {
 }
 
 // Each slice along the dimension has a norm of its own.
-Plan plan_renorm(const Call& call) {
+Plan plan_renorm(const ShardedCall& call) {
   Labels labels(call.dims(), kWhole);
   labels[call.dim("dim", call.dims())] = 'n';
   return call.plan(call.recipe(labels + "->" + labels));

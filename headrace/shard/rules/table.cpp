@@ -90,7 +90,7 @@ Plan through_functional(const Operator& functional) {
   };
 }
 
-Plan gathering_with_warning(const Call& call) {
+Plan gathering_with_warning(const ShardedCall& call) {
   static std::mutex mutex;
   static std::set<std::string> warned;
   const std::string name = concat(call.op.operator_name());
@@ -105,7 +105,7 @@ Plan gathering_with_warning(const Call& call) {
   return call.gathering();
 }
 
-Plan following(const Call& call, const UserRule& rule) {
+Plan following(const ShardedCall& call, const UserRule& rule) {
   Recipe recipe = call.recipe(rule.text);
   recipe.whole = rule.whole;
   const bool has_results = !call.op.schema().returns().empty();
@@ -131,7 +131,7 @@ bool returns_view(const c10::FunctionSchema& schema) {
 }
 
 // For embeddings and `gather`, whose first operand would get that gradient.
-Plan refusing_sparse_gradient(const Call& call, Plan plan) {
+Plan refusing_sparse_gradient(const ShardedCall& call, Plan plan) {
   const std::string_view flag = call.name() == "gather" ? "sparse_grad" : "sparse";
   const bool has_flag =
       call.name() == "gather" || call.name() == "embedding" || call.name() == "_embedding_bag";
@@ -146,7 +146,7 @@ Plan refusing_sparse_gradient(const Call& call, Plan plan) {
 }
 
 // From a term for each slot.
-Recipe by_operand(Recipe recipe, const Call& call) {
+Recipe by_operand(Recipe recipe, const ShardedCall& call) {
   recipe.operands.resize(call.slots().size());
   for (size_t slot = call.slots().size(); slot-- > 0;) {
     if (graph::is_operand(call.slots()[slot].tensor)) continue;
@@ -166,10 +166,10 @@ void Table::add(std::initializer_list<std::string_view> names, const Planner& pl
 }
 
 void Table::add(std::initializer_list<std::string_view> names, std::string_view rule) {
-  add(names, [rule](const Call& call) { return call.plan(call.recipe(rule)); });
+  add(names, [rule](const ShardedCall& call) { return call.plan(call.recipe(rule)); });
 }
 
-const Planner* Table::find(const Call& call) const {
+const Planner* Table::find(const ShardedCall& call) const {
   if (!dispatch::is_aten(call.op)) return nullptr;
   for (const std::string_view name : {call.name(), without_underscore(call.name())}) {
     auto found = planners_.find(concat(name, '.', call.op.schema().overload_name()));
@@ -179,7 +179,7 @@ const Planner* Table::find(const Call& call) const {
   return nullptr;
 }
 
-Plan plan_for(const Call& call) {
+Plan plan_for(const ShardedCall& call) {
   const c10::FunctionSchema& schema = call.op.schema();
   const Planner* planner = operator_table().find(call);
   const bool is_query = call.name() == "_fused_sdp_choice";
@@ -200,7 +200,7 @@ Plan plan_for(const Call& call) {
 
 std::optional<Recipe> describe(const Operator& op, Stack arguments) {
   static const std::shared_ptr<Grid> kNoGrid;
-  const Call call({kNoGrid, op, arguments});
+  const ShardedCall call({kNoGrid, op, arguments});
   const Planner* planner = operator_table().find(call);
   if (count_outs(op.schema()) > 0) return std::nullopt;
   if (const auto rule = RankState::current()->rule_for(concat(op.operator_name()))) {
@@ -225,7 +225,7 @@ Plan composed(std::function<Stack(const Invocation&)> results) {
   return [results = std::move(results)](const Invocation& call) { call.stack = results(call); };
 }
 
-bool keeps_sums(const Call& call, size_t operand) {
+bool keeps_sums(const ShardedCall& call, size_t operand) {
   const c10::ScalarType dtype = call.slots()[operand].tensor.scalar_type();
   return c10::isFloatingType(dtype) || c10::isComplexType(dtype);
 }

@@ -11,7 +11,7 @@
 
 namespace headrace::shard {
 
-using Planner = std::function<Plan(const Call&)>;
+using Planner = std::function<Plan(const ShardedCall&)>;
 
 /// By the names of ATen's operators. An entry serves all overloads and the in-place form, unless
 /// there is one for `name.overload` or `name_`.
@@ -22,7 +22,7 @@ class Table {
   void add(std::initializer_list<std::string_view> names, std::string_view rule);
 
   /// Null if it has none.
-  [[nodiscard]] const Planner* find(const Call& call) const;
+  [[nodiscard]] const Planner* find(const ShardedCall& call) const;
 
  private:
   std::map<std::string, Planner, std::less<>> planners_;
@@ -45,27 +45,27 @@ void add_reductions(Table& table);
 void add_views(Table& table);
 
 // Families that are known by their schemas and tags.
-Plan plan_foreach(const Call& call);
-Plan plan_pointwise(const Call& call);
-Plan plan_random(const Call& call);
-Plan plan_unknown_view(const Call& call);
+Plan plan_foreach(const ShardedCall& call);
+Plan plan_pointwise(const ShardedCall& call);
+Plan plan_random(const ShardedCall& call);
+Plan plan_unknown_view(const ShardedCall& call);
 
 /// Finds the operator's plan, and keeps none.
-Plan plan_for(const Call& call);
+Plan plan_for(const ShardedCall& call);
 
 /// The rule by which the call can run on parts of its operands, with a term for each tensor that
 /// is there and is no Python number. Nothing if it has none.
 std::optional<Recipe> describe(const Operator& op, Stack arguments);
 
 // Those parts of it that sharded tensors have no use for.
-void describe_creation(const Call& call);
-void describe_random(const Call& call);
+void describe_creation(const ShardedCall& call);
+void describe_random(const ShardedCall& call);
 
 /// A plan that computes the results from other operators on sharded tensors.
 Plan composed(std::function<Stack(const Invocation&)> results);
 
 /// Whether a pending sum of the operand may pass through an operator that is linear in it.
-bool keeps_sums(const Call& call, size_t operand);
+bool keeps_sums(const ShardedCall& call, size_t operand);
 
 /// Scales the first result by the share of those labels' indices that this rank holds, so that
 /// local means add up to the whole one.

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "headrace/dispatch/tensor_type.h"
-#include "headrace/layout/view_layout.h"
+#include "headrace/layout/views.h"
 #include "headrace/shard/rules/table.h"
 
 namespace headrace::shard {
@@ -27,12 +27,12 @@ Take same_view(const Invocation& call) {
 }
 
 // What the view would be of the whole. It raises PyTorch's own errors, on every rank.
-at::Tensor probed(const Call& call) {
+at::Tensor probed(const ShardedCall& call) {
   const dispatch::Bypass bypass;
   return same_view(call)(probe_of(call.spec(), call.slots()[0].tensor.scalar_type()));
 }
 
-Plan plan_view(const Call& call, const at::Tensor& probe, const layout::ViewLayouts& layouts,
+Plan plan_view(const ShardedCall& call, const at::Tensor& probe, const layout::ViewLayouts& layouts,
                Take take) {
   const SpecPointer spec =
       call.grid->spec(layouts.output, probe.strides().vec(), probe.storage_offset());
@@ -51,11 +51,11 @@ DimMap same_dims(size_t count) {
   return map;
 }
 
-using MapOf = std::function<DimMap(const Call&, const Sizes& result)>;
+using MapOf = std::function<DimMap(const ShardedCall&, const Sizes& result)>;
 
 // For operators whose arguments mean the same for a shard. They may append whole dimensions.
 Planner mapped(MapOf map_of) {
-  return [map_of = std::move(map_of)](const Call& call) {
+  return [map_of = std::move(map_of)](const ShardedCall& call) {
     const at::Tensor probe = probed(call);
     const Sizes sizes = probe.sizes().vec();
     DimMap map = map_of(call, sizes);
@@ -67,7 +67,7 @@ Planner mapped(MapOf map_of) {
 
 // The view rule of that name, with the operator's own arguments.
 MapOf by_rule(std::string_view name) {
-  return [name](const Call& call, const Sizes& /*result*/) {
+  return [name](const ShardedCall& call, const Sizes& /*result*/) {
     std::vector<Sizes> arguments;
     for (const c10::IValue& value : c10::ArrayRef<c10::IValue>(call.stack).slice(1)) {
       if (value.isInt()) arguments.push_back({value.toInt()});
@@ -79,7 +79,7 @@ MapOf by_rule(std::string_view name) {
 
 // For operators that each rank tells the shape of its own shard.
 Planner resized(MapOf map_of, bool expands) {
-  return [map_of = std::move(map_of), expands](const Call& call) {
+  return [map_of = std::move(map_of), expands](const ShardedCall& call) {
     const at::Tensor probe = probed(call);
     const Sizes sizes = probe.sizes().vec();
     const auto layouts = layout::follow_view(call.spec().layout, map_of(call, sizes), sizes);
@@ -92,7 +92,7 @@ Planner resized(MapOf map_of, bool expands) {
 }
 
 // A dimension of size 1 may be cut too, and stays so if the result has one to take its place.
-DimMap regrouped(const Call& call, const Sizes& result) {
+DimMap regrouped(const ShardedCall& call, const Sizes& result) {
   if (call.sizes() == result) return same_dims(result.size());
   DimMap map = views::view_groups(call.sizes(), result);
   for (int64_t dim = 0; dim < std::ssize(call.sizes()); ++dim) {
@@ -103,15 +103,17 @@ DimMap regrouped(const Call& call, const Sizes& result) {
   return map;
 }
 
-DimMap unchanged(const Call& call, const Sizes& /*result*/) { return same_dims(call.dims()); }
+DimMap unchanged(const ShardedCall& call, const Sizes& /*result*/) {
+  return same_dims(call.dims());
+}
 
-DimMap reversed(const Call& call, const Sizes& /*result*/) {
+DimMap reversed(const ShardedCall& call, const Sizes& /*result*/) {
   const DimMap map = same_dims(call.dims());
   return {map.rbegin(), map.rend()};
 }
 
 MapOf without(std::vector<std::string_view> arguments) {
-  return [arguments = std::move(arguments)](const Call& call, const Sizes& /*result*/) {
+  return [arguments = std::move(arguments)](const ShardedCall& call, const Sizes& /*result*/) {
     DimMap map = same_dims(call.dims());
     for (const std::string_view name : arguments) {
       std::erase(map, views::InputDim(call.dim(name, call.dims())));
@@ -120,13 +122,13 @@ MapOf without(std::vector<std::string_view> arguments) {
   };
 }
 
-DimMap unfolded(const Call& call, const Sizes& /*result*/) {
+DimMap unfolded(const ShardedCall& call, const Sizes& /*result*/) {
   DimMap map = same_dims(call.dims());
   if (!map.empty()) map[call.dim("dimension", call.dims())] = views::Singleton();
   return map;
 }
 
-Plan plan_slice(const Call& call) {
+Plan plan_slice(const ShardedCall& call) {
   const at::Tensor probe = probed(call);
   const auto dim = static_cast<int64_t>(call.dim("dim", call.dims()));
   const int64_t size = call.sizes()[dim];
@@ -148,7 +150,7 @@ Plan plan_slice(const Call& call) {
 }
 
 // The bits of a pending sum's terms mean nothing in another dtype.
-Plan plan_reinterpretation(const Call& call) {
+Plan plan_reinterpretation(const ShardedCall& call) {
   const at::Tensor probe = probed(call);
   const Sizes sizes = probe.sizes().vec();
   DimMap map = same_dims(call.dims());
@@ -159,7 +161,7 @@ Plan plan_reinterpretation(const Call& call) {
 
 // Only sums are the same before and after these.
 Planner complex_view(bool is_last_whole) {
-  return [is_last_whole](const Call& call) {
+  return [is_last_whole](const ShardedCall& call) {
     const at::Tensor probe = probed(call);
     const Sizes sizes = probe.sizes().vec();
     DimMap map = same_dims(call.dims() - (is_last_whole ? 1 : 0));
@@ -171,7 +173,7 @@ Planner complex_view(bool is_last_whole) {
 }
 
 // The shard has the values. The whole has the bit too, for composite operators that ask for it.
-Plan plan_conjugation(const Call& call) {
+Plan plan_conjugation(const ShardedCall& call) {
   return [plan = complex_view(false)(call)](const Invocation& call) {
     const bool was_conjugate = call.stack[0].toTensor().is_conj();
     plan(call);
@@ -212,7 +214,7 @@ Stack strided_view(const Invocation& call) {
 }
 
 // Each result is a slice or a selection of its own.
-Plan plan_splitting(const Call& call) {
+Plan plan_splitting(const ShardedCall& call) {
   Stack probes = call.stack;
   {
     const dispatch::Bypass bypass;
@@ -236,7 +238,7 @@ Plan plan_splitting(const Call& call) {
   });
 }
 
-Plan plan_in_place_view(const Call& call) {
+Plan plan_in_place_view(const ShardedCall& call) {
   const c10::OperatorName& name = call.op.operator_name();
   const Operator view = c10::Dispatcher::singleton().findSchemaOrThrow(
       name.name.substr(0, name.name.size() - 1).c_str(), name.overload_name.c_str());
@@ -272,7 +274,7 @@ Stack set_to(const Invocation& call) {
 
 }  // namespace
 
-Plan plan_unknown_view(const Call& call) {
+Plan plan_unknown_view(const ShardedCall& call) {
   TORCH_CHECK(call.op.schema().returns().size() == 1 && call.slots().size() == 1 &&
                   dispatch::is_sharded(call.stack[0].toTensor()),
               call.op.operator_name(), " cannot make views of sharded tensors. Use full_tensor.");
@@ -283,7 +285,7 @@ Plan plan_unknown_view(const Call& call) {
 }
 
 void add_views(Table& table) {
-  table.add({"alias", "detach", "lift_fresh"}, [](const Call& call) {
+  table.add({"alias", "detach", "lift_fresh"}, [](const ShardedCall& call) {
     const Layout& own = call.spec().layout;
     return plan_view(call, probe_of(call.spec(), call.slots()[0].tensor.scalar_type()), {own, own},
                      [](const at::Tensor& local_shard) { return local_shard; });
@@ -308,10 +310,10 @@ void add_views(Table& table) {
             plan_splitting);
   table.add({"t_", "transpose_", "squeeze_", "unsqueeze_", "as_strided_", "detach_"},
             plan_in_place_view);
-  table.add({"as_strided"}, [](const Call& /*call*/) { return composed(strided_view); });
+  table.add({"as_strided"}, [](const ShardedCall& /*call*/) { return composed(strided_view); });
   table.add({"resize_", "resize_as_"},
-            [](const Call& /*call*/) { return composed(resized_in_place); });
-  table.add({"set_"}, [](const Call& /*call*/) { return composed(set_to); });
+            [](const ShardedCall& /*call*/) { return composed(resized_in_place); });
+  table.add({"set_"}, [](const ShardedCall& /*call*/) { return composed(set_to); });
 }
 
 }  // namespace headrace::shard

@@ -81,19 +81,20 @@ def keep_a_flat_tensor(_rank, kind):
 
 def keep_an_array(rank, kind):
     twins, x = RankTwins(mlp(4), split=["2"], **kind), normal(0, 8, 6)
-    first = next(twins.model.parameters())
+    first, state = next(twins.model.parameters()), twins.model.state_dict()
     arrays = [first.detach().numpy()]
-    assert "numpy().copy()" in str(error_of(twins.pipe.step, x, target=x))
-    assert all(each.grad is None for each in twins.model.parameters())
-    arrays = arrays if rank == 0 else [arrays[0].copy()]
+    copies = {name: each.numpy().copy() for name, each in state.items()}
     twins.step(x, target=x).descend()
     with twins.pipe.gathered():
         arrays.append(first.detach().numpy())
-    assert "numpy().copy()" in str(error_of(twins.pipe.step, x, target=x))
-    arrays.pop()
+        assert_close(first, next(twins.reference.parameters()))
     twins.step(x, target=x).descend()
-    if rank == 0:
-        assert_close(torch.from_numpy(arrays[0]), next(twins.reference.parameters()))
+    assert all(torch.from_numpy(each).isfinite().all() for each in copies.values())
+    for array in map(torch.from_numpy, arrays):
+        if rank == 0:
+            assert_close(array, next(twins.reference.parameters()))
+        else:
+            assert array.isnan().all()
 
 
 @pytest.mark.parametrize("keep", [keep_a_flat_tensor, keep_an_array])

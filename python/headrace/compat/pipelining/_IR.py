@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar, Token
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from torch import nn
@@ -13,7 +12,7 @@ from headrace._tree import with_tensors
 from headrace.compat.pipelining._ownership import members_by_stage
 from headrace.compat.pipelining._split_model import Arguments, OneRank, SplitModel
 from headrace.compat.pipelining._split_points import SplitPoint, annotate_split_points, markers_for
-from headrace.compat.pipelining._stage_module import StageInput, StageModule, inputs_of
+from headrace.compat.pipelining._stage_module import PipeInfo, StageModule, inputs_of
 from headrace.compat.pipelining.microbatch import merge_chunks
 from headrace.compat.pipelining.stage import Device, _PipelineStage, build_stage
 
@@ -53,14 +52,6 @@ class KwargsChunkSpec(_ChunkSpecContext):
     """Within it, `pipeline` splits the keyword arguments along these dimensions."""
 
     current = ContextVar("kwargs_chunk_spec", default=None)
-
-
-@dataclass
-class PipeInfo:
-    graph: tuple[tuple[StageInput, ...], ...]  # where each stage's inputs come from
-    num_stages: int
-    has_loss_and_backward: bool = False
-    num_chunks: int = 1
 
 
 class Pipe(nn.Module):

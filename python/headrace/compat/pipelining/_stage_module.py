@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -25,6 +26,14 @@ class StageInput(NamedTuple):
     stage: int | None
     position: int
     shape: tuple[int, ...]  # in the example
+
+
+@dataclass
+class PipeInfo:
+    graph: tuple[tuple[StageInput, ...], ...]  # where each stage's inputs come from
+    num_stages: int
+    has_loss_and_backward: bool = False
+    num_chunks: int = 1
 
 
 def inputs_of(stage: _C.StageSignature, model: SplitModel) -> tuple[StageInput, ...]:

@@ -1,18 +1,15 @@
 """A module, its place among the stages, and the ranks that it runs with."""
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
 from headrace import _C, ArgumentError
 from headrace._group import as_group, fake_group, world
-from headrace.compat.pipelining._stage_module import StageInput, StageModule
+from headrace.compat.pipelining._stage_module import PipeInfo, StageInput, StageModule
 from headrace.compat.pipelining._wrappers import check_wrappers, unwrapped
-
-if TYPE_CHECKING:
-    from headrace.compat.pipelining._IR import PipeInfo
 
 __all__ = ["PipelineStage", "build_stage"]
 
@@ -122,7 +119,7 @@ class _PipelineStage(_PipelineStageBase):
         self,
         stage_module: nn.Module,
         stage_index: int,
-        pipe_info: "PipeInfo",
+        pipe_info: PipeInfo,
         device: Device,
         group: Any = None,
     ) -> None:
@@ -141,7 +138,7 @@ class _PipelineStage(_PipelineStageBase):
 def build_stage(
     stage_module: nn.Module,
     stage_index: int,
-    pipe_info: "PipeInfo",
+    pipe_info: PipeInfo,
     device: Device,
     group: Any = None,
 ) -> _PipelineStage:

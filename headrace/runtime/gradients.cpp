@@ -1,0 +1,333 @@
+#include "headrace/runtime/gradients.h"
+
+#include <c10/core/GradMode.h>
+
+#include <algorithm>
+#include <ranges>
+#include <utility>
+
+#include "headrace/dispatch/autograd.h"
+#include "headrace/dispatch/copies.h"
+#include "headrace/dispatch/interceptor.h"
+#include "headrace/dispatch/tape.h"
+
+namespace headrace::runtime {
+namespace {
+
+void add_to(at::Tensor& sum, const at::Tensor& anywhere) {
+  const at::Tensor term = dispatch::bring_to(anywhere, sum.device());
+  if (sum.is_sparse() && !term.is_sparse()) {
+    sum = term.add(sum);
+  } else {
+    sum.add_(term);
+  }
+}
+
+}  // namespace
+
+Gradients::Gradients(GradientBuffers& buffers)
+    : buffers_(buffers),
+      spare_(std::exchange(buffers.all, {})),
+      keeps_accelerators_(buffers.keeps_accelerators) {}
+
+// Says whether it is new, too.
+std::pair<compile::Accumulator*, bool> Gradients::find(const at::Tensor& tensor, int stage,
+                                                       int rank) {
+  const std::scoped_lock lock(mutex_);
+  Entry& entry = entries_[tensor.unsafeGetTensorImpl()];
+  const auto [place, is_new] = entry.by_stage.try_emplace(stage);
+  if (is_new) {
+    entry.tensor = tensor;
+    entry.rank = rank;
+  }
+  return {&place->second, is_new};
+}
+
+compile::Accumulator* Gradients::accumulator(const at::Tensor& tensor, int stage, int rank,
+                                             c10::Device device) {
+  const auto [accumulator, is_new] = find(tensor, stage, rank);
+  if (!is_new) return accumulator;
+  const std::scoped_lock lock(mutex_);
+  graph::TensorType type = compile::accumulator_type(graph::TensorType::of(tensor));
+  type.device = device;
+  const auto offer = offers_.extract(tensor.unsafeGetTensorImpl());
+  accumulator->sum = offer && offer.mapped().defined() && offer.mapped().device() == device
+                         ? std::move(offer.mapped())
+                         : buffer_for({tensor.unsafeGetTensorImpl(), stage}, type);
+  return accumulator;
+}
+
+at::Tensor Gradients::buffer_for(const GradientBuffers::Map::key_type& key,
+                                 const graph::TensorType& type) {
+  at::Tensor buffer = std::move(spare_[key]);
+  if (!buffer.defined() || !dispatch::is_sole_owner(buffer) ||
+      graph::TensorType::of(buffer) != type ||
+      std::cmp_less(buffer.storage().nbytes(), type.extent_bytes())) {
+    buffer = dispatch::allocate(type);
+  }
+  if (type.device.is_cpu() || keeps_accelerators_) buffers_.all[key] = buffer;
+  return buffer;
+}
+
+at::Tensor Gradients::bucket_buffer(const at::Tensor& first, const graph::TensorType& type) {
+  return buffer_for({first.unsafeGetTensorImpl(), kNoStage - 1}, type);
+}
+
+void Gradients::offer(const at::Tensor& tensor, at::Tensor memory) {
+  const std::scoped_lock lock(mutex_);
+  offers_[tensor.unsafeGetTensorImpl()] = std::move(memory);
+}
+
+void Gradients::add(const at::Tensor& tensor, int stage, int rank, const at::Tensor& term) {
+  const c10::NoGradGuard no_grad;
+  const dispatch::Unobserved unobserved;
+  const bool is_plain = dispatch::is_plain(tensor) && dispatch::is_plain(term);
+  compile::Accumulator& into = is_plain ? *accumulator(tensor, stage, rank, term.device())
+                                        : *find(tensor, stage, rank).first;
+  if (std::exchange(into.is_empty, false)) {
+    into.sum = is_plain ? into.sum.copy_(term) : term.clone();
+  } else {
+    add_to(into.sum, term);
+  }
+}
+
+at::Tensor Gradients::Entry::sum_on(c10::Device device) {
+  at::Tensor sum = dispatch::bring_to(by_stage.begin()->second.sum, device);
+  for (auto other = std::next(by_stage.begin()); other != by_stage.end(); ++other) {
+    add_to(sum, other->second.sum);
+  }
+  return sum;
+}
+
+at::Tensor Gradients::Entry::total(double factor, bool copies) {
+  const at::Tensor sum = sum_on(tensor.device());
+  if (factor != 1) sum.mul_(factor);
+  // A tensor of its own, so that `is_sole_owner` shows when the caller has let go of it.
+  const at::Tensor own = dispatch::is_plain(sum)
+                             ? dispatch::view_of(sum, graph::TensorType::of(sum).at_offset(0))
+                             : sum;
+  return own.to(tensor.grad_dtype().value_or(tensor.scalar_type()), /*non_blocking=*/false,
+                /*copy=*/copies && !own.is_cpu());
+}
+
+bool Gradients::carry_to_leaves() {
+  graph::Tensors tensors;
+  graph::Tensors gradients;
+  for (auto& [identity, entry] : entries_) {
+    if (entry.tensor.is_leaf()) continue;
+    tensors.push_back(entry.tensor);
+    gradients.push_back(entry.total(1, keeps_accelerators_));
+  }
+  dispatch::Tape tape(tensors, {});
+  tape.retain_graph(true);
+  tape.backward(gradients, [&](const at::Tensor& leaf, const at::Tensor& term) {
+    add(leaf, kNoStage, 0, term);
+  });
+  return !tensors.empty();
+}
+
+at::Tensor Gradients::take(const at::Tensor& tensor) {
+  auto entry = entries_.extract(tensor.unsafeGetTensorImpl());
+  return entry ? entry.mapped().total(1, keeps_accelerators_) : at::Tensor();
+}
+
+graph::Tensors Gradients::tensors() const {
+  graph::Tensors all;
+  all.reserve(entries_.size());
+  for (const auto& [identity, entry] : entries_) all.push_back(entry.tensor);
+  return all;
+}
+
+at::Tensor Gradients::take_sum(const at::Tensor& tensor) {
+  const c10::NoGradGuard no_grad;
+  const dispatch::Unobserved unobserved;
+  auto entry = entries_.extract(tensor.unsafeGetTensorImpl());
+  if (!entry) return {};
+  return entry.mapped().sum_on(entry.mapped().by_stage.begin()->second.sum.device());
+}
+
+at::Tensor Gradients::take_dense_sum(const at::Tensor& tensor) {
+  at::Tensor sum = take_sum(tensor);
+  if (!sum.defined() || (dispatch::is_plain(sum) &&
+                         compile::accumulator_type(graph::TensorType::of(tensor)).describes(sum))) {
+    return sum;
+  }
+  give_sum(tensor, std::move(sum));
+  return {};
+}
+
+void Gradients::give_sum(const at::Tensor& tensor, at::Tensor sum) {
+  compile::Accumulator& into = *find(tensor, kNoStage, 0).first;
+  if (std::exchange(into.is_empty, false)) {
+    into.sum = std::move(sum);
+  } else {
+    add_to(into.sum, sum);
+  }
+}
+
+void Gradients::commit(c10::function_ref<void(const comm::ThreadGroup::Job&)> on_ranks,
+                       double factor) {
+  // These go first, since the caller's own graph and hooks may throw.
+  graph::Tensors tensors;
+  graph::Tensors gradients;
+  for (auto& [identity, entry] : entries_) {
+    const at::Tensor& tensor = entry.tensor;
+    if (dispatch::needs_autograd(tensor) ||
+        (tensor.grad().defined() && !dispatch::is_plain(tensor.grad()))) {
+      gradients.push_back(entry.total(factor, keeps_accelerators_));
+      tensors.push_back(tensor);
+    }
+  }
+  for (const at::Tensor& tensor : tensors) entries_.erase(tensor.unsafeGetTensorImpl());
+  if (!tensors.empty()) dispatch::backpropagate(tensors, gradients);
+  on_ranks([&](comm::Transport& self) {
+    const c10::NoGradGuard no_grad;
+    for (auto& [identity, entry] : entries_) {
+      if (entry.rank % self.ranks() != self.rank()) continue;
+      at::Tensor& gradient = entry.tensor.mutable_grad();
+      if (gradient.defined()) {
+        gradient.add_(entry.total(factor, /*copies=*/false));
+      } else {
+        gradient = entry.total(factor, keeps_accelerators_);
+      }
+      entry.by_stage.clear();  // or a half-precision model's gradients would all exist twice
+    }
+  });
+}
+
+namespace {
+
+// Of each gradient in its bucket, in elements.
+constexpr int64_t kAlignment = 16;
+
+graph::TensorType sum_type(const at::Tensor& parameter) {
+  return compile::accumulator_type(graph::TensorType::of(parameter));
+}
+
+// Small enough that most of the traffic overlaps the backward pass, and large enough that the
+// latency does not show.
+int64_t bucket_bytes(const graph::Tensors& parameters) {
+  constexpr int64_t kBuckets = 8;
+  constexpr int64_t kLeastBytes = 4'000'000;
+  constexpr int64_t kMostBytes = 25'000'000;
+  int64_t total = 0;
+  for (const at::Tensor& parameter : parameters) total += sum_type(parameter).extent_bytes();
+  return std::clamp<int64_t>(total / kBuckets, kLeastBytes, kMostBytes);
+}
+
+}  // namespace
+
+Buckets::Buckets(const comm::Communicator& replicas, const graph::Tensors& parameters,
+                 Gradients& gradients)
+    : replicas_(replicas), gradients_(gradients) {
+  const int64_t most = bucket_bytes(parameters);
+  int64_t bytes = most;
+  graph::TensorType last;
+  for (const at::Tensor& parameter : std::views::reverse(parameters)) {
+    graph::TensorType type = sum_type(parameter);
+    if (bytes >= most || type.dtype != last.dtype || type.device != last.device) {
+      buckets_.emplace_back();
+      bytes = 0;
+    }
+    Member& member = members_[parameter.unsafeGetTensorImpl()];
+    member = {.parameter = parameter, .bucket = buckets_.size() - 1};
+    buckets_.back().members.push_back(&member);
+    bytes += type.extent_bytes();
+    last = std::move(type);
+  }
+  for (Bucket& bucket : buckets_) lay_out(bucket);
+}
+
+void Buckets::lay_out(Bucket& bucket) {
+  const dispatch::Bypass bypass;
+  std::vector<graph::TensorType> types;
+  int64_t size = 0;
+  for (const Member* member : bucket.members) {
+    types.push_back(sum_type(member->parameter).at_offset(size));
+    size += (types.back().numel() + kAlignment - 1) / kAlignment * kAlignment;
+  }
+  const int64_t count = std::ssize(types);
+  bucket.buffer = gradients_.bucket_buffer(
+      bucket.members[0]->parameter,
+      graph::TensorType::contiguous({size + count}, types[0].dtype, types[0].device));
+  bucket.counts = bucket.buffer.narrow(0, size, count);
+  for (Member* member : std::views::reverse(bucket.members)) {
+    const graph::TensorType& type = types.back();
+    member->sum = dispatch::view_of(bucket.buffer, type);
+    // The gap up to the next one is summed too, and old bits there could be slow to add.
+    const int64_t end = std::exchange(size, type.offset);
+    if (type.offset + type.numel() < end)
+      bucket.buffer.slice(0, type.offset + type.numel(), end).zero_();
+    types.pop_back();
+  }
+}
+
+void Buckets::expect_terms(const at::Tensor& tensor, int64_t count) {
+  const auto found = members_.find(tensor.unsafeGetTensorImpl());
+  if (found == members_.end()) return;
+  if (count == 0) return;
+  if (found->second.awaited == 0) {
+    ++buckets_[found->second.bucket].awaited;
+    gradients_.offer(tensor, found->second.sum);  // only one that will be taken may be summed there
+  }
+  found->second.awaited += count;
+}
+
+void Buckets::note_term(const at::Tensor& tensor) {
+  const auto found = members_.find(tensor.unsafeGetTensorImpl());
+  if (found == members_.end() || found->second.awaited == 0) return;
+  if (--found->second.awaited > 0) return;
+  replicas_.or_abandon([&] {
+    take(found->second);
+    while (requests_.size() < buckets_.size() && buckets_[requests_.size()].awaited == 0)
+      issue(buckets_[requests_.size()]);
+  });
+}
+
+void Buckets::take(Member& member) {
+  const dispatch::Bypass bypass;
+  gradients_.offer(member.parameter, {});
+  const at::Tensor sum = gradients_.take_dense_sum(member.parameter);
+  member.has_sum = sum.defined();
+  if (member.has_sum && !sum.is_same(member.sum)) member.sum.copy_(sum);
+  --buckets_[member.bucket].awaited;
+}
+
+// A gradient that no replica has stays undefined.
+void Buckets::issue(const Bucket& bucket) {
+  const dispatch::Bypass bypass;
+  bucket.counts.fill_(1);
+  for (size_t i = 0; i < bucket.members.size(); ++i) {
+    const Member& member = *bucket.members[i];
+    if (member.has_sum) continue;
+    member.sum.zero_();
+    bucket.counts.select(0, static_cast<int64_t>(i)).zero_();
+  }
+  requests_.push_back(replicas_.all_reduce(bucket.buffer));
+}
+
+void Buckets::finish() {
+  replicas_.or_abandon([&] {
+    for (auto& [identity, member] : members_) {
+      if (std::exchange(member.awaited, 0) > 0) take(member);
+    }
+    while (requests_.size() < buckets_.size()) issue(buckets_[requests_.size()]);
+    for (const comm::Request& request : requests_) replicas_.wait(request);
+    replicas_.synchronize();
+  });
+}
+
+void Buckets::hand_back() {
+  const dispatch::Bypass bypass;
+  for (const Bucket& bucket : buckets_) {
+    const bool has_all = std::ranges::all_of(bucket.members, &Member::has_sum);
+    const at::Tensor exists = has_all ? at::Tensor() : bucket.counts.ne(0).cpu();
+    for (size_t i = 0; i < bucket.members.size(); ++i) {
+      Member& member = *bucket.members[i];
+      if (has_all || exists.const_data_ptr<bool>()[i])
+        gradients_.give_sum(member.parameter, std::move(member.sum));
+    }
+  }
+}
+
+}  // namespace headrace::runtime

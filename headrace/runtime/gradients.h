@@ -1,0 +1,141 @@
+// Gradients gather here, and reach `.grad` only once every rank has finished the step.
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <map>
+#include <mutex>
+#include <unordered_map>
+#include <utility>
+#include <vector>
+
+#include "headrace/comm/communicator.h"
+#include "headrace/comm/threads.h"
+#include "headrace/compile/step.h"
+#include "headrace/graph/graph.h"
+
+namespace headrace::runtime {
+
+/// The last step's buffers. One that became a `.grad` is used again once `zero_grad` has let go of
+/// it.
+struct GradientBuffers {
+  using Map = std::map<std::pair<const void*, int>, at::Tensor>;  // by tensor and stage
+
+  Map all;
+  /// Only an accelerator's own allocator knows which streams may still read a `.grad`. So buffers
+  /// there are kept only for CUDA graphs, which need fixed addresses, and `.grad` is then a copy.
+  bool keeps_accelerators = false;
+};
+
+/// The gradients of one backward pass.
+class Gradients {
+ public:
+  /// For terms that come from outside the stages.
+  static constexpr int kNoStage = -1;
+
+  explicit Gradients(GradientBuffers& buffers);
+
+  /// Stages that may run at once each have their own, so that the sum does not depend on timing. It
+  /// is on `device`, and the stages' sums meet on the tensor's.
+  compile::Accumulator* accumulator(const at::Tensor& tensor, int stage, int rank,
+                                    c10::Device device);
+
+  /// Memory for several tensors' sums, of which this is the first.
+  at::Tensor bucket_buffer(const at::Tensor& first, const graph::TensorType& type);
+  /// The tensor's next accumulator is to use that memory. An undefined one withdraws the offer.
+  void offer(const at::Tensor& tensor, at::Tensor memory);
+
+  /// Adds a term of any layout. Ranks may call it at the same time.
+  void add(const at::Tensor& tensor, int stage, int rank, const at::Tensor& term);
+
+  /// Carries the gradients of tensors that are no leaves on to their leaves, and keeps their
+  /// graphs. Says whether there were any.
+  bool carry_to_leaves();
+
+  /// Undefined if no stage has a term for it.
+  at::Tensor take(const at::Tensor& tensor);
+
+  /// Those that have a gradient.
+  [[nodiscard]] graph::Tensors tensors() const;
+  /// As `take`, in the precision and on the device in which it was summed.
+  at::Tensor take_sum(const at::Tensor& tensor);
+  /// The same, if the sum has the tensor's `accumulator_type`. Otherwise it stays.
+  at::Tensor take_dense_sum(const at::Tensor& tensor);
+  /// Adds such a sum, which it may keep and write to.
+  void give_sum(const at::Tensor& tensor, at::Tensor sum);
+
+  /// Adds each gradient, times `factor`, to its tensor's `.grad`, as `backward()` would.
+  void commit(c10::function_ref<void(const comm::ThreadGroup::Job&)> on_ranks, double factor);
+
+ private:
+  struct Entry {
+    at::Tensor tensor;
+    int rank = 0;
+    std::map<int, compile::Accumulator> by_stage;
+
+    at::Tensor sum_on(c10::Device device);
+    at::Tensor total(double factor, bool copies);
+  };
+
+  std::pair<compile::Accumulator*, bool> find(const at::Tensor& tensor, int stage, int rank);
+  at::Tensor buffer_for(const GradientBuffers::Map::key_type& key, const graph::TensorType& type);
+
+  std::mutex mutex_;
+  GradientBuffers& buffers_;
+  GradientBuffers::Map spare_;
+  bool keeps_accelerators_;
+  std::unordered_map<const void*, at::Tensor> offers_;
+  std::unordered_map<const void*, Entry> entries_;
+};
+
+// Sums gradients over the replicas, a bucket at a time, while the backward pass goes on.
+
+/// One step's. A bucket is one buffer, in which its gradients are accumulated and then summed in
+/// place. A gradient joins it once it has had the terms that were expected. That need only be a
+/// guess: a later term stays in `gradients`, and so does a sparse gradient.
+class Buckets {
+ public:
+  /// All replicas pass the same parameters, in the model's order.
+  Buckets(const comm::Communicator& replicas, const graph::Tensors& parameters,
+          Gradients& gradients);
+  Buckets(const Buckets&) = delete;
+  Buckets& operator=(const Buckets&) = delete;
+
+  /// Before the first term.
+  void expect_terms(const at::Tensor& tensor, int64_t count);
+  /// On the rank's thread. It issues the all-reduces that are due, in their order.
+  void note_term(const at::Tensor& tensor);
+  /// Issues the rest and waits for all. Once one replica has begun, all must call it. If any has
+  /// failed, the sums mean nothing.
+  void finish();
+
+  /// Adds the sums to the gradients.
+  void hand_back();
+
+ private:
+  struct Member {
+    at::Tensor parameter;
+    size_t bucket = 0;
+    int64_t awaited = 0;  // terms
+    at::Tensor sum;       // in the bucket's buffer
+    bool has_sum = false;
+  };
+  struct Bucket {
+    std::vector<Member*> members;
+    size_t awaited = 0;  // members
+    at::Tensor buffer;
+    at::Tensor counts;  // at its end: of the replicas that have each sum
+  };
+
+  void lay_out(Bucket& bucket);
+  void take(Member& member);
+  void issue(const Bucket& bucket);
+
+  const comm::Communicator& replicas_;
+  Gradients& gradients_;
+  std::unordered_map<const void*, Member> members_;
+  std::vector<Bucket> buckets_;          // in the order of the backward pass
+  std::vector<comm::Request> requests_;  // of the first ones
+};
+
+}  // namespace headrace::runtime
