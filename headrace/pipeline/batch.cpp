@@ -26,7 +26,7 @@ graph::Tensors differentiate_batch(Batch& batch, const graph::Tensors& inputs,
 }  // namespace
 
 void Batch::consume_seed() const {
-  const bool is_guest = coordinator() && coordinator()->is_guest();
+  const bool is_guest = coordinator() != nullptr && coordinator()->is_guest();
   if (!is_random() || is_guest) return;
   const auto turn = dispatch::lock_generator();  // or another thread's trace might take it back
   dispatch::draw(dispatch::default_generator());

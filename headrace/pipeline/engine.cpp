@@ -489,7 +489,7 @@ std::vector<std::string> Engine::tell_replicas(const std::string& caller,
 }
 
 bool Engine::spans_processes() const {
-  return state_->coordinator && state_->coordinator->ranks() > 1;
+  return state_->coordinator != nullptr && state_->coordinator->ranks() > 1;
 }
 
 const Plan& Engine::plan() const {

@@ -76,7 +76,7 @@ at::Tensor combined(const at::Tensor& total, const at::Tensor& term, Reduction r
 }
 
 // Where to add up the terms of `result`, so that a short float is rounded once.
-at::Tensor widened(const at::Tensor& result) {
+at::Tensor sum_buffer_for(const at::Tensor& result) {
   if (!c10::isReducedFloatingType(result.scalar_type())) return result;
   return at::empty_strided(result.sizes(), result.strides(), result.options().dtype(c10::kFloat));
 }
@@ -272,7 +272,7 @@ Move::Wait Move::issue(c10::function_ref<comm::Request()> collective) const {
 
 Move::Wait Move::all_reduce(const at::Tensor& local_shard, const at::Tensor& result) const {
   const bool averages = reduction_ == Reduction::average;
-  const at::Tensor total = averages ? widened(result) : result;
+  const at::Tensor total = averages ? sum_buffer_for(result) : result;
   if (!total.is_same(local_shard)) total.copy_(local_shard);
   comm::Reduction reduction = comm::Reduction::sum;
   if (reduction_ == Reduction::product) reduction = comm::Reduction::product;
@@ -323,7 +323,7 @@ Move::Wait Move::exchange_blocks(const at::Tensor& local_shard, const at::Tensor
 
 // Blocks are by partner. Terms are taken in the order of the ranks, so replicas get the same bits.
 void Move::assemble(const std::vector<at::Tensor>& blocks, const at::Tensor& result) const {
-  const at::Tensor local_shard = terms_ > 1 ? widened(result) : result;
+  const at::Tensor local_shard = terms_ > 1 ? sum_buffer_for(result) : result;
   if (padding_) local_shard.fill_(*padding_);
   for (size_t i = 0; i < blocks.size(); ++i) {
     const Partner& partner = partners_[i];

@@ -23,7 +23,7 @@ std::vector<Range> runs_of(const std::vector<bool>& is_free, int64_t floor) {
 
 TEST(FreeRanges, FindsTheShortestFitAndJoinsNeighbours) {
   constexpr int64_t kSize = 64;
-  std::mt19937 random(0);
+  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): repeatable
   FreeRanges free(kSize);
   std::vector<bool> is_free(kSize, true);
   std::vector<Range> taken;

@@ -11,7 +11,7 @@
 namespace headrace::simulator {
 
 inline constexpr int kDevices = 3;
-inline constexpr int64_t kMemory = int64_t{1} << 22U;  // that each claims to have
+inline constexpr int64_t kMemory = 1U << 22U;  // that each claims to have
 
 /// For the rest of the process, in which it counts as the machine's GPUs. Call it before any
 /// backward pass.

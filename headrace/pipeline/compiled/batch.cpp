@@ -244,7 +244,7 @@ void CompiledBatch::run(MicroBatches& microbatches, runtime::Passes passes,
            .passes = passes,
            .buckets = buckets,
            .facts = std::move(facts),
-           .runs_only_aten = coordinator() && runs_only_aten(microbatches)});
+           .runs_only_aten = coordinator() != nullptr && runs_only_aten(microbatches)});
   std::ranges::for_each(replays, &compile::Replay::end_call);
   for (size_t i = 0; i < microbatches.size(); ++i) {
     for (size_t stage = 0; stage < tasks_[i].size(); ++stage) {

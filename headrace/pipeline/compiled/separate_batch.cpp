@@ -37,6 +37,7 @@ SeparateBatch::SeparateBatch(const Setup& setup, const Call& call, std::vector<C
   for (const Input& input : call.inputs) is_split_.push_back(input.dim.has_value());
   prepare_updates(microbatches_);
   std::vector<const Variant*> each;
+  each.reserve(variants.size());
   for (const auto& variant : variants) each.push_back(variant.get());
   predict_peaks(each);
 }

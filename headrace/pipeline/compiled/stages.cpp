@@ -176,7 +176,7 @@ compile::Traced CompiledStages::trace(const Call& call, const Call& local, graph
   const Settings& settings = *settings_;
   const bool is_settled = parameters_.is_settled();
   const bool is_spread =
-      executor_->coordinator() && executor_->coordinator()->ranks() > 1 && is_settled;
+      executor_->coordinator() != nullptr && executor_->coordinator()->ranks() > 1 && is_settled;
   const auto fetched = is_spread && reads_weights_ ? parameters_.fetch_all(call.subject) : nullptr;
   const auto run = [&](const graph::Tracing& tracing) {
     return trace_call(call, arguments, tracing, divides);
@@ -457,7 +457,7 @@ bool CompiledStages::settle(const Call& call, bool has_read_weights) {
   }
   const bool is_first = !parameters_.is_settled();
   parameters_.settle(call.name, call.subject, layout_->plan, std::move(homes), /*is_eager=*/false);
-  return is_first && executor_->coordinator() && has_read_weights;
+  return is_first && executor_->coordinator() != nullptr && has_read_weights;
 }
 
 void CompiledStages::report(std::vector<std::string> barriers, const std::string& weight_read) {

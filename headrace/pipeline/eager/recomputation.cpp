@@ -73,7 +73,7 @@ void RunDigest::add_call(const graph::Operator& op, const graph::Stack& argument
   const bool is_data = graph::is_one_of(op, {"lift_fresh"});
   const graph::Tensors operands = graph::operands_of(arguments);
   for (const at::Tensor& operand : operands) {
-    if (!(is_data || operand.numel() == 1) || operand.requires_grad() || !operand.is_cpu() ||
+    if ((!is_data && operand.numel() != 1) || operand.requires_grad() || !operand.is_cpu() ||
         dispatch::is_phantom(operand) || operand._is_zerotensor())
       continue;
     call.add_text({static_cast<const char*>(operand.const_data_ptr()),

@@ -199,6 +199,7 @@ def _on_threads(ranks, function, args, ordered, deadline):
             raise
 
     def expire(*_):
+        faulthandler.dump_traceback(sys.__stderr__)
         raise TimeoutError(f"The ranks have not finished after {deadline} s.")
 
     previous = signal.signal(signal.SIGALRM, expire)
