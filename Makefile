@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
-BENCH ?= pipeline parallelism scaling fusion sharding step tracing
+BENCH ?= pipeline parallelism fully_sharded scaling fusion sharding step tracing
 BENCH_FOLDER = $(if $(FOLDER),--folder "$(FOLDER)")
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
@@ -40,6 +40,7 @@ format: .venv/dev.installed
 bench: build
 	$(if $(filter pipeline,$(BENCH)),$(BIN)/python bench/pipeline.py $(BENCH_FOLDER) $(ARGS))
 	$(if $(filter parallelism,$(BENCH)),$(BIN)/python bench/parallelism.py $(BENCH_FOLDER))
+	$(if $(filter fully_sharded,$(BENCH)),$(BIN)/python bench/fully_sharded.py $(BENCH_FOLDER))
 	$(if $(filter scaling,$(BENCH)),$(BIN)/python bench/scaling.py $(BENCH_FOLDER))
 	$(if $(filter fusion,$(BENCH)),$(BIN)/python bench/fusion.py $(BENCH_FOLDER))
 	$(if $(filter sharding,$(BENCH)),$(BIN)/python bench/sharding.py $(BENCH_FOLDER))

@@ -1,6 +1,8 @@
 // Building strings from streamable values.
 #pragma once
 
+#include <cstdint>
+#include <iomanip>
 #include <sstream>
 #include <string>
 #include <string_view>
@@ -30,6 +32,13 @@ template <class Count>
 std::string counted(Count count, std::string_view noun) {
   const std::string_view plural = noun.ends_with("ch") ? "es" : "s";
   return concat(count, ' ', noun, count == 1 ? "" : plural);
+}
+
+/// "1.25 GB".
+inline std::string in_bytes(int64_t bytes) {
+  const bool is_large = bytes >= 1'000'000'000;
+  return concat(std::setprecision(4), static_cast<double>(bytes) / (is_large ? 1e9 : 1e6),
+                is_large ? " GB" : " MB");
 }
 
 }  // namespace headrace

@@ -125,10 +125,12 @@ std::string File::read(int64_t offset, int64_t count) const {
   return bytes;
 }
 
-void File::append(std::string_view bytes) const {
+void File::write(int64_t offset, std::string_view bytes) const {
   while (!bytes.empty()) {
-    bytes.remove_prefix(
-        system_call(path_, [&] { return write(descriptor_, bytes.data(), bytes.size()); }));
+    const auto count =
+        system_call(path_, [&] { return pwrite(descriptor_, bytes.data(), bytes.size(), offset); });
+    bytes.remove_prefix(count);
+    offset += count;
   }
 }
 

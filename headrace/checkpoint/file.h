@@ -66,7 +66,7 @@ class File {
   void read(int64_t offset, int64_t count, void* into) const;
   [[nodiscard]] std::string read(int64_t offset, int64_t count) const;
 
-  void append(std::string_view bytes) const;
+  void write(int64_t offset, std::string_view bytes) const;
   /// Returns once the contents are on the disk.
   void sync() const;
 

@@ -245,7 +245,7 @@ FolderLock::~FolderLock() {
 void FolderLock::commit(const std::string& index_text) const {
   const fs::path& folder = folder_.path();
   const File index = File::create(folder / concat(kIndexName, kPending));
-  index.append(index_text);
+  index.write(0, index_text);
   index.sync();
   File::open_folder(folder / kTrainingFolder).sync();
   folder_.sync();

@@ -149,25 +149,27 @@ std::ostream& operator<<(std::ostream& out, const StoredType& type) {
   return out << type.dtype << " [" << join(type.shape) << ']';
 }
 
-std::map<std::string, uint32_t> write_safetensors(
-    const std::filesystem::path& path, const std::map<std::string, at::Tensor>& tensors) {
+SafetensorsWriter::SafetensorsWriter(const std::filesystem::path& path,
+                                     const std::map<std::string, at::Tensor>& tensors)
+    : file_(File::create(path)) {
   // The widest first, which aligns them all for readers that map the file.
   std::vector<NamedTensor> ordered(tensors.begin(), tensors.end());
   std::ranges::stable_sort(ordered, std::greater(),
                            [](const NamedTensor& each) { return each.second.itemsize(); });
   const std::string header = header_for(ordered, path);
-  const File file = File::create(path);
-  file.append(header);
-  std::map<std::string, uint32_t> checksums;
-  at::Tensor staging;
+  file_.write(0, header);
+  int64_t offset = std::ssize(header);
   for (const auto& [name, tensor] : ordered) {
-    check_interrupt();
-    const at::Tensor plain = as_stored(tensor, staging);
-    checksums[name] = crc32(bytes_of(plain));
-    file.append(bytes_of(plain));
+    offsets_[name] = offset;
+    offset += static_cast<int64_t>(tensor.nbytes());
   }
-  file.sync();
-  return checksums;
+}
+
+uint32_t SafetensorsWriter::write(const std::string& name, const at::Tensor& tensor) {
+  check_interrupt();
+  const at::Tensor plain = as_stored(tensor, staging_);
+  file_.write(offsets_.at(name), bytes_of(plain));
+  return crc32(bytes_of(plain));
 }
 
 SafetensorsFile::SafetensorsFile(const std::filesystem::path& path) : file_(File::open(path)) {

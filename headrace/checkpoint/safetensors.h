@@ -34,9 +34,23 @@ struct StoredType {
 /// `F32 [8, 4]`.
 std::ostream& operator<<(std::ostream& out, const StoredType& type);
 
-/// Writes a new file, from tensors of any strides and device, and syncs it. Returns the checksums.
-std::map<std::string, uint32_t> write_safetensors(const std::filesystem::path& path,
-                                                  const std::map<std::string, at::Tensor>& tensors);
+/// Writes a new file, whose tensors may come in any order.
+class SafetensorsWriter {
+ public:
+  /// It takes only their names and types.
+  SafetensorsWriter(const std::filesystem::path& path,
+                    const std::map<std::string, at::Tensor>& tensors);
+
+  /// Of any strides and device. Returns the checksum.
+  uint32_t write(const std::string& name, const at::Tensor& tensor);
+  /// Once all have been written.
+  void sync() const { file_.sync(); }
+
+ private:
+  File file_;
+  std::map<std::string, int64_t> offsets_;
+  at::Tensor staging_;
+};
 
 /// Keeps the file open, and only its header in memory. Any thread may read.
 class SafetensorsFile {

@@ -1,6 +1,7 @@
 // Rank 0 claims the folder, every rank writes its files, and rank 0 commits their joint index.
 #include <c10/core/GradMode.h>
 
+#include <exception>
 #include <optional>
 
 #include "headrace/checkpoint/checkpoint.h"
@@ -14,10 +15,16 @@ namespace {
 
 using TensorsByName = std::map<std::string, at::Tensor>;
 
-// A sharded tensor, and where its whole goes: nowhere on a rank that only helps to gather it.
-struct Gathering {
+// A name in one of a rank's two files.
+struct Place {
+  bool is_model = false;
+  std::string name;
+};
+
+// A tensor, and where its whole goes: nowhere on a rank that only helps to gather it.
+struct Saved {
   at::Tensor tensor;
-  std::vector<at::Tensor*> places;
+  std::vector<Place> places;
 };
 
 // What one rank saves.
@@ -25,39 +32,28 @@ struct Share {
   TensorsByName model;
   TensorsByName training;
   std::map<std::string, Optimized> optimizer;
-  std::vector<Gathering> gatherings;  // in an order that the shards agree on
+  std::vector<Saved> tensors;  // in an order that the shards agree on
 };
 
-// It comes after a sync point and before any writing, so that no rank which has failed alone leaves
-// the others in a collective.
-void gather_wholes(const Share& share) {
-  const c10::NoGradGuard no_grad;
-  for (const auto& [tensor, places] : share.gatherings) {
-    if (!is_sharded(tensor)) continue;
-    const at::Tensor whole = full_tensor(tensor).cpu();
-    for (at::Tensor* place : places) *place = whole;
-  }
-}
-
-at::Tensor* add_tensor(TensorsByName& tensors, const std::string& name, const at::Tensor& tensor) {
+Place add_tensor(Share& share, bool is_model, const std::string& name, const at::Tensor& tensor) {
   StoredType::of(tensor, name);  // refuses before the folder is touched
   if (tensor.is_meta()) {
     refuse('"', name, "\" is on the meta device, so it has no values to save. Pass weights=, and ",
            "call prepare first.");
   }
-  const auto [place, is_new] = tensors.emplace(name, tensor);
-  if (!is_new) refuse("two tensors are named \"", name, "\".");
-  return &place->second;
+  if (!(is_model ? share.model : share.training).emplace(name, tensor).second)
+    refuse("two tensors are named \"", name, "\".");
+  return {.is_model = is_model, .name = name};
 }
 
 void add_optimizer(Share& share, const OptimizerState& state, const EntryFinder& find) {
   const KeepTensor keep = [&](std::string name, const at::Tensor& tensor) {
     while (share.training.contains(name)) name += '_';
-    share.gatherings.push_back({tensor, {add_tensor(share.training, name, tensor)}});
+    share.tensors.push_back({tensor, {add_tensor(share, /*is_model=*/false, name, tensor)}});
     return name;
   };
   const KeepTensor gather_only = [&](std::string name, const at::Tensor& tensor) {
-    share.gatherings.push_back({.tensor = tensor});
+    share.tensors.push_back({.tensor = tensor});
     return name;
   };
   for (const OptimizerState::Group& group : state.groups) {
@@ -80,54 +76,89 @@ void add_optimizer(Share& share, const OptimizerState& state, const EntryFinder&
 
 void list_share(Share& share, const Request& request, int rank) {
   for (const Entry& entry : request.entries) {
-    if (entry.is_saved || entry.is_gathered) share.gatherings.push_back({.tensor = entry.tensor});
+    if (entry.is_saved || entry.is_gathered) share.tensors.push_back({.tensor = entry.tensor});
     if (!entry.is_saved) continue;
     // A tied weight is written under each name, as load_state_dict wants it.
     for (const std::string& name : entry.names) {
-      TensorsByName& tensors = name.starts_with(kLossPrefix) ? share.training : share.model;
-      share.gatherings.back().places.push_back(add_tensor(tensors, name, entry.tensor));
+      share.tensors.back().places.push_back(
+          add_tensor(share, !name.starts_with(kLossPrefix), name, entry.tensor));
     }
   }
-  add_tensor(share.training, generator_name(rank),
-             dispatch::copy_of(dispatch::default_generator()).get_state());
+  const at::Tensor generator = dispatch::copy_of(dispatch::default_generator()).get_state();
+  share.tensors.push_back(
+      {generator, {add_tensor(share, /*is_model=*/false, generator_name(rank), generator)}});
   if (request.optimizer.get) {
     add_optimizer(share, request.optimizer.get(), EntryFinder(request.entries));
   }
 }
 
-Records write_pending(const std::filesystem::path& folder, const std::string& file,
-                      const TensorsByName& tensors) {
-  Records records;
-  if (tensors.empty()) return records;
-  for (const auto& [name, checksum] : write_safetensors(folder / (file + kPending), tensors)) {
-    records[name] = {.name = name,
-                     .type = StoredType::of(tensors.at(name), name),
-                     .file = file,
-                     .checksum = checksum};
-  }
-  return records;
-}
+// One of a rank's files, until it is committed.
+class PendingFile {
+ public:
+  PendingFile(std::filesystem::path folder, std::string file, const TensorsByName& tensors)
+      : path_(std::move(folder) / (file + kPending)), file_(std::move(file)), tensors_(tensors) {}
 
+  void write(const std::string& name, const at::Tensor& whole) {
+    if (!writer_) writer_.emplace(path_, tensors_);
+    records_[name] = {.name = name,
+                      .type = StoredType::of(whole, name),
+                      .file = file_,
+                      .checksum = writer_->write(name, whole)};
+  }
+
+  Records finish() {
+    if (writer_) writer_->sync();
+    return std::move(records_);
+  }
+
+  void remove() const {
+    std::error_code ignored;
+    std::filesystem::remove(path_, ignored);
+  }
+
+ private:
+  std::filesystem::path path_;
+  std::string file_;
+  const TensorsByName& tensors_;
+  std::optional<SafetensorsWriter> writer_;
+  Records records_;
+};
+
+// It gathers one tensor at a time. A rank that cannot write still helps with the rest, so that it
+// leaves no other in a collective.
+//
 // Returns the index of these files alone. Once a rank has said it, only rank 0 knows whether they
 // are committed, so only a failure in here lets the rank remove them.
 std::string write_share(const Share& share, const std::filesystem::path& folder,
                         const std::string& save_id, int rank) {
-  const std::string model = model_file(save_id, rank);
-  const std::string training = training_file(save_id, rank);
-  if (!exists_by_now((folder / training).parent_path())) {
+  const c10::NoGradGuard no_grad;
+  PendingFile model(folder, model_file(save_id, rank), share.model);
+  PendingFile training(folder, training_file(save_id, rank), share.training);
+  std::exception_ptr error;
+  const auto attempt = [&](c10::function_ref<void()> work) {
+    try {
+      if (!error) work();
+    } catch (...) {
+      error = std::current_exception();
+    }
+  };
+  attempt([&] {
+    if (exists_by_now((folder / training_file(save_id, rank)).parent_path())) return;
     refuse("rank ", rank, " does not see the folder that rank 0 made at ", folder,
            ". Save on a file system that all ranks share.");
-  }
+  });
   try {
-    return Index{.model = write_pending(folder, model, share.model),
-                 .training = write_pending(folder, training, share.training),
-                 .optimizer = share.optimizer}
+    for (const Saved& saved : share.tensors) {
+      const at::Tensor whole = is_sharded(saved.tensor) ? full_tensor(saved.tensor) : saved.tensor;
+      for (const Place& place : saved.places)
+        attempt([&] { (place.is_model ? model : training).write(place.name, whole); });
+    }
+    if (error) std::rethrow_exception(error);
+    return Index{.model = model.finish(), .training = training.finish(), .optimizer = share.optimizer}
         .text();
   } catch (...) {
-    std::error_code ignored;
-    for (const std::string& file : {model, training}) {
-      std::filesystem::remove(folder / (file + kPending), ignored);
-    }
+    model.remove();
+    training.remove();
     throw;
   }
 }
@@ -161,7 +192,6 @@ void save(const Request& request, int64_t steps, const Team& team) {
     std::optional<FolderLock> claim;
     if (team.rank == 0) claim.emplace(request.folder);
     const std::string save_id = team.sync(claim ? new_save_id() : "").at(0);
-    gather_wholes(share);
     const std::vector<std::string> parts =
         team.sync(write_share(share, request.folder, save_id, team.rank));
     if (claim) {

@@ -111,7 +111,8 @@ Backend::Backend(const c10::intrusive_ptr<c10d::Backend>& backend)
 bool Backend::has(Collective collective) const {
   if (kind_ == Kind::mpi)
     return collective == Collective::all_reduce || collective == Collective::all_gather;
-  return kind_ != Kind::memory;
+  // Gloo's is an all-reduce, and so sends twice what it must.
+  return kind_ != Kind::memory && (kind_ != Kind::gloo || collective != Collective::reduce_scatter);
 }
 
 WorkPointer Backend::send(const at::Tensor& bytes, int peer, int tag) const {
@@ -133,6 +134,13 @@ WorkPointer Backend::all_reduce(const at::Tensor& tensor) const {
   std::vector tensors{tensor};
   return wrap(*this, backend_->allreduce(tensors, options_for<c10d::AllreduceOptions>(*this)),
               true);
+}
+
+WorkPointer Backend::reduce_scatter(const at::Tensor& own, const at::Tensor& all) const {
+  at::Tensor output = own;
+  at::Tensor input = all;
+  const auto options = options_for<c10d::ReduceScatterOptions>(*this);
+  return wrap(*this, backend_->_reduce_scatter_base(output, input, options), true);
 }
 
 WorkPointer Backend::all_gather(const at::Tensor& all, const at::Tensor& own) const {

@@ -40,7 +40,7 @@ class Work {
 
 using WorkPointer = std::shared_ptr<Work>;
 
-enum class Collective : std::uint8_t { all_reduce, all_gather, all_to_all, broadcast };
+enum class Collective : std::uint8_t { all_reduce, reduce_scatter, all_gather, all_to_all, broadcast };
 
 /// Tensors are dense vectors on its device, and none is empty.
 class Backend {
@@ -60,8 +60,9 @@ class Backend {
   /// Unless it is ordered. What is sent may be shorter.
   [[nodiscard]] WorkPointer receive_from_any(const at::Tensor& bytes, int tag) const;
 
-  /// A sum.
+  /// The first two are sums.
   [[nodiscard]] WorkPointer all_reduce(const at::Tensor& tensor) const;
+  [[nodiscard]] WorkPointer reduce_scatter(const at::Tensor& own, const at::Tensor& all) const;
   [[nodiscard]] WorkPointer all_gather(const at::Tensor& all, const at::Tensor& own) const;
   [[nodiscard]] WorkPointer all_to_all(const at::Tensor& received, const at::Tensor& sent,
                                        std::vector<int64_t> received_sizes,

@@ -301,17 +301,36 @@ void Communicator::reduce_by_gathering(const at::Tensor& tensor, Reduction reduc
   tensor.copy_(folded(all.chunk(ranks()), reduction));
 }
 
-// A reduce-scatter and an all-gather.
-void Communicator::reduce_by_slices(const at::Tensor& tensor, Reduction reduction) const {
+Request Communicator::reduce_own_slice(const at::Tensor& tensor, Reduction reduction) const {
   const std::vector<at::Tensor> slices = tensor.tensor_split(ranks());
   const at::Tensor& own = slices[rank_];
   std::vector<at::Tensor> terms = slices;
   for (int peer = 0; peer < ranks(); ++peer) {
     if (peer != rank_) terms[peer] = empty_on(own.device(), own, own.numel());
   }
-  wait(send_and_receive(each_alone(slices), each_alone(terms)));
-  own.copy_(folded(terms, reduction));
-  wait(send_and_receive(ByRank(ranks(), {own}), each_alone(slices)));
+  Request request = send_and_receive(each_alone(slices), each_alone(terms));
+  std::swap(terms[0], terms[rank_]);
+  append(request, {.finish = [terms, reduction] { terms[0].copy_(folded(terms, reduction)); }});
+  return request;
+}
+
+// A reduce-scatter and an all-gather.
+void Communicator::reduce_by_slices(const at::Tensor& tensor, Reduction reduction) const {
+  wait(reduce_own_slice(tensor, reduction));
+  const std::vector<at::Tensor> slices = tensor.tensor_split(ranks());
+  wait(send_and_receive(ByRank(ranks(), {slices[rank_]}), each_alone(slices)));
+}
+
+Request Communicator::reduce_scatter(const at::Tensor& tensor) const {
+  const dispatch::Bypass bypass;
+  if (ranks() == 1 || tensor.numel() == 0) return {};
+  const Backend* backend = backend_for(Collective::reduce_scatter, tensor, Traffic::tensors);
+  if (backend == nullptr || !tensor.is_floating_point())
+    return reduce_own_slice(tensor, Reduction::sum);
+  return issue(*backend, -1, tensor.chunk(ranks())[rank_], tensor,
+               [](const Backend& on, const auto& output, const auto& input) {
+                 return on.reduce_scatter(output, input);
+               });
 }
 
 // What the backend cannot reduce is left until the wait.

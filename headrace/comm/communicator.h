@@ -74,6 +74,9 @@ class Communicator {
 
   /// Every rank gets the same bits.
   [[nodiscard]] Request all_reduce(const at::Tensor& tensor, Reduction = Reduction::sum) const;
+  /// Of a slice for each rank, this one's ends up with the sum of all ranks' such slices.
+  [[nodiscard]] Request reduce_scatter(const at::Tensor& tensor) const;
+  /// `own` may be its place in `all`.
   [[nodiscard]] Request all_gather(const at::Tensor& all, const at::Tensor& own,
                                    Traffic = Traffic::tensors) const;
   /// Sizes are by rank.
@@ -125,6 +128,7 @@ class Communicator {
   [[nodiscard]] Request issue(const Backend& backend, int peer, const at::Tensor& output,
                               const at::Tensor& input, Issue operation) const;
   void reduce_by_gathering(const at::Tensor& tensor, Reduction reduction) const;
+  [[nodiscard]] Request reduce_own_slice(const at::Tensor& tensor, Reduction reduction) const;
   void reduce_by_slices(const at::Tensor& tensor, Reduction reduction) const;
 
   std::shared_ptr<World> world_;

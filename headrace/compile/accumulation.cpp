@@ -22,13 +22,14 @@ using Adder = std::function<void(Machine& machine, const at::Tensor& sum, bool a
 class Accumulation final : public Step {
  public:
   /// `inside` is the node that it replaces, if any.
-  Accumulation(Term term, const Node* inside, Adder add)
-      : term_(std::move(term)), inside_(inside), add_(std::move(add)) {
+  Accumulation(Term added, const Node* inside, Adder add)
+      : term_(std::move(added)), inside_(inside), add_(std::move(add)) {
     reads = inside != nullptr ? inside->inputs() : std::vector{term_.ref.value};
+    term = term_.source;
   }
 
   void run(Machine& machine) const override {
-    Accumulator& accumulator = *machine.context().accumulators[term_.source];
+    Accumulator& accumulator = machine.accumulator(term_.source);
     add_(machine, accumulator.sum, !std::exchange(accumulator.is_empty, false));
     machine.note_term(term_.source);
   }
@@ -145,10 +146,6 @@ std::unique_ptr<Step> make_direct_accumulation(const graph::Capture& capture, co
   Adder add = direct_adder(*node, capture.graph.type(term.ref.value), term.ref.type,
                            sum_type(capture, term));
   return add ? std::make_unique<Accumulation>(term, node, std::move(add)) : nullptr;
-}
-
-bool is_accumulation(const Step& step) {
-  return dynamic_cast<const Accumulation*>(&step) != nullptr;
 }
 
 }  // namespace headrace::compile

@@ -14,6 +14,4 @@ std::unique_ptr<Step> make_accumulation(const graph::Capture& capture, const gra
 std::unique_ptr<Step> make_direct_accumulation(const graph::Capture& capture,
                                                const graph::Term& term);
 
-bool is_accumulation(const Step& step);
-
 }  // namespace headrace::compile

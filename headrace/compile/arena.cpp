@@ -1,5 +1,6 @@
 #include "headrace/compile/arena.h"
 
+#include <ATen/ceil_div.h>
 #include <c10/core/CPUAllocator.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -23,14 +24,12 @@ constexpr int64_t kLeastSpareBytes = 64U << 20U;
 constexpr int64_t kMostSpareBytes = 1U << 30U;
 constexpr int kStepsBeforeShrinking = 8;
 
-int64_t aligned_to(int64_t number, int64_t unit) { return (number + unit - 1) / unit * unit; }
-
 }  // namespace
 
 class Arena::Block {
  public:
   explicit Block(int64_t needed)
-      : size(aligned_to(needed + std::clamp(needed / 4, kLeastSpareBytes, kMostSpareBytes),
+      : size(at::round_up(needed + std::clamp(needed / 4, kLeastSpareBytes, kMostSpareBytes),
                         kHugePage)),
         free(size),
         memory(static_cast<char*>(
@@ -49,7 +48,7 @@ class Arena::Block {
     const int64_t page = getpagesize();
     for (const Range& range : free.ranges()) {
       if (range.end <= within.begin || range.begin >= within.end) continue;
-      const int64_t begin = aligned_to(std::max(range.begin, within.begin - page + 1), page);
+      const int64_t begin = at::round_up(std::max(range.begin, within.begin - page + 1), page);
       const int64_t end = std::min(range.end, within.end + page - 1) / page * page;
       if (begin < end) madvise(memory + begin, end - begin, MADV_DONTNEED);
     }
@@ -108,7 +107,7 @@ struct Arena::State {
 };
 
 // The extra line keeps tensors whose size is a power of two out of each other's sets of the cache.
-int64_t Arena::room_for(int64_t bytes) { return aligned_to(bytes, kCacheLine) + kCacheLine; }
+int64_t Arena::room_for(int64_t bytes) { return at::round_up(bytes, kCacheLine) + kCacheLine; }
 
 Arena::Arena() : state_(std::make_shared<State>()) {}
 

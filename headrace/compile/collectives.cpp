@@ -4,7 +4,6 @@
 #include <iterator>
 #include <utility>
 
-#include "headrace/compile/accumulation.h"
 #include "headrace/dispatch/sharded.h"
 
 namespace headrace::compile {
@@ -82,7 +81,7 @@ std::vector<std::unique_ptr<Step>> overlap_collectives(std::vector<std::unique_p
     if (!starts) continue;
     const ptrdiff_t first = std::max(settled, std::ssize(ordered) - 1 - kMostStepsPassed);
     std::stable_partition(ordered.begin() + first, ordered.end(),
-                          [](const auto& each) { return !is_accumulation(*each); });
+                          [](const auto& each) { return !each->term; });
   }
   await();
   return ordered;

@@ -1,5 +1,7 @@
 #include "headrace/compile/logits_chunks.h"
 
+#include <ATen/ceil_div.h>
+
 #include <ATen/OpMathType.h>
 
 #include <algorithm>
@@ -33,8 +35,6 @@ constexpr ChunkSize kGpuChunk{.fewest_rows = 1024, .bytes = 128U << 20U};
 // A GPU's matmuls and kernels are quick only on rows that start at multiples of 16 bytes.
 constexpr int64_t kRowAlignment = 8;
 
-int64_t rounded_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit * unit; }
-
 class Chunker {
  public:
   Chunker(graph::Graph& graph, const LogitsRegion& region, const Chunking& chunking)
@@ -47,8 +47,8 @@ class Chunker {
 
   void run() {
     const int64_t most = rows_per_chunk(logits_);
-    const int64_t chunks = rounded_up(rows_, most) / most;
-    const int64_t each = std::min(most, rounded_up(rounded_up(rows_, chunks) / chunks, 16));
+    const int64_t chunks = at::ceil_div(rows_, most);
+    const int64_t each = std::min(most, at::round_up<int64_t>(at::ceil_div(rows_, chunks), 16));
     for (first_ = 0; first_ < rows_; first_ += each) {
       count_ = std::min(each, rows_ - first_);
       for (const Member& member : region_.members) add(member);
@@ -174,7 +174,7 @@ class Chunker {
     };
     if (has_classes && gpu_of(type.device) != nullptr && !member.node.op.schema().is_mutable() &&
         std::ranges::any_of(region_.members, multiplies)) {
-      type.strides[0] = rounded_up(region_.classes, kRowAlignment);
+      type.strides[0] = at::round_up<int64_t>(region_.classes, kRowAlignment);
     }
     return type;
   }

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <map>
 #include <ranges>
+#include <set>
 #include <unordered_map>
 #include <utility>
 
@@ -16,6 +17,7 @@
 #include "headrace/compile/operator_step.h"
 #include "headrace/compile/replay.h"
 #include "headrace/compile/weight_casts.h"
+#include "headrace/dispatch/sharded.h"
 
 namespace headrace::compile {
 namespace {
@@ -87,7 +89,10 @@ class Lowering {
       }
     }
     std::unique_ptr<Step> collective = make_collective(graph_, node);
-    add(collective ? std::move(collective) : make_step(graph_, node, is_verbatim_));
+    std::unique_ptr<Step> step =
+        collective ? std::move(collective) : make_step(graph_, node, is_verbatim_);
+    step->is_collective = dispatch::is_collective(node.op);
+    add(std::move(step));
   }
 
   void add_group(Group group) {
@@ -141,8 +146,39 @@ Program::Program(const graph::Capture& capture, Sections sections, Fused fused,
     pass.outputs = values_of(section.sends);
     std::ranges::copy(section.results, std::back_inserter(pass.outputs));
   }
+  gather_for_each_step(capture);
   assign_slots(capture.graph.values.size());
   record_lifetimes();
+}
+
+// A cast of such a weight is gathered in its own precision, unless it leaves the stage.
+void Program::gather_for_each_step(const graph::Capture& capture) {
+  std::unordered_map<ValueId, GatheredWeight> weights;
+  for (size_t i = 0; i < capture.sources.size(); ++i) {
+    const ValueId value = capture.sources[i].value;
+    if (capture.sources[i].is_gathered) weights[value] = {value, i, graph_->type(value)};
+  }
+  if (weights.empty()) return;
+  const auto is_folded = [&](const Pass& pass, const Step& step) {
+    const ValueId cast = step.writes.size() == 1 ? step.writes[0] : graph::kBlank;
+    if (cast == graph::kBlank || !graph_->values[cast].is_weight_cast ||
+        std::ranges::count(pass.outputs, cast) > 0)
+      return false;
+    const graph::Ref& from = *graph_->producer(cast)->operand(0);
+    if (!weights.contains(from.value)) return false;
+    const size_t source = weights.at(from.value).source;
+    weights[cast] = {cast, source, graph_->type(cast), from.type};
+    return true;
+  };
+  for (Pass& pass : passes_) {
+    for (std::unique_ptr<Step>& step : std::exchange(pass.steps, {})) {
+      if (is_folded(pass, *step)) continue;
+      for (const ValueId value : std::set(step->reads.begin(), step->reads.end())) {
+        if (weights.contains(value)) step->gathered.push_back(weights.at(value));
+      }
+      pass.steps.push_back(std::move(step));
+    }
+  }
 }
 
 void Program::record_lifetimes() {

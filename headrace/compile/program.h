@@ -51,6 +51,7 @@ class Program {
 
   Program(const graph::Capture& capture, Sections sections, Fused fused,
           std::vector<KernelStep*>* kernels, bool is_verbatim);
+  void gather_for_each_step(const graph::Capture& capture);
   void assign_slots(size_t values);
   void record_lifetimes();
 

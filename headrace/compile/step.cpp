@@ -21,15 +21,23 @@ bool Step::reads_last(graph::ValueId value) const {
 
 void Machine::run(const Step& step) {
   running_ = &step;
+  for (const GatheredWeight& weight : step.gathered)
+    set(weight.value, context_.replicas->gather(weight));
   step.run(*this);
+  for (const GatheredWeight& weight : step.gathered) take(weight.value);
   for (const graph::ValueId value : step.frees) frame_[slots_[value]].reset();
+}
+
+Accumulator& Machine::accumulator(size_t source) {
+  Accumulator* const own = context_.accumulators[source];
+  return own != nullptr ? *own : context_.replicas->accumulator(source);
 }
 
 void Machine::note_term(size_t source) {
   if (held_terms_ != nullptr) {
     held_terms_->push_back(source);
-  } else if (context_.on_term) {
-    context_.on_term(source);
+  } else if (context_.replicas != nullptr) {
+    context_.replicas->note_term(source);
   }
 }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -27,6 +28,29 @@ graph::TensorType accumulator_type(const graph::TensorType& tensor);
 /// One micro-batch's values in one stage, from the start of F to the end of W.
 using Frame = std::vector<at::Tensor>;
 
+/// A weight that no frame holds. A step gets it just before it runs, and lets go of it after.
+struct GatheredWeight {
+  graph::ValueId value = graph::kBlank;
+  size_t source = 0;
+  graph::TensorType type;                 // of the value
+  std::optional<graph::TensorType> view;  // of the source, if the value is a cast of that
+};
+
+/// A stage's way to its replicas.
+class Replicas {
+ public:
+  Replicas() = default;
+  Replicas(const Replicas&) = delete;
+  Replicas& operator=(const Replicas&) = delete;
+  virtual ~Replicas() = default;
+
+  virtual at::Tensor gather(const GatheredWeight& weight) = 0;
+  /// For a source that has none in the context.
+  virtual Accumulator& accumulator(size_t source) = 0;
+  /// A term has been added to its gradient.
+  virtual void note_term(size_t source) = 0;
+};
+
 class Replay;
 class WeightCasts;
 
@@ -37,8 +61,7 @@ struct Context {
   std::span<Accumulator* const> accumulators;  // by source
   std::span<const int64_t> offsets;            // in the arena by buffer, if there is a plan
   Replay* replay = nullptr;                    // if the steps are to run as CUDA graphs
-  /// If set, it is told of each term once that has been added.
-  std::function<void(size_t source)> on_term;
+  Replicas* replicas = nullptr;
 };
 
 /// Where a buffer's memory comes from.
@@ -77,6 +100,9 @@ class Step {
   std::vector<graph::ValueId> reads;      // once for each way in which it reads them
   std::vector<graph::ValueId> writes;
   std::vector<graph::ValueId> frees;  // those that no later step reads
+  std::vector<GatheredWeight> gathered;  // of those that it reads
+  std::optional<size_t> term;            // the source to whose gradient it adds
+  bool is_collective = false;
 };
 
 class Machine final : public graph::Environment {
@@ -98,6 +124,7 @@ class Machine final : public graph::Environment {
   /// Whether the running step may overwrite the value: nothing else can read it any more.
   bool can_reuse(graph::ValueId value);
 
+  Accumulator& accumulator(size_t source);
   /// A term has been added to that source's gradient.
   void note_term(size_t source);
   /// While a graph is captured nothing has been, so the sources go to that list. Null ends that.

@@ -59,7 +59,7 @@ at::Tensor bring_to(const at::Tensor& tensor, c10::Device device) {
 }
 
 void replace_data(const at::Tensor& tensor, const at::Tensor& data) {
-  if (tensor.is_meta() == data.is_meta()) {
+  if (!tensor.is_meta() && !data.is_meta()) {
     tensor.set_data(data);
     return;
   }

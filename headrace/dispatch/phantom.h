@@ -17,6 +17,12 @@ void withhold_data(const c10::Storage& storage);
 
 bool is_phantom(const at::Tensor& tensor);
 
+/// A phantom in place of a tensor whose data is spread over other ranks.
+at::Tensor make_placeholder(const TensorType& type);
+
+/// Or a sharded tensor over one.
+bool is_placeholder(const at::Tensor& tensor);
+
 /// Whether `error` came from reading a phantom's data.
 bool is_phantom_read(const std::exception& error);
 

@@ -80,6 +80,11 @@ at::Tensor shard_of(const at::Tensor& tensor) {
   return payload != nullptr ? payload->local_shard(tensor) : tensor;
 }
 
+at::Tensor assemble_like(const at::Tensor& like, const at::Tensor& local_shard) {
+  const Payload* payload = payload_of(like);
+  return payload != nullptr ? payload->distribution()->assemble(local_shard) : local_shard;
+}
+
 at::Tensor whole_of(const at::Tensor& tensor) {
   const Payload* payload = payload_of(tensor);
   return payload != nullptr ? payload->gather(tensor) : tensor;

@@ -88,6 +88,9 @@ inline bool has_own_shard(const at::Tensor& tensor) {
 /// gradient is this rank's shard of the whole's.
 at::Tensor shard_of(const at::Tensor& tensor);
 
+/// The inverse of that: sharded as `like` is, or else `local_shard` itself.
+at::Tensor assemble_like(const at::Tensor& like, const at::Tensor& local_shard);
+
 /// A plain copy of all of a sharded tensor, and any other tensor itself. Differentiable.
 at::Tensor whole_of(const at::Tensor& tensor);
 

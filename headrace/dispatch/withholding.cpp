@@ -49,9 +49,7 @@ void withhold(const at::Tensor& tensor, const std::string& error) {
   empty._mutable_data_ptr_no_checks() = {
       nullptr, std::make_unique<at::Tensor>(tensor.variable_data()).release(), &delete_original,
       type.device};
-  const at::Tensor twin = tensor_over(storage, type);
-  const Payload* payload = payload_of(tensor);
-  tensor.set_data(payload != nullptr ? payload->distribution()->assemble(twin) : twin);
+  tensor.set_data(assemble_like(tensor, tensor_over(storage, type)));
 }
 
 void withdraw(c10::StorageImpl& storage, const std::string& error) {

@@ -173,8 +173,10 @@ class Session {
     }
     for (size_t i = 0; i < subject_.state.size(); ++i) {
       NamedTensor entry = subject_.state[i];
-      if (dispatch::has_own_shard(entry.tensor))
-        entry.tensor = real_[i] = shard_as_leaf(entry.tensor);
+      if (dispatch::has_own_shard(entry.tensor)) {
+        entry.tensor = shard_as_leaf(entry.tensor);
+        real_[i] = real_[i].defined() ? shard_as_leaf(real_[i]) : entry.tensor;
+      }
       if (i < subject_.parameters) check_capturable(entry);
       // Others are refused if they are read.
       if (!dispatch::is_plain(entry.tensor) || !entry.tensor.is_leaf() ||

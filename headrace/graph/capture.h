@@ -30,6 +30,7 @@ struct Source {
   bool is_parameter = false;
   bool requires_grad = false;
   bool is_temporary = false;  // a constant that the model made, and nothing else holds
+  bool is_gathered = false;   // from the replicas' shards, for each step that reads it
 };
 
 /// What the model's code has read. Without that code, a graph holds only while each of its guards

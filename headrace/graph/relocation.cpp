@@ -1,9 +1,13 @@
 #include "headrace/graph/relocation.h"
 
+#include <c10/core/GradMode.h>
+#include <c10/core/InferenceMode.h>
+
 #include <algorithm>
 #include <utility>
 
 #include "headrace/dispatch/phantom.h"
+#include "headrace/dispatch/sharded.h"
 
 namespace headrace::graph {
 
@@ -37,6 +41,18 @@ Swap::~Swap() { dispatch::replace_data(tensor_, original_); }
 Relocation::Relocation(const std::vector<NamedTensor>& state, std::optional<c10::Device> device,
                        dispatch::Twin kind)
     : originals_(state.size()) {
+  for (size_t i = 0; i < state.size() && kind == dispatch::Twin::phantom; ++i) {
+    const at::Tensor& tensor = state[i].tensor;
+    const bool is_unread = device && tensor.is_meta() && dispatch::has_own_shard(tensor);
+    if (!is_unread && !dispatch::is_placeholder(tensor)) continue;
+    const c10::InferenceMode same_kind(tensor.is_inference());
+    const c10::NoGradGuard no_grad;
+    TensorType type = TensorType::of(dispatch::shard_of(tensor));
+    type.device = device.value_or(type.device);
+    originals_[i] =
+        swaps_.emplace_back(tensor, dispatch::assemble_like(tensor, dispatch::make_phantom(type)))
+            .original();
+  }
   if (!device) return;
   for (const std::vector<size_t>& group : movable_groups(state)) {
     const Tensors tensors = tensors_at(state, group);

@@ -32,10 +32,10 @@ class Swap {
 };
 
 /// While it lives, each tensor of the state is on `device`, under its own identity. One on the meta
-/// device can be there only as a phantom.
+/// device can be there only as a phantom, which a placeholder becomes too.
 class Relocation {
  public:
-  /// Does nothing without a device.
+  /// Without a device, each stays on its own.
   Relocation(const std::vector<NamedTensor>& state, std::optional<c10::Device> device,
              dispatch::Twin kind);
 

@@ -40,6 +40,7 @@ dispatch::Seeding Batch::seeding(uint64_t seed) const {
 }
 
 void Batch::execute(runtime::Executor::Job job) {
+  job.buckets = buckets.get();
   job.streams = streams_;
   job.peak_bytes = peak_bytes_;
   executor_->run(job, timeline_);
@@ -77,6 +78,15 @@ Loss Batch::loss_of(std::vector<LossShare> shares, double divisor) const {
   Loss loss = combine(shares, reduction(), divisor);
   loss.each = std::move(each);
   return loss;
+}
+
+std::shared_ptr<runtime::Buckets> Stages::make_buckets(const Call& call, const Call& local,
+                                                       graph::Goal goal) const {
+  const runtime::Coordinator* coordinator = executor_->coordinator();
+  if (coordinator == nullptr) return nullptr;
+  return parameters_.make_buckets(call.subject.state, local.subject.state,
+                                  goal == graph::Goal::loss && coordinator->replicas() > 1,
+                                  executor_->arena(coordinator->rank()));
 }
 
 void make_differentiable(const std::shared_ptr<Batch>& batch, const Gathered& gathered) {

@@ -32,8 +32,8 @@ class Batch {
   Batch& operator=(const Batch&) = delete;
   virtual ~Batch() = default;
 
-  /// `buckets` is null unless there are replicas, whose rows the loss is then over too.
-  virtual Loss step(double scale, runtime::Gradients& gradients, runtime::Buckets* buckets) = 0;
+  /// If replicas take part, the loss is over their rows too.
+  virtual Loss step(double scale, runtime::Gradients& gradients) = 0;
   /// After `step`, and after the processes have added up its gradients: adds those of which each
   /// has the whole already, for what it holds.
   virtual void add_own_terms(runtime::Gradients& /*gradients*/,
@@ -75,6 +75,10 @@ class Batch {
 
   /// The call as its stages see it, if that has shards in place of sharded tensors.
   std::optional<Call> local_shards;
+  /// Of other processes, that this one reads.
+  std::shared_ptr<void> fetched_weights;
+  /// Null unless it has collectives with other replicas.
+  std::shared_ptr<runtime::Buckets> buckets;
 
   /// Those on which all its passes run. By default the current ones of the ranks' devices.
   [[nodiscard]] const comm::Streams& streams() const { return streams_; }
@@ -147,6 +151,10 @@ class Stages {
   [[nodiscard]] virtual const Plan* plan() const = 0;
 
  protected:
+  /// Once the weights have been fetched. `local` is as in `Batch::local_shards`, or else the call.
+  [[nodiscard]] std::shared_ptr<runtime::Buckets> make_buckets(const Call& call, const Call& local,
+                                                               graph::Goal goal) const;
+
   const std::shared_ptr<runtime::Executor> executor_;
   const std::shared_ptr<const Settings> settings_;
   runtime::Parameters& parameters_;

@@ -145,7 +145,8 @@ class Engine::State {
       : settings(std::make_shared<const Settings>(std::move(given))),
         executor(std::make_shared<runtime::Executor>(settings->executor_options())),
         coordinator(executor->coordinator()),
-        parameters(settings->weights, coordinator),
+        parameters(settings->weights, coordinator,
+                   settings->fully_shard ? settings->mesh : std::nullopt),
         compiled(executor, settings, parameters),
         eager_(executor, settings, parameters),
         stages_(settings->compile ? static_cast<Stages*>(&compiled) : &eager_) {
@@ -160,13 +161,14 @@ class Engine::State {
     const auto lock = executor->lock();
     if (!gathered.expired())
       fail(name, ": it cannot be called inside gathered(). Leave that first.");
+    if (scope == Scope::pipeline && parameters.spans_replicas()) scope = Scope::weights;
     coordinator ? coordinator->call(name, scope, work) : work();
   }
 
   // Messages from other processes arrive on the current device.
   void attempt(const Call& call, Scope scope, c10::function_ref<void()> work) {
     together(call.name, scope, [&] {
-      const runtime::StaleAccess access(call.subject.state);
+      const auto during = parameters.begin_call(call.name, call.subject.state);
       c10::OptionalDeviceGuard current;
       if (coordinator) {
         const std::vector<c10::Device> devices = accelerators_of(call, *settings);
@@ -245,9 +247,10 @@ class Engine::State {
     if (coordinator != nullptr)
       sums.emplace(*coordinator, parameters.holdings(),
                    batch.local_shards ? *batch.local_shards : call, batch, gradients);
-    Loss loss = batch.step(loss_scale, gradients, sums ? sums->buckets() : nullptr);
+    Loss loss = batch.step(loss_scale, gradients);
     if (sums) sums->complete();
     batch.add_own_terms(gradients, &parameters);
+    if (sums) sums->keep_shards();
     if (sums && has_scaler_) sums->spread_overflow();
     return loss;
   }
@@ -255,7 +258,7 @@ class Engine::State {
   Loss step(const Call& call, double loss_scale) {
     Loss loss;
     together(call, Scope::replicas, [&] {
-      const std::shared_ptr<Batch> batch =
+      std::shared_ptr<Batch> batch =
           bind(call, Goal::loss, {{.subject = "loss_scale", .value = std::to_string(loss_scale)}});
       has_scaler_ |= loss_scale != 1;
       runtime::Gradients gradients(executor->gradient_buffers());
@@ -266,6 +269,11 @@ class Engine::State {
       last_step = {.timeline = batch->timeline(),
                    .microbatches = static_cast<int>(batch->microbatches())};
       compiled.note_peaks(batch->peak_bytes());
+      batch.reset();
+      if (parameters.spans_replicas()) {
+        parameters.commit_gradients();
+        coordinator->sync({.topic = "finishing"});
+      }
       parameters.mark_stale(/*were_loaded=*/false);
       ++steps;
     });
@@ -383,7 +391,12 @@ void Engine::prepare(const Call& given) {
       runtime::Gradients unused(state_->executor->gradient_buffers());
       state_->step_and_sum(own, *batch, 1, unused);
     }
-    if (state_->coordinator) state_->coordinator->sync({.topic = "finishing"}, batch->peak_bytes());
+    std::vector<int64_t>& peaks = batch->peak_bytes();
+    if (runtime::Coordinator* coordinator = state_->coordinator) {
+      const std::string own = peaks.empty() ? "" : std::to_string(peaks[coordinator->rank()]);
+      runtime::take_numbers(
+          coordinator->sync({.topic = "finishing", .to_pipeline = {{.text = own}}}).pipeline, peaks);
+    }
     state_->compiled.note_peaks(batch->peak_bytes());
   });
 }
@@ -471,9 +484,7 @@ std::shared_ptr<void> Engine::gather(const Call& call) {
 // By the mesh, since between calls the coordinator counts only the replicas that shared the last
 // one.
 bool Engine::joins_replicas() const {
-  const Settings& settings = *state_->settings;
-  const std::optional<int> axis = settings.mesh ? settings.mesh->axis("dp") : std::nullopt;
-  return axis && settings.mesh->shape()[*axis] > 1 && !settings.per_microbatch;
+  return state_->settings->has_replicas() && !state_->settings->per_microbatch;
 }
 
 std::vector<std::string> Engine::tell_replicas(const std::string& caller,

@@ -12,9 +12,10 @@
 namespace headrace::pipeline {
 namespace {
 
-// No name of the model's begins with either.
+// No name of the model's begins with one of these.
 constexpr char kRowsSign = '.';
 constexpr char kWholeSign = ' ';
+constexpr char kShardSign = '\t';
 
 at::Tensor entries_of(const at::Tensor& sum) { return sum.is_sparse() ? sum._values() : sum; }
 
@@ -22,13 +23,17 @@ at::Tensor entries_of(const at::Tensor& sum) { return sum.is_sparse() ? sum._val
 
 GradientSums::GradientSums(runtime::Coordinator& coordinator, const runtime::Holdings& holdings,
                            const Call& call, const Batch& batch, runtime::Gradients& gradients)
-    : coordinator_(coordinator), holdings_(holdings), call_(call), gradients_(gradients) {
-  graph::Tensors held;
-  for (const auto& [own_name, tensor] : call.subject.state) {
+    : coordinator_(coordinator),
+      holdings_(holdings),
+      call_(call),
+      gradients_(gradients),
+      buckets_(coordinator.replicas() > 1 ? batch.buckets.get() : nullptr) {
+  for (size_t i = 0; i < call.subject.state.size(); ++i) {
+    const auto& [own_name, tensor] = call.subject.state[i];
     if (!tensor.is_leaf() || !tensor.requires_grad()) continue;
     name(own_name, tensor);
-    if (dispatch::is_plain(tensor) && holdings.holds(coordinator.rank(), own_name))
-      held.push_back(tensor);
+    const auto* shard = batch.buckets ? batch.buckets->entries()[i].shard : nullptr;
+    if (shard != nullptr) name(kShardSign + own_name, shard->local);
   }
   const std::vector<Chunk>& chunks = batch.chunks();
   for (size_t i = 0; i < chunks.size(); ++i) {
@@ -45,7 +50,6 @@ GradientSums::GradientSums(runtime::Coordinator& coordinator, const runtime::Hol
     }
   }
   if (coordinator.replicas() == 1) return;
-  buckets_.emplace(coordinator.replica_peers(), held, gradients);
   for (const Input& input : call.inputs) check_history(input);
 }
 
@@ -100,19 +104,23 @@ void GradientSums::add_in_order(const runtime::Messages& gathered) {
 
 void GradientSums::sum_over_replicas() {
   std::vector<graph::NamedTensor> late = named_gradients();
-  std::erase_if(late, [](const auto& each) { return each.name.starts_with(kRowsSign); });
+  std::erase_if(late, [](const auto& each) {
+    return each.name.starts_with(kRowsSign) || each.name.starts_with(kShardSign);
+  });
   for (graph::NamedTensor& each : late) each.tensor = gradients_.take_sum(each.tensor);
+  comm::Message own = runtime::pack_named(late);
+  own.tensors.push_back(buckets_->lacking());
   const runtime::Messages gathered =
-      coordinator_.sync({.topic = "summing gradients", .to_replicas = runtime::pack_named(late)})
-          .replicas;
-  buckets_.value().hand_back();
+      coordinator_.sync({.topic = "summing gradients", .to_replicas = std::move(own)}).replicas;
+  buckets_->hand_back(gathered);
   add_in_order(gathered);
 }
 
 void GradientSums::sum_over_ranks() {
   std::vector<std::vector<graph::NamedTensor>> by_holder(coordinator_.ranks());
   for (const auto& [name, tensor] : named_gradients()) {
-    const std::vector<int>& holders = holdings_.holders(name);
+    const std::vector<int>& holders = 
+        holdings_.holders(name.starts_with(kShardSign) ? name.substr(1) : name);
     if (holders == std::vector{coordinator_.rank()}) continue;
     const at::Tensor sum = gradients_.take_sum(tensor);
     for (const int rank : holders) by_holder[rank].push_back({.name = name, .tensor = sum});
@@ -124,8 +132,21 @@ void GradientSums::sum_over_ranks() {
 
 void GradientSums::complete() {
   const c10::NoGradGuard no_grad;
-  if (buckets_) sum_over_replicas();
-  if (!buckets_ || coordinator_.ranks() > 1) sum_over_ranks();
+  if (buckets_ != nullptr) sum_over_replicas();
+  if (buckets_ == nullptr || coordinator_.ranks() > 1) sum_over_ranks();
+}
+
+void GradientSums::keep_shards() {
+  if (buckets_ == nullptr) return;
+  const dispatch::Bypass bypass;
+  for (const auto& [tensor, shard, is_summed] : buckets_->entries()) {
+    at::Tensor sum = shard != nullptr ? gradients_.take_sum(tensor) : at::Tensor();
+    if (!sum.defined()) continue;
+    sum = sum.to_dense();
+    if (shard->chunked)
+      sum = shard->chunked->shard_in(sum, coordinator_.replica(), coordinator_.replicas());
+    gradients_.add(shard->local, runtime::Gradients::kNoStage, 0, sum.view_as(shard->local));
+  }
 }
 
 void GradientSums::spread_overflow() {

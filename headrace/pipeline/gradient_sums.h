@@ -1,11 +1,11 @@
 // Completes a step's gradients, of which each process has computed a part.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <unordered_map>
 
 #include "headrace/pipeline/batch.h"
+#include "headrace/runtime/buckets.h"
 #include "headrace/runtime/coordinator.h"
 #include "headrace/runtime/gradients.h"
 #include "headrace/runtime/holdings.h"
@@ -18,12 +18,13 @@ class GradientSums {
   GradientSums(runtime::Coordinator& coordinator, const runtime::Holdings& holdings,
                const Call& call, const Batch& batch, runtime::Gradients& gradients);
 
-  /// Null with one replica.
-  [[nodiscard]] runtime::Buckets* buckets() { return buckets_ ? &*buckets_ : nullptr; }
-
   /// Leaves each rank with the whole gradients of the arguments and of what it holds, the same to
   /// the last bit on each holder, and with no others.
   void complete();
+
+  /// Of a parameter that is sharded over the replicas, any gradient that is still whole becomes a
+  /// term of this rank's shard's.
+  void keep_shards();
 
   /// A scaler skips a step whose gradients overflow, and must do so on all ranks or on none. So if
   /// any rank has a gradient that is not finite, this gives each rank one.
@@ -43,7 +44,7 @@ class GradientSums {
   runtime::Gradients& gradients_;
   std::unordered_map<const void*, std::string> names_;
   std::unordered_map<std::string, at::Tensor> tensors_;
-  std::optional<runtime::Buckets> buckets_;
+  runtime::Buckets* buckets_;  // null unless replicas take part
 };
 
 }  // namespace headrace::pipeline

@@ -29,7 +29,8 @@ struct PipelineOptions {
   /// The same, with the stages along the axis "pp" and replicas of the pipeline along "dp".
   /// Other axes are for sharded parameters.
   std::optional<Mesh> mesh;
-  /// By default four per rank, or as many as a `Schedule` has. A batch with fewer rows uses fewer.
+  /// By default four per rank, or as many as a `Schedule` has, or one for a lone rank under
+  /// `fully_shard`. A batch with fewer rows uses fewer.
   std::optional<int> microbatches;
   /// Submodules that each begin a stage. If empty, the model's `pipe_split()` markers if it has
   /// any, and else a cut balanced by cost.
@@ -63,6 +64,11 @@ struct PipelineOptions {
   /// Promises that the model's code does the same for the same shapes, so that it is not traced
   /// again until `recapture`. Python calls it `static`.
   bool is_static = false;
+  /// Shards the parameters and their gradients over the axis "dp", which by default has all ranks.
+  bool fully_shard = false;
+  /// For each rank's weights, gradients, activations and buffers: bytes, or a text such as "70GiB".
+  /// Gathered weights stay for the next micro-batch as far as it allows. By default a GPU's memory.
+  std::optional<std::variant<double, std::string>> memory_limit;
 };
 
 }  // namespace headrace

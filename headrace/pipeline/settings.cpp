@@ -1,6 +1,8 @@
 #include "headrace/pipeline/settings.h"
 
 #include <algorithm>
+#include <cctype>
+#include <charconv>
 #include <cmath>
 #include <functional>
 #include <span>
@@ -76,7 +78,7 @@ Mesh mesh_for(const PipelineOptions& options, const std::optional<Group>& launch
   }
   if (!options.mesh) {
     const Group& group = options.group ? *options.group : launched.value();
-    return Mesh({group.size()}, {"pp"}, group);
+    return Mesh({group.size()}, {options.fully_shard ? "dp" : "pp"}, group);
   }
   const Mesh& mesh = *options.mesh;
   if (!mesh.axis("pp") && !mesh.axis("dp") && mesh.group().size() > 1) {
@@ -97,6 +99,34 @@ std::optional<c10::Device> default_device(const Mesh& mesh, bool is_launched) {
   if (!is_launched || present.empty()) return std::nullopt;
   const std::optional<int> local = ranks->share_a_process() ? std::nullopt : comm::local_rank();
   return present[local.value_or(ranks->rank()) % present.size()];
+}
+
+int64_t bytes_in(const std::variant<double, std::string>& limit) {
+  constexpr double kMostBytes = 1e18;
+  constexpr auto kUnits = std::to_array<std::pair<std::string_view, double>>({{"", 1},
+                                                                              {"B", 1},
+                                                                              {"KB", 1e3},
+                                                                              {"MB", 1e6},
+                                                                              {"GB", 1e9},
+                                                                              {"TB", 1e12},
+                                                                              {"KIB", 0x1p10},
+                                                                              {"MIB", 0x1p20},
+                                                                              {"GIB", 0x1p30},
+                                                                              {"TIB", 0x1p40}});
+  const std::string text = std::visit([](const auto& each) { return concat(each); }, limit);
+  double bytes = std::holds_alternative<double>(limit) ? std::get<double>(limit) : 0;
+  if (std::holds_alternative<std::string>(limit)) {
+    std::string packed = text;
+    std::erase_if(packed, [](unsigned char each) { return std::isspace(each); });
+    for (char& each : packed) each = static_cast<char>(std::toupper(static_cast<unsigned char>(each)));
+    const char* rest = std::from_chars(packed.data(), packed.data() + packed.size(), bytes).ptr;
+    const auto* unit = std::ranges::find(kUnits, std::string_view(rest),
+                                         &std::pair<std::string_view, double>::first);
+    bytes = unit != kUnits.end() ? bytes * unit->second : 0;
+  }
+  if (bytes >= 1) return static_cast<int64_t>(std::min(bytes, kMostBytes));
+  fail<ArgumentError>("Pipeline: memory_limit is ", text, ". Pass a positive number of bytes, or a ",
+                      R"(text such as "70GB" or "70 GiB", in B, kB, MB, GB, TB, KiB, MiB, GiB or TiB.)");
 }
 
 std::string schedule_of(const Settings& settings) {
@@ -124,6 +154,7 @@ runtime::Facts facts_of(const Settings& settings) {
   add("deferred_batch_norm", std::boolalpha, settings.deferred_batch_norm);
   add("per_microbatch", std::boolalpha, settings.per_microbatch);
   add("static", std::boolalpha, settings.is_static);
+  add("fully_shard", std::boolalpha, settings.fully_shard);
   add("weights", settings.weights ? "given" : "not given");
   return facts;
 }
@@ -152,6 +183,18 @@ Settings::Settings(const PipelineOptions& options, const std::optional<Group>& l
   } else {
     choose_threads(options);
   }
+  const bool has_axis = options.mesh ? options.mesh->axis("dp").has_value() : !options.ranks && options.devices.size() <= 1;
+  if (options.fully_shard && !has_replicas() && !has_axis) {
+    fail<ArgumentError>(R"(Pipeline: fully_shard shards over replicas, and there is no axis "dp". )",
+                        "Start the ranks with torchrun or spawn, and pass no ranks, or a mesh such "
+                        R"(as Mesh((2, 4), names=("pp", "dp")).)");
+  }
+  fully_shard = options.fully_shard && has_replicas();
+  if (options.memory_limit) memory_limit = bytes_in(*options.memory_limit);
+  if (memory_limit && !compile) {
+    fail<ArgumentError>("Pipeline: nothing predicts the memory of eager stages, so memory_limit ",
+                        "cannot be kept. Leave it out, or compile=False.");
+  }
   if (weights && devices.empty()) devices.assign(ranks, c10::kCPU);
   if (std::isnan(timeout) || timeout <= 0 || timeout > kLongestTimeout) {
     fail<ArgumentError>("Pipeline: timeout is ", timeout,
@@ -160,7 +203,7 @@ Settings::Settings(const PipelineOptions& options, const std::optional<Group>& l
   }
   microbatches = count_of("microbatches", options.microbatches,
                           schedule ? std::optional(schedule->microbatches()) : std::nullopt,
-                          4 * ranks, kMostMicrobatches);
+                          fully_shard && ranks == 1 ? 1 : 4 * ranks, kMostMicrobatches);
   if (const auto* name = std::get_if<std::string>(&options.schedule); name && *name != "auto") {
     std::vector<std::string_view> names = schedule::names();
     names.emplace_back("auto");
@@ -203,6 +246,11 @@ void Settings::join_mesh(const PipelineOptions& options, const std::optional<Gro
                                              : choices[group.rank() % choices.size()];
   if (own) devices.assign(ranks, checked(*own));
   if (group.size() == 1) mesh.reset();
+}
+
+bool Settings::has_replicas() const {
+  const std::optional<int> axis = mesh ? mesh->axis("dp") : std::nullopt;
+  return axis && mesh->shape()[*axis] > 1;
 }
 
 bool Settings::spans_devices() const {

@@ -37,6 +37,7 @@ struct Settings {
   [[nodiscard]] plan::Constraints constraints() const;
   [[nodiscard]] runtime::Executor::Options executor_options() const;
 
+  [[nodiscard]] bool has_replicas() const;
   /// Whether messages between ranks may have to change their device.
   [[nodiscard]] bool spans_devices() const;
   [[nodiscard]] bool mixes_device_types() const;
@@ -56,6 +57,8 @@ struct Settings {
   bool deferred_batch_norm = false;
   bool per_microbatch = false;
   bool is_static = false;
+  bool fully_shard = false;  // over several replicas
+  std::optional<int64_t> memory_limit;
   std::optional<std::filesystem::path> weights;
   double timeout = 0;
 

@@ -6,8 +6,8 @@
 #include <set>
 #include <utility>
 
-#include "headrace/dispatch/autograd.h"
 #include "headrace/dispatch/sharded.h"
+#include "headrace/runtime/replica_shards.h"
 #include "headrace/shard/local_shard.h"
 #include "headrace/shard/shard.h"
 
@@ -47,8 +47,8 @@ void check_sharding(const Call& call, const runtime::Coordinator* coordinator) {
       continue;
     }
     fail<ArgumentError>(call.name, ": \"", name, "\" is sharded over ranks ", join(ranks),
-                        ", which must all run the same stage on the same rows. Pass a mesh, and ",
-                        R"(shard over its axes other than "pp" and "dp", as in mesh["tp"].)");
+                        ", which must all run the same stage. Pass a mesh, and ",
+                        R"(shard over its axes other than "pp", as in mesh["tp"].)");
   }
 }
 
@@ -77,9 +77,9 @@ void assemble_gradients(const Call& call, const Call& local_shards) {
     const at::Tensor& local_shard = local_shards.subject.state[i].tensor;
     if (local_shard.is_same(tensor) || !local_shard.grad().defined()) continue;
     tensors.push_back(tensor);
-    gradients.push_back(dispatch::payload_of(tensor)->distribution()->assemble(local_shard.grad()));
+    gradients.push_back(dispatch::assemble_like(tensor, local_shard.grad()));
   }
-  if (!tensors.empty()) dispatch::backpropagate(tensors, gradients);
+  runtime::add_gradients(tensors, gradients);
 }
 
 graph::Subject with_whole_outputs(graph::Subject subject) {

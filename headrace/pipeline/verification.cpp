@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cmath>
 #include <deque>
+#include <map>
 #include <utility>
 
 #include "headrace/dispatch/autograd.h"
@@ -135,6 +136,33 @@ at::Tensor take_whole(const Call& call, const Batch& batch, size_t entry,
                                : local_shard;
 }
 
+// An expert's shard has the gradient of all replicas' tokens. So this cuts theirs down to it, and
+// adds them up. Returns the actual gradients, by entry.
+std::map<size_t, at::Tensor> take_experts(const Batch& batch, runtime::Gradients& gradients,
+                                          graph::Tensors& expected) {
+  std::map<size_t, at::Tensor> actual;
+  if (!batch.buckets) return actual;
+  runtime::Coordinator::SyncPoint point{.topic = "verifying the experts"};
+  for (size_t i = 0; i < expected.size(); ++i) {
+    const runtime::ReplicaShards::Shard* shard = batch.buckets->entries()[i].shard;
+    const at::Tensor gradient = shard != nullptr ? gradients.take(shard->local) : at::Tensor();
+    if (!gradient.defined()) continue;
+    actual[i] = gradient;
+    point.to_replicas.tensors.push_back(std::exchange(expected[i], {}));
+  }
+  runtime::Coordinator& coordinator = *batch.executor().coordinator();
+  const runtime::Messages heard = coordinator.sync_all(std::move(point)).replicas;
+  for (const comm::Message& message : heard) {
+    auto whole = message.tensors.begin();
+    for (const auto& [i, gradient] : actual) {
+      const at::Tensor term = batch.buckets->entries()[i].shard->chunked.value().shard_in(
+          *whole++, coordinator.replica(), static_cast<int>(heard.size()));
+      expected[i] = expected[i].defined() ? expected[i].add(term) : term;
+    }
+  }
+  return actual;
+}
+
 // NaN only if one has it where the other has not.
 double distance(const at::Tensor& left, const at::Tensor& right) {
   if (!left.defined() || !right.defined()) return norm_of(left.defined() ? left : right);
@@ -171,7 +199,8 @@ void compare_with_unsplit(const Call& call, Batch& batch, const runtime::Paramet
   batch.rewind();
   const auto fetched = parameters.fetch_all(call.subject);
   const bool retain_graph = gradients.carry_to_leaves();
-  const PlainStep plain = run_plain(call, batch, seed, Precision::own, retain_graph);
+  PlainStep plain = run_plain(call, batch, seed, Precision::own, retain_graph);
+  const std::map<size_t, at::Tensor> experts = take_experts(batch, gradients, plain.gradients);
   const bool may_round = !tolerance && batch.uses_half_precision() && !batch.local_shards;
   const double most = tolerance.value_or(batch.uses_half_precision() ? 3e-2 : 1e-4);
   const std::string_view advice = advice_for(batch.settings(), batch.is_random());
@@ -183,13 +212,13 @@ void compare_with_unsplit(const Call& call, Batch& batch, const runtime::Paramet
   for (size_t i = 0; i < state.size(); ++i) {
     if (!state[i].tensor.is_leaf() || !parameters.holds(state[i].name)) continue;
     const at::Tensor& expected = plain.gradients[i];
-    at::Tensor actual = dense(take_whole(call, batch, i, gradients));
+    at::Tensor actual = experts.contains(i) ? experts.at(i) : dense(take_whole(call, batch, i, gradients));
     if (actual.defined()) actual = actual.mul(loss.correction);
     // A gradient that is zero but for rounding, as an attention key's bias has, is all error.
     const double allowed = most * std::fmax(norm_of(expected), 1e-2 * largest);
     const double error = distance(actual, expected);
     if (error <= allowed) continue;
-    if (may_round) {
+    if (may_round && !experts.contains(i)) {
       if (!exact) exact = run_plain(call, batch, seed, Precision::float32, retain_graph);
       const at::Tensor& truth = exact->gradients[i];
       if (distance(actual, truth) <= std::max(allowed, kRoundingFactor * distance(expected, truth)))

@@ -95,7 +95,8 @@ class Placer {
   Tally aten_;
 };
 
-// What a rank holds all through a step. Its stages and micro-batches may share some of it.
+// What a rank holds all through a step, but for shards that it gathers. Its stages and
+// micro-batches may share some of it.
 class LastingBytes {
  public:
   void add(const MicrobatchStages& microbatch, size_t index, const compile::Section& section,
@@ -107,9 +108,10 @@ class LastingBytes {
     };
     for (const size_t read : section.sources) {
       const graph::Source& source = capture.sources[read];
-      sources_[key_of(source)] = capture.graph.type(source.value).extent_bytes();
+      if (!source.is_gathered) sources_[key_of(source)] = capture.graph.type(source.value).extent_bytes();
     }
     for (const graph::Term& term : has_backward ? section.terms : std::span<const graph::Term>()) {
+      if (capture.sources[term.source].is_gathered) continue;
       const graph::TensorType& type = capture.graph.type(capture.sources[term.source].value);
       const graph::TensorType sum = compile::accumulator_type(type);
       gradients_[key_of(capture.sources[term.source])] =
@@ -121,6 +123,7 @@ class LastingBytes {
           !capture.graph.values[node.results[0]].is_weight_cast)
         continue;
       const graph::Ref& weight = *node.operand(0);
+      if (capture.source_of(weight.value).is_gathered) continue;
       casts_[Key(graph::Source::Kind::state, capture.source_of(weight.value).index,
                  weight.type.offset)] = capture.graph.type(node.results[0]).extent_bytes();
     }
@@ -160,7 +163,8 @@ RankMemory plan_memory(std::span<const Action> actions,
   }
   RankMemory memory = std::move(placer).finish();
   memory.unplanned_bytes += lasting.in_arena();
-  memory.peak_bytes += lasting.in_arena() + lasting.elsewhere();
+  memory.lasting_bytes = lasting.in_arena() + lasting.elsewhere();
+  memory.peak_bytes += memory.lasting_bytes;
   return memory;
 }
 

@@ -21,6 +21,7 @@ struct RankMemory {
   std::vector<std::vector<std::vector<int64_t>>> offsets;
   int64_t planned_bytes = 0;    // that those reach
   int64_t unplanned_bytes = 0;  // the most that the arena holds besides
+  int64_t lasting_bytes = 0;    // the weights, their casts and gradients, and the batch
   /// With the weights, their gradients, the batch, and the results that ATen allocates.
   int64_t peak_bytes = 0;
 };

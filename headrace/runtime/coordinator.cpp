@@ -119,7 +119,7 @@ Coordinator::Received Coordinator::hold(SyncPoint point, bool with_replicas) {
   gathered.shards = exchange(*shards_, {std::move(point.to_shards)}, facts, gathered.own_seed);
   gathered.first_seed = gathered.own_seed;
   facts.insert(facts.end(), for_replicas.begin(), for_replicas.end());
-  if (replicas() > 1 && (with_replicas || error_)) {
+  if ((replicas() > 1 || scope_ == Scope::weights) && (with_replicas || error_)) {
     std::erase_if(facts, [](const Fact& fact) { return !fact.binds_replicas(); });
     gathered.replicas =
         exchange(*replicas_, {std::move(point.to_replicas)}, facts, gathered.first_seed);
@@ -131,15 +131,15 @@ Coordinator::Received Coordinator::hold(SyncPoint point, bool with_replicas) {
 }
 
 Coordinator::Received Coordinator::sync(SyncPoint point) {
-  Received gathered = hold(std::move(point), true);
+  Received gathered = hold(std::move(point), replicas() > 1);
   if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
   return gathered;
 }
 
-void Coordinator::sync(SyncPoint point, std::span<int64_t> by_rank) {
-  if (!by_rank.empty()) point.to_pipeline = {{.text = std::to_string(by_rank[rank()])}};
-  const Messages heard = sync(std::move(point)).pipeline;
-  for (size_t i = 0; i < by_rank.size(); ++i) by_rank[i] = std::stoll(heard[i].text);
+Coordinator::Received Coordinator::sync_all(SyncPoint point) {
+  Received gathered = hold(std::move(point), true);
+  if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
+  return gathered;
 }
 
 Messages Coordinator::sync_pipeline(SyncPoint point) {
@@ -167,6 +167,7 @@ void Coordinator::call(std::string name, Scope scope, c10::function_ref<void()> 
   options_.clear();
   try {
     work();
+    if (scope == Scope::weights) sync_all({.topic = "finishing together"});
   } catch (...) {
     if (!is_known_to_all_) report(std::current_exception());
     throw;
@@ -230,9 +231,13 @@ std::vector<double> Coordinator::sum_over_replicas(const std::vector<double>& nu
   return sums;
 }
 
-void Coordinator::begin_run() {
-  occasion_ = scope_ == Scope::replicas ? dispatch::mix_seed(token_, ++joint_runs_)
+void Coordinator::begin_run(bool is_joint) {
+  occasion_ = scope_ == Scope::replicas || is_joint ? dispatch::mix_seed(token_, ++joint_runs_)
                                         : dispatch::mix_seed(token_ + 1 + replica(), ++own_runs_);
+}
+
+void take_numbers(const Messages& heard, std::span<int64_t> by_rank) {
+  for (size_t i = 0; i < by_rank.size(); ++i) by_rank[i] = std::stoll(heard[i].text);
 }
 
 comm::Message pack_named(const std::vector<graph::NamedTensor>& tensors) {

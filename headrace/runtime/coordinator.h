@@ -24,8 +24,12 @@ namespace headrace::runtime {
 
 class Coordinator {
  public:
-  /// Who makes a call together. A replica may evaluate, verify and clip without the others.
-  enum class Scope : std::uint8_t { pipeline, replicas };
+  /// Who makes a call together.
+  enum class Scope : std::uint8_t {
+    pipeline,  // a replica may evaluate, verify and clip without the others
+    weights,   // unless they hold its weights. Then they meet only in `sync_all`.
+    replicas,
+  };
 
   struct SyncPoint {
     std::string_view topic;
@@ -70,8 +74,8 @@ class Coordinator {
   void note_settled() { is_settled_ = true; }
 
   Received sync(SyncPoint point);
-  /// The same, in which each rank of the pipeline fills in its own number. There may be none.
-  void sync(SyncPoint point, std::span<int64_t> by_rank);
+  /// The same, with the other replicas also where they take part only for their weights.
+  Received sync_all(SyncPoint point);
   /// Without the other replicas, which need not do the same. Between this and any other traffic
   /// with them there must be a `sync`.
   Messages sync_pipeline(SyncPoint point);
@@ -87,8 +91,9 @@ class Coordinator {
 
   /// NCCL's first collective blocks until all have come to it, so that must not be inside a run.
   void connect_replicas();
-  /// A run of the schedule begins, on all ranks. What follows is about that run.
-  void begin_run();
+  /// A run of the schedule begins, on all ranks, and `is_joint` if it has collectives with other
+  /// replicas. What follows is about that run.
+  void begin_run(bool is_joint);
   /// Where this rank has failed.
   void note_place(const std::string& place) { place_ = ' ' + place; }
   /// Tells the others to stop computing.
@@ -121,6 +126,9 @@ class Coordinator {
   std::exception_ptr error_;
   bool is_known_to_all_ = false;  // that it has failed
 };
+
+/// Each rank of the pipeline has said its own number. There may be none.
+void take_numbers(const Messages& heard, std::span<int64_t> by_rank);
 
 /// Tensors under names, as one message.
 comm::Message pack_named(const std::vector<graph::NamedTensor>& tensors);

@@ -11,7 +11,8 @@
 #include <utility>
 
 #include "headrace/base/interrupt.h"
-#include "headrace/runtime/gradients.h"
+#include "headrace/comm/message.h"
+#include "headrace/runtime/agreement.h"
 #include "headrace/runtime/link.h"
 
 namespace headrace::runtime {
@@ -143,18 +144,43 @@ Executor::Lock Executor::lock() {
   return Lock(mutex_);
 }
 
+// Each rank plans as if its replicas had the same to run, and they compare notes only if not.
+const std::vector<schedule::Program>& Executor::agree_on_programs(const Job& job) {
+  const schedule::Step own = step_of(job.tasks, job.passes);
+  if (!coordinator_) return programs_.of(job.schedule, own, own);
+  const int rank = coordinator_->rank();
+  const auto programs_for = [&](schedule::Step joint) {
+    if (job.buckets != nullptr || coordinator_->shards() > 1)
+      add_collectives(joint, job.schedule, rank, job.tasks, job.buckets);
+    return &programs_.of(job.schedule, own, std::move(joint));
+  };
+  const std::vector<schedule::Program>* programs = programs_for(own);
+  Coordinator::SyncPoint point{.topic = "running", .facts = job.facts};
+  if (!job.peak_bytes.empty()) point.to_pipeline = {{.text = std::to_string(job.peak_bytes[rank])}};
+  if (job.buckets == nullptr) {
+    take_numbers(coordinator_->sync(std::move(point)).pipeline, job.peak_bytes);
+    return *programs;
+  }
+  const std::string description = describe_step(own, *job.buckets);
+  const std::string digest = point.to_replicas.text = checksum(description);
+  const Coordinator::Received heard = coordinator_->sync_all(std::move(point));
+  take_numbers(heard.pipeline, job.peak_bytes);
+  const comm::Communicator& replicas = coordinator_->replica_peers();
+  if (std::ranges::count(heard.replicas, digest, &comm::Message::text) < replicas.ranks()) {
+    replicas.or_abandon([&] {
+      programs = programs_for(join_steps(comm::exchange(replicas, {{.text = description}}),
+                                         job.schedule, rank, *job.buckets));
+    });
+  }
+  coordinator_->connect_replicas();
+  return *programs;
+}
+
 void Executor::run(const Job& job, schedule::Timeline& timeline) {
-  const auto count = static_cast<int>(job.tasks.size());
-  const std::optional<Schedule> longer = count > job.schedule.microbatches()
-                                             ? std::optional(repeated(job.schedule, count))
-                                             : std::nullopt;
-  const std::vector<schedule::Program>& programs =
-      programs_.of(longer ? *longer : job.schedule, job.tasks, job.passes, job.buckets != nullptr);
-  if (coordinator_) coordinator_->sync({.topic = "running", .facts = job.facts}, job.peak_bytes);
-  if (coordinator_ && job.buckets != nullptr) coordinator_->connect_replicas();
+  const std::vector<schedule::Program>& programs = agree_on_programs(job);
   Interruption interruption(coordinator_.get());
   LoopHooks hooks = interruption.hooks();
-  hooks.all_reduce = [&] { job.buckets->finish(); };
+  hooks.buckets = job.buckets;
   const auto meanwhile = [&] { interruption.poll(); };
   timeline.ranks.resize(programs.size());
   const auto note = [&](int rank, std::vector<schedule::Interval> intervals) {
@@ -183,7 +209,7 @@ std::vector<schedule::Interval> Executor::run_own_program(const Job& job,
                                                           const schedule::Program& program,
                                                           const LoopHooks& hooks,
                                                           const std::function<void()>& meanwhile) {
-  coordinator_->begin_run();
+  coordinator_->begin_run(job.buckets != nullptr);
   const double start = seconds_now();
   std::vector<schedule::Interval> intervals;
   const auto run = [&](const LoopHooks& own) {

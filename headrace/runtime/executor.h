@@ -17,8 +17,6 @@
 
 namespace headrace::runtime {
 
-class Buckets;
-
 class Executor {
  public:
   struct Options {
@@ -35,7 +33,7 @@ class Executor {
     const Schedule& schedule;  // which is repeated if there are more micro-batches
     const Tasks& tasks;
     Passes passes = Passes::both;
-    Buckets* buckets = nullptr;
+    Buckets* buckets = nullptr;  // which expect the uses of these tasks
     Facts facts;                                           // that the processes must share
     std::function<std::shared_ptr<void>()> attach_thread;  // held while a thread runs its program
     bool runs_only_aten = false;
@@ -79,6 +77,7 @@ class Executor {
   [[nodiscard]] bool is_rank_thread() const { return threads_ && threads_->has_this_thread(); }
 
  private:
+  const std::vector<schedule::Program>& agree_on_programs(const Job& job);
   std::vector<schedule::Interval> run_own_program(const Job& job, const schedule::Program& program,
                                                   const LoopHooks& hooks,
                                                   const std::function<void()>& meanwhile);

@@ -9,7 +9,6 @@
 #include <utility>
 #include <vector>
 
-#include "headrace/comm/communicator.h"
 #include "headrace/comm/threads.h"
 #include "headrace/compile/step.h"
 #include "headrace/graph/graph.h"
@@ -40,7 +39,7 @@ class Gradients {
   compile::Accumulator* accumulator(const at::Tensor& tensor, int stage, int rank,
                                     c10::Device device);
 
-  /// Memory for several tensors' sums, of which this is the first.
+  /// Memory for sums over the replicas, of which this tensor's is the first.
   at::Tensor bucket_buffer(const at::Tensor& first, const graph::TensorType& type);
   /// The tensor's next accumulator is to use that memory. An undefined one withdraws the offer.
   void offer(const at::Tensor& tensor, at::Tensor memory);
@@ -86,56 +85,6 @@ class Gradients {
   bool keeps_accelerators_;
   std::unordered_map<const void*, at::Tensor> offers_;
   std::unordered_map<const void*, Entry> entries_;
-};
-
-// Sums gradients over the replicas, a bucket at a time, while the backward pass goes on.
-
-/// One step's. A bucket is one buffer, in which its gradients are accumulated and then summed in
-/// place. A gradient joins it once it has had the terms that were expected. That need only be a
-/// guess: a later term stays in `gradients`, and so does a sparse gradient.
-class Buckets {
- public:
-  /// All replicas pass the same parameters, in the model's order.
-  Buckets(const comm::Communicator& replicas, const graph::Tensors& parameters,
-          Gradients& gradients);
-  Buckets(const Buckets&) = delete;
-  Buckets& operator=(const Buckets&) = delete;
-
-  /// Before the first term.
-  void expect_terms(const at::Tensor& tensor, int64_t count);
-  /// On the rank's thread. It issues the all-reduces that are due, in their order.
-  void note_term(const at::Tensor& tensor);
-  /// Issues the rest and waits for all. Once one replica has begun, all must call it. If any has
-  /// failed, the sums mean nothing.
-  void finish();
-
-  /// Adds the sums to the gradients.
-  void hand_back();
-
- private:
-  struct Member {
-    at::Tensor parameter;
-    size_t bucket = 0;
-    int64_t awaited = 0;  // terms
-    at::Tensor sum;       // in the bucket's buffer
-    bool has_sum = false;
-  };
-  struct Bucket {
-    std::vector<Member*> members;
-    size_t awaited = 0;  // members
-    at::Tensor buffer;
-    at::Tensor counts;  // at its end: of the replicas that have each sum
-  };
-
-  void lay_out(Bucket& bucket);
-  void take(Member& member);
-  void issue(const Bucket& bucket);
-
-  const comm::Communicator& replicas_;
-  Gradients& gradients_;
-  std::unordered_map<const void*, Member> members_;
-  std::vector<Bucket> buckets_;          // in the order of the backward pass
-  std::vector<comm::Request> requests_;  // of the first ones
 };
 
 }  // namespace headrace::runtime

@@ -13,6 +13,7 @@
 #include "headrace/base/error.h"
 #include "headrace/comm/message.h"
 #include "headrace/dispatch/copies.h"
+#include "headrace/dispatch/phantom.h"
 #include "headrace/dispatch/sharded.h"
 #include "headrace/graph/relocation.h"
 #include "headrace/runtime/records.h"
@@ -180,11 +181,16 @@ void adopt_first(const Messages& gathered, size_t self, State& written, const St
 
 void broadcast_state(Coordinator& coordinator, const Holdings& holdings, const State& state) {
   Facts facts;
-  for (const graph::NamedTensor& entry : state) facts.push_back(fact_of(entry));
+  for (const graph::NamedTensor& entry : state) {
+    facts.push_back(fact_of(entry));
+    if (!is_spread_over(entry.tensor, coordinator.replica_peers())) continue;
+    facts.push_back({Fact::About::replicas, "a tensor that is sharded over \"dp\"", entry.name});
+  }
   coordinator.sync({.topic = "copying the weights", .facts = std::move(facts)});
   const auto busy = coordinator.pipeline_peers().keep_busy();
   for (const auto& [name, tensor] : state) {
-    if (!holdings.holds(coordinator.rank(), name) || !tensor.is_leaf() || tensor.is_meta())
+    if (!holdings.holds(coordinator.rank(), name) || !tensor.is_leaf() || tensor.is_meta() ||
+        dispatch::is_placeholder(tensor))
       continue;
     const std::vector<int>& holders = holdings.holders(name);  // none before there is a plan
     const at::Tensor local_shard = shard_without_history(tensor);
@@ -192,20 +198,23 @@ void broadcast_state(Coordinator& coordinator, const Holdings& holdings, const S
                                : *coordinator.pipeline_peers().among(holders),
                local_shard);
     if (!dispatch::is_sharded(tensor)) take_first(coordinator.shard_peers(), local_shard);
-    take_first(coordinator.replica_peers(), local_shard);
+    if (!is_spread_over(tensor, coordinator.replica_peers()))
+      take_first(coordinator.replica_peers(), local_shard);
   }
 }
 
 void check_tied_copies(const std::string& caller, Coordinator& coordinator,
-                       const Holdings& holdings) {
+                       const Holdings& holdings, const ReplicaShards& shards) {
   constexpr int64_t kSampledElements = 1024;
   std::vector<std::string> names;
   std::vector<std::string> own;
   for (const auto& [name, tensor] : holdings.parameters()) {
     if (holdings.holders(name).size() == 1) continue;
     names.push_back(name);
+    const ReplicaShards::Shard* shard = shards.find(tensor);
     own.push_back(holdings.holds(coordinator.rank(), name)
-                      ? checksum_of(shard_without_history(tensor), kSampledElements)
+                      ? checksum_of(shard != nullptr ? shard->local : shard_without_history(tensor),
+                                    kSampledElements)
                       : "");
   }
   if (names.empty()) return;
@@ -230,7 +239,8 @@ std::vector<std::pair<at::Tensor, at::Tensor>> fetch(Coordinator& coordinator,
       needs, [&](const Need& need) { return holdings.holds(need.rank, state[need.entry].name); });
   if (needs.empty()) return {};
   std::vector<State> sent(coordinator.ranks());
-  for (const auto [entry, rank] : std::set(needs.begin(), needs.end())) {
+  for (Need& need : needs) need.is_staged = false;
+  for (const auto [entry, rank, is_staged] : std::set(needs.begin(), needs.end())) {
     if (holdings.first_holder(state[entry].name) == coordinator.rank()) {
       sent[rank].push_back({state[entry].name, shard_without_history(state[entry].tensor)});
     }
@@ -249,7 +259,7 @@ std::vector<std::pair<at::Tensor, at::Tensor>> fetch(Coordinator& coordinator,
 
 void overwrite_shard(const at::Tensor& tensor, const at::Tensor& contents) {
   if (tensor.is_meta()) {
-    dispatch::replace_data(tensor, contents);
+    dispatch::replace_data(tensor, dispatch::assemble_like(tensor, contents));
   } else {
     overwrite(shard_without_history(tensor), contents);
   }
@@ -258,9 +268,7 @@ void overwrite_shard(const at::Tensor& tensor, const at::Tensor& contents) {
 FetchedWeights::FetchedWeights(Coordinator& coordinator, const Holdings& holdings,
                                const State& state, std::vector<Need> needs) {
   for (const auto& [tensor, contents] : fetch(coordinator, holdings, state, std::move(needs))) {
-    const dispatch::Payload* payload = dispatch::payload_of(tensor);
-    swaps_.emplace_back(
-        tensor, payload != nullptr ? payload->distribution()->assemble(contents) : contents);
+    swaps_.emplace_back(tensor, dispatch::assemble_like(tensor, contents));
   }
 }
 

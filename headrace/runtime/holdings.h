@@ -12,6 +12,7 @@
 #include "headrace/graph/subject.h"
 #include "headrace/plan/plan.h"
 #include "headrace/runtime/coordinator.h"
+#include "headrace/runtime/replica_shards.h"
 
 namespace headrace::runtime {
 
@@ -51,17 +52,18 @@ class Holdings {
 };
 
 /// Gives each holder the values of the first replica's first holder, and each shard the first one's
-/// values of what is not sharded.
+/// values of what is not sharded. What is spread over the replicas goes only to its other holders.
 void broadcast_state(Coordinator& coordinator, const Holdings& holdings,
                      const std::vector<graph::NamedTensor>& state);
 
 /// Throws if samples of a parameter differ between its holders.
 void check_tied_copies(const std::string& caller, Coordinator& coordinator,
-                       const Holdings& holdings);
+                       const Holdings& holdings, const ReplicaShards& shards);
 
 struct Need {
   size_t entry = 0;  // of the state
   int rank = 0;
+  bool is_staged = false;  // a stage reads it, and so can gather it as it runs
 
   auto operator<=>(const Need&) const = default;
 };

@@ -7,6 +7,7 @@
 
 #include "headrace/base/environment.h"
 #include "headrace/base/text.h"
+#include "headrace/runtime/buckets.h"
 
 namespace headrace::runtime {
 namespace {
@@ -38,13 +39,15 @@ class RankLoop {
         messages_[tag] = transport_.receive(instruction.peer, tag);
         if (!error_) error_ = messages_[tag].error;
         break;
-      case Kind::all_reduce:
-        hooks_.all_reduce();
+      case Kind::collective:
+        if (instruction.collective.bucket >= 0)
+          hooks_.buckets->issue_through(instruction.collective.bucket);
         break;
     }
   }
 
   std::vector<schedule::Interval> finish() && {
+    if (hooks_.buckets != nullptr) hooks_.buckets->finish();
     if (error_) std::rethrow_exception(error_);
     return std::move(intervals_);
   }
@@ -60,6 +63,7 @@ class RankLoop {
     Messages messages;
     for (const int from : task.senders(action.pass))
       messages.push_back(take({from, action.stage, action.microbatch}));
+    if (hooks_.buckets != nullptr) hooks_.buckets->begin(action);
     if (!ends_backward) intervals_.push_back({.start = seconds_now()});
     if (!error_ && hooks_.should_stop()) error_ = std::make_exception_ptr(Stopped());
     if (!error_) messages = compute(action, task, std::move(messages));
@@ -95,23 +99,6 @@ class RankLoop {
   std::exception_ptr error_;
 };
 
-schedule::Step step_of(const Tasks& tasks, Passes passes, bool has_replicas) {
-  schedule::Step step{.microbatches = static_cast<int>(tasks.size()),
-                      .has_forward = passes != Passes::backward,
-                      .has_backward = passes != Passes::forward,
-                      .has_replicas = has_replicas};
-  for (const Pass pass : {Pass::forward, Pass::input_gradient}) {
-    if (!(pass == Pass::forward ? step.has_forward : step.has_backward)) continue;
-    for (int i = 0; i < std::ssize(tasks); ++i) {
-      for (int from = 0; from < std::ssize(tasks[i]); ++from) {
-        for (const int to : tasks[i][from]->receivers(pass))
-          step.routes.push_back({.from = from, .to = to, .microbatch = i});
-      }
-    }
-  }
-  return step;
-}
-
 constexpr unsigned kStageBits = 20;
 constexpr comm::Tag kStageMask = (comm::Tag{1} << kStageBits) - 1;
 
@@ -133,19 +120,45 @@ schedule::Route route_of(comm::Tag tag) {
           .microbatch = static_cast<int>(tag >> (2 * kStageBits))};
 }
 
-const std::vector<schedule::Program>& Programs::of(const Schedule& schedule, const Tasks& tasks,
-                                                   Passes passes, bool has_replicas) {
-  constexpr size_t kMostEntries = 8;
-  schedule::Step step = step_of(tasks, passes, has_replicas);
-  for (const Entry& entry : entries_) {
-    if (entry.step == step && entry.schedule == schedule) return entry.programs;
+schedule::Step step_of(const Tasks& tasks, Passes passes) {
+  schedule::Step step{.microbatches = static_cast<int>(tasks.size()),
+                      .has_forward = passes != Passes::backward,
+                      .has_backward = passes != Passes::forward};
+  for (const Pass pass : {Pass::forward, Pass::input_gradient}) {
+    if (!(pass == Pass::forward ? step.has_forward : step.has_backward)) continue;
+    for (int i = 0; i < std::ssize(tasks); ++i) {
+      for (int from = 0; from < std::ssize(tasks[i]); ++from) {
+        for (const int to : tasks[i][from]->receivers(pass))
+          step.routes.push_back({.from = from, .to = to, .microbatch = i});
+      }
+    }
   }
-  std::vector<schedule::Program> programs = schedule::assemble(schedule, step);
+  return step;
+}
+
+const std::vector<schedule::Program>& Programs::of(const Schedule& schedule, schedule::Step own,
+                                                   schedule::Step joint) {
+  constexpr size_t kMostEntries = 8;
+  for (const Entry& entry : entries_) {
+    if (entry.own == own && entry.joint == joint && entry.schedule == schedule)
+      return entry.programs;
+  }
+  std::vector<schedule::Program> programs = schedule::assemble(
+      joint.microbatches > schedule.microbatches() ? repeated(schedule, joint.microbatches)
+                                                   : schedule,
+      joint);
+  schedule::narrow_programs(programs, own);
   schedule::verify_programs({programs});
   for (size_t rank = 0; rank < programs.size() && dumping(Dump::program); ++rank)
     dump(concat("program of rank ", rank), join(programs[rank], "\n"));
   if (entries_.size() == kMostEntries) entries_.pop_back();
-  return entries_.emplace_front(schedule, std::move(step), std::move(programs)).programs;
+  return entries_.emplace_front(schedule, std::move(own), std::move(joint), std::move(programs))
+      .programs;
+}
+
+std::vector<Action> repeated_runs(const Schedule& schedule, int rank, const schedule::Step& step) {
+  if (step.microbatches <= schedule.microbatches()) return schedule::runs_of(schedule, rank, step);
+  return schedule::runs_of(repeated(schedule, step.microbatches), rank, step);
 }
 
 Schedule repeated(const Schedule& schedule, int microbatches) {

@@ -16,6 +16,8 @@
 
 namespace headrace::runtime {
 
+class Buckets;
+
 using Messages = std::vector<comm::Message>;
 
 /// One micro-batch in one stage. It is asked for F, I and W, never for B. Each micro-batch has
@@ -38,6 +40,10 @@ class Task {
   }
   /// Uninitialised, for a tensor that it is to receive.
   virtual at::Tensor allocate(const dispatch::TensorType& type) { return dispatch::allocate(type); }
+  /// That an action issues itself: with the stage's other shards, or to exchange tokens.
+  [[nodiscard]] virtual std::vector<schedule::Collective> collectives(const Action& /*action*/) const {
+    return {};
+  }
   /// In place of a pass, or of the rest of one that has thrown. It issues the collectives that the
   /// stage's other shards count on, and computes nothing.
   virtual void skip(Pass /*pass*/) {}
@@ -55,17 +61,22 @@ double seconds_now();
 comm::Tag tag_of(const schedule::Route& route);
 schedule::Route route_of(comm::Tag tag);
 
+/// With no collectives.
+schedule::Step step_of(const Tasks& tasks, Passes passes);
+
 /// Assembles and verifies the ranks' programs, and keeps the latest few.
 class Programs {
  public:
-  /// By rank, until the next call.
-  const std::vector<schedule::Program>& of(const Schedule& schedule, const Tasks& tasks,
-                                           Passes passes, bool has_replicas);
+  /// By rank, until the next call. `joint` is the step of all replicas, with this rank's
+  /// collectives. The schedule is repeated for as many micro-batches as that has.
+  const std::vector<schedule::Program>& of(const Schedule& schedule, schedule::Step own,
+                                           schedule::Step joint);
 
  private:
   struct Entry {
     Schedule schedule;
-    schedule::Step step;
+    schedule::Step own;
+    schedule::Step joint;
     std::vector<schedule::Program> programs;
   };
 
@@ -74,6 +85,9 @@ class Programs {
 
 /// The schedule, and then the same again until there are that many micro-batches.
 Schedule repeated(const Schedule& schedule, int microbatches);
+
+/// A rank's F, I and W, in that.
+std::vector<Action> repeated_runs(const Schedule& schedule, int rank, const schedule::Step& step);
 
 /// What a program throws if it was told to stop.
 class Stopped : public RankError {
@@ -88,8 +102,8 @@ struct LoopHooks {
   std::function<bool()> follows_failure = [] { return false; };
   /// Told otherwise of a task that has thrown, as "in the forward pass of stage 1, micro-batch 0".
   std::function<void(const std::string&)> on_failure = [](const std::string& /*place*/) {};
-  /// Carries out `AllReduce`, also after an error.
-  std::function<void()> all_reduce;
+  /// Null unless the program has collectives with other replicas.
+  Buckets* buckets = nullptr;
 };
 
 /// After an error, its own or a sender's, it computes nothing more but still issues all its

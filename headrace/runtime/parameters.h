@@ -1,14 +1,17 @@
 // The one owner of a model's parameters and buffers. It knows which process holds each and on which
-// device, brings it there, and knows whether this process's copy is current.
+// device, brings it there, shards it over the replicas, and knows whether this process's copy is
+// current.
 #pragma once
 
 #include <filesystem>
 #include <memory>
 #include <optional>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "headrace/checkpoint/weights.h"
+#include "headrace/runtime/buckets.h"
 #include "headrace/runtime/holdings.h"
 
 namespace headrace::runtime {
@@ -20,9 +23,24 @@ class Parameters {
  public:
   using State = std::vector<graph::NamedTensor>;
 
-  /// A model that was built with no values gets those at `weights`. `coordinator` may be null.
-  Parameters(std::optional<std::filesystem::path> weights, Coordinator* coordinator)
-      : path_(std::move(weights)), coordinator_(coordinator) {}
+  /// A model that was built with no values gets those at `weights`. `coordinator` may be null. With
+  /// its `mesh`, the parameters are fully sharded.
+  Parameters(std::optional<std::filesystem::path> weights, Coordinator* coordinator,
+             std::optional<Mesh> mesh);
+
+  /// While the result lives, the state is as stages take it: a stale copy has its data, and what is
+  /// sharded over the replicas looks whole.
+  [[nodiscard]] std::shared_ptr<void> begin_call(std::string_view caller, const State& state);
+  /// Whether some are sharded over the replicas, or will be. All replicas then make each call.
+  [[nodiscard]] bool spans_replicas() const { return spans_replicas_; }
+  /// By entry of the state, whether the stages will have to gather it.
+  [[nodiscard]] std::vector<bool> find_gathered(const graph::Subject& subject) const;
+  /// During a call. Null unless the user has sharded it over the replicas.
+  [[nodiscard]] const ReplicaShards::Shard* find_given_shard(const at::Tensor& tensor) const {
+    return given_shards_.contains(tensor.unsafeGetTensorImpl()) ? shards_.find(tensor) : nullptr;
+  }
+  /// Whether a trace that reads weights must fetch them first.
+  [[nodiscard]] bool are_elsewhere() const;
 
   /// Before a capture, which may read the buffers. `entries` are asked for only if there are
   /// weights to read.
@@ -42,14 +60,26 @@ class Parameters {
   /// Those of them that this process holds.
   State held(std::string_view caller, State parameters);
 
-  // While their results live, ranks have current values in place of stale copies. All ranks of the
-  // pipeline make the same calls.
+  // While their results live, ranks have current values in place of stale copies and of
+  // placeholders. All ranks of the pipeline make the same calls. `local` is the state with this
+  // rank's shards in place of sharded tensors, or the state itself.
 
-  [[nodiscard]] std::shared_ptr<void> fetch(const State& state, std::vector<Need> needs) const;
+  [[nodiscard]] std::shared_ptr<void> fetch(const State& state, const State& local,
+                                            std::vector<Need> needs) const;
   [[nodiscard]] std::shared_ptr<void> fetch_all(const graph::Subject& subject) const;
+  /// Only what each holds.
+  [[nodiscard]] std::shared_ptr<void> fetch_held(const State& state);
   /// The same between calls, for the user to read.
   [[nodiscard]] std::shared_ptr<void> gather(const std::string& caller,
-                                             const graph::Subject& subject) const;
+                                             const graph::Subject& subject);
+
+  /// After those. Null if the call has no collectives with other replicas.
+  [[nodiscard]] std::shared_ptr<Buckets> make_buckets(const State& state, const State& local,
+                                                      bool sums_gradients,
+                                                      compile::Arena& arena) const;
+  /// Once all that was fetched has gone: ends the call, and gives what is sharded over the replicas
+  /// its gradient.
+  void commit_gradients() { shards_.commit_gradients(); }
 
   /// After a step or a load: the values that count are now those of this pipeline's holders.
   void mark_stale(bool were_loaded) const;
@@ -64,10 +94,18 @@ class Parameters {
  private:
   void open_weights(const std::vector<checkpoint::Entry>& entries);
   void read_weights(const State& state, const Homes& homes);
+  void shard_all(const graph::Subject& subject, const Homes& homes);
+  [[nodiscard]] std::shared_ptr<void> unshard(const State& state, const State& local,
+                                              const std::vector<Need>& needs) const;
 
   std::optional<std::filesystem::path> path_;
   Coordinator* coordinator_;
+  std::optional<Mesh> mesh_;
   Holdings holdings_;
+  ReplicaShards shards_;
+  std::unordered_set<const void*> given_shards_;
+  bool spans_replicas_;
+  std::weak_ptr<void> fetched_held_;
   bool is_settled_ = false;
   std::optional<checkpoint::Weights> weights_;
   /// What `weights` has and this process has not read, by tensor. Nothing until it is opened.

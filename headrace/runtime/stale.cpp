@@ -8,6 +8,7 @@
 
 #include "headrace/dispatch/autograd.h"
 #include "headrace/dispatch/phantom.h"
+#include "headrace/dispatch/sharded.h"
 #include "headrace/dispatch/withholding.h"
 
 namespace headrace::runtime {
@@ -182,6 +183,10 @@ void refresh_stale(const std::string& caller, Coordinator* coordinator, const Ho
   }
   if (coordinator == nullptr) return;
   for (const auto& [tensor, contents] : fetch(*coordinator, sources, state, std::move(needs))) {
+    if (dispatch::is_placeholder(tensor) || dispatch::shard_of(tensor).sizes() != contents.sizes()) {
+      fail<ArgumentError>(caller, ": a pipeline with other stages has sharded the model over its ",
+                          "replicas. Call save on that one, and load into a new model.");
+    }
     overwrite_shard(tensor, contents);
   }
 }

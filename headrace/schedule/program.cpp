@@ -89,8 +89,9 @@ std::vector<std::vector<Route>> order_routes(const Schedule& schedule, std::vect
 // Merges a rank's actions with its routes, and keeps the order of each.
 class Assembler {
  public:
-  Assembler(const Schedule& schedule, int rank, const std::vector<Route>& routes)
-      : schedule_(schedule), rank_(rank), routes_(routes) {
+  Assembler(const Schedule& schedule, int rank, const std::vector<Route>& routes,
+            const ActionTable<std::vector<Collective>>& collectives)
+      : schedule_(schedule), rank_(rank), routes_(routes), collectives_(collectives) {
     for (size_t i = 0; i < routes.size(); ++i)
       places_.emplace(key_of(is_sent(i) ? origin_of(routes[i]) : target_of(routes[i])), i);
   }
@@ -105,6 +106,8 @@ class Assembler {
     while (issued_ < routes_.size() && !is_sent(issued_) && unawaited_ < kEarlyReceives)
       issue_through(issued_);
     program.push_back({.action = action, .ends_backward = ends_backward});
+    for (const Collective& collective : collectives_[action])
+      program.push_back({.kind = Kind::collective, .collective = collective});
     for (const auto& [key, place] : std::ranges::subrange(first, last)) issue_through(place);
   }
 
@@ -133,6 +136,7 @@ class Assembler {
   const Schedule& schedule_;
   int rank_;
   const std::vector<Route>& routes_;
+  const ActionTable<std::vector<Collective>>& collectives_;
   std::multimap<Key, size_t> places_;  // of the routes that each action sends or waits for
   size_t issued_ = 0;
   int unawaited_ = 0;
@@ -159,14 +163,14 @@ void check_order(const Program& program, int rank) {
     fail<ArgumentError>("Step program: rank ", rank, " never waits for one of its receives.");
 }
 
-// Runs the programs with every send, receive and all-reduce as a rendezvous.
+// Runs the programs with every send, receive and collective as a rendezvous.
 class Rendezvous {
  public:
-  explicit Rendezvous(const std::vector<std::vector<Program>>& programs)
+  Rendezvous(const std::vector<std::vector<Program>>& programs, int shards)
       : programs_(programs),
         ranks_(static_cast<int>(programs.at(0).size())),
-        next_(programs.size() * ranks_),
-        arrived_(ranks_) {}
+        shards_(shards),
+        next_(programs.size() * ranks_) {}
 
   void run() {
     for (int each = 0; each < std::ssize(next_); ++each) woken_.push_back(each);
@@ -187,19 +191,30 @@ class Rendezvous {
     return next_[each] < program.size() ? &program[next_[each]] : nullptr;
   }
 
-  // The rank that holds it up.
+  // All that take part in its collective.
+  [[nodiscard]] std::vector<int> group_of(int each) const {
+    const bool is_sharded = next_of(each)->collective.axis == Collective::Axis::shards;
+    const int stride = is_sharded ? ranks_ : ranks_ * shards_;
+    const int size = is_sharded ? shards_ : static_cast<int>(programs_.size()) / shards_;
+    std::vector<int> group(size);
+    for (int i = 0; i < size; ++i) group[i] = each + ((i - (each / stride % size)) * stride);
+    return group;
+  }
+
+  // The rank that holds it up, or itself.
   [[nodiscard]] int peer_of(int each) const {
     const Instruction& own = *next_of(each);
-    if (own.kind != Kind::all_reduce) return each - (each % ranks_) + own.peer;
-    int other = each % ranks_;
-    while (arrived_[each % ranks_].contains(other)) other += ranks_;
-    return other;
+    if (own.kind != Kind::collective) return each - (each % ranks_) + own.peer;
+    for (const int other : group_of(each)) {
+      if (next_of(other) == nullptr || *next_of(other) != own) return other;
+    }
+    return each;
   }
 
   bool advance(int each) {
     const Instruction* own = next_of(each);
     if (own == nullptr) return false;
-    if (own->kind == Kind::all_reduce) return reduce(each);
+    if (own->kind == Kind::collective) return meet(each);
     if (own->kind == Kind::send || own->kind == Kind::recv) {
       const int peer = peer_of(each);
       const Instruction* other = next_of(peer);
@@ -213,11 +228,9 @@ class Rendezvous {
     return true;
   }
 
-  bool reduce(int each) {
-    std::set<int>& arrived = arrived_[each % ranks_];
-    arrived.insert(each);
-    if (arrived.size() < programs_.size()) return false;
-    for (const int other : std::exchange(arrived, {})) {
+  bool meet(int each) {
+    if (peer_of(each) != each) return false;
+    for (const int other : group_of(each)) {
       ++next_[other];
       woken_.push_back(other);
     }
@@ -238,8 +251,8 @@ class Rendezvous {
 
   const std::vector<std::vector<Program>>& programs_;
   int ranks_;
-  std::vector<size_t> next_;            // by replica and rank
-  std::vector<std::set<int>> arrived_;  // at each rank's all-reduce
+  int shards_;
+  std::vector<size_t> next_;  // by replica, shard and rank
   std::vector<int> woken_;
 };
 
@@ -248,38 +261,78 @@ class Rendezvous {
 std::ostream& operator<<(std::ostream& out, const Instruction& instruction) {
   const std::string route = route_name(instruction.route);
   if (instruction.kind == Kind::run) return out << "Run " << instruction.action;
-  if (instruction.kind == Kind::all_reduce) return out << "AllReduce gradients";
+  if (instruction.kind == Kind::collective) {
+    constexpr std::array kNames{"AllGather", "ReduceScatter", "AllReduce", "AllToAll"};
+    const Collective& collective = instruction.collective;
+    out << kNames.at(static_cast<size_t>(collective.kind));
+    if (collective.bucket >= 0) out << " bucket " << collective.bucket;
+    return out << (collective.axis == Collective::Axis::shards ? " over shards" : " over replicas");
+  }
   if (instruction.kind == Kind::wait) return out << "Wait " << route;
   if (instruction.kind == Kind::send)
     return out << "Send " << route << " to rank " << instruction.peer;
   return out << "Recv " << route << " from rank " << instruction.peer;
 }
 
+std::vector<Action> runs_of(const Schedule& schedule, int rank, const Step& step) {
+  std::vector<Action> runs;
+  for (const Action& action : schedule.actions(rank)) {
+    if (action.microbatch >= step.microbatches ||
+        !(action.pass == Pass::forward ? step.has_forward : step.has_backward))
+      continue;
+    const bool is_whole = action.pass == Pass::backward;
+    runs.push_back(is_whole ? with_pass(action, Pass::input_gradient) : action);
+    if (is_whole) runs.push_back(with_pass(action, Pass::weight_gradient));
+  }
+  return runs;
+}
+
 std::vector<Program> assemble(const Schedule& schedule, const Step& step) {
   const std::vector<std::vector<Route>> routes = order_routes(schedule, step.routes);
+  ActionTable<std::vector<Collective>> collectives(schedule.stages(), schedule.microbatches());
+  for (const Collective& each : step.collectives) collectives[each.action].push_back(each);
+  ActionTable<bool> ends_backward(schedule.stages(), schedule.microbatches());
   std::vector<Program> programs;
   for (int rank = 0; rank < schedule.ranks(); ++rank) {
-    Assembler assembler(schedule, rank, routes[rank]);
-    for (const auto [stage, pass, microbatch] : schedule.actions(rank)) {
-      if (microbatch >= step.microbatches ||
-          !(pass == Pass::forward ? step.has_forward : step.has_backward))
-        continue;
-      const bool is_whole = pass == Pass::backward;
-      assembler.run({stage, is_whole ? Pass::input_gradient : pass, microbatch}, false);
-      if (is_whole) assembler.run({stage, Pass::weight_gradient, microbatch}, true);
+    for (const Action& action : schedule.actions(rank)) {
+      if (action.pass == Pass::backward)
+        ends_backward[with_pass(action, Pass::weight_gradient)] = true;
     }
-    if (step.has_replicas) assembler.program.push_back({.kind = Kind::all_reduce});
+    Assembler assembler(schedule, rank, routes[rank], collectives);
+    for (const Action& action : runs_of(schedule, rank, step))
+      assembler.run(action, ends_backward[action]);
     programs.push_back(std::move(assembler.program));
   }
   return programs;
 }
 
-void verify_programs(const std::vector<std::vector<Program>>& programs) {
+Step joint_step(std::span<const Step> steps) {
+  Step joint{.has_forward = steps[0].has_forward, .has_backward = steps[0].has_backward};
+  std::set<Route> routes;
+  for (const Step& step : steps) {
+    joint.microbatches = std::max(joint.microbatches, step.microbatches);
+    routes.insert(step.routes.begin(), step.routes.end());
+  }
+  joint.routes.assign(routes.begin(), routes.end());
+  return joint;
+}
+
+void narrow_programs(std::vector<Program>& programs, const Step& own) {
+  const std::set<Route> routes(own.routes.begin(), own.routes.end());
+  for (Program& program : programs) {
+    std::erase_if(program, [&](const Instruction& each) {
+      return each.kind == Kind::run ? each.action.microbatch >= own.microbatches
+                                    : each.kind != Kind::collective && !routes.contains(each.route);
+    });
+  }
+}
+
+void verify_programs(const std::vector<std::vector<Program>>& programs, int shards) {
   int rank = 0;
   for (const std::vector<Program>& replica : programs) {
     for (const Program& program : replica) check_order(program, rank++);
   }
-  Rendezvous(programs).run();
+  Rendezvous(programs, shards).run();
 }
 
 }  // namespace headrace::schedule

@@ -1,6 +1,7 @@
 // A schedule is data: for each rank, the actions it runs, in order.
 #pragma once
 
+#include <compare>
 #include <cstdint>
 #include <filesystem>
 #include <iosfwd>
@@ -21,7 +22,7 @@ struct Action {
   Pass pass = Pass::forward;
   int microbatch = 0;
 
-  bool operator==(const Action&) const = default;
+  auto operator<=>(const Action&) const = default;
 };
 
 /// Prints as PyTorch does: `2I0` is stage 2, I, micro-batch 0.

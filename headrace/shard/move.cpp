@@ -204,6 +204,10 @@ AgreedCollectives::AgreedCollectives(size_t& issued) { agreed_collectives() = &i
 
 AgreedCollectives::~AgreedCollectives() { agreed_collectives() = nullptr; }
 
+void AgreedCollectives::count() {
+  if (size_t* issued = agreed_collectives()) ++*issued;
+}
+
 bool Move::is_linear() const {
   return (reduction_ == Reduction::sum || reduction_ == Reduction::average) &&
          padding_.value_or(0) == 0;
@@ -262,7 +266,7 @@ Move::Wait Move::start(const at::Tensor& local_shard, const at::Tensor& result) 
 }
 
 Move::Wait Move::issue(c10::function_ref<comm::Request()> collective) const {
-  if (size_t* issued = agreed_collectives()) ++*issued;
+  AgreedCollectives::count();
   comm::Request request;
   communicate([&] { peers_->or_abandon([&] { request = collective(); }); });
   return [this, request = std::move(request)] {

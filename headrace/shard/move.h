@@ -101,6 +101,9 @@ class AgreedCollectives {
   AgreedCollectives(const AgreedCollectives&) = delete;
   AgreedCollectives& operator=(const AgreedCollectives&) = delete;
   ~AgreedCollectives();
+
+  /// This thread issues one.
+  static void count();
 };
 
 /// The last argument of such an operator.

@@ -322,7 +322,7 @@ void shard_tensors(const shard::NamedTensors& named, const Mesh& mesh, const Sha
   const auto assignments =
       on_behalf_of("shard_module", [&] { return shard::assign_layouts(named, *grid, plan); });
   for (const auto& [tensor, layout, origin] : assignments) {
-    tensor.set_data(shard::distributed(tensor, grid, layout, origin));
+    dispatch::replace_data(tensor, shard::distributed(tensor, grid, layout, origin));
     const c10::NoGradGuard no_grad;
     if (tensor.is_leaf()) tensor.mutable_grad() = dispatch::gradient_for(tensor, tensor.grad());
   }

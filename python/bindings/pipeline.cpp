@@ -42,6 +42,8 @@ void bind_options(py::module_& module) {
       .def_readwrite("compile", &PipelineOptions::compile)
       .def_readwrite("checkpoint", &PipelineOptions::checkpoint)
       .def_readwrite("per_microbatch", &PipelineOptions::per_microbatch)
+      .def_readwrite("fully_shard", &PipelineOptions::fully_shard)
+      .def_readwrite("memory_limit", &PipelineOptions::memory_limit)
       .def_readwrite("static", &PipelineOptions::is_static)
       .def_readwrite("reduction", &PipelineOptions::reduction)
       .def_readwrite("deferred_batch_norm", &PipelineOptions::deferred_batch_norm);

@@ -262,6 +262,8 @@ class PipelineOptions:
     deferred_batch_norm: bool
     per_microbatch: bool
     static: bool
+    fully_shard: bool
+    memory_limit: float | str | None
 
 class Gathering:
     def end(self) -> None: ...

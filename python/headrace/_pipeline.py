@@ -24,6 +24,7 @@ from headrace._options import (
     unpacked_batches,
 )
 from headrace._row_lists import RowLists
+from headrace._sharded_methods import teach_tensors
 from headrace._signature import signature_of
 from headrace._stale import guard, note_gathered
 from headrace._tree import with_tensors
@@ -66,6 +67,8 @@ class Pipeline:
         timeout: float = 600,
         per_microbatch: bool = False,
         static: bool = False,
+        fully_shard: bool = False,
+        memory_limit: float | str | None = None,
     ) -> None:
         model = as_module(model)
         if not (loss_fn is None or callable(loss_fn)):
@@ -93,9 +96,13 @@ class Pipeline:
                 timeout=timeout,
                 per_microbatch=per_microbatch,
                 static=static,
+                fully_shard=fully_shard,
+                memory_limit=memory_limit,
             ),
             world() if all(each is None for each in (ranks, devices, group, mesh)) else None,
         )
+        if fully_shard:
+            teach_tensors()
         if weights is not None:
             initialize_buffers(model)
         if self._engine.spans_processes():

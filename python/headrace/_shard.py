@@ -71,16 +71,23 @@ def shard_module(module: Module, mesh: Mesh, plan: Mapping[str, Sequence[Placeme
     )
     patterns = [(pattern, _checked("shard_module", each)) for pattern, each in plan.items()]
     _C.shard_tensors(list(named), mesh, patterns)
+    parameter = next(module.parameters(), None)
     for each in module.modules():
         if isinstance(each, nn.modules.dropout._DropoutNd):
-            each.register_forward_pre_hook(functools.partial(_replicate_input, mesh))
+            each.register_forward_pre_hook(functools.partial(_replicate_input, mesh, parameter))
     return module
 
 
-def _replicate_input(mesh: Mesh, dropout: nn.Module, args: tuple[Any, ...]) -> Tensor | None:
+def _replicate_input(
+    mesh: Mesh, parameter: Tensor | None, dropout: nn.Module, args: tuple[Any, ...]
+) -> Tensor | None:
     """On a plain tensor, each rank would draw a mask of its own."""
     if not dropout.training or len(args) != 1 or _C.is_sharded(args[0]):
         return None
+    if parameter is not None:  # a pipeline shows it without the replicas' axis
+        if not _C.is_sharded(parameter):
+            return None
+        mesh = _C.mesh_of(parameter)
     return from_local(args[0], mesh, [Replicate()] * len(mesh.shape), shape=args[0].shape)
 
 

@@ -136,7 +136,8 @@ class Snapshot:
         for (prefix, module), tables in zip(self._state.modules.items(), self._tables, strict=True):
             for key, member in list((module._parameters | module._modules).items()):
                 parameters = [*member.parameters()] if isinstance(member, nn.Module) else [member]
-                is_known = any(member is each for each in self._state.modules.values())
+                known = tables[-1].before.get(key), *self._state.modules.values()
+                is_known = any(member is each for each in known)
                 if is_known or not _has_phantom(parameters):
                     continue
                 name = name or prefix + key

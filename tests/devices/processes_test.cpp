@@ -121,6 +121,12 @@ class MailBackend final : public c10d::Backend {
     return c10::make_intrusive<EndedWork>();
   }
 
+  c10::intrusive_ptr<c10d::Work> _reduce_scatter_base(
+      at::Tensor& own, at::Tensor& all, const c10d::ReduceScatterOptions& /*options*/) override {
+    own.copy_(gathered(all).view({getSize(), getSize(), -1}).sum(0)[getRank()]);
+    return c10::make_intrusive<EndedWork>();
+  }
+
   c10::intrusive_ptr<c10d::Work> _allgather_base(
       at::Tensor& all, at::Tensor& own, const c10d::AllgatherOptions& /*options*/) override {
     all.copy_(gathered(own));

@@ -88,7 +88,8 @@ std::string run_fakes(comm::ThreadGroup& group, const Schedule& schedule, int mi
   std::atomic<int> unread = 0;
   std::string message;
   Programs programs;
-  const auto& by_rank = programs.of(schedule, tasks, Passes::both, /*has_replicas=*/false);
+  const schedule::Step step = step_of(tasks, Passes::both);
+  const auto& by_rank = programs.of(schedule, step, step);
   try {
     group.run([&](comm::Transport& self) {
       CountingTransport counting(self, unread);

@@ -14,8 +14,7 @@ using Kind = Instruction::Kind;
 // The chain of stages and some skips, for the first micro-batches and perhaps forward only.
 Step draw_step(std::mt19937& random, const Schedule& schedule, bool has_backward) {
   Step step{.microbatches = draw_between(random, 1, schedule.microbatches()),
-            .has_backward = has_backward,
-            .has_replicas = true};
+            .has_backward = has_backward};
   for (int from = 0; from < schedule.stages(); ++from) {
     for (int to = from + 1; to < std::min(from + 6, schedule.stages()); ++to) {
       if (to > from + 1 && draw_between(random, 0, 3) > 0) continue;
@@ -56,6 +55,18 @@ TEST(Programs, EveryFamilyWithAnySkipsGetsOnesThatEnd) {
   }
 }
 
+// Some actions get one with their shards, and some one with their replicas.
+void draw_collectives(std::mt19937& random, const Schedule& schedule, Step& step) {
+  for (int rank = 0; rank < schedule.ranks(); ++rank) {
+    for (const Action& action : runs_of(schedule, rank, step)) {
+      for (const auto axis : {Collective::Axis::shards, Collective::Axis::replicas}) {
+        if (draw_between(random, 0, 2) == 0)
+          step.collectives.push_back({.action = action, .axis = axis});
+      }
+    }
+  }
+}
+
 // Each replica has micro-batches and skips of its own.
 TEST(Programs, EveryFamilyEndsOnMeshesOf512Ranks) {
   std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed)
@@ -63,9 +74,19 @@ TEST(Programs, EveryFamilyEndsOnMeshesOf512Ranks) {
     for (const auto& [ranks, microbatches] : {std::pair(4, 8), {32, 64}, {512, 16}}) {
       SCOPED_TRACE(concat(name, " on ", ranks));
       const Schedule schedule = make_schedule(name, ranks, microbatches);
-      std::vector<std::vector<Program>> mesh(512 / ranks);
-      for (auto& replica : mesh) replica = assemble(schedule, draw_step(random, schedule, true));
-      EXPECT_NO_THROW(verify_programs(mesh));
+      const int shards = ranks < 512 ? 2 : 1;
+      std::vector<Step> replicas(512 / ranks / shards);
+      for (Step& step : replicas) step = draw_step(random, schedule, true);
+      Step joint = joint_step(replicas);
+      draw_collectives(random, schedule, joint);
+      const std::vector<Program> of_all = assemble(schedule, joint);
+      std::vector<std::vector<Program>> mesh;
+      for (const Step& step : replicas) {
+        std::vector<Program> own = of_all;
+        narrow_programs(own, step);
+        mesh.insert(mesh.end(), shards, own);
+      }
+      EXPECT_NO_THROW(verify_programs(mesh, shards));
     }
   }
 }
@@ -73,8 +94,8 @@ TEST(Programs, EveryFamilyEndsOnMeshesOf512Ranks) {
 std::vector<Program> programs_of_1f1b() {
   return assemble(make_schedule("1f1b", 2, 2),
                   {.microbatches = 2,
-                   .has_replicas = true,
-                   .routes = {{0, 1, 0}, {0, 1, 1}, {1, 0, 0}, {1, 0, 1}}});
+                   .routes = {{0, 1, 0}, {0, 1, 1}, {1, 0, 0}, {1, 0, 1}},
+                   .collectives = {{.action = {1, Pass::weight_gradient, 1}, .bucket = 0}}});
 }
 
 TEST(Programs, AReceiveIsIssuedBeforeTheSendOfAnEarlierAction) {
@@ -82,7 +103,7 @@ TEST(Programs, AReceiveIsIssuedBeforeTheSendOfAnEarlierAction) {
       join(programs_of_1f1b()[1], "; "),
       "Recv 0F0->1F0 from rank 0; Wait 0F0->1F0; Recv 0F1->1F1 from rank 0; Run 1F0; Run 1I0; "
       "Send 1I0->0I0 to rank 0; Run 1W0; Wait 0F1->1F1; Run 1F1; Run 1I1; "
-      "Send 1I1->0I1 to rank 0; Run 1W1; AllReduce gradients");
+      "Send 1I1->0I1 to rank 0; Run 1W1; AllReduce bucket 0 over replicas");
 }
 
 std::string refusal_after(const std::function<void(Program&)>& spoil) {
@@ -107,7 +128,21 @@ TEST(Programs, RefusesASendBeforeItsRunAndARunBeforeItsWait) {
 TEST(Programs, RefusesAnAllReduceThatOneReplicaLeavesOut) {
   EXPECT_EQ(
       refusal_after([](Program& own) { own.pop_back(); }),
-      "Step program: deadlock, since rank 3 is at \"AllReduce gradients\", rank 1 has ended.");
+      "Step program: deadlock, since rank 3 is at \"AllReduce bucket 0 over replicas\", rank 1 has "
+      "ended.");
+}
+
+// Two of four ranks take their two collectives in the other order.
+TEST(Programs, RefusesCollectivesThatCloseACycleBetweenShardsAndReplicas) {
+  const Instruction across{.kind = Kind::collective};
+  const Instruction within{.kind = Kind::collective,
+                           .collective = {.axis = Collective::Axis::shards}};
+  const std::vector<Program> usual{{across, within}};
+  const std::vector<Program> other{{within, across}};
+  EXPECT_NO_THROW(verify_programs({usual, other, usual, other}, 2));
+  EXPECT_THAT(refusal_of([&] { verify_programs({other, usual, usual, other}, 2); }),
+              testing::HasSubstr("rank 0 is at \"AllReduce over shards\", rank 1 is at "
+                                 "\"AllReduce over replicas\", rank 3 is at"));
 }
 
 TEST(Programs, RefusesARouteThatIsOutOfPlace) {

@@ -1,5 +1,6 @@
 #include "headrace/pipeline/compiled/batch.h"
 
+#include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
@@ -9,7 +10,6 @@
 #include "headrace/graph/signature.h"
 #include "headrace/pipeline/compiled/sharing.h"
 #include "headrace/pipeline/sharded.h"
-#include "headrace/runtime/gradients.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -33,8 +33,10 @@ int first_stage_of(const Schedule& schedule, int stage) {
 CompiledBatch::CompiledBatch(Setup setup, std::vector<Chunk> chunks, runtime::Facts facts)
     : Batch(std::move(setup.executor), std::move(setup.settings), std::move(chunks)),
       layout_(std::move(setup.layout)),
-      fetched_weights_(std::move(setup.fetched_weights)),
-      facts_(std::move(facts)) {}
+      facts_(std::move(facts)) {
+  fetched_weights = std::move(setup.fetched_weights);
+  buckets = std::move(setup.buckets);
+}
 
 graph::Tensors CompiledBatch::run_unsplit(const Call& call, const graph::Tensors& arguments) const {
   return with_whole_outputs(call.subject).run(arguments).outputs;
@@ -48,54 +50,108 @@ bool CompiledBatch::runs(size_t stage) const {
   return executor().runs(layout_->plan.schedule.rank_of(static_cast<int>(stage)));
 }
 
-void CompiledBatch::make_tasks(MicroBatches& microbatches, runtime::Buckets* buckets) {
+void CompiledBatch::make_tasks(MicroBatches& microbatches) {
   tasks_.clear();
   casts_.assign(settings().ranks, {});
   for (MicroBatch& microbatch : microbatches) {
     const bool recompute =
         recomputes(settings().checkpoint, microbatch.variant(), tasks_.size(), microbatches.size());
+    if (buckets) microbatch.bind_experts(*buckets);
     auto& row = tasks_.emplace_back();
     for (const Variant::Stage& stage : microbatch.variant().stages()) {
       const int rank = layout_->plan.schedule.rank_of(static_cast<int>(row.size()));
-      compile::Context context{.seed = microbatch.chunk().seed,
+      const compile::Context context{.seed = microbatch.chunk().seed,
                                .arena = &executor().arena(rank),
                                .casts = &casts_[rank]};
-      if (buckets != nullptr) {
-        context.on_term = [buckets, &microbatch](size_t source) {
-          buckets->note_term(microbatch.origins()[source]);
-        };
-      }
       row.push_back(std::make_unique<CompiledTask>(
-          stage, streams().empty() ? microbatch.sources() : microbatch.sources_of(row.size()),
-          std::move(context), recompute));
+          microbatch.variant().capture(), stage, streams().empty() ? microbatch.sources() : microbatch.sources_of(row.size()),
+          context, recompute, buckets.get()));
     }
   }
 }
 
+std::vector<schedule::Use> CompiledBatch::uses_of(const std::vector<const Variant*>& variants,
+                                                  bool has_backward) const {
+  std::vector<schedule::Use> uses;
+  const schedule::Step step{.microbatches = static_cast<int>(variants.size()),
+                            .has_backward = has_backward};
+  for (const Action& action :
+       runtime::repeated_runs(layout_->plan.schedule, coordinator()->rank(), step)) {
+    const Variant& variant = *variants[action.microbatch];
+    const Variant::Stage& stage = variant.stages()[action.stage];
+    int collectives = 0;
+    const auto add = [&](Pass pass) {
+      for (const auto& [entry, dtype, before] : stage.uses.at(static_cast<size_t>(pass))) {
+        if (const auto payload = dtype ? buckets->weight(entry, *dtype) : buckets->gradient(entry))
+          uses.push_back({action, *payload, pass != action.pass, collectives + before});
+      }
+      collectives += static_cast<int>(stage.collectives.at(static_cast<size_t>(pass)).size());
+    };
+    if (action.pass == Pass::input_gradient &&
+        recomputes(settings().checkpoint, variant, action.microbatch, variants.size()))
+      add(Pass::forward);
+    add(action.pass);
+  }
+  return uses;
+}
+
+// A GPU's memory also has to hold the state of AdamW, and what its allocator wastes.
+int64_t CompiledBatch::spare_bytes(const MemoryPlan& memory) const {
+  const int rank = coordinator()->rank();
+  const int64_t shards = buckets->shard_bytes();
+  const int64_t taken = memory.ranks[rank].peak_bytes + shards;
+  if (shards == 0) return 0;
+  if (const std::optional<int64_t>& limit = settings().memory_limit) return *limit - taken;
+  const c10::Device device = std::ranges::find(layout_->plan.stages, rank, &StagePlan::rank)->device;
+  if (device.is_cpu()) return 0;
+  return (comm::memory_of_device(device) / 5 * 4) - taken - (2 * buckets->gradient_bytes());
+}
+
 void CompiledBatch::predict_peaks(const std::vector<const Variant*>& variants) {
-  const std::shared_ptr<const MemoryPlan> memory =
-      layout_->memory->of(variants, /*has_backward=*/true);
+  const bool has_backward = c10::GradMode::is_enabled();
+  const std::shared_ptr<const MemoryPlan> memory = layout_->memory->of(variants, has_backward);
+  const int64_t shards = buckets ? buckets->shard_bytes() : 0;
+  const int64_t gathered =
+      shards > 0
+          ? schedule::plan_buckets(uses_of(variants, has_backward), spare_bytes(*memory)).peak_bytes
+          : 0;
   peak_bytes_.resize(memory->ranks.size());
-  for (size_t rank = 0; rank < peak_bytes_.size(); ++rank)
-    peak_bytes_[rank] = std::max(peak_bytes_[rank], memory->ranks[rank].peak_bytes);
+  for (int rank = 0; rank < std::ssize(peak_bytes_); ++rank) {
+    if (!executor().runs(rank)) continue;
+    const plan::RankMemory& own = memory->ranks[rank];
+    const int64_t peak = own.peak_bytes + shards + gathered;
+    peak_bytes_[rank] = std::max(peak_bytes_[rank], peak);
+    if (peak <= settings().memory_limit.value_or(peak)) continue;
+    const int64_t weights = own.lasting_bytes + shards + gathered;
+    fail<ArgumentError>(
+        "Pipeline: memory_limit is ", in_bytes(settings().memory_limit.value_or(0)), ", but rank ",
+        rank, " needs ", in_bytes(peak), ": ", in_bytes(weights), " for weights, gradients and ",
+        "the batch, and ", in_bytes(peak - weights), " for activations. Lower the first with more ",
+        "ranks or fully_shard, and the second with more micro-batches or checkpoint.");
+  }
+  if (!has_backward) return;
   executor().gradient_buffers().keeps_accelerators =
       std::ranges::any_of(memory->replays, [](const auto& each) { return each != nullptr; });
 }
 
 // Other calls may have come between a forward pass and its backward pass, so that has no plan.
-void CompiledBatch::place_buffers(const MicroBatches& microbatches, runtime::Passes passes) {
-  std::vector<const Variant*> variants;
-  for (const MicroBatch& microbatch : microbatches) variants.push_back(&microbatch.variant());
-  memory_ = passes != runtime::Passes::backward
-                ? layout_->memory->of(variants, passes == runtime::Passes::both)
-                : nullptr;
+void CompiledBatch::place_buffers(const std::vector<const Variant*>& variants,
+                                  runtime::Passes passes, runtime::Gradients* gradients) {
+  const bool has_backward = passes == runtime::Passes::both;
+  memory_ =
+      passes != runtime::Passes::backward ? layout_->memory->of(variants, has_backward) : nullptr;
+  if (buckets) buckets->expect(uses_of(variants, has_backward), spare_bytes(*memory_), gradients);
+  const int64_t gathered = buckets && streams().empty() ? buckets->plan().peak_bytes : 0;
   const Schedule& schedule = layout_->plan.schedule;
   const plan::RankMemory none;
   const auto plan_of = [&](int rank) -> const plan::RankMemory& {
     return memory_ && streams().empty() ? memory_->ranks[rank] : none;
   };
-  for (int rank = 0; rank < schedule.ranks(); ++rank)
-    executor().arena(rank).begin_step(plan_of(rank).planned_bytes, plan_of(rank).unplanned_bytes);
+  for (int rank = 0; rank < schedule.ranks(); ++rank) {
+    if (!executor().runs(rank)) continue;
+    executor().arena(rank).begin_step(plan_of(rank).planned_bytes,
+                                      plan_of(rank).unplanned_bytes + gathered);
+  }
   for (size_t i = 0; i < tasks_.size(); ++i) {
     for (int stage = 0; stage < schedule.stages(); ++stage) {
       const auto& offsets = plan_of(schedule.rank_of(stage)).offsets;
@@ -181,6 +237,8 @@ void CompiledBatch::bind_accumulators(const MicroBatches& microbatches,
       const compile::Program& program = microbatch.variant().stages()[stage].program;
       for (const size_t pass : {compile::kInputGradient, compile::kWeightGradient}) {
         for (const graph::Term& term : program.section(pass).terms) {
+          const graph::Source& source = microbatch.capture().sources[term.source];
+          if (source.is_gathered && buckets->scatters(source.index)) continue;
           accumulators[term.source] = gradients.accumulator(
               microbatch.origins()[term.source], first, schedule.rank_of(stage),
               microbatch.variant().device_of(term.source, stage));
@@ -189,20 +247,6 @@ void CompiledBatch::bind_accumulators(const MicroBatches& microbatches,
     }
     for (size_t stage = 0; stage < stages; ++stage) {
       task(i, stage).set_accumulators(accumulators_[accumulators_.size() - stages + stage]);
-    }
-  }
-}
-
-void CompiledBatch::expect_terms(const MicroBatches& microbatches,
-                                 runtime::Buckets& buckets) const {
-  for (const MicroBatch& microbatch : microbatches) {
-    for (size_t stage = 0; stage < microbatch.variant().stages().size(); ++stage) {
-      if (!runs(stage)) continue;
-      const compile::Program& program = microbatch.variant().stages()[stage].program;
-      for (const size_t pass : {compile::kInputGradient, compile::kWeightGradient}) {
-        for (const graph::Term& term : program.section(pass).terms)
-          buckets.expect_terms(microbatch.origins()[term.source], 1);
-      }
     }
   }
 }
@@ -225,24 +269,25 @@ void CompiledBatch::share_results(MicroBatches& microbatches, runtime::Passes pa
 }
 
 void CompiledBatch::run(MicroBatches& microbatches, runtime::Passes passes,
-                        runtime::Gradients* gradients, runtime::Buckets* buckets) {
-  if (passes != runtime::Passes::backward) make_tasks(microbatches, buckets);
+                        runtime::Gradients* gradients) {
+  if (passes != runtime::Passes::backward) make_tasks(microbatches);
   auto drop_tasks = c10::make_scope_exit([this] {
     tasks_.clear();
     casts_.clear();
   });
-  place_buffers(microbatches, passes);
+  std::vector<const Variant*> variants;
+  for (const MicroBatch& microbatch : microbatches) variants.push_back(&microbatch.variant());
+  place_buffers(variants, passes, gradients);
   bring_sources(microbatches, passes);
   if (passes != runtime::Passes::forward) bind_accumulators(microbatches, *gradients);
-  if (buckets != nullptr) expect_terms(microbatches, *buckets);
   const auto replays = passes == runtime::Passes::both ? begin_replays(microbatches)
                                                        : std::vector<compile::Replay*>();
   runtime::Facts facts = coordinator() ? facts_of(microbatches) : runtime::Facts();
+  if (buckets) facts.push_back(fact_of_experts(variants));
   facts.insert(facts.end(), facts_.begin(), facts_.end());
   execute({.schedule = layout_->plan.schedule,
            .tasks = tasks_,
            .passes = passes,
-           .buckets = buckets,
            .facts = std::move(facts),
            .runs_only_aten = coordinator() != nullptr && runs_only_aten(microbatches)});
   std::ranges::for_each(replays, &compile::Replay::end_call);

@@ -19,7 +19,8 @@ class CompiledBatch : public Batch {
     std::shared_ptr<runtime::Executor> executor;
     std::shared_ptr<const Settings> settings;
     std::shared_ptr<const CompiledLayout> layout;
-    std::shared_ptr<void> fetched_weights;  // of other processes, that this one reads
+    std::shared_ptr<void> fetched_weights;  // these two as in `Batch`
+    std::shared_ptr<runtime::Buckets> buckets;
   };
 
   [[nodiscard]] graph::Tensors run_unsplit(const Call& call,
@@ -29,21 +30,25 @@ class CompiledBatch : public Batch {
   /// `facts` are what the processes must share beyond the graphs.
   CompiledBatch(Setup setup, std::vector<Chunk> chunks, runtime::Facts facts);
 
-  /// Raises `peak_bytes` to what a step of these micro-batches needs.
+  /// Raises `peak_bytes` to what a step of these micro-batches needs, and throws if that is past
+  /// the limit.
   void predict_peaks(const std::vector<const Variant*>& variants);
   /// Leaves each one's results among its values. A backward pass alone continues the last run.
-  void run(MicroBatches& microbatches, runtime::Passes passes, runtime::Gradients* gradients,
-           runtime::Buckets* buckets = nullptr);
+  void run(MicroBatches& microbatches, runtime::Passes passes, runtime::Gradients* gradients);
   /// Whether the last run was a forward pass, whose activations are still held.
   [[nodiscard]] bool can_resume() const { return !tasks_.empty(); }
   [[nodiscard]] const CompiledLayout& layout() const { return *layout_; }
 
  private:
-  void make_tasks(MicroBatches& microbatches, runtime::Buckets* buckets);
-  void place_buffers(const MicroBatches& microbatches, runtime::Passes passes);
+  void make_tasks(MicroBatches& microbatches);
+  void place_buffers(const std::vector<const Variant*>& variants, runtime::Passes passes,
+                     runtime::Gradients* gradients);
   compile::Replay::Conditions conditions_of(const MicroBatches& microbatches, int rank);
   std::vector<compile::Replay*> begin_replays(const MicroBatches& microbatches);
-  void expect_terms(const MicroBatches& microbatches, runtime::Buckets& buckets) const;
+  [[nodiscard]] std::vector<schedule::Use> uses_of(const std::vector<const Variant*>& variants,
+                                                   bool has_backward) const;
+  /// For whole weights and gradients, beside what the memory plan has.
+  [[nodiscard]] int64_t spare_bytes(const MemoryPlan& memory) const;
   void share_results(MicroBatches& microbatches, runtime::Passes passes);
   [[nodiscard]] bool runs(size_t stage) const;
   void bring_sources(MicroBatches& microbatches, runtime::Passes passes);
@@ -51,7 +56,6 @@ class CompiledBatch : public Batch {
   CompiledTask& task(size_t microbatch, size_t stage);
 
   std::shared_ptr<const CompiledLayout> layout_;
-  std::shared_ptr<void> fetched_weights_;
   runtime::Facts facts_;
   std::shared_ptr<const MemoryPlan> memory_;  // that the tasks follow
   runtime::Tasks tasks_;                      // kept between a forward pass and its backward pass

@@ -87,9 +87,9 @@ void SeparateBatch::fill_survivors(bool has_backward) {
   }
 }
 
-Loss SeparateBatch::step(double scale, runtime::Gradients& gradients, runtime::Buckets* buckets) {
+Loss SeparateBatch::step(double scale, runtime::Gradients& gradients) {
   const double divisor = set_loss_cotangents(scale);
-  run(microbatches_, runtime::Passes::both, &gradients, buckets);
+  run(microbatches_, runtime::Passes::both, &gradients);
   Loss loss = loss_of(shares(true), divisor);
   writes_ = collect_updates(microbatches_, settings().deferred_batch_norm);
   fill_survivors(/*has_backward=*/true);

@@ -19,7 +19,7 @@ class SeparateBatch final : public CompiledBatch {
                 std::vector<compile::Traced> traces,
                 const std::vector<std::shared_ptr<const Variant>>& variants);
 
-  Loss step(double scale, runtime::Gradients& gradients, runtime::Buckets* buckets) override;
+  Loss step(double scale, runtime::Gradients& gradients) override;
   Gathered forward() override;
   std::vector<graph::NamedTensor> commit() override;
   graph::Tensors differentiable_inputs() override;

@@ -1,9 +1,12 @@
 #include "headrace/pipeline/compiled/sharing.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 #include <unordered_set>
 
+#include "headrace/comm/record.h"
+#include "headrace/runtime/experts.h"
 #include "headrace/shard/move.h"
 
 namespace headrace::pipeline {
@@ -53,6 +56,7 @@ runtime::Facts facts_of(const MicroBatches& microbatches) {
     for (const Variant::Stage& stage : microbatch.variant().stages()) {
       for (const std::vector<const graph::Node*>& pass : stage.collectives) {
         for (const graph::Node* node : pass) {
+          if (runtime::exchanges_tokens(node->op)) continue;
           collectives += shard::move_of(node->arguments.back().constant).purpose();
           collectives += c10::toString(node->operand(0)->type.dtype);
         }
@@ -64,6 +68,35 @@ runtime::Facts facts_of(const MicroBatches& microbatches) {
                    .subject = "the checksum of the stage's collectives",
                    .value = std::to_string(std::hash<std::string>()(collectives))});
   return facts;
+}
+
+// Where the buckets come among the exchanges must be the same too.
+runtime::Fact fact_of_experts(const std::vector<const Variant*>& variants) {
+  std::map<const Variant*, std::string> checksums;
+  std::string all;
+  for (const Variant* variant : variants) {
+    if (variant->experts().empty()) continue;
+    const auto [known, is_new] = checksums.try_emplace(variant);
+    for (size_t i = 0; is_new && i < variant->stages().size(); ++i) {
+      const Variant::Stage& stage = variant->stages()[i];
+      comm::RecordWriter work;
+      for (size_t pass = compile::kForward; pass <= compile::kWeightGradient; ++pass) {
+        for (const graph::NodeId id : stage.program.section(pass).nodes) {
+          const std::string text = runtime::describe_expert_work(variant->capture().graph.nodes[id]);
+          if (!text.empty()) work.put(pass).put_text(text);
+        }
+        for (const Variant::Use& use : stage.uses.at(pass)) work.put(use.collectives_before).put(use.entry);
+      }
+      known->second += runtime::checksum(work.take());
+    }
+    all += known->second;
+  }
+  return {.about = runtime::Fact::About::replicas,
+          .subject = "the work that sharded experts get (each replica needs as many micro-batches, "
+                     "and so at least as many rows as microbatches says)",
+          .value = all.empty() ? "none"
+                               : concat(counted(variants.size(), "micro-batch"),
+                                        " with the checksum ", runtime::checksum(all))};
 }
 
 runtime::Facts facts_of(std::span<const compile::Traced> traces) {
@@ -89,18 +122,20 @@ bool runs_only_aten(const MicroBatches& microbatches) {
 std::vector<runtime::Need> needs_of(const std::vector<std::shared_ptr<const Variant>>& variants,
                                     const Schedule& schedule) {
   std::vector<runtime::Need> needs;
-  const auto need = [&](const graph::Source& source, int rank) {
-    if (source.kind == graph::Source::Kind::state) needs.push_back({source.index, rank});
+  const auto need = [&](const graph::Source& source, int rank, bool is_staged) {
+    if (source.kind == graph::Source::Kind::state) needs.push_back({source.index, rank, is_staged});
   };
   for (const auto& variant : std::set(variants.begin(), variants.end())) {
     for (int stage = 0; stage < schedule.stages(); ++stage) {
       for (size_t pass = compile::kForward; pass <= compile::kWeightGradient; ++pass) {
         for (const size_t source : variant->stages()[stage].program.section(pass).sources)
-          need(variant->capture().sources[source], schedule.rank_of(stage));
+          need(variant->capture().sources[source], schedule.rank_of(stage),
+               variant->capture().sources[source].is_gathered ||
+                   std::ranges::count(variant->experts(), source) > 0);
       }
     }
     for (const graph::Source* source : read_by_caller(*variant)) {
-      for (int rank = 0; rank < schedule.ranks(); ++rank) need(*source, rank);
+      for (int rank = 0; rank < schedule.ranks(); ++rank) need(*source, rank, false);
     }
   }
   return needs;

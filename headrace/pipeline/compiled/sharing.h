@@ -14,6 +14,9 @@ namespace headrace::pipeline {
 /// Those under which the micro-batches' stages fit together.
 runtime::Facts facts_of(const MicroBatches& microbatches);
 
+/// Under which replicas can exchange tokens with each other's experts.
+runtime::Fact fact_of_experts(const std::vector<const Variant*>& variants);
+
 /// And under which they compute with the same numbers, of those that the code has made.
 runtime::Facts facts_of(std::span<const compile::Traced> traces);
 

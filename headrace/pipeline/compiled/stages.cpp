@@ -9,6 +9,7 @@
 #include "headrace/base/environment.h"
 #include "headrace/compile/passes.h"
 #include "headrace/graph/side_effects.h"
+#include "headrace/pipeline/compiled/expert_parallel.h"
 #include "headrace/pipeline/compiled/separate_batch.h"
 #include "headrace/pipeline/compiled/sharing.h"
 #include "headrace/pipeline/compiled/whole_batch.h"
@@ -129,11 +130,34 @@ std::vector<Input> left_whole(std::vector<Input> inputs) {
   return inputs;
 }
 
-std::vector<runtime::Need> needs_of(const Partitioned& partitioned, const Schedule& schedule) {
+std::map<size_t, ExpertShard> find_expert_shards(const Call& call,
+                                                 const runtime::Parameters& parameters,
+                                                 const Schedule& schedule) {
+  std::map<size_t, ExpertShard> shards;
+  for (size_t i = 0; i < call.subject.state.size(); ++i) {
+    const auto& [name, tensor] = call.subject.state[i];
+    const runtime::ReplicaShards::Shard* shard = parameters.find_given_shard(tensor);
+    if (shard == nullptr || !shard->chunked || shard->chunked->dim != 0) continue;
+    shards[i].experts = shard->local.size(0);
+    for (const int rank : schedule.placement())
+      shards[i].is_holder.push_back(parameters.holdings().holds(rank, name));
+  }
+  return shards;
+}
+
+// The caller keeps the old contents of what the model writes to, and so needs any that it `gathers`.
+std::vector<runtime::Need> needs_of(const Partitioned& partitioned, const Schedule& schedule,
+                                    bool gathers) {
   std::vector<runtime::Need> needs;
   for (const auto& variants : partitioned.variants)
     std::ranges::copy(needs_of(variants, schedule), std::back_inserter(needs));
-  for (const size_t entry : partitioned.partition->state) {
+  std::vector<size_t> entries = partitioned.partition->state;
+  const graph::Capture& capture = partitioned.partition->capture;
+  for (const graph::Update& update : capture.updates) {
+    const graph::Source& source = capture.sources[update.source];
+    if (gathers && source.kind == graph::Source::Kind::state) entries.push_back(source.index);
+  }
+  for (const size_t entry : entries) {
     for (int rank = 0; rank < schedule.ranks(); ++rank) needs.push_back({entry, rank});
   }
   return needs;
@@ -175,8 +199,7 @@ compile::Traced CompiledStages::trace(const Call& call, const Call& local, graph
                                       bool divides) {
   const Settings& settings = *settings_;
   const bool is_settled = parameters_.is_settled();
-  const bool is_spread =
-      executor_->coordinator() != nullptr && executor_->coordinator()->ranks() > 1 && is_settled;
+  const bool is_spread = parameters_.are_elsewhere();
   const auto fetched = is_spread && reads_weights_ ? parameters_.fetch_all(call.subject) : nullptr;
   const auto run = [&](const graph::Tracing& tracing) {
     return trace_call(call, arguments, tracing, divides);
@@ -207,7 +230,7 @@ compile::Traced CompiledStages::trace(const Call& call, const Call& local, graph
   }
 }
 
-Partitioned CompiledStages::partition(const Call& call, const compile::Traced& traced,
+Partitioned CompiledStages::partition(const Call& call, const Call& local, const compile::Traced& traced,
                                       graph::Goal goal, const Chunk& whole,
                                       const std::vector<Input>& inputs, const JointInputs* joint) {
   const Settings& settings = *settings_;
@@ -226,7 +249,7 @@ Partitioned CompiledStages::partition(const Call& call, const compile::Traced& t
         joint->rows, [&](int64_t rows) { return even_rows(rows, settings.microbatches); });
   }
   const graph::Inputs sources{
-      .state = call.subject.state, .arguments = whole.arguments, .constants = traced.constants};
+      .state = local.subject.state, .arguments = whole.arguments, .constants = traced.constants};
   const uint64_t seed = seed_of_part(whole.seed, 0);
   std::list<Partitioned>& known = compiled_for(traced).partitions;
   for (const Partitioned& each : known) {
@@ -248,11 +271,15 @@ Partitioned CompiledStages::partition(const Call& call, const compile::Traced& t
     compile::optimize_microbatch(planned, goal);
     lay_out(call, planned);
   }
+  // A replica serves the others' tokens only while it runs a micro-batch of its own.
+  const bool is_even = std::ranges::all_of(partition->owners, [&](size_t owner) {
+    return std::ranges::count(partition->owners, owner) * request.replicas == partition->owners.size();
+  });
   Partitioned made{.request = std::move(request), .partition = partition};
   for (shard::Round& round : partition->rounds) {
     auto& variants = made.variants.emplace_back();
     for (graph::Capture& graph : std::exchange(round.graphs, {}))
-      variants.push_back(make_variant(call, std::move(graph), goal));
+      variants.push_back(make_variant(call, std::move(graph), goal, is_even));
   }
   known.push_front(made);
   if (known.size() > kMostPartitions) known.pop_back();
@@ -304,7 +331,7 @@ std::shared_ptr<Batch> CompiledStages::bind_whole(const Call& call, graph::Goal 
           : trace(call, local, goal, whole.arguments, seed_of_part(seed, 0), is_loss);
   const std::string empty = local_shards ? find_empty_shard(call) : "";
   Partitioned partitioned =
-      partition(local, traced, goal, whole, empty.empty() ? inputs : left_whole(inputs),
+      partition(call, local, traced, goal, whole, empty.empty() ? inputs : left_whole(inputs),
                 joint ? &*joint : nullptr);
   if ((joint && adopt_batch_dims(call.name, *joint, partitioned)) ||
       settle(call, !traced.weight_read.empty())) {
@@ -318,7 +345,7 @@ std::shared_ptr<Batch> CompiledStages::bind_whole(const Call& call, graph::Goal 
   report(barriers, traced.weight_read);
   if (local_shards) *local_shards = with_shards(call);  // which may have moved
   const CompiledBatch::Setup setup =
-      set_up(local, [&] { return needs_of(partitioned, layout_->plan.schedule); });
+      set_up(call, local, goal, [&] { return needs_of(partitioned, layout_->plan.schedule, parameters_.spans_replicas()); });
   const auto batch = std::make_shared<WholeBatch>(setup, local, std::move(whole), std::move(traced),
                                                   std::move(partitioned), std::move(joint));
   batch->local_shards = std::move(local_shards);
@@ -344,7 +371,7 @@ std::shared_ptr<Batch> CompiledStages::bind_separate(const Call& call, graph::Go
       graph::Capture capture = traced.capture();
       compiled.obstacle = graph::classify_updates(capture);
       if (settings_->deferred_batch_norm && is_sharded) check_deferrable(call, capture);
-      compiled.variant = make_variant(call, std::move(capture), goal);
+      compiled.variant = make_variant(call, std::move(capture), goal, /*may_send_tokens=*/true);
     }
     if (!compiled.obstacle.empty() && (chunks.size() > 1 || executor_->replicas() > 1)) {
       fail<CaptureError>(call.name, ": the model ", compiled.obstacle,
@@ -363,7 +390,7 @@ std::shared_ptr<Batch> CompiledStages::bind_separate(const Call& call, graph::Go
   report({}, weight_read);
   if (local_shards) *local_shards = with_shards(call);  // which may have moved
   const CompiledBatch::Setup setup =
-      set_up(local, [&] { return needs_with_updates(variants, layout_->plan.schedule); });
+      set_up(call, local, goal, [&] { return needs_with_updates(variants, layout_->plan.schedule); });
   const auto batch =
       std::make_shared<SeparateBatch>(setup, local, std::move(chunks), std::move(traces), variants);
   batch->local_shards = std::move(local_shards);
@@ -371,13 +398,16 @@ std::shared_ptr<Batch> CompiledStages::bind_separate(const Call& call, graph::Go
 }
 
 CompiledBatch::Setup CompiledStages::set_up(
-    const Call& local, c10::function_ref<std::vector<runtime::Need>()> needs) const {
+    const Call& call, const Call& local, graph::Goal goal,
+    c10::function_ref<std::vector<runtime::Need>()> needs) const {
   return {.executor = executor_,
           .settings = settings_,
           .layout = layout_,
-          .fetched_weights = executor_->coordinator() != nullptr
-                                 ? parameters_.fetch(local.subject.state, needs())
-                                 : nullptr};
+          .fetched_weights =
+              executor_->coordinator() != nullptr
+                  ? parameters_.fetch(call.subject.state, local.subject.state, needs())
+                  : nullptr,
+          .buckets = make_buckets(call, local, goal)};
 }
 
 OutputShapes CompiledStages::probe(const Call& call, int64_t rows) {
@@ -393,7 +423,7 @@ OutputShapes CompiledStages::probe(const Call& call, int64_t rows) {
 
 std::shared_ptr<const Variant> CompiledStages::make_variant(const Call& call,
                                                             graph::Capture capture,
-                                                            graph::Goal goal) {
+                                                            graph::Goal goal, bool may_send_tokens) {
   if (!call.is_verbatim) compile::optimize_microbatch(capture, goal);
   if (dumping(Dump::graph)) dump("graph", concat(capture));
   if (!layout_) lay_out(call, capture);
@@ -402,9 +432,20 @@ std::shared_ptr<const Variant> CompiledStages::make_variant(const Call& call,
       homes_.try_emplace(name, devices[stage]);
     }
   }
+  std::vector<size_t> experts;
+  if (parameters_.spans_replicas()) {
+    const std::vector<bool> is_gathered = parameters_.find_gathered(call.subject);
+    for (graph::Source& source : capture.sources)
+      source.is_gathered = source.kind == graph::Source::Kind::state && is_gathered[source.index];
+    if (may_send_tokens) {
+      experts = send_tokens_to_experts(
+          capture, layout_->cut, find_expert_shards(call, parameters_, layout_->plan.schedule),
+          executor_->coordinator()->replica_peers().with_timeout(comm::Seconds(settings_->timeout)));
+    }
+  }
   const auto busy = executor_->keep_busy();
   return std::make_shared<const Variant>(std::move(capture), layout_->cut, layout_->devices,
-                                         call.is_verbatim);
+                                         call.is_verbatim, std::move(experts));
 }
 
 void CompiledStages::lay_out(const Call& call, const graph::Capture& capture) {

@@ -2,10 +2,13 @@
 
 #include <algorithm>
 #include <iterator>
+#include <map>
 #include <tuple>
 #include <utility>
 
 #include "headrace/comm/streams.h"
+#include "headrace/compile/weight_casts.h"
+#include "headrace/runtime/experts.h"
 #include "headrace/shard/move.h"
 
 namespace headrace::pipeline {
@@ -28,6 +31,12 @@ void MicroBatch::bring_sources(size_t stage, size_t pass, Copies& copies) {
   for (const size_t source : variant().stages()[stage].program.section(pass).sources) {
     brought_.at(stage)[source] = copies.on(variant().device_of(source, stage), sources_[source]);
   }
+}
+
+void MicroBatch::bind_experts(const runtime::Buckets& buckets) {
+  for (const size_t source : variant().experts())
+    origins_[source] = sources_[source] =
+        buckets.entries()[capture().sources[source].index].shard->local;
 }
 
 void MicroBatch::set_cotangent(size_t index, const at::Tensor& cotangent) {
@@ -58,6 +67,40 @@ void MicroBatch::check_sources() const {
 static_assert(static_cast<size_t>(Pass::forward) == compile::kForward &&
               static_cast<size_t>(Pass::input_gradient) == compile::kInputGradient &&
               static_cast<size_t>(Pass::weight_gradient) == compile::kWeightGradient);
+
+CompiledTask::CompiledTask(const graph::Capture& capture, const Variant::Stage& stage,
+                           const graph::Tensors& sources, const compile::Context& context,
+                           bool recompute, runtime::Buckets* buckets)
+    : capture_(capture),
+      stage_(stage),
+      sources_(sources),
+      context_(context),
+      recompute_(recompute),
+      buckets_(buckets) {
+  if (buckets != nullptr) context_.replicas = this;
+}
+
+at::Tensor CompiledTask::gather(const compile::GatheredWeight& weight) {
+  if (!buckets_->gathers(capture_.sources[weight.source].index)) {
+    const at::Tensor& own = sources_[weight.source];
+    if (!weight.view) return own;
+    return context_.casts->get(graph::read_as(own, *weight.view), weight.type, *context_.arena);
+  }
+  at::Tensor whole = buckets_->next_weight();
+  if (!weight.view) return whole;
+  graph::TensorType view = *weight.view;
+  view.dtype = weight.type.dtype;
+  return compile::laid_out_as(graph::read_as(whole, view), weight.type, context_.arena);
+}
+
+compile::Accumulator& CompiledTask::accumulator(size_t source) {
+  return buckets_->accumulator(capture_.sources[source].index);
+}
+
+void CompiledTask::note_term(size_t source) {
+  if (capture_.sources[source].kind == graph::Source::Kind::state)
+    buckets_->note_term(capture_.sources[source].index);
+}
 
 std::span<const int> CompiledTask::senders(Pass pass) const {
   return stage_.senders.at(static_cast<size_t>(pass));
@@ -98,15 +141,44 @@ runtime::Messages CompiledTask::run(Pass pass, runtime::Messages received) {
   return sent;
 }
 
-void CompiledTask::skip(Pass pass) {
-  const dispatch::Bypass bypass;
+std::vector<const graph::Node*> CompiledTask::collective_nodes(Pass pass) const {
   std::vector<const graph::Node*> nodes;
   if (recompute_ && pass == Pass::input_gradient) nodes = stage_.collectives[compile::kForward];
   std::ranges::copy(stage_.collectives.at(static_cast<size_t>(pass)), std::back_inserter(nodes));
+  return nodes;
+}
+
+std::vector<schedule::Collective> CompiledTask::collectives(const Action& action) const {
+  using Kind = schedule::Collective::Kind;
+  static const std::map<layout::Collective, Kind> kinds{
+      {layout::Collective::all_gather, Kind::all_gather},
+      {layout::Collective::reduce_scatter, Kind::reduce_scatter},
+      {layout::Collective::all_reduce, Kind::all_reduce},
+      {layout::Collective::all_to_all, Kind::all_to_all}};
+  std::vector<schedule::Collective> all;
+  for (const graph::Node* node : collective_nodes(action.pass)) {
+    schedule::Collective& each = all.emplace_back(action, Kind::all_to_all);
+    if (runtime::exchanges_tokens(node->op)) continue;
+    each.kind = kinds.at(shard::move_of(node->arguments.back().constant).collective());
+    each.axis = schedule::Collective::Axis::shards;
+  }
+  return all;
+}
+
+// Those with the replicas keep their places among them, or two ranks that have failed could each
+// hold up a peer of the other's.
+void CompiledTask::skip(Pass pass) {
+  const dispatch::Bypass bypass;
+  const std::vector<const graph::Node*> nodes = collective_nodes(pass);
   size_t& issued = collectives_.at(static_cast<size_t>(pass));
   const shard::AgreedCollectives agreed(issued);
   while (issued < nodes.size()) {
+    if (buckets_ != nullptr) buckets_->skip_uses(issued);
     const graph::Node& node = *nodes[issued];
+    if (runtime::exchanges_tokens(node.op)) {
+      runtime::skip_exchange(node);
+      continue;
+    }
     const graph::TensorType& type = node.operand(0)->type;
     const at::Tensor zeros = dispatch::allocate(
         graph::TensorType::contiguous(type.sizes, type.dtype, comm::resolved(type.device.type())));

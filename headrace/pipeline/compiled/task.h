@@ -10,6 +10,7 @@
 #include "headrace/pipeline/compiled/variant.h"
 #include "headrace/pipeline/microbatch.h"
 #include "headrace/pipeline/placement.h"
+#include "headrace/runtime/buckets.h"
 #include "headrace/runtime/loop.h"
 
 namespace headrace::pipeline {
@@ -27,6 +28,8 @@ class MicroBatch final : public compile::Binding {
   const graph::Tensors& sources_of(size_t stage);
   void bring_sources(size_t stage, size_t pass, Copies& copies);
 
+  /// Binds the variant's experts to this rank's shards.
+  void bind_experts(const runtime::Buckets& buckets);
   /// By the `index` of its source. Undefined if it is unused.
   void set_cotangent(size_t index, const at::Tensor& cotangent);
   /// Fits `variant()` to the cotangents that were set, and says whether that changed it.
@@ -46,13 +49,14 @@ using MicroBatches = std::deque<MicroBatch>;
 
 // A micro-batch in a compiled stage.
 
-class CompiledTask final : public runtime::Task {
+class CompiledTask final : public runtime::Task, compile::Replicas {
  public:
   /// Each of `sources` is read only when a pass needs it, so cotangents may come after F.
   /// With `recompute`, F keeps nothing but its inputs, and I begins by running it again.
-  CompiledTask(const Variant::Stage& stage, const graph::Tensors& sources, compile::Context context,
-               bool recompute)
-      : stage_(stage), sources_(sources), context_(std::move(context)), recompute_(recompute) {}
+  /// `buckets` may be null.
+  CompiledTask(const graph::Capture& capture, const Variant::Stage& stage,
+               const graph::Tensors& sources, const compile::Context& context, bool recompute,
+               runtime::Buckets* buckets);
 
   [[nodiscard]] std::span<const int> senders(Pass pass) const override;
   [[nodiscard]] std::span<const int> receivers(Pass pass) const override;
@@ -63,6 +67,7 @@ class CompiledTask final : public runtime::Task {
   at::Tensor allocate(const graph::TensorType& type) override {
     return context_.arena->allocate(type);
   }
+  [[nodiscard]] std::vector<schedule::Collective> collectives(const Action& action) const override;
   void skip(Pass pass) override;
 
   /// As `plan::RankMemory` has them, or none.
@@ -81,10 +86,17 @@ class CompiledTask final : public runtime::Task {
   void deliver(graph::Environment& to);
 
  private:
+  at::Tensor gather(const compile::GatheredWeight& weight) override;
+  compile::Accumulator& accumulator(size_t source) override;
+  void note_term(size_t source) override;
+  [[nodiscard]] std::vector<const graph::Node*> collective_nodes(Pass pass) const;
+
+  const graph::Capture& capture_;
   const Variant::Stage& stage_;
   const graph::Tensors& sources_;
   compile::Context context_;
   bool recompute_;
+  runtime::Buckets* buckets_;
   std::span<const int64_t> offsets_;
   graph::Tensors forward_inputs_;
   std::array<size_t, 3> collectives_{};  // that each pass has issued

@@ -10,6 +10,7 @@
 #include "headrace/compile/decompose.h"
 #include "headrace/dispatch/sharded.h"
 #include "headrace/graph/passes.h"
+#include "headrace/runtime/experts.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -100,6 +101,28 @@ std::vector<int> stages_of(const std::vector<compile::Edge>& edges) {
   return stages;
 }
 
+std::vector<Variant::Use> uses_of(const graph::Capture& capture, const std::vector<size_t>& experts,
+                                  const std::vector<std::unique_ptr<compile::Step>>& steps) {
+  std::vector<Variant::Use> uses;
+  int collectives = 0;
+  for (const auto& step : steps) {
+    for (const compile::GatheredWeight& weight : step->gathered)
+      uses.push_back({capture.sources[weight.source].index, weight.type.dtype, collectives});
+    if (step->term && capture.sources[*step->term].kind == graph::Source::Kind::state &&
+        std::ranges::count(experts, *step->term) == 0)
+      uses.push_back({.entry = capture.sources[*step->term].index, .collectives_before = collectives});
+    const graph::Node* node = step->writes.empty() ? nullptr : capture.graph.producer(step->writes[0]);
+    if (step->is_collective || (node != nullptr && runtime::exchanges_tokens(node->op))) ++collectives;
+  }
+  return uses;
+}
+
+const graph::TensorType& sent_type(const graph::Graph& graph, graph::ValueId value) {
+  if (!runtime::stays_with_experts(graph, value)) return graph.type(value);
+  fail<ArgumentError>("Pipeline: a stage begins within a layer's experts, which are sharded over ",
+                      "the replicas. Pass split with the names of whole layers.");
+}
+
 uint64_t next_serial() {
   static std::atomic<uint64_t> count = 0;
   return ++count;
@@ -108,10 +131,11 @@ uint64_t next_serial() {
 }  // namespace
 
 Variant::Variant(graph::Capture capture, const graph::Cut& cut, StageDevices devices,
-                 bool is_verbatim)
+                 bool is_verbatim, std::vector<size_t> experts)
     : compile::Variant(std::move(capture)),
       devices_(std::move(devices)),
       is_verbatim_(is_verbatim),
+      experts_(std::move(experts)),
       serial_(next_serial()) {
   if (!is_verbatim) compile::decompose(capture_.graph);
   std::vector<compile::Sections> stages = is_verbatim
@@ -127,12 +151,14 @@ Variant::Variant(graph::Capture capture, const graph::Cut& cut, StageDevices dev
       stage.receivers[pass] = stages_of(stage.program.section(pass).sends);
       for (const compile::Edge& edge : stage.program.section(pass).sends) {
         std::vector<graph::TensorType>& types = stage.sent_types[edge.stage];
-        for (const graph::ValueId value : edge.values) types.push_back(capture_.graph.type(value));
+        for (const graph::ValueId value : edge.values) types.push_back(sent_type(capture_.graph, value));
       }
       for (const graph::NodeId id : stage.program.section(pass).nodes) {
         const graph::Node& node = capture_.graph.nodes[id];
-        if (dispatch::is_collective(node.op)) stage.collectives[pass].push_back(&node);
+        if (dispatch::is_collective(node.op) || runtime::exchanges_tokens(node.op))
+          stage.collectives[pass].push_back(&node);
       }
+      stage.uses[pass] = uses_of(capture_, experts_, stage.program.steps(pass));
     }
   }
 }

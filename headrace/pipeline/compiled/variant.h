@@ -43,18 +43,28 @@ std::map<std::string, int> home_stages(const graph::Capture& capture, const grap
 
 class Variant final : public compile::Variant {
  public:
+  /// A step reads a weight that is gathered, or adds to a gradient of the state.
+  struct Use {
+    size_t entry = 0;
+    std::optional<c10::ScalarType> dtype;  // of a weight
+    int collectives_before = 0;            // in its pass
+  };
+
   struct Stage {
     compile::Program program;
     std::array<std::vector<int>, 3> senders;  // by pass
     std::array<std::vector<int>, 3> receivers;
     std::map<int, std::vector<graph::TensorType>> sent_types;    // by receiver
-    std::array<std::vector<const graph::Node*>, 3> collectives;  // by pass
+    /// These two by pass. The collectives are with its shards, and the exchanges of tokens.
+    std::array<std::vector<const graph::Node*>, 3> collectives;
+    std::array<std::vector<Use>, 3> uses;
   };
 
-  /// `is_verbatim` is as in `Call`.
+  /// `is_verbatim` is as in `Call`. `experts` are the sources that stay in their replicas' shards.
   Variant(graph::Capture capture, const graph::Cut& cut, StageDevices devices,
-          bool is_verbatim = false);
+          bool is_verbatim = false, std::vector<size_t> experts = {});
 
+  [[nodiscard]] const std::vector<size_t>& experts() const { return experts_; }
   [[nodiscard]] const std::vector<Stage>& stages() const { return stages_; }
   /// Where a stage needs one of the capture's sources, and sums its gradient.
   [[nodiscard]] c10::Device device_of(size_t source, size_t stage) const {
@@ -77,6 +87,7 @@ class Variant final : public compile::Variant {
   std::deque<graph::Capture> retargeted_;  // one for each of the stages' other devices
   std::vector<Stage> stages_;
   bool is_verbatim_;
+  std::vector<size_t> experts_;
   uint64_t serial_;
   mutable std::string checksum_;
   mutable std::map<std::vector<bool>, std::unique_ptr<const Variant>> narrowed_;

@@ -105,9 +105,8 @@ bool WholeBatch::set_gradient_inputs(size_t index) {
   return has_changed;
 }
 
-void WholeBatch::run_round(size_t index, runtime::Passes passes, runtime::Gradients* gradients,
-                           runtime::Buckets* buckets) {
-  run(microbatches_, passes, gradients, buckets);
+void WholeBatch::run_round(size_t index, runtime::Passes passes, runtime::Gradients* gradients) {
+  run(microbatches_, passes, gradients);
   const std::vector<shard::PartResult>& results = whole_.partition().rounds[index].results;
   std::vector<graph::Tensors> outputs;
   for (MicroBatch& microbatch : microbatches_) {
@@ -150,14 +149,14 @@ void WholeBatch::fill_survivors(bool has_backward) {
   }
 }
 
-Loss WholeBatch::step(double scale, runtime::Gradients& gradients, runtime::Buckets* buckets) {
+Loss WholeBatch::step(double scale, runtime::Gradients& gradients) {
   const graph::Ref& loss = whole_.capture().outputs.at(0).ref;
   whole_.set_cotangents({filled(loss.type, scale)});
   const size_t rounds = whole_.partition().rounds.size();
   for (size_t round = 0; round < rounds; ++round) {
     bind_round(round);
     set_gradient_inputs(round);
-    run_round(round, runtime::Passes::both, &gradients, round + 1 == rounds ? buckets : nullptr);
+    run_round(round, runtime::Passes::both, &gradients);
   }
   finish_forward();
   fill_survivors(/*has_backward=*/true);

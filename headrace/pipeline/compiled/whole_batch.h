@@ -27,7 +27,7 @@ class WholeBatch final : public CompiledBatch {
   WholeBatch(const Setup& setup, const Call& call, Chunk whole, compile::Traced traced,
              Partitioned partitioned, std::optional<JointInputs> joint);
 
-  Loss step(double scale, runtime::Gradients& gradients, runtime::Buckets* buckets) override;
+  Loss step(double scale, runtime::Gradients& gradients) override;
   void add_own_terms(runtime::Gradients& gradients, const runtime::Parameters* parameters) override;
   Gathered forward() override;
   std::vector<graph::NamedTensor> commit() override;
@@ -44,8 +44,7 @@ class WholeBatch final : public CompiledBatch {
  private:
   void bind_round(size_t index);
   bool set_gradient_inputs(size_t index);
-  void run_round(size_t index, runtime::Passes passes, runtime::Gradients* gradients,
-                 runtime::Buckets* buckets = nullptr);
+  void run_round(size_t index, runtime::Passes passes, runtime::Gradients* gradients);
   void finish_forward();
   void fill_survivors(bool has_backward);
 

@@ -12,7 +12,7 @@
 #include "headrace/dispatch/autograd.h"
 #include "headrace/pipeline/eager/updates.h"
 #include "headrace/pipeline/outputs.h"
-#include "headrace/runtime/gradients.h"
+#include "headrace/runtime/buckets.h"
 #include "headrace/runtime/records.h"
 
 namespace headrace::pipeline {
@@ -172,17 +172,29 @@ void EagerBatch::give_inputs(size_t microbatch, const graph::Tensors& passed) {
   if (context_.weigh) give(last_task(microbatch), arguments, std::ssize(passed));
 }
 
-// A guess: one term for each micro-batch in each stage that has the parameter.
-void EagerBatch::expect_terms(runtime::Buckets& buckets) const {
-  for (int stage = 0; stage < context_.layout->stages(); ++stage) {
-    std::set<const void*> seen;
-    for (const detail::Layer& layer : context_.layout->layers_of(context_.chain, stage)) {
-      for (const auto& [name, tensor] : layer.parameters) {
-        if (runs(stage) && seen.insert(tensor.unsafeGetTensorImpl()).second)
-          buckets.expect_terms(tensor, std::ssize(chunks()));
+// A guess: each of a stage's parameters gets a term, the last one first. Only the last micro-batch
+// completes their gradients.
+void EagerBatch::expect_terms(runtime::Passes passes, runtime::Gradients* gradients) const {
+  std::vector<schedule::Use> uses;
+  const schedule::Step step{.microbatches = static_cast<int>(tasks_.size()), .has_forward = false};
+  std::vector<size_t> runs_left(context_.layout->stages(), tasks_.size());
+  for (const Action& action :
+       runtime::repeated_runs(context_.layout->plan.schedule, coordinator()->rank(), step)) {
+    if (passes == runtime::Passes::forward ||
+        action.pass != task(action.microbatch, action.stage).pass_with_terms() ||
+        --runs_left[action.stage] > 0)
+      continue;
+    std::set<size_t> seen;
+    for (const detail::Layer& layer :
+         std::views::reverse(context_.layout->layers_of(context_.chain, action.stage))) {
+      for (const auto& [name, tensor] : std::views::reverse(layer.parameters)) {
+        const std::optional<size_t> entry = buckets->entry_of(tensor);
+        const auto payload = entry ? buckets->gradient(*entry) : std::nullopt;
+        if (payload && seen.insert(*entry).second) uses.push_back({action, *payload});
       }
     }
   }
+  buckets->expect(std::move(uses), 0, gradients);
 }
 
 // Returns the report of the last stage's process, with its tensors.
@@ -228,12 +240,13 @@ void EagerBatch::run(runtime::Passes passes, runtime::Gradients* gradients) {
   }
   context_.arguments = arguments ? &*arguments : nullptr;
   context_.gradients = gradients;
+  context_.buckets = buckets.get();
+  if (buckets) expect_terms(passes, gradients);
   context_.backward_state = at::ThreadLocalState();
   const dispatch::GradientShelter shelter(gradients != nullptr ? weights_ : graph::Tensors());
   execute({.schedule = context_.layout->plan.schedule,
            .tasks = tasks_,
            .passes = passes,
-           .buckets = context_.buckets,
            .attach_thread = context_.chain.attach_thread});
   if (whole_ && shelter.has_new_hooks()) {
     fail("Pipeline: a layer registers a hook on a parameter as it runs, which eager stages would ",
@@ -261,15 +274,13 @@ void EagerBatch::run(runtime::Passes passes, runtime::Gradients* gradients) {
 // Counts are known only as the micro-batches arrive. The first gives an estimate of their total,
 // which keeps gradients in the range of half precision. Replicas need one in common, and so take
 // their rows.
-Loss EagerBatch::step(double scale, runtime::Gradients& gradients, runtime::Buckets* buckets) {
-  context_.buckets = buckets;
-  if (buckets != nullptr) expect_terms(*buckets);
+Loss EagerBatch::step(double scale, runtime::Gradients& gradients) {
   if (whole_) return step_whole(scale, gradients);
   const Reduction reduction = this->reduction();
   double rows = 0;
   for (const Chunk& chunk : chunks()) rows += static_cast<double>(chunk.rows);
   std::optional<double> divisor = reduction == Reduction::sum ? std::optional(1.0) : std::nullopt;
-  if (buckets != nullptr && !divisor) divisor = coordinator()->sum_over_replicas({rows})[0];
+  if (executor().replicas() > 1 && !divisor) divisor = coordinator()->sum_over_replicas({rows})[0];
   context_.weigh = [&](const LossShare& share) {
     if (!divisor) divisor = rows * std::max(1.0, share.size() / static_cast<double>(share.rows));
     return filled(graph::TensorType::of(share.value), scale * share.weight(reduction) / *divisor);
@@ -319,7 +330,6 @@ Loss EagerBatch::step_whole(double scale, runtime::Gradients& gradients) {
     *whole.barriers = {report.barrier};
     for (size_t i = 0; i < cotangents.size(); ++i)
       last_task(i).set_cotangents(std::move(cotangents[i]));
-    context_.buckets = nullptr;  // which have been summed. What comes now is summed apart.
     run(runtime::Passes::backward, &gradients);
   }
   loss.reset();  // which holds the outputs

@@ -22,7 +22,7 @@ class EagerBatch final : public Batch {
              std::vector<Chunk> chunks);
   ~EagerBatch() override;
 
-  Loss step(double scale, runtime::Gradients& gradients, runtime::Buckets* buckets) override;
+  Loss step(double scale, runtime::Gradients& gradients) override;
   Gathered forward() override;
   std::vector<graph::NamedTensor> commit() override;
   graph::Tensors differentiable_inputs() override;
@@ -74,7 +74,7 @@ class EagerBatch final : public Batch {
   void make_tasks(const StageArguments& arguments);
   void give_inputs(size_t microbatch, const graph::Tensors& passed);
   void run(runtime::Passes passes, runtime::Gradients* gradients);
-  void expect_terms(runtime::Buckets& buckets) const;
+  void expect_terms(runtime::Passes passes, runtime::Gradients* gradients) const;
   std::pair<EagerReport, graph::Tensors> share(EagerReport own, graph::Tensors tensors);
   runtime::Messages take_outputs();
   [[nodiscard]] bool defers_statistics() const { return settings().deferred_batch_norm && !whole_; }

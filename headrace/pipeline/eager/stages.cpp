@@ -81,15 +81,22 @@ void EagerStages::lay_out(const Call& call, const detail::Chain& chain) {
 }
 
 std::shared_ptr<EagerBatch> EagerStages::make_batch(const Call& call, detail::Chain chain,
-                                                    std::vector<Chunk> chunks) {
-  if (!layout_ || !layout_->fits(chain)) lay_out(call, chain);
+                                                    std::vector<Chunk> chunks, graph::Goal goal) {
+  if (!layout_ || !layout_->fits(chain)) {
+    const auto timed = parameters_.fetch_held(call.subject.state);
+    lay_out(call, chain);
+  }
   plan_.value().barriers.clear();
   const bool has_devices = !settings_->devices.empty();
   parameters_.settle(call.name, call.subject, layout_->plan,
                      has_devices ? homes_of(call.subject, chain, *layout_) : runtime::Homes(),
                      /*is_eager=*/true);
+  std::shared_ptr<void> fetched = parameters_.fetch_held(call.subject.state);
   auto batch = std::make_shared<EagerBatch>(executor_, settings_, layout_, std::move(chain),
                                             weights_of(call.subject), std::move(chunks));
+  batch->fetched_weights = std::move(fetched);
+  if (goal == graph::Goal::loss && executor_->replicas() > 1)
+    batch->buckets = make_buckets(call, call, goal);
   if (settings_->spans_devices()) batch->replicate(call.subject);
   if (executor_->coordinator()) batch->restrict_access(call.subject, parameters_.holdings());
   return batch;
@@ -109,7 +116,7 @@ void EagerStages::dry_run(const Call& call, const std::vector<Input>& inputs,
   batch->dry_run(microbatches, keeps_rows);
 }
 
-std::shared_ptr<Batch> EagerStages::bind_whole(const Call& call, graph::Goal /*goal*/,
+std::shared_ptr<Batch> EagerStages::bind_whole(const Call& call, graph::Goal goal,
                                                uint64_t seed,
                                                const runtime::Messages& replicas_inputs) {
   detail::Chain chain = chain_of(call);
@@ -125,7 +132,7 @@ std::shared_ptr<Batch> EagerStages::bind_whole(const Call& call, graph::Goal /*g
   };
   if (!joint && (mixing != mixing_.end() || divide(rows).size() == 1)) {
     const auto batch =
-        make_batch(call, std::move(chain), {whole_chunk(call.name, inputs, seed_of_part(seed, 0))});
+        make_batch(call, std::move(chain), {whole_chunk(call.name, inputs, seed_of_part(seed, 0))}, goal);
     batch->keep_apart();
     if (mixing != mixing_.end())
       plan_.value().barriers = {mixing->second +
@@ -154,16 +161,16 @@ std::shared_ptr<Batch> EagerStages::bind_whole(const Call& call, graph::Goal /*g
       has_passed_[kind] = counting != nullptr;
     };
   }
-  const auto batch = make_batch(call, std::move(chain), std::move(chunks));
+  const auto batch = make_batch(call, std::move(chain), std::move(chunks), goal);
   whole.locate = call.subject.locate;
   whole.barriers = &plan_.value().barriers;
   batch->keep_exact(std::move(whole));
   return batch;
 }
 
-std::shared_ptr<Batch> EagerStages::bind_separate(const Call& call, graph::Goal /*goal*/,
+std::shared_ptr<Batch> EagerStages::bind_separate(const Call& call, graph::Goal goal,
                                                   std::vector<Chunk> chunks) {
-  const auto batch = make_batch(call, chain_of(call), std::move(chunks));
+  const auto batch = make_batch(call, chain_of(call), std::move(chunks), goal);
   std::vector<detail::Chain> chains;
   chains.reserve(call.batches.size());
   for (const Call* own : call.batches) chains.push_back(chain_of(*own));

@@ -389,7 +389,8 @@ void EagerTask::collect(const at::Tensor& tensor, const at::Tensor& term) const 
   context_.gradients->add(
       observer_.replicas != nullptr ? observer_.replicas->original_of(weight) : weight,
       options_.stage, context_.layout->plan.schedule.rank_of(options_.stage), term);
-  if (context_.buckets != nullptr) context_.buckets->note_term(weight);
+  if (context_.buckets == nullptr) return;
+  if (const auto entry = context_.buckets->entry_of(weight)) context_.buckets->note_term(*entry);
 }
 
 }  // namespace headrace::pipeline

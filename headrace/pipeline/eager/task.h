@@ -84,6 +84,9 @@ class EagerTask final : public runtime::Task {
                   std::span<const std::optional<int64_t>> dims = {});
   /// Leaves nothing for W, which saves work if the schedule runs that straight after I.
   void keep_backward_whole() { is_whole_ = true; }
+  [[nodiscard]] Pass pass_with_terms() const {
+    return is_whole_ ? Pass::input_gradient : Pass::weight_gradient;
+  }
 
   [[nodiscard]] const StageObserver& observer() const { return observer_; }
   /// As `Tape::weights`, after F.

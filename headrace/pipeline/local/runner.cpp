@@ -18,6 +18,7 @@
 #include "headrace/dispatch/modes.h"
 #include "headrace/pipeline/local/task.h"
 #include "headrace/pipeline/settings.h"
+#include "headrace/runtime/buckets.h"
 #include "headrace/runtime/executor.h"
 #include "headrace/runtime/gradients.h"
 #include "headrace/runtime/records.h"
@@ -70,14 +71,20 @@ void average_over_replicas(runtime::Coordinator& replicas,
   replicas.sync(std::move(opening));
   if (error) std::rethrow_exception(error);
   scale_gradients(gradients, tensors, 1.0 / replicas.ranks());
-  runtime::Buckets buckets(replicas.pipeline_peers(), tensors, gradients);
-  for (const at::Tensor& tensor : tensors) buckets.expect_terms(tensor, 1);
+  compile::Arena unused;
+  std::vector<runtime::Buckets::Entry> entries;
+  for (const at::Tensor& tensor : tensors) entries.push_back({.tensor = tensor, .is_summed = true});
+  runtime::Buckets buckets(replicas.pipeline_peers(), std::move(entries), unused);
+  std::vector<schedule::Use> uses;
+  for (size_t i = 0; i < tensors.size(); ++i) uses.push_back({.payload = buckets.gradient(i).value()});
+  buckets.expect(std::move(uses), 0, &gradients);
   buckets.finish();
   comm::Message sparse;
   for (const at::Tensor& tensor : tensors) sparse.tensors.push_back(gradients.take_sum(tensor));
+  sparse.tensors.push_back(buckets.lacking());
   const runtime::Messages gathered =
       replicas.sync_pipeline({.topic = "summing sparse gradients", .to_pipeline = {sparse}});
-  buckets.hand_back();
+  buckets.hand_back(gathered);
   for (const comm::Message& message : gathered) {
     for (size_t i = 0; i < tensors.size(); ++i)
       give_copy(gradients, tensors[i], message.tensors[i]);

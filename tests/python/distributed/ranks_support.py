@@ -29,6 +29,10 @@ def words(seed, *shape):
     return torch.randint(31, shape, generator=torch.Generator().manual_seed(seed))
 
 
+def whole(tensor):
+    return hr.full_tensor(tensor) if hr.is_sharded(tensor) else tensor.to_dense()
+
+
 def error_of(function, *args, **kwargs):
     try:
         function(*args, **kwargs)
@@ -65,7 +69,7 @@ class RankTwins:
         largest = max(each.to_dense().norm() for each in expected.values() if each is not None)
         for name, parameter in self.model.named_parameters():
             pair = parameter.grad, expected[name] if name in held else None
-            assert_close(*(g if g is None else g.to_dense() for g in pair), name, scale=largest)
+            assert_close(*(g if g is None else whole(g) for g in pair), name, scale=largest)
 
     def descend(self):
         """Only what this rank holds, so that its other parameters go stale."""
