@@ -2,11 +2,13 @@
 
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
+#include <malloc.h>
 
 #include <algorithm>
 #include <span>
 
 #include "headrace/base/text.h"
+#include "headrace/dispatch/sharded.h"
 #include "headrace/dispatch/withholding.h"
 
 namespace headrace::checkpoint {
@@ -44,6 +46,11 @@ void overwrite(at::Tensor to, at::Tensor from) {
     from = from.narrow(dim, 0, 1);
   }
   to.copy_(from);
+}
+
+void release_memory_of_whole(const at::Tensor& tensor) {
+  constexpr size_t kLeastBytes = 256 * 1024;
+  if (dispatch::is_sharded(tensor) && tensor.nbytes() >= kLeastBytes) malloc_trim(0);
 }
 
 std::string some_of(const std::vector<std::string>& names) {

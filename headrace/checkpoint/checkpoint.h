@@ -79,6 +79,10 @@ class EntryFinder {
 /// Copies in place, unseen by autograd. `to` may be expanded, or made in inference mode.
 void overwrite(at::Tensor to, at::Tensor from);
 
+/// For each sharded tensor of which a whole copy comes and goes. Otherwise glibc's heap can grow by
+/// each such copy, since it does not use a free block again for an aligned one of the same size.
+void release_memory_of_whole(const at::Tensor& tensor);
+
 /// `"a", "b", "c" and 4 more`.
 std::string some_of(const std::vector<std::string>& names);
 

@@ -53,7 +53,9 @@ class Loader {
 
   void restore() {
     for (const Entry& entry : request_.entries) {
-      if (entry.is_held) overwrite(entry.tensor, stored_.read(*record_of(entry.names.at(0))));
+      if (!entry.is_held) continue;
+      overwrite(entry.tensor, stored_.read(*record_of(entry.names.at(0))));
+      release_memory_of_whole(entry.tensor);
     }
     if (request_.optimizer.get) restore_optimizer();
     at::Generator generator = dispatch::default_generator();
@@ -214,7 +216,9 @@ class Loader {
         saved_optimizer([](const Json&, const at::Tensor&) { return Fields(); }));
     request_.optimizer.set(saved_optimizer([&](const Json& state, const at::Tensor& parameter) {
       return decode_fields(state, [&](auto& name, auto& field) {
-        return beside(parameter, stored_.read(training_record(name)), field);
+        at::Tensor own = beside(parameter, stored_.read(training_record(name)), field);
+        release_memory_of_whole(own);
+        return own;
       });
     }));
   }

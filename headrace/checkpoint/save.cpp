@@ -149,6 +149,7 @@ std::string write_share(const Share& share, const std::filesystem::path& folder,
   });
   try {
     for (const Saved& saved : share.tensors) {
+      release_memory_of_whole(saved.tensor);
       const at::Tensor whole = is_sharded(saved.tensor) ? full_tensor(saved.tensor) : saved.tensor;
       for (const Place& place : saved.places)
         attempt([&] { (place.is_model ? model : training).write(place.name, whole); });

@@ -31,6 +31,18 @@ at::Tensor empty_on(c10::Device device, const at::Tensor& like, int64_t count) {
   return dispatch::allocate(dispatch::TensorType::contiguous({count}, like.scalar_type(), device));
 }
 
+// On a CPU it is the last one's memory again, since blocks of a few MB that come and go leave holes
+// in glibc's heap.
+at::Tensor scratch_like(const at::Tensor& like, int64_t count) {
+  constexpr int64_t kMostKeptBytes = 32U << 20U;
+  const auto type = dispatch::TensorType::contiguous({count}, like.scalar_type(), like.device());
+  if (!like.is_cpu() || type.extent_bytes() > kMostKeptBytes) return dispatch::allocate(type);
+  thread_local at::Tensor kept;
+  if (!kept.defined() || !dispatch::is_sole_owner(kept) || kept.numel() < type.extent_bytes())
+    kept = allocate_bytes(type.extent_bytes());
+  return dispatch::tensor_over(kept.storage(), type);
+}
+
 ByRank each_alone(const std::vector<at::Tensor>& tensors) {
   ByRank lists;
   lists.reserve(tensors.size());
@@ -304,10 +316,9 @@ void Communicator::reduce_by_gathering(const at::Tensor& tensor, Reduction reduc
 Request Communicator::reduce_own_slice(const at::Tensor& tensor, Reduction reduction) const {
   const std::vector<at::Tensor> slices = tensor.tensor_split(ranks());
   const at::Tensor& own = slices[rank_];
-  std::vector<at::Tensor> terms = slices;
-  for (int peer = 0; peer < ranks(); ++peer) {
-    if (peer != rank_) terms[peer] = empty_on(own.device(), own, own.numel());
-  }
+  const at::Tensor received = scratch_like(own, (ranks() - 1) * own.numel());
+  std::vector<at::Tensor> terms = received.tensor_split(ranks() - 1);
+  terms.insert(terms.begin() + rank_, own);
   Request request = send_and_receive(each_alone(slices), each_alone(terms));
   std::swap(terms[0], terms[rank_]);
   append(request, {.finish = [terms, reduction] { terms[0].copy_(folded(terms, reduction)); }});

@@ -169,7 +169,9 @@ class Inbox {
   }
 
  private:
-  static size_t ring_bytes(int ranks) { return std::clamp(32 * 1024 / ranks, 128, 8192) * 1024; }
+  static size_t ring_bytes(int ranks) {
+    return std::clamp(32 * 1024 / (ranks * ranks), 256, 8192) * 1024;
+  }
   static size_t start_of_slot(int peer) { return sizeof(Header) + (peer * sizeof(Slot)); }
   static size_t start_of_ring(int peer, int ranks) {
     return start_of_slot(ranks) + (peer * ring_bytes(ranks));

@@ -46,6 +46,7 @@ bool is_attention(const Operator& op) {
 bool is_alike_at_any_size(const Operator& op) {
   // clang-format off
   return (dispatch::is_aten(op) && op.hasTag(at::Tag::pointwise)) || is_attention(op) ||
+         op.schema().name() == "headrace::uniform_like" ||
          is_one_of(op, {
              "_log_softmax", "_log_softmax_backward_data", "_safe_softmax", "_softmax",
              "_softmax_backward_data", "_to_copy", "addmm", "all", "amax", "any", "argmax",

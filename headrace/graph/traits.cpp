@@ -52,6 +52,7 @@ bool writes_argument(const Operator& op, size_t index) {
 
 bool ignores_contents(const Operator& op, size_t index) {
   if (op.schema().arguments()[index].is_out()) return dispatch::is_aten(op);
+  if (op.schema().name() == "headrace::uniform_like") return true;
   return index == 0 && is_one_of(op, {"empty_like",   "zeros_like", "ones_like",
                                       "full_like",    "rand_like",  "randn_like",
                                       "randint_like", "new_empty",  "new_empty_strided",

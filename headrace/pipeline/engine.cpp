@@ -12,14 +12,13 @@
 
 #include "headrace/dispatch/autograd.h"
 #include "headrace/dispatch/copies.h"
-#include "headrace/dispatch/modes.h"
 #include "headrace/dispatch/random.h"
 #include "headrace/pipeline/compiled/stages.h"
 #include "headrace/pipeline/eager/stages.h"
 #include "headrace/pipeline/gradient_sums.h"
 #include "headrace/pipeline/placement.h"
-#include "headrace/pipeline/replica_rows.h"
 #include "headrace/pipeline/sharded.h"
+#include "headrace/pipeline/start.h"
 #include "headrace/pipeline/verification.h"
 #include "headrace/runtime/loop.h"
 #include "headrace/runtime/parameters.h"
@@ -60,58 +59,6 @@ at::Tensor handed_back(const at::Tensor& result, const Call& call, const Setting
   return dispatch::bring_to(result, call.batches.empty() || call.inputs.empty()
                                         ? first_split(call).tensor.device()
                                         : call.inputs[0].tensor.device());
-}
-
-// The parameters, the modules, the modes, and the arguments with a checksum of each.
-runtime::Facts facts_of(const Call& call) {
-  runtime::Facts facts{{.about = runtime::Fact::About::call,
-                        .subject = "the code for grad mode, the default dtype and autocast",
-                        .value = dispatch::describe_modes()}};
-  for (size_t i = 0; i < call.subject.parameters; ++i)
-    facts.push_back(runtime::fact_of(call.subject.state[i]));
-  std::vector<Input> inputs = call.batches.empty() ? call.inputs : std::vector<Input>();
-  for (size_t i = 0; i < call.batches.size(); ++i) {
-    for (const Input& input : call.batches[i]->inputs)
-      inputs.push_back(
-          {.name = concat(input.name, " of batch ", i), .tensor = input.tensor, .dim = 0});
-  }
-  for (const Input& input : inputs) {
-    const std::string split = input.dim ? ", split along " + std::to_string(*input.dim) : ", whole";
-    facts.push_back({.about = runtime::Fact::About::batch,
-                     .subject = "argument \"" + input.name + '"',
-                     .value = runtime::kind_of(input.tensor) + split});
-  }
-  facts.push_back({.about = runtime::Fact::About::model,
-                   .subject = "the checksum of the modules' types and training flags",
-                   .value = runtime::checksum(call.outline())});
-  for (const Input& input : inputs) {
-    // The replicas add up its gradient.
-    const bool is_common = !input.dim && input.tensor.requires_grad();
-    facts.push_back({.about = is_common ? runtime::Fact::About::model : runtime::Fact::About::batch,
-                     .subject = "the checksum of the values in \"" + input.name + '"',
-                     .value = runtime::checksum_of(input.tensor)});
-  }
-  return facts;
-}
-
-// Replicas whose rows are not one batch each get another seed.
-struct Start {
-  uint64_t seed = 0;
-  runtime::Messages replicas_inputs;
-};
-
-Start agree_on(const Call& call, runtime::Facts more, runtime::Coordinator& coordinator) {
-  runtime::Coordinator::SyncPoint point{
-      .topic = "starting", .facts = facts_of(call), .seed = dispatch::next_seed()};
-  std::ranges::move(more, std::back_inserter(point.facts));
-  const bool joins_rows = call.joins_replicas && coordinator.replicas() > 1;
-  if (joins_rows) offer_rows(call, point);
-  runtime::Coordinator::Received gathered = coordinator.sync(std::move(point));
-  if (joins_rows)
-    return {.seed = gathered.first_seed, .replicas_inputs = std::move(gathered.replicas)};
-  return {.seed = coordinator.replica() == 0
-                      ? gathered.own_seed
-                      : dispatch::mix_seed(~gathered.own_seed, coordinator.replica())};
 }
 
 // A loss that added such an output to another term would otherwise lack gradients, silently.

@@ -119,6 +119,14 @@ void Buckets::plan_for(std::vector<schedule::Use> all, int64_t spare_bytes) {
     if (plan_.buckets[i].payloads[0].kind == CollectiveKind::all_reduce)
       reductions_[i] = lay_out(plan_.buckets[i]);
   }
+  // Made between the buffers that come and go in a run, they would keep the heap from shrinking.
+  for (const schedule::Use& use : all_) {
+    compile::Accumulator& sum = sums_[use.payload.entry];
+    if (use.payload.kind != CollectiveKind::reduce_scatter || sum.sum.defined()) continue;
+    const ReplicaShards::Shard& shard = *entries_[use.payload.entry].shard;
+    sum.sum = gradients_->bucket_buffer(shard.parameter,
+                                        compile::accumulator_type(graph::TensorType::of(shard.local)));
+  }
 }
 
 Buckets::Reduction Buckets::lay_out(const schedule::Bucket& bucket) {
@@ -229,14 +237,8 @@ void Buckets::finish_scattering() {
   size_t place = 0;
   for (const schedule::Payload& payload : plan_.buckets[scattering_->bucket].payloads) {
     const at::Tensor term = scattering_->collective.read(place++);
-    const ReplicaShards::Shard& shard = *entries_[payload.entry].shard;
-    at::Tensor& sum = sums_[payload.entry];
-    if (sum.defined()) {
-      sum.add_(term);
-    } else {
-      const graph::TensorType type = compile::accumulator_type(graph::TensorType::of(shard.local));
-      sum = gradients_->bucket_buffer(shard.parameter, type).copy_(term);
-    }
+    auto& [sum, is_empty] = sums_[payload.entry];
+    std::exchange(is_empty, false) ? sum.copy_(term) : sum.add_(term);
   }
   scattering_.reset();
 }
@@ -298,8 +300,8 @@ void Buckets::finish() {
     for (auto& [bucket, reduction] : std::exchange(reductions_, {})) {
       auto term = reduction.sums.begin();
       for (const schedule::Payload& payload : plan_.buckets[bucket].payloads) {
-        at::Tensor& sum = sums_[payload.entry];
-        sum = sum.defined() ? sum.add_(*term) : *term;
+        auto& [sum, is_empty] = sums_[payload.entry];
+        sum = std::exchange(is_empty, false) ? *term : sum.add_(*term);
         ++term;
       }
     }
@@ -321,9 +323,9 @@ void Buckets::hand_back(const std::vector<comm::Message>& heard) {
     const auto lacks = [&](const comm::Message& message) {
       return message.tensors.back().const_data_ptr<bool>()[entry];
     };
-    if (!sums_[entry].defined() || std::ranges::all_of(heard, lacks)) continue;
+    if (sums_[entry].is_empty || std::ranges::all_of(heard, lacks)) continue;
     gradients_->give_sum(scatters(entry) ? entries_[entry].shard->local : entries_[entry].tensor,
-                         std::move(sums_[entry]));
+                         std::move(sums_[entry].sum));
   }
 }
 

@@ -112,8 +112,8 @@ class Buckets {
   // By entry:
   std::vector<bool> is_absent_;
   std::vector<bool> has_term_;
-  std::vector<compile::Accumulator> accumulators_;
-  std::vector<at::Tensor> sums_;
+  std::vector<compile::Accumulator> accumulators_;  // of this replica's terms, until they leave
+  std::vector<compile::Accumulator> sums_;          // over the replicas
 
   // Of one run:
   Gradients* gradients_ = nullptr;

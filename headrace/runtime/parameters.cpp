@@ -4,7 +4,6 @@
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/GradMode.h>
-#include <malloc.h>
 
 #include <algorithm>
 #include <cmath>
@@ -180,6 +179,7 @@ void Parameters::read_weights(const State& state, const Homes& homes) {
       checkpoint::overwrite(tensor, values);
     }
     unread_->erase(found);
+    checkpoint::release_memory_of_whole(tensor);
   }
 }
 
@@ -215,8 +215,8 @@ void Parameters::shard_all(const graph::Subject& subject, const Homes& homes) {
     read_weights({parameter}, homes.empty() ? homes : Homes{homes[i]});
     if (!is_shardable[i] || !holds(parameter.name)) continue;
     shard_over_replicas(parameter, mesh_.value(), inner, replicas);
+    checkpoint::release_memory_of_whole(parameter.tensor);
   }
-  malloc_trim(0);
 }
 
 void Parameters::settle(const std::string& caller, const graph::Subject& subject, const Plan& plan,

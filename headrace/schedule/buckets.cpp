@@ -74,7 +74,7 @@ int64_t bucket_bytes(const std::vector<Span>& spans) {
   }
   if (spans[0].payload.kind == Collective::Kind::all_reduce)
     return std::clamp<int64_t>(total / 8, 4'000'000, 25'000'000);
-  return std::clamp<int64_t>(total / 64, 4'000'000, 128'000'000);
+  return std::clamp<int64_t>(total / 128, 4'000'000, 128'000'000);
 }
 
 struct Filled {

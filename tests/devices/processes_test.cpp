@@ -16,6 +16,7 @@
 #include "headrace/comm/streams.h"
 #include "headrace/dispatch/tensor_type.h"
 #include "headrace/headrace.h"
+#include "headrace/shard/shard.h"
 #include "tests/devices/fixture.h"
 #include "tests/support/compare.h"
 #include "tests/support/models.h"
@@ -234,6 +235,46 @@ TEST_F(Processes, APipelineGivesThePlainGradients) {
     });
     EXPECT_EQ(held, plain->parameters().size());
   }
+}
+
+TEST_F(Processes, FullyShardedReplicasTrainAsThePlainModel) {
+  const auto make = [] {
+    torch::manual_seed(0);
+    const auto layer = [] { return torch::nn::Linear(Net::kWidth, Net::kWidth); };
+    return torch::nn::Sequential(layer(), torch::nn::Tanh(), layer());
+  };
+  constexpr int kSteps = 3;
+  constexpr int64_t kOwnRows = 4;
+  torch::nn::Sequential plain = make();
+  const at::Tensor x = random_rows(3 * kOwnRows);
+  const auto descend = [](const std::vector<at::Tensor>& weights) {
+    const torch::NoGradGuard no_grad;
+    for (const at::Tensor& weight : weights) weight.sub_(std::exchange(weight.mutable_grad(), {}));
+  };
+  for (int step = 0; step < kSteps; ++step) {
+    mean_squared_error(plain->forward(x), x).backward();
+    descend(plain->parameters());
+  }
+  const std::vector models{make(), make(), make()};
+  MailBackends("nccl", 3).run([&](int rank, const Group& group) {
+    PipelineOptions options;
+    options.devices = {simulator::device(rank)};
+    options.group = group;
+    options.microbatches = 2;
+    options.fully_shard = true;
+    Pipeline pipe(models[rank], mean_squared_error, options);
+    const at::Tensor own = x.narrow(0, rank * kOwnRows, kOwnRows);
+    for (int step = 0; step < kSteps; ++step) {
+      pipe.step({own}, own);
+      descend(pipe.parameters());
+    }
+    for (const auto& [name, weight] : pipe.named_parameters()) {
+      EXPECT_EQ(to_local(weight).device(), simulator::device(rank));
+      EXPECT_LT(to_local(weight).numel(), weight.numel());
+      EXPECT_TRUE(is_close(full_tensor(weight).detach().cpu(), plain->named_parameters()[name].detach()))
+          << name;
+    }
+  });
 }
 
 TEST_F(Processes, CollectivesKeepToTheirStreamsOnAnyTransport) {

@@ -263,6 +263,21 @@ class ExpertRewriter {
 
 }  // namespace
 
+std::map<size_t, ExpertShard> find_expert_shards(const std::vector<graph::NamedTensor>& state,
+                                                 const runtime::Parameters& parameters,
+                                                 const Schedule& schedule) {
+  std::map<size_t, ExpertShard> shards;
+  for (size_t i = 0; i < state.size(); ++i) {
+    const auto& [name, tensor] = state[i];
+    const runtime::ReplicaShards::Shard* shard = parameters.find_given_shard(tensor);
+    if (shard == nullptr || !shard->chunked || shard->chunked->dim != 0) continue;
+    shards[i].experts = shard->local.size(0);
+    for (const int rank : schedule.placement())
+      shards[i].is_holder.push_back(parameters.holdings().holds(rank, name));
+  }
+  return shards;
+}
+
 std::vector<size_t> send_tokens_to_experts(graph::Capture& capture, const graph::Cut& cut,
                                            const std::map<size_t, ExpertShard>& shards,
                                            const std::shared_ptr<comm::Communicator>& replicas) {

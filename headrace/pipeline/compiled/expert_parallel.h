@@ -12,6 +12,7 @@
 #include "headrace/comm/communicator.h"
 #include "headrace/graph/capture.h"
 #include "headrace/graph/cut.h"
+#include "headrace/runtime/parameters.h"
 
 namespace headrace::pipeline {
 
@@ -21,7 +22,12 @@ struct ExpertShard {
   std::vector<bool> is_holder;  // by stage
 };
 
-/// `shards` are by entry of the state. Returns the sources that are now those shards. Any that is
+/// Those that the user has sharded so, by entry of the state.
+std::map<size_t, ExpertShard> find_expert_shards(const std::vector<graph::NamedTensor>& state,
+                                                 const runtime::Parameters& parameters,
+                                                 const Schedule& schedule);
+
+/// Returns the sources that are now those shards. Any that is
 /// used in another way stays as it is, and must be gathered.
 std::vector<size_t> send_tokens_to_experts(graph::Capture& capture, const graph::Cut& cut,
                                            const std::map<size_t, ExpertShard>& shards,

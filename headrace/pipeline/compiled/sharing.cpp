@@ -141,6 +141,42 @@ std::vector<runtime::Need> needs_of(const std::vector<std::shared_ptr<const Vari
   return needs;
 }
 
+std::vector<runtime::Need> needs_of(const shard::Partition& partition, const std::vector<std::vector<std::shared_ptr<const Variant>>>& rounds, const Schedule& schedule,
+                                    bool gathers) {
+  std::vector<runtime::Need> needs;
+  for (const auto& variants : rounds)
+    std::ranges::copy(needs_of(variants, schedule), std::back_inserter(needs));
+  std::vector<size_t> entries = partition.state;
+  const graph::Capture& capture = partition.capture;
+  for (const graph::Update& update : capture.updates) {
+    const graph::Source& source = capture.sources[update.source];
+    if (gathers && source.kind == graph::Source::Kind::state) entries.push_back(source.index);
+  }
+  for (const size_t entry : entries) {
+    for (int rank = 0; rank < schedule.ranks(); ++rank) needs.push_back({entry, rank});
+  }
+  return needs;
+}
+
+std::vector<runtime::Need> needs_with_updates(
+    const std::vector<std::shared_ptr<const Variant>>& variants, const Schedule& schedule) {
+  std::vector<runtime::Need> needs = needs_of(variants, schedule);
+  for (size_t i = 0; i + 1 < variants.size(); ++i) {
+    const graph::Capture& capture = variants[i]->capture();
+    std::vector<graph::ValueId> left;
+    for (const graph::Update& update : capture.updates) {
+      if (!update.chained) left.push_back(update.ref.value);
+    }
+    if (left.empty()) continue;
+    const std::vector<bool> is_read = capture.graph.ancestors(left);
+    for (const graph::Source& source : capture.sources) {
+      if (!source.is_parameter || !is_read[source.value]) continue;
+      for (int rank = 0; rank < schedule.ranks(); ++rank) needs.push_back({source.index, rank});
+    }
+  }
+  return needs;
+}
+
 std::vector<std::pair<MicroBatch*, graph::ValueId>> results_of(MicroBatches& microbatches,
                                                                const Schedule& schedule, int rank,
                                                                runtime::Passes passes) {

@@ -8,6 +8,7 @@
 #include "headrace/compile/tracer.h"
 #include "headrace/pipeline/compiled/task.h"
 #include "headrace/runtime/holdings.h"
+#include "headrace/shard/partition.h"
 
 namespace headrace::pipeline {
 
@@ -26,6 +27,17 @@ bool runs_only_aten(const MicroBatches& microbatches);
 /// The state that each rank reads, in its stages or to finish the call.
 std::vector<runtime::Need> needs_of(const std::vector<std::shared_ptr<const Variant>>& variants,
                                     const Schedule& schedule);
+
+/// The same for a whole batch. The caller keeps the old contents of what the model writes to, and
+/// so needs that too if the pipeline `gathers` weights.
+std::vector<runtime::Need> needs_of(const shard::Partition& partition,
+                                    const std::vector<std::vector<std::shared_ptr<const Variant>>>& rounds,
+                                    const Schedule& schedule, bool gathers);
+
+/// And for batches of their own, where each process computes for itself what one leaves in the state
+/// for the next.
+std::vector<runtime::Need> needs_with_updates(
+    const std::vector<std::shared_ptr<const Variant>>& variants, const Schedule& schedule);
 
 /// The values that a rank's stages leave for the caller, micro-batch by micro-batch.
 std::vector<std::pair<MicroBatch*, graph::ValueId>> results_of(MicroBatches& microbatches,

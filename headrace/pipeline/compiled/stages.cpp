@@ -130,59 +130,6 @@ std::vector<Input> left_whole(std::vector<Input> inputs) {
   return inputs;
 }
 
-std::map<size_t, ExpertShard> find_expert_shards(const Call& call,
-                                                 const runtime::Parameters& parameters,
-                                                 const Schedule& schedule) {
-  std::map<size_t, ExpertShard> shards;
-  for (size_t i = 0; i < call.subject.state.size(); ++i) {
-    const auto& [name, tensor] = call.subject.state[i];
-    const runtime::ReplicaShards::Shard* shard = parameters.find_given_shard(tensor);
-    if (shard == nullptr || !shard->chunked || shard->chunked->dim != 0) continue;
-    shards[i].experts = shard->local.size(0);
-    for (const int rank : schedule.placement())
-      shards[i].is_holder.push_back(parameters.holdings().holds(rank, name));
-  }
-  return shards;
-}
-
-// The caller keeps the old contents of what the model writes to, and so needs any that it `gathers`.
-std::vector<runtime::Need> needs_of(const Partitioned& partitioned, const Schedule& schedule,
-                                    bool gathers) {
-  std::vector<runtime::Need> needs;
-  for (const auto& variants : partitioned.variants)
-    std::ranges::copy(needs_of(variants, schedule), std::back_inserter(needs));
-  std::vector<size_t> entries = partitioned.partition->state;
-  const graph::Capture& capture = partitioned.partition->capture;
-  for (const graph::Update& update : capture.updates) {
-    const graph::Source& source = capture.sources[update.source];
-    if (gathers && source.kind == graph::Source::Kind::state) entries.push_back(source.index);
-  }
-  for (const size_t entry : entries) {
-    for (int rank = 0; rank < schedule.ranks(); ++rank) needs.push_back({entry, rank});
-  }
-  return needs;
-}
-
-// Each process computes for itself what one micro-batch leaves in the state for the next.
-std::vector<runtime::Need> needs_with_updates(
-    const std::vector<std::shared_ptr<const Variant>>& variants, const Schedule& schedule) {
-  std::vector<runtime::Need> needs = needs_of(variants, schedule);
-  for (size_t i = 0; i + 1 < variants.size(); ++i) {
-    const graph::Capture& capture = variants[i]->capture();
-    std::vector<graph::ValueId> left;
-    for (const graph::Update& update : capture.updates) {
-      if (!update.chained) left.push_back(update.ref.value);
-    }
-    if (left.empty()) continue;
-    const std::vector<bool> is_read = capture.graph.ancestors(left);
-    for (const graph::Source& source : capture.sources) {
-      if (!source.is_parameter || !is_read[source.value]) continue;
-      for (int rank = 0; rank < schedule.ranks(); ++rank) needs.push_back({source.index, rank});
-    }
-  }
-  return needs;
-}
-
 }  // namespace
 
 void CompiledStages::forget_captures() { std::ranges::for_each(tracers_, &compile::Tracer::clear); }
@@ -345,7 +292,7 @@ std::shared_ptr<Batch> CompiledStages::bind_whole(const Call& call, graph::Goal 
   report(barriers, traced.weight_read);
   if (local_shards) *local_shards = with_shards(call);  // which may have moved
   const CompiledBatch::Setup setup =
-      set_up(call, local, goal, [&] { return needs_of(partitioned, layout_->plan.schedule, parameters_.spans_replicas()); });
+      set_up(call, local, goal, [&] { return needs_of(*partitioned.partition, partitioned.variants, layout_->plan.schedule, parameters_.spans_replicas()); });
   const auto batch = std::make_shared<WholeBatch>(setup, local, std::move(whole), std::move(traced),
                                                   std::move(partitioned), std::move(joint));
   batch->local_shards = std::move(local_shards);
@@ -439,7 +386,7 @@ std::shared_ptr<const Variant> CompiledStages::make_variant(const Call& call,
       source.is_gathered = source.kind == graph::Source::Kind::state && is_gathered[source.index];
     if (may_send_tokens) {
       experts = send_tokens_to_experts(
-          capture, layout_->cut, find_expert_shards(call, parameters_, layout_->plan.schedule),
+          capture, layout_->cut, find_expert_shards(call.subject.state, parameters_, layout_->plan.schedule),
           executor_->coordinator()->replica_peers().with_timeout(comm::Seconds(settings_->timeout)));
     }
   }

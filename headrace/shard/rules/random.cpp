@@ -1,19 +1,27 @@
-// Random operators. Every rank draws the whole tensor from the same state and keeps its shard, so
-// the values are those that a plain tensor would get.
+// Random operators, whose values do not depend on the layout. Of a large tensor each rank draws only
+// its shard, by position. Otherwise every rank draws the whole tensor from the same state, and so
+// gets the values of a plain one.
 #include <ATen/Context.h>
+#include <ATen/ScalarOps.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 
 #include <algorithm>
+#include <limits>
+#include <numbers>
 
 #include "headrace/dispatch/random.h"
 #include "headrace/graph/traits.h"
 #include "headrace/shard/agreement.h"
 #include "headrace/shard/conversion.h"
 #include "headrace/shard/rules/table.h"
+#include "headrace/shard/uniform.h"
 
 namespace headrace::shard {
 namespace {
+
+// Up to here, the whole costs a rank less than the handshake.
+constexpr int64_t kMostDrawnWhole = 65'536;
 
 std::optional<at::Generator> generator_given(const Invocation& call) {
   return call.has("generator") ? std::optional(call["generator"].toGenerator()) : std::nullopt;
@@ -36,6 +44,85 @@ void draw_whole(const LocalCall& call, c10::Device device) {
     const at::Tensor seed = at::empty({}, at::device(device).dtype(c10::kLong)).random_(copy);
     dispatch::call_seeded(call.op, call.stack, seed.item<int64_t>());
   });
+}
+
+// Laid out as `like`, in at least single precision.
+at::Tensor uniform_like(const Invocation& call, const at::Tensor& like, bool is_wide) {
+  const Spec& spec = *LocalShard::of(like)->spec();
+  const SpecPointer own =
+      call.grid->dense_spec(spec.layout.with_pending(0), layout::row_major(spec.sizes.size()));
+  const at::Tensor blank = at::empty(own->local_sizes, at::device(like.device()).dtype(c10::kByte));
+  at::Tensor local;
+  const auto draw = [&](const std::optional<at::Generator>& generator) {
+    local = uniform_shard(blank, own->layout, call.grid->coordinate(),
+                          is_wide ? c10::kDouble : c10::kFloat, generator);
+  };
+  dispatch::RandomMeshes::note(LocalShard::of(like)->distribution());
+  if (dispatch::current_handler() != nullptr) {
+    draw(generator_given(call));
+  } else {
+    draw_together(*call.grid, call.op.schema().name(),
+                  generator_given(call).value_or(at::globalContext().defaultGenerator(like.device())),
+                  draw);
+  }
+  return LocalShard::wrap(call.grid, own, local);
+}
+
+at::Tensor operand_or_number(const c10::IValue& value) {
+  return value.isTensor() ? value.toTensor() : at::native::wrapped_scalar_tensor(value.toScalar());
+}
+
+// The middle of each number's interval, so that no quantile is infinite.
+at::Tensor centred(const at::Tensor& uniform) {
+  const double step = uniform.scalar_type() == c10::kDouble ? std::numeric_limits<double>::epsilon()
+                                                            : std::numeric_limits<float>::epsilon();
+  return uniform.mul_(2).sub_(1).add_(step / 2);
+}
+
+at::Tensor standard_normal(const at::Tensor& uniform) {
+  return centred(uniform).erfinv_().mul_(std::numbers::sqrt2);
+}
+
+// From a uniform number, which it may overwrite, to one of the operator's distribution.
+using Quantile = at::Tensor (*)(const Invocation&, const at::Tensor&);
+
+// Null if there is none, or the arguments are for ATen to refuse.
+Quantile quantile_of(const Invocation& call, std::string_view name, c10::ScalarType dtype) {
+  const auto number = [&](std::string_view argument) { return call[argument].toDouble(); };
+  if (name == "bernoulli_" && (call["p"].isTensor() || (number("p") >= 0 && number("p") <= 1))) {
+    return [](const Invocation& call, const at::Tensor& uniform) {
+      return uniform.lt(operand_or_number(call["p"]));
+    };
+  }
+  if (name == "random_" && call.has("to") && c10::isIntegralType(dtype, /*includeBool=*/false)) {
+    const int64_t from = call.has("from") ? call["from"].toInt() : 0;
+    const int64_t to = call["to"].toInt();
+    if (from < 0 || from >= to || to > std::numeric_limits<int>::max() || c10::elementSize(dtype) < 4)
+      return nullptr;
+    return [](const Invocation& call, const at::Tensor& uniform) {
+      const int64_t from = call.has("from") ? call["from"].toInt() : 0;
+      return uniform.mul_(call["to"].toInt() - from).floor_().add_(from);
+    };
+  }
+  if (!c10::isFloatingType(dtype)) return nullptr;
+  if (name == "uniform_" && number("from") <= number("to")) {
+    return [](const Invocation& call, const at::Tensor& uniform) {
+      const double from = call["from"].toDouble();
+      const double to = call["to"].toDouble();
+      const at::Tensor rounded =
+          uniform.mul_(to - from).add_(from).to(call.tensor("self").scalar_type());
+      return rounded.masked_fill_(rounded.ge(to), from);
+    };
+  }
+  if (name == "normal_" && number("std") >= 0) {
+    return [](const Invocation& call, const at::Tensor& uniform) {
+      return standard_normal(uniform).mul_(call["std"].toDouble()).add_(call["mean"].toDouble());
+    };
+  }
+  if (name != "exponential_" || !(number("lambd") > 0)) return nullptr;
+  return [](const Invocation& call, const at::Tensor& uniform) {
+    return centred(uniform).add_(1).div_(2).log_().div_(-call["lambd"].toDouble());
+  };
 }
 
 // rand_like, randn_like and randint_like need not take a generator, and their fills do.
@@ -62,6 +149,13 @@ Stack dropout(const Invocation& call) {
   const double kept = 1 - call["p"].toDouble();
   const at::Tensor mask = at::empty_like(input, at::dtype(c10::kBool)).bernoulli_(kept);
   return {input.mul(mask).mul(kept == 0 ? 0 : 1 / kept), mask};
+}
+
+Stack bernoulli(const Invocation& call) {
+  at::Tensor blank = at::empty_like(call.tensor("self"));
+  if (!call.has("p")) return {blank.bernoulli_(call.tensor("self"), generator_given(call))};
+  return {call["p"].isTensor() ? blank.bernoulli_(call.tensor("p"), generator_given(call))
+                               : blank.bernoulli_(call["p"].toDouble(), generator_given(call))};
 }
 
 // Results of the model's shape are cut as it is.
@@ -99,13 +193,25 @@ Plan plan_random(const ShardedCall& call) {
     return composed(random_like);
   }
   if (is_aten && !writes && name == "native_dropout") return composed(dropout);
+  if (is_aten && !writes && name == "bernoulli" && dispatch::is_sharded(call.slots()[0].tensor) &&
+      call.slots()[0].tensor.numel() > kMostDrawnWhole)
+    return composed(bernoulli);
   const auto is_cut = [](const Slot& slot) { return dispatch::is_sharded(slot.tensor); };
   const Slot& model = *std::ranges::find_if(call.slots(), is_cut);
   Recipe recipe;
   if (is_aten && name.ends_with('_') && !name.starts_with("rrelu")) recipe.unread = {0};
-  return [recipe, writes, argument = model.argument, item = model.item](const Invocation& call) {
+  const bool is_large_fill = is_aten && name.ends_with('_') && model.argument == 0 &&
+                             model.tensor.numel() > kMostDrawnWhole;
+  return [recipe, writes, is_large_fill, name = std::string(name), argument = model.argument,
+          item = model.item](const Invocation& call) {
     const c10::IValue& held = call.stack[argument];
     const at::Tensor model = (item ? held.toListRef()[*item] : held).toTensor();
+    if (const Quantile quantile =
+            is_large_fill ? quantile_of(call, name, model.scalar_type()) : nullptr) {
+      const bool is_wide = model.scalar_type() == c10::kDouble || name == "random_";
+      call.stack = {model.copy_(quantile(call, uniform_like(call, model, is_wide)))};
+      return;
+    }
     dispatch::RandomMeshes::note(LocalShard::of(model)->distribution());
     Recipe drawing = recipe;
     drawing.kernel = [&](const LocalCall& local) { draw_whole(local, model.device()); };

@@ -11,6 +11,7 @@
 #include "headrace/dispatch/random.h"
 #include "headrace/graph/shapes.h"
 #include "headrace/shard/move.h"
+#include "headrace/shard/uniform.h"
 
 namespace headrace::shard {
 namespace {
@@ -19,7 +20,7 @@ const Table& operator_table() {
   static const Table table = [] {
     Table all;
     for (const auto add :
-         {add_assembly, add_attention, add_convolutions, add_creation, add_indexing,
+         {add_assembly, add_attention, add_convolutions, add_creation, add_experts, add_indexing,
           add_linear_algebra, add_losses, add_normalization, add_optimizers, add_pointwise,
           add_matmuls, add_queries, add_recurrent, add_reductions, add_views}) {
       add(all);
@@ -209,6 +210,8 @@ std::optional<Recipe> describe(const Operator& op, Stack arguments) {
     std::ignore = call.plan(recipe);
   } else if (dispatch::is_move(op)) {
     std::ignore = call.plan(call.recipe(move_of(arguments.back()).rule()));
+  } else if (const std::optional<std::string> uniform = uniform_rule(op, arguments)) {
+    std::ignore = call.plan(call.recipe(*uniform));
   } else if (dispatch::is_aten(op) && call.has("size") && call.name() != "affine_grid_generator") {
     describe_creation(call);
   } else if (planner != nullptr) {

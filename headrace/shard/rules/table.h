@@ -32,6 +32,7 @@ void add_assembly(Table& table);
 void add_attention(Table& table);
 void add_convolutions(Table& table);
 void add_creation(Table& table);
+void add_experts(Table& table);
 void add_indexing(Table& table);
 void add_linear_algebra(Table& table);
 void add_losses(Table& table);

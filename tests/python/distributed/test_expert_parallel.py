@@ -142,6 +142,25 @@ def test_experts_that_run_in_a_loop_are_gathered():
     assert run(train, model, (1, 2), {}) == [0, 0]
 
 
+def train_along_an_axis_of_their_own(_rank, models, shape):
+    mesh, model = hr.Mesh(shape, names=("pp", "ep")), models.pop()
+    reference, tokens = copy.deepcopy(model), words(0, 4, 5)
+    hr.shard_module(model, mesh["ep"], EXPERTS)
+    pipe = hr.Pipeline(model, mesh=mesh, microbatches=2)
+    reference(input_ids=tokens, labels=tokens).loss.backward()
+    with hr.count_collectives() as count:
+        pipe.step(input_ids=tokens, labels=tokens)
+    assert pipe.plan.barriers == []
+    assert count.total == count.counts["all_reduce"] > 0
+    for name, parameter in pipe.named_parameters():
+        assert_close(whole(parameter.grad), reference.get_parameter(name).grad, name)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_along_an_axis_of_their_own_no_weight_is_gathered(name):
+    run(train_along_an_axis_of_their_own, randomized(MODELS[name]()), (2, 2))
+
+
 def fail_and_go_on(rank, models, shape):
     experts = Experts(models.pop(), shape, fully_shard=True)
     experts.step()

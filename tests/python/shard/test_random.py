@@ -1,4 +1,6 @@
-"""Random values are those of a plain tensor, whatever the layout."""
+"""Random values do not depend on the layout, and a small tensor's are those of a plain one."""
+
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -36,6 +38,78 @@ def test_values_do_not_depend_on_the_layout(name):
 
     on_mesh(main)
     assert torch.rand(1) == following
+
+
+LARGE_DRAWS = {  # with the mean and the variance
+    "uniform": (lambda x: x.clone().uniform_(-1, 3), 1, 16 / 12),
+    "half": (lambda x: torch.rand_like(x.bfloat16()).float(), 0.5, 1 / 12),
+    "normal": (lambda x: x.double().normal_(2, 3), 2, 9),
+    "randn": (torch.randn_like, 0, 1),
+    "exponential": (lambda x: x.clone().exponential_(2), 0.5, 0.25),
+    "integers": (lambda x: torch.randint_like(x.long(), 2, 9).float(), 5, 4),
+    "dropout": (lambda x: F.dropout(x, 0.2), 1, 0.25),
+    "of values": (lambda x: (x / 4).bernoulli(), 0.25, 3 / 16),
+}
+
+
+@pytest.mark.parametrize("name", LARGE_DRAWS)
+def test_a_large_tensor_has_its_distribution_in_any_layout(name):
+    draw, mean, variance = LARGE_DRAWS[name]
+
+    def main(mesh):
+        drawn = []
+        for placements in (
+            [Replicate(), Replicate()],
+            [Shard(2), Shard(0)],
+            [Shard(1), Shard(1)],
+            [Replicate(), hr.FactorShard(2, (3, 67), 1)],
+        ):
+            x = hr.distribute_tensor(torch.ones(5, 199, 201), mesh, placements)
+            torch.manual_seed(5)
+            drawn.append(hr.full_tensor(draw(x)))
+        assert all(torch.equal(each, drawn[0]) for each in drawn)
+        scores = [(each - mean) / variance**0.5 for each in (drawn[0], hr.full_tensor(draw(x)))]
+        bound = 5 / drawn[0].numel() ** 0.5
+        assert abs(scores[0].mean()) < bound
+        assert abs(scores[0].var() - 1) < 3 * bound
+        for other in (scores[1], *(scores[0].roll(1, dim) for dim in range(3))):
+            assert abs((scores[0] * other).mean()) < bound
+
+    on_mesh(main)
+
+
+def test_a_rank_draws_only_its_shard():
+    def main(rank):
+        x = hr.from_local(torch.ones(1024, 256), hr.Mesh((4,)), [Shard(1)])
+        with torch.profiler.profile(profile_memory=True) if rank == 0 else nullcontext() as profile:
+            F.dropout(x)
+        return profile and max(each.self_cpu_memory_usage for each in profile.events())
+
+    assert hr.spawn(4, main)[0] == 1024 * 256 * 4
+
+
+@pytest.mark.parametrize("dim", [1, 2])
+def test_a_pipeline_draws_a_large_mask_alike_in_any_layout(dim):
+    class Dropping(nn.Linear):
+        def forward(self, x):
+            return F.dropout(hr.redistribute(super().forward(x), [self.placement]))
+
+    def main(_rank):
+        mesh, gradients = hr.Mesh((1, 2), names=("pp", "tp")), []
+        for placement in (Replicate(), Shard(dim)):
+            model = Dropping(4, 128)
+            model.placement = placement
+            hr.shard_module(model, mesh["tp"], {})
+            pipe = hr.Pipeline(model, lambda out, _: out.sum(), mesh=mesh)
+            torch.manual_seed(1)
+            hr.distribute_tensor(torch.ones(1), mesh["tp"], [Replicate()])  # once both have seeded
+            pipe.step(torch.ones(8, 128, 4))
+            assert pipe.plan.barriers == []
+            gradients.append(hr.full_tensor(model.bias.grad))
+        assert torch.equal(*gradients)
+        assert 8 < gradients[0].std() < 64
+
+    hr.spawn(2, main)
 
 
 def test_a_checkpoint_repeats_its_mask():
