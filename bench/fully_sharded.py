@@ -2,7 +2,6 @@
 
 import argparse
 from importlib.metadata import version
-from statistics import median
 
 from pipeline import TORCHRUN
 from processes import HERE, measure, parse_with_folder, processor
@@ -13,23 +12,18 @@ CONTENDERS = ["headrace", "fsdp2"]
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=["gpt", "llama"])
-    parser.add_argument("--rounds", type=int, default=3)
     arguments = parse_with_folder(parser, "real_step.py")
     print(f"{processor()}, two processes, PyTorch {version('torch')}")
-    print(f"The contenders take turns. A figure is the median of {arguments.rounds} runs.")
     for workload in arguments.workloads:
         command = [*TORCHRUN, HERE / "time_fully_sharded.py", workload]
-        rounds = [
-            [measure([*command, name], arguments.folder) for name in CONTENDERS]
-            for _ in range(arguments.rounds)
-        ]
-        rows = [
-            [median(run[key] for run in runs) for key in ("seconds", "peak MB")]
-            for runs in zip(*rounds, strict=True)
-        ]
-        print(f"\n{workload:<12}{'s a step':>10}{'peak MB a rank':>16}{'x FSDP2':>10}")
-        for name, (seconds, peak) in zip(CONTENDERS, rows, strict=True):
-            print(f"  {name:<10}{seconds:10.3f}{peak:16.0f}{rows[1][0] / seconds:10.2f}", flush=True)
+        seconds = measure(command, arguments.folder)
+        print(f"\n{workload:<12}{'s a step':>10}{'x FSDP2':>10}{'peak MB a rank':>16}")
+        for name in CONTENDERS:
+            peak, lead = (
+                measure([*command, name], arguments.folder),
+                seconds["fsdp2"] / seconds[name],
+            )
+            print(f"  {name:<10}{seconds[name]:10.3f}{lead:10.2f}{peak:16}", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
-"""Prints as JSON a fully sharded step's seconds and peak memory: WORKLOAD headrace|fsdp2."""
+"""Prints as JSON the seconds of a fully sharded step, ours and FSDP2's, which take turns.
+
+Given a contender after the workload, it prints that one's peak memory in MB.
+"""
 
 import json
 import resource
 import sys
 from collections.abc import Callable, Iterable
 from functools import partial
-from statistics import median
 
 import torch
 import torch.distributed as dist
@@ -18,7 +20,7 @@ from workloads import pipeline_workload
 import headrace as hr
 from contenders import Contender
 from time_parallelism import after_zero_grad, own_rows
-from time_steps import take_turn
+from time_steps import median_seconds
 from tracing import llama
 
 
@@ -63,16 +65,22 @@ def fine_tuning(is_ours: bool) -> Contender:
     return after_zero_grad(model, step)
 
 
-def main(workload: str, name: str) -> None:
+def main(workload: str, name: str | None = None) -> None:
     dist.init_process_group("gloo")
     torch.set_num_threads(1)
-    make, steps = {"gpt": (gpt, 11), "llama": (fine_tuning, 3)}[workload]
-    contender = make(name == "headrace")
-    seconds = [take_turn(contender, 1) for _ in range(2 + steps)]
-    peak = torch.tensor(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
-    dist.all_reduce(peak, dist.ReduceOp.MAX)
+    make = {"gpt": gpt, "llama": fine_tuning}[workload]
+    if name is None:
+        contenders = {"headrace": make(True), "fsdp2": make(False)}
+        result: object = median_seconds(contenders, 9 if workload == "gpt" else 5)
+    else:
+        contender = make(name == "headrace")
+        for _ in range(2):  # the second has the optimizer's state
+            contender.step()
+        peak = torch.tensor(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
+        dist.all_reduce(peak, dist.ReduceOp.MAX)
+        result = peak.item()
     if dist.get_rank() == 0:
-        print(json.dumps({"seconds": median(seconds[2:]), "peak MB": peak.item()}))
+        print(json.dumps(result))
     dist.destroy_process_group()
 
 

@@ -36,11 +36,11 @@ def steps_in_turn(contender: Contender) -> int:
     return math.ceil(TURN_SECONDS / warm_ups[-1])
 
 
-def median_seconds(contenders: dict[str, Contender]) -> dict[str, float]:
+def median_seconds(contenders: dict[str, Contender], count: int = ROUNDS) -> dict[str, float]:
     steps = {name: steps_in_turn(each) for name, each in contenders.items()}
     rounds = [
         {name: take_turn(each, steps[name]) for name, each in contenders.items()}
-        for _ in range(ROUNDS)
+        for _ in range(count)
     ]
     return {name: statistics.median(each[name] for each in rounds) for name in contenders}
 

@@ -116,7 +116,7 @@ def tests(_options: argparse.Namespace) -> Outcome:
 
 
 def nccl(_options: argparse.Namespace) -> Outcome:
-    return summary([run(pytest("tests/python/distributed/test_nccl.py"), 180)])
+    return summary([run(pytest("tests/python/distributed/test_nccl.py"), 240)])
 
 
 def records(outcomes: Sequence[Outcome]) -> list[dict[str, Any]]:

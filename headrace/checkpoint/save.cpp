@@ -155,7 +155,8 @@ std::string write_share(const Share& share, const std::filesystem::path& folder,
         attempt([&] { (place.is_model ? model : training).write(place.name, whole); });
     }
     if (error) std::rethrow_exception(error);
-    return Index{.model = model.finish(), .training = training.finish(), .optimizer = share.optimizer}
+    return Index{
+        .model = model.finish(), .training = training.finish(), .optimizer = share.optimizer}
         .text();
   } catch (...) {
     model.remove();

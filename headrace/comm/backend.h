@@ -40,7 +40,13 @@ class Work {
 
 using WorkPointer = std::shared_ptr<Work>;
 
-enum class Collective : std::uint8_t { all_reduce, reduce_scatter, all_gather, all_to_all, broadcast };
+enum class Collective : std::uint8_t {
+  all_reduce,
+  reduce_scatter,
+  all_gather,
+  all_to_all,
+  broadcast
+};
 
 /// Tensors are dense vectors on its device, and none is empty.
 class Backend {

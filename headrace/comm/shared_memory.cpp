@@ -15,6 +15,7 @@
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
 #include <algorithm>
+#include <bit>
 #include <deque>
 #include <filesystem>
 #include <list>
@@ -28,6 +29,7 @@
 #include "headrace/comm/memory_work.h"
 #include "headrace/comm/message.h"
 #include "headrace/comm/record.h"
+#include "headrace/dispatch/tensor_type.h"
 
 namespace headrace::comm {
 
@@ -285,7 +287,7 @@ class Pair {
       if (reading_->transfer && reading_->transfer->bytes().size() == envelope_.size) {
         rest_ = reading_->transfer->bytes();
       } else {
-        reading_->early = allocate_bytes(static_cast<int64_t>(envelope_.size));
+        reading_->early = take_spare(envelope_.size);
         rest_ = {static_cast<char*>(reading_->early.mutable_data_ptr()), envelope_.size};
       }
     }
@@ -293,10 +295,29 @@ class Pair {
 
   void deliver(std::list<Incoming>::iterator incoming) {
     const std::span<char> bytes = incoming->transfer->bytes();
-    if (incoming->early.defined()) text_of(incoming->early).copy(bytes.data(), bytes.size());
+    if (const at::Tensor& early = incoming->early; early.defined()) {
+      text_of(early).copy(bytes.data(), bytes.size());
+      if (spares_.size() < kMostSpares && early.nbytes() <= kMostSpareBytes)
+        spares_.push_back(early.storage());
+    }
     incoming->transfer->end();
     incoming_.erase(incoming);
   }
+
+  // Blocks of a few MB that came and went would leave holes in glibc's heap.
+  at::Tensor take_spare(size_t size) {
+    const auto count = static_cast<int64_t>(size);
+    if (spares_.empty() || size > kMostSpareBytes) return allocate_bytes(count);
+    c10::Storage spare = std::move(spares_.back());
+    spares_.pop_back();
+    if (spare.nbytes() < size)
+      spare = allocate_bytes(static_cast<int64_t>(std::bit_ceil(size))).storage();
+    return dispatch::tensor_over(std::move(spare),
+                                 dispatch::TensorType::contiguous({count}, c10::kByte, c10::kCPU));
+  }
+
+  static constexpr size_t kMostSpares = 4;
+  static constexpr size_t kMostSpareBytes = 4U << 20U;
 
   const Inbox& own_;
   const Inbox& theirs_;
@@ -307,6 +328,7 @@ class Pair {
   std::deque<Outgoing> outgoing_;
   std::list<Incoming> incoming_;
   std::list<Incoming>::iterator reading_ = incoming_.end();  // unless it is at an envelope
+  std::vector<c10::Storage> spares_;                         // of early messages
   Envelope envelope_;
   std::span<char> rest_ = envelope_.bytes();
 };

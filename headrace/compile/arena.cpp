@@ -30,7 +30,7 @@ class Arena::Block {
  public:
   explicit Block(int64_t needed)
       : size(at::round_up(needed + std::clamp(needed / 4, kLeastSpareBytes, kMostSpareBytes),
-                        kHugePage)),
+                          kHugePage)),
         free(size),
         memory(static_cast<char*>(
             mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0))) {

@@ -342,7 +342,8 @@ void Engine::prepare(const Call& given) {
     if (runtime::Coordinator* coordinator = state_->coordinator) {
       const std::string own = peaks.empty() ? "" : std::to_string(peaks[coordinator->rank()]);
       runtime::take_numbers(
-          coordinator->sync({.topic = "finishing", .to_pipeline = {{.text = own}}}).pipeline, peaks);
+          coordinator->sync({.topic = "finishing", .to_pipeline = {{.text = own}}}).pipeline,
+          peaks);
     }
     state_->compiled.note_peaks(batch->peak_bytes());
   });

@@ -119,7 +119,7 @@ void GradientSums::sum_over_replicas() {
 void GradientSums::sum_over_ranks() {
   std::vector<std::vector<graph::NamedTensor>> by_holder(coordinator_.ranks());
   for (const auto& [name, tensor] : named_gradients()) {
-    const std::vector<int>& holders = 
+    const std::vector<int>& holders =
         holdings_.holders(name.starts_with(kShardSign) ? name.substr(1) : name);
     if (holders == std::vector{coordinator_.rank()}) continue;
     const at::Tensor sum = gradients_.take_sum(tensor);

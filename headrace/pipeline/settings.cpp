@@ -118,15 +118,17 @@ int64_t bytes_in(const std::variant<double, std::string>& limit) {
   if (std::holds_alternative<std::string>(limit)) {
     std::string packed = text;
     std::erase_if(packed, [](unsigned char each) { return std::isspace(each); });
-    for (char& each : packed) each = static_cast<char>(std::toupper(static_cast<unsigned char>(each)));
+    for (char& each : packed)
+      each = static_cast<char>(std::toupper(static_cast<unsigned char>(each)));
     const char* rest = std::from_chars(packed.data(), packed.data() + packed.size(), bytes).ptr;
     const auto* unit = std::ranges::find(kUnits, std::string_view(rest),
                                          &std::pair<std::string_view, double>::first);
     bytes = unit != kUnits.end() ? bytes * unit->second : 0;
   }
   if (bytes >= 1) return static_cast<int64_t>(std::min(bytes, kMostBytes));
-  fail<ArgumentError>("Pipeline: memory_limit is ", text, ". Pass a positive number of bytes, or a ",
-                      R"(text such as "70GB" or "70 GiB", in B, kB, MB, GB, TB, KiB, MiB, GiB or TiB.)");
+  fail<ArgumentError>(
+      "Pipeline: memory_limit is ", text, ". Pass a positive number of bytes, or a ",
+      R"(text such as "70GB" or "70 GiB", in B, kB, MB, GB, TB, KiB, MiB, GiB or TiB.)");
 }
 
 std::string schedule_of(const Settings& settings) {
@@ -183,11 +185,13 @@ Settings::Settings(const PipelineOptions& options, const std::optional<Group>& l
   } else {
     choose_threads(options);
   }
-  const bool has_axis = options.mesh ? options.mesh->axis("dp").has_value() : !options.ranks && options.devices.size() <= 1;
+  const bool has_axis = options.mesh ? options.mesh->axis("dp").has_value()
+                                     : !options.ranks && options.devices.size() <= 1;
   if (options.fully_shard && !has_replicas() && !has_axis) {
-    fail<ArgumentError>(R"(Pipeline: fully_shard shards over replicas, and there is no axis "dp". )",
-                        "Start the ranks with torchrun or spawn, and pass no ranks, or a mesh such "
-                        R"(as Mesh((2, 4), names=("pp", "dp")).)");
+    fail<ArgumentError>(
+        R"(Pipeline: fully_shard shards over replicas, and there is no axis "dp". )",
+        "Start the ranks with torchrun or spawn, and pass no ranks, or a mesh such "
+        R"(as Mesh((2, 4), names=("pp", "dp")).)");
   }
   fully_shard = options.fully_shard && has_replicas();
   if (options.memory_limit) memory_limit = bytes_in(*options.memory_limit);

@@ -1,7 +1,5 @@
 #include "headrace/pipeline/sharded.h"
 
-#include <c10/core/GradMode.h>
-
 #include <algorithm>
 #include <set>
 #include <utility>
@@ -59,12 +57,11 @@ const graph::NamedTensor* first_sharded(const Call& call) {
 }
 
 Call with_shards(const Call& call) {
-  const c10::NoGradGuard no_grad;
   Call local = call;
   for (auto& [name, tensor] : local.subject.state) {
     if (!dispatch::has_own_shard(tensor)) continue;
     local.key += dispatch::payload_of(tensor)->distribution()->key();
-    tensor = dispatch::shard_of(tensor).set_requires_grad(tensor.requires_grad());
+    tensor = runtime::shard_as_leaf(tensor);
   }
   return local;
 }

@@ -212,7 +212,8 @@ void compare_with_unsplit(const Call& call, Batch& batch, const runtime::Paramet
   for (size_t i = 0; i < state.size(); ++i) {
     if (!state[i].tensor.is_leaf() || !parameters.holds(state[i].name)) continue;
     const at::Tensor& expected = plain.gradients[i];
-    at::Tensor actual = experts.contains(i) ? experts.at(i) : dense(take_whole(call, batch, i, gradients));
+    at::Tensor actual =
+        experts.contains(i) ? experts.at(i) : dense(take_whole(call, batch, i, gradients));
     if (actual.defined()) actual = actual.mul(loss.correction);
     // A gradient that is zero but for rounding, as an attention key's bias has, is all error.
     const double allowed = most * std::fmax(norm_of(expected), 1e-2 * largest);

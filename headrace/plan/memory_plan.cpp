@@ -108,7 +108,8 @@ class LastingBytes {
     };
     for (const size_t read : section.sources) {
       const graph::Source& source = capture.sources[read];
-      if (!source.is_gathered) sources_[key_of(source)] = capture.graph.type(source.value).extent_bytes();
+      if (!source.is_gathered)
+        sources_[key_of(source)] = capture.graph.type(source.value).extent_bytes();
     }
     for (const graph::Term& term : has_backward ? section.terms : std::span<const graph::Term>()) {
       if (capture.sources[term.source].is_gathered) continue;

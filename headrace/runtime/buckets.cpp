@@ -124,8 +124,8 @@ void Buckets::plan_for(std::vector<schedule::Use> all, int64_t spare_bytes) {
     compile::Accumulator& sum = sums_[use.payload.entry];
     if (use.payload.kind != CollectiveKind::reduce_scatter || sum.sum.defined()) continue;
     const ReplicaShards::Shard& shard = *entries_[use.payload.entry].shard;
-    sum.sum = gradients_->bucket_buffer(shard.parameter,
-                                        compile::accumulator_type(graph::TensorType::of(shard.local)));
+    sum.sum = gradients_->bucket_buffer(
+        shard.parameter, compile::accumulator_type(graph::TensorType::of(shard.local)));
   }
 }
 

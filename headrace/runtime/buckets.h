@@ -75,7 +75,8 @@ class Buckets {
 
   /// The last tensor of a message to the other replicas: to which sums this one has added nothing.
   [[nodiscard]] at::Tensor lacking() const;
-  /// Adds the sums to the gradients, a shard's under its `local`. One that all lack stays undefined.
+  /// Adds the sums to the gradients, a shard's under its `local`. One that all lack stays
+  /// undefined.
   void hand_back(const std::vector<comm::Message>& heard);
 
  private:
@@ -119,8 +120,8 @@ class Buckets {
   Gradients* gradients_ = nullptr;
   std::vector<schedule::Use> own_;
   std::vector<schedule::Use> all_;
-  std::vector<size_t> positions_;  // of its own uses among all
-  std::vector<bool> is_done_;      // by own use
+  std::vector<size_t> positions_;                       // of its own uses among all
+  std::vector<bool> is_done_;                           // by own use
   std::map<Action, std::pair<size_t, size_t>> ranges_;  // of its own uses
   int64_t spare_bytes_ = 0;
   schedule::BucketPlan plan_;

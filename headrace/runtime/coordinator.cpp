@@ -232,8 +232,9 @@ std::vector<double> Coordinator::sum_over_replicas(const std::vector<double>& nu
 }
 
 void Coordinator::begin_run(bool is_joint) {
-  occasion_ = scope_ == Scope::replicas || is_joint ? dispatch::mix_seed(token_, ++joint_runs_)
-                                        : dispatch::mix_seed(token_ + 1 + replica(), ++own_runs_);
+  occasion_ = scope_ == Scope::replicas || is_joint
+                  ? dispatch::mix_seed(token_, ++joint_runs_)
+                  : dispatch::mix_seed(token_ + 1 + replica(), ++own_runs_);
 }
 
 void take_numbers(const Messages& heard, std::span<int64_t> by_rank) {

@@ -33,7 +33,7 @@ class Executor {
     const Schedule& schedule;  // which is repeated if there are more micro-batches
     const Tasks& tasks;
     Passes passes = Passes::both;
-    Buckets* buckets = nullptr;  // which expect the uses of these tasks
+    Buckets* buckets = nullptr;                            // which expect the uses of these tasks
     Facts facts;                                           // that the processes must share
     std::function<std::shared_ptr<void>()> attach_thread;  // held while a thread runs its program
     bool runs_only_aten = false;

@@ -34,7 +34,9 @@ struct ExpertRows {
   std::shared_ptr<const Routing> routing;
 };
 
-void delete_rows(void* rows) { const std::unique_ptr<ExpertRows> owned(static_cast<ExpertRows*>(rows)); }
+void delete_rows(void* rows) {
+  const std::unique_ptr<ExpertRows> owned(static_cast<ExpertRows*>(rows));
+}
 
 at::Tensor stand_in_for(ExpertRows rows, const TensorType& type) {
   void* const data = rows.rows.data_ptr();

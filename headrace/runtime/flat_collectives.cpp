@@ -31,15 +31,14 @@ FlatBuffer::FlatBuffer(std::vector<Chunked> tensors, int ranks, compile::Arena& 
   for (const Chunked& tensor : tensors_) {
     offsets_.push_back(row_bytes_);
     const int64_t bytes = chunk_type(tensor, ranks).extent_bytes();
-    row_bytes_ +=
-        tensors_.size() == 1 ? bytes : at::round_up(bytes, kShardAlignment);
+    row_bytes_ += tensors_.size() == 1 ? bytes : at::round_up(bytes, kShardAlignment);
   }
   const int64_t size = ranks * row_bytes_;
-  bytes_ = lone.defined() && is_whole() && lone.storage_offset() == 0 &&
-                   tensors_[0].whole.describes(lone) && std::cmp_equal(lone.nbytes(), size)
-               ? dispatch::bytes_of(lone)
-               : arena.allocate(
-                     TensorType::contiguous({size}, c10::kByte, tensors_[0].whole.device));
+  bytes_ =
+      lone.defined() && is_whole() && lone.storage_offset() == 0 &&
+              tensors_[0].whole.describes(lone) && std::cmp_equal(lone.nbytes(), size)
+          ? dispatch::bytes_of(lone)
+          : arena.allocate(TensorType::contiguous({size}, c10::kByte, tensors_[0].whole.device));
 }
 
 bool FlatBuffer::is_whole() const {

@@ -41,7 +41,8 @@ class Task {
   /// Uninitialised, for a tensor that it is to receive.
   virtual at::Tensor allocate(const dispatch::TensorType& type) { return dispatch::allocate(type); }
   /// That an action issues itself: with the stage's other shards, or to exchange tokens.
-  [[nodiscard]] virtual std::vector<schedule::Collective> collectives(const Action& /*action*/) const {
+  [[nodiscard]] virtual std::vector<schedule::Collective> collectives(
+      const Action& /*action*/) const {
     return {};
   }
   /// In place of a pass, or of the rest of one that has thrown. It issues the collectives that the

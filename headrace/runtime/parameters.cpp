@@ -275,9 +275,9 @@ void Parameters::share_out(const std::string& caller, std::vector<checkpoint::En
     const std::string name = parameter != nullptr ? parameter->name : state_name_of(entry);
     if (entry.tensor.requires_grad()) holdings_.follow(caller, {{name, entry.tensor}});
     entry.is_held = holds(name);
-    const bool is_first =
-        holdings_.first_holder(name) == coordinator_->rank() &&
-        (coordinator_->replica() == 0 || is_spread_over(entry.tensor, coordinator_->replica_peers()));
+    const bool is_first = holdings_.first_holder(name) == coordinator_->rank() &&
+                          (coordinator_->replica() == 0 ||
+                           is_spread_over(entry.tensor, coordinator_->replica_peers()));
     entry.is_saved = is_first && coordinator_->replica() == 0 && coordinator_->shard() == 0;
     entry.is_gathered = is_first && !entry.is_saved;
     facts.push_back(fact_of({.name = entry.names[0], .tensor = entry.tensor}));
@@ -319,8 +319,9 @@ std::shared_ptr<void> Parameters::fetch(const State& state, const State& local,
                                         std::vector<Need> needs) const {
   if (coordinator_ == nullptr) return nullptr;
   std::shared_ptr<void> unsharded = unshard(state, local, needs);
-  return held_together(std::move(unsharded), std::make_shared<FetchedWeights>(
-                                                 *coordinator_, holdings_, local, std::move(needs)));
+  return held_together(
+      std::move(unsharded),
+      std::make_shared<FetchedWeights>(*coordinator_, holdings_, local, std::move(needs)));
 }
 
 std::shared_ptr<void> Parameters::fetch_all(const graph::Subject& subject) const {

@@ -13,6 +13,7 @@
 #include "headrace/dispatch/copies.h"
 #include "headrace/dispatch/phantom.h"
 #include "headrace/graph/relocation.h"
+#include "headrace/shard/agreement.h"
 #include "headrace/shard/local_shard.h"
 #include "headrace/shard/shard.h"
 
@@ -63,7 +64,7 @@ std::optional<int64_t> dim_to_divide(const layout::Layout& layout, int axis, int
   return first;
 }
 
-// Whole copies of shards, which go back to them if they have been written to.
+// Whole copies of shards, which go back to them. A write through `.data` would show in no version.
 class Unsharded {
  public:
   explicit Unsharded(const comm::Communicator& replicas) : replicas_(replicas) {}
@@ -72,29 +73,25 @@ class Unsharded {
 
   ~Unsharded() {
     const dispatch::Bypass bypass;
-    for (const Copy& copy : copies_) {
-      if (dispatch::version_of(copy.shard.parameter) == copy.version) continue;
-      copy.shard.local.copy_(
-          copy.shard.chunked->shard_in(copy.whole, replicas_.rank(), replicas_.ranks()));
+    for (const auto& [shard, tensor] : copies_) {
+      const dispatch::Payload* payload = dispatch::payload_of(tensor);
+      const at::Tensor& whole = payload != nullptr ? payload->memory() : tensor;
+      const Chunked& chunked = shard.chunked.value();
+      if (whole.sizes() == c10::IntArrayRef(chunked.whole.sizes) && !whole.is_meta())
+        shard.local.copy_(chunked.shard_in(whole, replicas_.rank(), replicas_.ranks()));
     }
   }
 
   void add(const ReplicaShards::Shard& shard, const at::Tensor& tensor, const at::Tensor& whole) {
     swaps_.emplace_back(tensor, dispatch::assemble_like(tensor, whole));
-    copies_.push_back({shard, whole, dispatch::version_of(shard.parameter)});
+    copies_.emplace_back(shard, tensor);
   }
 
   compile::Arena arena;
 
  private:
-  struct Copy {
-    ReplicaShards::Shard shard;
-    at::Tensor whole;
-    int64_t version = 0;
-  };
-
   const comm::Communicator& replicas_;
-  std::vector<Copy> copies_;
+  std::vector<std::pair<ReplicaShards::Shard, at::Tensor>> copies_;
   std::deque<graph::Swap> swaps_;
 };
 
@@ -147,7 +144,8 @@ void shard_over_replicas(const graph::NamedTensor& parameter, const Mesh& mesh,
   const auto divided = [&](const at::Tensor& whole) {
     at::Tensor local = dispatch::shard_of(whole);
     if (dim)
-      local = Chunked{TensorType::of(local), *dim}.shard_in(local, replicas.rank(), replicas.ranks());
+      local =
+          Chunked{TensorType::of(local), *dim}.shard_in(local, replicas.rank(), replicas.ranks());
     return LocalShard::wrap(grid, spec, shard::dense_copy(local, *spec), /*is_exposed=*/true);
   };
   const at::Tensor gradient =
@@ -206,7 +204,7 @@ void ReplicaShards::begin_call(std::string_view caller,
     const c10::NoGradGuard no_grad;
     const Inner& inner = inner_of(caller, entry);
     Shard shard{
-        .parameter = tensor, .stored = tensor.variable_data(), .local = dispatch::shard_of(tensor).set_requires_grad(tensor.requires_grad())};
+        .parameter = tensor, .stored = tensor.variable_data(), .local = shard_as_leaf(tensor)};
     at::Tensor shown = shard.local.variable_data();
     if (inner.dim) {
       TensorType whole = TensorType::of(tensor).at_offset(0);
@@ -219,19 +217,20 @@ void ReplicaShards::begin_call(std::string_view caller,
       shown = shard.chunked ? dispatch::make_placeholder(whole) : dispatch::allocate(whole);
     }
     if (inner.grid) shown = LocalShard::wrap(inner.grid, inner.spec, shown, /*is_exposed=*/true);
-    shards_.emplace(tensor.unsafeGetTensorImpl(), std::move(shard));
+    by_parameter_[tensor.unsafeGetTensorImpl()] = &shards_.emplace_back(std::move(shard));
     dispatch::replace_data(tensor, shown);
   }
 }
 
 void ReplicaShards::end_call() {
-  for (const auto& [identity, shard] : std::exchange(shards_, {}))
+  by_parameter_.clear();
+  for (const Shard& shard : std::exchange(shards_, {}))
     dispatch::replace_data(shard.parameter, shard.stored);
 }
 
 const ReplicaShards::Shard* ReplicaShards::find(const at::Tensor& parameter) const {
-  const auto found = shards_.find(parameter.unsafeGetTensorImpl());
-  return found != shards_.end() ? &found->second : nullptr;
+  const auto found = by_parameter_.find(parameter.unsafeGetTensorImpl());
+  return found != by_parameter_.end() ? found->second : nullptr;
 }
 
 std::shared_ptr<void> ReplicaShards::gather(const std::vector<const Shard*>& shards,
@@ -247,7 +246,8 @@ std::shared_ptr<void> ReplicaShards::gather(const std::vector<const Shard*>& sha
       int64_t bytes = 0;
       for (const Shard* shard : std::span(shards).subspan(first)) {
         bytes += shard->chunked.value().whole.extent_bytes();
-        if (!locals.empty() && (bytes > kBytesAtOnce || shard->local.device() != locals[0].device()))
+        if (!locals.empty() &&
+            (bytes > kBytesAtOnce || shard->local.device() != locals[0].device()))
           break;
         wholes.push_back(shard->chunked.value());
         locals.push_back(shard->local);
@@ -261,16 +261,40 @@ std::shared_ptr<void> ReplicaShards::gather(const std::vector<const Shard*>& sha
   return unsharded;
 }
 
+// A hook may communicate. If one has raised, its rank meets the others' collectives with another,
+// which raises there too, until all have come to the end.
 void ReplicaShards::commit_gradients() {
   std::vector<at::Tensor> parameters;
   std::vector<at::Tensor> gradients;
-  for (const auto& [identity, shard] : shards_) {
+  for (const Shard& shard : shards_) {
     if (!shard.local.grad().defined()) continue;
+    const shard::IdentityScope identity(shard::mixed(shard::identity_of(shard.stored), 1));
     parameters.push_back(shard.parameter);
     gradients.push_back(dispatch::assemble_like(shard.stored, shard.local.grad()));
   }
   end_call();
-  add_gradients(parameters, gradients);
+  std::exception_ptr error;
+  try {
+    add_gradients(parameters, gradients);
+  } catch (...) {
+    error = std::current_exception();
+  }
+  for (bool is_over = false; !is_over;) {
+    try {
+      shard::checked_exchange(*replicas_, "the end of the gradients' hooks", {{}});
+      is_over = true;
+    } catch (const ArgumentError&) {
+      continue;
+    }
+  }
+  if (error) std::rethrow_exception(error);
+}
+
+at::Tensor shard_as_leaf(const at::Tensor& tensor) {
+  const c10::NoGradGuard no_grad;
+  at::Tensor leaf = dispatch::shard_of(tensor).set_requires_grad(tensor.requires_grad());
+  if (tensor.requires_grad()) leaf.set_grad_dtype(tensor.grad_dtype());
+  return leaf;
 }
 
 void add_gradients(const std::vector<at::Tensor>& leaves,

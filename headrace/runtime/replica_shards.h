@@ -5,6 +5,7 @@
 // replicas, and the step's program gathers what each stage reads.
 #pragma once
 
+#include <deque>
 #include <map>
 #include <memory>
 #include <optional>
@@ -41,7 +42,7 @@ class ReplicaShards {
   };
 
   /// `replicas` may be null.
-  explicit ReplicaShards(const comm::Communicator* replicas) : replicas_(replicas) {}
+  explicit ReplicaShards(comm::Communicator* replicas) : replicas_(replicas) {}
 
   /// Those of the state that are spread over the replicas get the look that they have in a call.
   void begin_call(std::string_view caller, const std::vector<graph::NamedTensor>& state);
@@ -69,10 +70,14 @@ class ReplicaShards {
 
   const Inner& inner_of(std::string_view caller, const graph::NamedTensor& entry);
 
-  const comm::Communicator* replicas_;
+  comm::Communicator* replicas_;
   std::map<uint64_t, Inner> inners_;  // by the id of the stored spec
-  std::unordered_map<const void*, Shard> shards_;
+  std::deque<Shard> shards_;          // in the order of the state, which all replicas share
+  std::unordered_map<const void*, const Shard*> by_parameter_;
 };
+
+/// This rank's shard of a sharded leaf, over the same memory, which takes a gradient as that does.
+at::Tensor shard_as_leaf(const at::Tensor& tensor);
 
 /// As `backward()` would, and with no copy where it can.
 void add_gradients(const std::vector<at::Tensor>& leaves, const std::vector<at::Tensor>& gradients);

@@ -183,7 +183,8 @@ void refresh_stale(const std::string& caller, Coordinator* coordinator, const Ho
   }
   if (coordinator == nullptr) return;
   for (const auto& [tensor, contents] : fetch(*coordinator, sources, state, std::move(needs))) {
-    if (dispatch::is_placeholder(tensor) || dispatch::shard_of(tensor).sizes() != contents.sizes()) {
+    if (dispatch::is_placeholder(tensor) ||
+        dispatch::shard_of(tensor).sizes() != contents.sizes()) {
       fail<ArgumentError>(caller, ": a pipeline with other stages has sharded the model over its ",
                           "replicas. Call save on that one, and load into a new model.");
     }

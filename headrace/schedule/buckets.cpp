@@ -146,8 +146,7 @@ int64_t peak_of(const std::vector<Filled>& gathers, const std::vector<Filled>& s
   for (size_t i = 0; i < scatters.size(); ++i) {
     const Filled& bucket = scatters[i];
     held.hold(bucket.bytes, bucket.due,
-                  i + 1 < scatters.size() ? std::max(bucket.due, scatters[i + 1].due - 1)
-                                          : uses - 1);
+              i + 1 < scatters.size() ? std::max(bucket.due, scatters[i + 1].due - 1) : uses - 1);
     for (const Span& span : bucket.spans)
       held.hold(span.payload.bytes, span.uses.front(), bucket.due);
   }
@@ -163,8 +162,8 @@ BucketPlan plan_spans(std::vector<Span> spans, size_t uses) {
       std::ranges::sort(own, {}, [](const Span& span) { return span.uses.back(); });
     std::vector<Filled>& buckets = filled[kind] = fill_buckets(std::move(own));
     for (size_t i = 0; i < buckets.size(); ++i) {
-      buckets[i].due = buckets[i].gathers() ? buckets[i > 0 ? i - 1 : 0].spans[0].uses[0]
-                                            : buckets[i].ready;
+      buckets[i].due =
+          buckets[i].gathers() ? buckets[i > 0 ? i - 1 : 0].spans[0].uses[0] : buckets[i].ready;
     }
   }
   BucketPlan plan{.origins = std::vector<BucketPlan::Origin>(uses),

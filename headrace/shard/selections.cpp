@@ -71,7 +71,8 @@ class Selector {
     if (is_one_of(op, {"floor_divide", "div"})) return divide_indices();
     if (is_one_of(op, {"histc"})) return count_groups();
     if (is_one_of(op, {"cumsum", "_to_copy"})) return follow_groups();
-    const bool is_grouped = is_one_of(op, {"_grouped_mm"}) || node_.name() == "headrace::grouped_mm";
+    const bool is_grouped =
+        is_one_of(op, {"_grouped_mm"}) || node_.name() == "headrace::grouped_mm";
     return is_grouped ? multiply_groups() : std::nullopt;
   }
 

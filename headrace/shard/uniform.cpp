@@ -20,7 +20,8 @@ constexpr const char* kUniformLike = "headrace::uniform_like";
 constexpr size_t kRangeNumbers = 3;
 
 at::Tensor high_bits(const at::Tensor& words, unsigned count) {
-  return words.bitwise_right_shift(64 - count).bitwise_and_(std::bit_cast<int64_t>((uint64_t{1} << count) - 1));
+  return words.bitwise_right_shift(64 - count)
+      .bitwise_and_(std::bit_cast<int64_t>((uint64_t{1} << count) - 1));
 }
 
 // SplitMix64's finalizer, in place, and without the last shift, which changes only low bits.
@@ -38,8 +39,10 @@ at::Tensor words_along(int64_t dim, int64_t size, c10::IntArrayRef ranges, const
   }
   // A trace finds the result's type at other sizes.
   const at::Tensor all = indices.empty() ? at::Tensor() : at::cat(indices);
-  const at::Tensor own = all.defined() && all.numel() == size ? all : at::arange(size, seed.options());
-  return scrambled(scrambled(seed.add(dim)).add(own.mul(std::bit_cast<int64_t>(0x9e3779b97f4a7c15))));
+  const at::Tensor own =
+      all.defined() && all.numel() == size ? all : at::arange(size, seed.options());
+  return scrambled(
+      scrambled(seed.add(dim)).add(own.mul(std::bit_cast<int64_t>(0x9e3779b97f4a7c15))));
 }
 
 // An element's word is the scrambled sum of those of its indices. The sums over the last dimensions
@@ -48,7 +51,8 @@ at::Tensor uniform_like(const at::Tensor& like, c10::IntArrayRef ranges, c10::Sc
                         std::optional<at::Generator> generator) {
   const dispatch::Bypass bypass;
   const int64_t block = like.is_cpu() ? 32 * 1024 : 16 * 1024 * 1024;
-  const at::Tensor seed = at::empty({}, like.options().dtype(c10::kLong)).random_(std::move(generator));
+  const at::Tensor seed =
+      at::empty({}, like.options().dtype(c10::kLong)).random_(std::move(generator));
   at::Tensor outer = seed.new_zeros({1});
   at::Tensor inner = outer;
   for (int64_t dim = like.dim() - 1; dim >= 0; --dim) {
@@ -71,7 +75,8 @@ at::Tensor uniform_like(const at::Tensor& like, c10::IntArrayRef ranges, c10::Sc
 }
 
 TORCH_LIBRARY_FRAGMENT(headrace, library) {
-  library.def("uniform_like(Tensor like, int[] ranges, ScalarType dtype, Generator? generator) -> Tensor");
+  library.def(
+      "uniform_like(Tensor like, int[] ranges, ScalarType dtype, Generator? generator) -> Tensor");
   library.impl("uniform_like", c10::DispatchKey::CompositeExplicitAutograd, uniform_like);
 }
 
@@ -93,7 +98,8 @@ at::Tensor uniform_shard(const at::Tensor& local_shard, const layout::Layout& la
   return std::move(stack[0]).toTensor();
 }
 
-std::optional<std::string> uniform_rule(const dispatch::Operator& op, const dispatch::Stack& arguments) {
+std::optional<std::string> uniform_rule(const dispatch::Operator& op,
+                                        const dispatch::Stack& arguments) {
   if (op.schema().name() != kUniformLike) return std::nullopt;
   layout::Labels labels = layout::numbered_labels(arguments[0].toTensor().dim());
   const std::vector<int64_t> ranges = arguments[1].toIntVector();

@@ -20,6 +20,7 @@ at::Tensor uniform_shard(const at::Tensor& local_shard, const layout::Layout& la
 
 /// For the call that this makes: a rule in which the dimensions that no rank divides may be cut.
 /// Nothing for another operator.
-std::optional<std::string> uniform_rule(const dispatch::Operator& op, const dispatch::Stack& arguments);
+std::optional<std::string> uniform_rule(const dispatch::Operator& op,
+                                        const dispatch::Stack& arguments);
 
 }  // namespace headrace::shard

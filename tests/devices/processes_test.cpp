@@ -16,7 +16,6 @@
 #include "headrace/comm/streams.h"
 #include "headrace/dispatch/tensor_type.h"
 #include "headrace/headrace.h"
-#include "headrace/shard/shard.h"
 #include "tests/devices/fixture.h"
 #include "tests/support/compare.h"
 #include "tests/support/models.h"
@@ -271,7 +270,8 @@ TEST_F(Processes, FullyShardedReplicasTrainAsThePlainModel) {
     for (const auto& [name, weight] : pipe.named_parameters()) {
       EXPECT_EQ(to_local(weight).device(), simulator::device(rank));
       EXPECT_LT(to_local(weight).numel(), weight.numel());
-      EXPECT_TRUE(is_close(full_tensor(weight).detach().cpu(), plain->named_parameters()[name].detach()))
+      EXPECT_TRUE(
+          is_close(full_tensor(weight).detach().cpu(), plain->named_parameters()[name].detach()))
           << name;
     }
   });

@@ -5,8 +5,9 @@
 #include <atomic>
 
 #include "headrace/comm/mesh.h"
+#include "headrace/comm/message.h"
 #include "headrace/pipeline/pipeline.h"
-#include "headrace/runtime/gradients.h"
+#include "headrace/runtime/buckets.h"
 
 namespace headrace::pipeline {
 namespace {
@@ -73,15 +74,25 @@ TEST(Buckets, SumInPlaceAndLeaveOutWhatNoReplicaHas) {
     const graph::Tensors parameters{at::zeros({3}), at::zeros({5}), at::zeros({100'000})};
     runtime::GradientBuffers buffers;
     runtime::Gradients gradients(buffers);
-    runtime::Buckets buckets(*Group::world()->communicator(), parameters, gradients);
-    for (const at::Tensor& parameter : parameters) buckets.expect_terms(parameter, 1);
+    const auto replicas = Group::world()->communicator();
+    compile::Arena arena;
+    runtime::Buckets buckets(*replicas,
+                             {{parameters[0], nullptr, true},
+                              {parameters[1], nullptr, true},
+                              {parameters[2], nullptr, true}},
+                             arena);
+    std::vector<schedule::Use> uses;
+    for (const size_t entry : {2, 1, 0})
+      uses.push_back({.payload = buckets.gradient(entry).value()});
+    buckets.expect(uses, 0, &gradients);
+    buckets.begin({});
     const at::Tensor sum = gradients.accumulator(parameters[2], 0, 0, c10::kCPU)->sum;
     for (int i = 2; i > rank; --i) {
       gradients.add(parameters[i], 0, 0, at::full_like(parameters[i], rank + 1));
-      buckets.note_term(parameters[i]);
+      buckets.note_term(i);
     }
     buckets.finish();
-    buckets.hand_back();
+    buckets.hand_back(comm::exchange(*replicas, {{.tensors = {buckets.lacking()}}}));
     EXPECT_TRUE(sum.eq(3).all().item<bool>());
     EXPECT_TRUE(gradients.take(parameters[1]).equal(at::ones({5})));
     EXPECT_FALSE(gradients.take(parameters[0]).defined());

@@ -23,11 +23,13 @@ std::vector<Use> uses_of_layers(int microbatches, Collective::Kind sum = kScatte
   std::vector<Use> uses;
   for (int i = 0; i < microbatches; ++i) {
     for (int layer = 0; layer < kLayers && sum == kScatter; ++layer)
-      uses.push_back({{0, Pass::forward, i}, {.kind = kGather, .entry = layer, .bytes = kLayerBytes}});
+      uses.push_back(
+          {{0, Pass::forward, i}, {.kind = kGather, .entry = layer, .bytes = kLayerBytes}});
     for (int layer = kLayers - 1; layer >= 0; --layer) {
       for (const auto kind : {kGather, sum}) {
         if (kind != kGather || sum == kScatter)
-          uses.push_back({{0, Pass::input_gradient, i}, {.kind = kind, .entry = layer, .bytes = kLayerBytes}});
+          uses.push_back(
+              {{0, Pass::input_gradient, i}, {.kind = kind, .entry = layer, .bytes = kLayerBytes}});
       }
     }
   }
@@ -97,7 +99,8 @@ TEST(Buckets, ReplicasWithOtherUsesEachFindTheirsInThoseOfAll) {
       std::erase_if(list, [&](const Use&) { return draw_between(random, 0, 9) == 0; });
     }
     const std::vector<Use> all = merge_uses(runs, lists);
-    for (const std::vector<Use>& list : lists) EXPECT_EQ(locate_uses(list, all).size(), list.size());
+    for (const std::vector<Use>& list : lists)
+      EXPECT_EQ(locate_uses(list, all).size(), list.size());
     checked_traffic(all, plan_buckets(all, seed * kModelBytes / 10));
   }
   const std::vector<std::vector<Use>> prefixes{uses_of_layers(1), uses_of_layers(3)};

@@ -61,11 +61,12 @@ void CompiledBatch::make_tasks(MicroBatches& microbatches) {
     for (const Variant::Stage& stage : microbatch.variant().stages()) {
       const int rank = layout_->plan.schedule.rank_of(static_cast<int>(row.size()));
       const compile::Context context{.seed = microbatch.chunk().seed,
-                               .arena = &executor().arena(rank),
-                               .casts = &casts_[rank]};
+                                     .arena = &executor().arena(rank),
+                                     .casts = &casts_[rank]};
       row.push_back(std::make_unique<CompiledTask>(
-          microbatch.variant().capture(), stage, streams().empty() ? microbatch.sources() : microbatch.sources_of(row.size()),
-          context, recompute, buckets.get()));
+          microbatch.variant().capture(), stage,
+          streams().empty() ? microbatch.sources() : microbatch.sources_of(row.size()), context,
+          recompute, buckets.get()));
     }
   }
 }
@@ -102,7 +103,8 @@ int64_t CompiledBatch::spare_bytes(const MemoryPlan& memory) const {
   const int64_t taken = memory.ranks[rank].peak_bytes + shards;
   if (shards == 0) return 0;
   if (const std::optional<int64_t>& limit = settings().memory_limit) return *limit - taken;
-  const c10::Device device = std::ranges::find(layout_->plan.stages, rank, &StagePlan::rank)->device;
+  const c10::Device device =
+      std::ranges::find(layout_->plan.stages, rank, &StagePlan::rank)->device;
   if (device.is_cpu()) return 0;
   return (comm::memory_of_device(device) / 5 * 4) - taken - (2 * buckets->gradient_bytes());
 }

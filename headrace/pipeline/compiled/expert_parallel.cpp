@@ -48,8 +48,8 @@ bool treats_rows_apart(const graph::Graph& graph, const Node& node) {
   if (node.random || node.has_effect || node.op.schema().is_mutable() || node.results.size() != 1)
     return false;
   const TensorType& result = graph.type(node.results[0]);
-  const bool suits = node.op.hasTag(at::Tag::pointwise) ||
-                     graph::is_one_of(node.op, {"_to_copy", "cat", "clone"});
+  const bool suits =
+      node.op.hasTag(at::Tag::pointwise) || graph::is_one_of(node.op, {"_to_copy", "cat", "clone"});
   const auto has_rows = [&](const Ref& ref) {
     return ref.value != graph::kBlank && ref.type.dim() == 2 &&
            ref.type.sizes[0] == result.sizes[0] && ref.type.device == result.device;

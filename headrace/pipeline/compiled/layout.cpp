@@ -83,7 +83,9 @@ std::shared_ptr<const MemoryPlan> MemoryPlans::of(const std::vector<const Varian
           made->ranks[rank] = plan::plan_memory(schedule.actions(rank), microbatches, has_backward);
       });
   // Gathered weights have no fixed addresses, and experts' rows no fixed shapes.
-  const bool gathers = !variants[0]->experts().empty() || std::ranges::any_of(variants[0]->capture().sources, &graph::Source::is_gathered);
+  const bool gathers =
+      !variants[0]->experts().empty() ||
+      std::ranges::any_of(variants[0]->capture().sources, &graph::Source::is_gathered);
   if (has_backward && !gathers) add_replays(*made);
   if (entries_.size() == kMostEntries) entries_.pop_back();
   return entries_.emplace_front(std::move(serials), has_backward, std::move(made)).plan;

@@ -82,18 +82,21 @@ runtime::Fact fact_of_experts(const std::vector<const Variant*>& variants) {
       comm::RecordWriter work;
       for (size_t pass = compile::kForward; pass <= compile::kWeightGradient; ++pass) {
         for (const graph::NodeId id : stage.program.section(pass).nodes) {
-          const std::string text = runtime::describe_expert_work(variant->capture().graph.nodes[id]);
+          const std::string text =
+              runtime::describe_expert_work(variant->capture().graph.nodes[id]);
           if (!text.empty()) work.put(pass).put_text(text);
         }
-        for (const Variant::Use& use : stage.uses.at(pass)) work.put(use.collectives_before).put(use.entry);
+        for (const Variant::Use& use : stage.uses.at(pass))
+          work.put(use.collectives_before).put(use.entry);
       }
       known->second += runtime::checksum(work.take());
     }
     all += known->second;
   }
   return {.about = runtime::Fact::About::replicas,
-          .subject = "the work that sharded experts get (each replica needs as many micro-batches, "
-                     "and so at least as many rows as microbatches says)",
+          .subject =
+              "the work that sharded experts get (each replica needs as many micro-batches, "
+              "and so at least as many rows as microbatches says)",
           .value = all.empty() ? "none"
                                : concat(counted(variants.size(), "micro-batch"),
                                         " with the checksum ", runtime::checksum(all))};
@@ -141,8 +144,10 @@ std::vector<runtime::Need> needs_of(const std::vector<std::shared_ptr<const Vari
   return needs;
 }
 
-std::vector<runtime::Need> needs_of(const shard::Partition& partition, const std::vector<std::vector<std::shared_ptr<const Variant>>>& rounds, const Schedule& schedule,
-                                    bool gathers) {
+std::vector<runtime::Need> needs_of(
+    const shard::Partition& partition,
+    const std::vector<std::vector<std::shared_ptr<const Variant>>>& rounds,
+    const Schedule& schedule, bool gathers) {
   std::vector<runtime::Need> needs;
   for (const auto& variants : rounds)
     std::ranges::copy(needs_of(variants, schedule), std::back_inserter(needs));

@@ -30,12 +30,13 @@ std::vector<runtime::Need> needs_of(const std::vector<std::shared_ptr<const Vari
 
 /// The same for a whole batch. The caller keeps the old contents of what the model writes to, and
 /// so needs that too if the pipeline `gathers` weights.
-std::vector<runtime::Need> needs_of(const shard::Partition& partition,
-                                    const std::vector<std::vector<std::shared_ptr<const Variant>>>& rounds,
-                                    const Schedule& schedule, bool gathers);
+std::vector<runtime::Need> needs_of(
+    const shard::Partition& partition,
+    const std::vector<std::vector<std::shared_ptr<const Variant>>>& rounds,
+    const Schedule& schedule, bool gathers);
 
-/// And for batches of their own, where each process computes for itself what one leaves in the state
-/// for the next.
+/// And for batches of their own, where each process computes for itself what one leaves in the
+/// state for the next.
 std::vector<runtime::Need> needs_with_updates(
     const std::vector<std::shared_ptr<const Variant>>& variants, const Schedule& schedule);
 

@@ -177,9 +177,10 @@ compile::Traced CompiledStages::trace(const Call& call, const Call& local, graph
   }
 }
 
-Partitioned CompiledStages::partition(const Call& call, const Call& local, const compile::Traced& traced,
-                                      graph::Goal goal, const Chunk& whole,
-                                      const std::vector<Input>& inputs, const JointInputs* joint) {
+Partitioned CompiledStages::partition(const Call& call, const Call& local,
+                                      const compile::Traced& traced, graph::Goal goal,
+                                      const Chunk& whole, const std::vector<Input>& inputs,
+                                      const JointInputs* joint) {
   const Settings& settings = *settings_;
   shard::Partitioning request{
       .microbatches = static_cast<size_t>(settings.microbatches),
@@ -220,7 +221,8 @@ Partitioned CompiledStages::partition(const Call& call, const Call& local, const
   }
   // A replica serves the others' tokens only while it runs a micro-batch of its own.
   const bool is_even = std::ranges::all_of(partition->owners, [&](size_t owner) {
-    return std::ranges::count(partition->owners, owner) * request.replicas == partition->owners.size();
+    return std::ranges::count(partition->owners, owner) * request.replicas ==
+           partition->owners.size();
   });
   Partitioned made{.request = std::move(request), .partition = partition};
   for (shard::Round& round : partition->rounds) {
@@ -291,8 +293,10 @@ std::shared_ptr<Batch> CompiledStages::bind_whole(const Call& call, graph::Goal 
         concat("a rank's shard of \"", empty, "\" is empty, so the batch is one micro-batch")};
   report(barriers, traced.weight_read);
   if (local_shards) *local_shards = with_shards(call);  // which may have moved
-  const CompiledBatch::Setup setup =
-      set_up(call, local, goal, [&] { return needs_of(*partitioned.partition, partitioned.variants, layout_->plan.schedule, parameters_.spans_replicas()); });
+  const CompiledBatch::Setup setup = set_up(call, local, goal, [&] {
+    return needs_of(*partitioned.partition, partitioned.variants, layout_->plan.schedule,
+                    parameters_.spans_replicas());
+  });
   const auto batch = std::make_shared<WholeBatch>(setup, local, std::move(whole), std::move(traced),
                                                   std::move(partitioned), std::move(joint));
   batch->local_shards = std::move(local_shards);
@@ -336,8 +340,8 @@ std::shared_ptr<Batch> CompiledStages::bind_separate(const Call& call, graph::Go
   }
   report({}, weight_read);
   if (local_shards) *local_shards = with_shards(call);  // which may have moved
-  const CompiledBatch::Setup setup =
-      set_up(call, local, goal, [&] { return needs_with_updates(variants, layout_->plan.schedule); });
+  const CompiledBatch::Setup setup = set_up(
+      call, local, goal, [&] { return needs_with_updates(variants, layout_->plan.schedule); });
   const auto batch =
       std::make_shared<SeparateBatch>(setup, local, std::move(chunks), std::move(traces), variants);
   batch->local_shards = std::move(local_shards);
@@ -347,14 +351,14 @@ std::shared_ptr<Batch> CompiledStages::bind_separate(const Call& call, graph::Go
 CompiledBatch::Setup CompiledStages::set_up(
     const Call& call, const Call& local, graph::Goal goal,
     c10::function_ref<std::vector<runtime::Need>()> needs) const {
-  return {.executor = executor_,
-          .settings = settings_,
-          .layout = layout_,
-          .fetched_weights =
-              executor_->coordinator() != nullptr
-                  ? parameters_.fetch(call.subject.state, local.subject.state, needs())
-                  : nullptr,
-          .buckets = make_buckets(call, local, goal)};
+  return {
+      .executor = executor_,
+      .settings = settings_,
+      .layout = layout_,
+      .fetched_weights = executor_->coordinator() != nullptr
+                             ? parameters_.fetch(call.subject.state, local.subject.state, needs())
+                             : nullptr,
+      .buckets = make_buckets(call, local, goal)};
 }
 
 OutputShapes CompiledStages::probe(const Call& call, int64_t rows) {
@@ -370,7 +374,8 @@ OutputShapes CompiledStages::probe(const Call& call, int64_t rows) {
 
 std::shared_ptr<const Variant> CompiledStages::make_variant(const Call& call,
                                                             graph::Capture capture,
-                                                            graph::Goal goal, bool may_send_tokens) {
+                                                            graph::Goal goal,
+                                                            bool may_send_tokens) {
   if (!call.is_verbatim) compile::optimize_microbatch(capture, goal);
   if (dumping(Dump::graph)) dump("graph", concat(capture));
   if (!layout_) lay_out(call, capture);
@@ -386,8 +391,10 @@ std::shared_ptr<const Variant> CompiledStages::make_variant(const Call& call,
       source.is_gathered = source.kind == graph::Source::Kind::state && is_gathered[source.index];
     if (may_send_tokens) {
       experts = send_tokens_to_experts(
-          capture, layout_->cut, find_expert_shards(call.subject.state, parameters_, layout_->plan.schedule),
-          executor_->coordinator()->replica_peers().with_timeout(comm::Seconds(settings_->timeout)));
+          capture, layout_->cut,
+          find_expert_shards(call.subject.state, parameters_, layout_->plan.schedule),
+          executor_->coordinator()->replica_peers().with_timeout(
+              comm::Seconds(settings_->timeout)));
     }
   }
   const auto busy = executor_->keep_busy();

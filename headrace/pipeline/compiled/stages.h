@@ -46,15 +46,16 @@ class CompiledStages final : public Stages {
   /// `local` is the call with shards in place of sharded tensors.
   compile::Traced trace(const Call& call, const Call& local, graph::Goal goal,
                         const graph::Tensors& arguments, uint64_t seed, bool divides);
-  Partitioned partition(const Call& call, const Call& local, const compile::Traced& traced, graph::Goal goal,
-                        const Chunk& whole, const std::vector<Input>& inputs,
+  Partitioned partition(const Call& call, const Call& local, const compile::Traced& traced,
+                        graph::Goal goal, const Chunk& whole, const std::vector<Input>& inputs,
                         const JointInputs* joint);
   bool adopt_batch_dims(const std::string& caller, const JointInputs& joint,
                         const Partitioned& partitioned);
   std::shared_ptr<const Variant> make_variant(const Call& call, graph::Capture capture,
                                               graph::Goal goal, bool may_send_tokens);
   [[nodiscard]] CompiledBatch::Setup set_up(
-      const Call& call, const Call& local, graph::Goal goal, c10::function_ref<std::vector<runtime::Need>()> needs) const;
+      const Call& call, const Call& local, graph::Goal goal,
+      c10::function_ref<std::vector<runtime::Need>()> needs) const;
   void lay_out(const Call& call, const graph::Capture& capture);
   /// Returns whether the weights may have changed since a trace that read them.
   bool settle(const Call& call, bool has_read_weights);

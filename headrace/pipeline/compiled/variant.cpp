@@ -110,9 +110,12 @@ std::vector<Variant::Use> uses_of(const graph::Capture& capture, const std::vect
       uses.push_back({capture.sources[weight.source].index, weight.type.dtype, collectives});
     if (step->term && capture.sources[*step->term].kind == graph::Source::Kind::state &&
         std::ranges::count(experts, *step->term) == 0)
-      uses.push_back({.entry = capture.sources[*step->term].index, .collectives_before = collectives});
-    const graph::Node* node = step->writes.empty() ? nullptr : capture.graph.producer(step->writes[0]);
-    if (step->is_collective || (node != nullptr && runtime::exchanges_tokens(node->op))) ++collectives;
+      uses.push_back(
+          {.entry = capture.sources[*step->term].index, .collectives_before = collectives});
+    const graph::Node* node =
+        step->writes.empty() ? nullptr : capture.graph.producer(step->writes[0]);
+    if (step->is_collective || (node != nullptr && runtime::exchanges_tokens(node->op)))
+      ++collectives;
   }
   return uses;
 }
@@ -151,7 +154,8 @@ Variant::Variant(graph::Capture capture, const graph::Cut& cut, StageDevices dev
       stage.receivers[pass] = stages_of(stage.program.section(pass).sends);
       for (const compile::Edge& edge : stage.program.section(pass).sends) {
         std::vector<graph::TensorType>& types = stage.sent_types[edge.stage];
-        for (const graph::ValueId value : edge.values) types.push_back(sent_type(capture_.graph, value));
+        for (const graph::ValueId value : edge.values)
+          types.push_back(sent_type(capture_.graph, value));
       }
       for (const graph::NodeId id : stage.program.section(pass).nodes) {
         const graph::Node& node = capture_.graph.nodes[id];

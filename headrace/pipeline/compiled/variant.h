@@ -54,7 +54,7 @@ class Variant final : public compile::Variant {
     compile::Program program;
     std::array<std::vector<int>, 3> senders;  // by pass
     std::array<std::vector<int>, 3> receivers;
-    std::map<int, std::vector<graph::TensorType>> sent_types;    // by receiver
+    std::map<int, std::vector<graph::TensorType>> sent_types;  // by receiver
     /// These two by pass. The collectives are with its shards, and the exchanges of tokens.
     std::array<std::vector<const graph::Node*>, 3> collectives;
     std::array<std::vector<Use>, 3> uses;

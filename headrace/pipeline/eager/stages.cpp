@@ -116,8 +116,7 @@ void EagerStages::dry_run(const Call& call, const std::vector<Input>& inputs,
   batch->dry_run(microbatches, keeps_rows);
 }
 
-std::shared_ptr<Batch> EagerStages::bind_whole(const Call& call, graph::Goal goal,
-                                               uint64_t seed,
+std::shared_ptr<Batch> EagerStages::bind_whole(const Call& call, graph::Goal goal, uint64_t seed,
                                                const runtime::Messages& replicas_inputs) {
   detail::Chain chain = chain_of(call);
   std::vector<Input> inputs = batch_inputs(call);
@@ -131,8 +130,8 @@ std::shared_ptr<Batch> EagerStages::bind_whole(const Call& call, graph::Goal goa
     return even_rows(own, std::clamp<int64_t>(own - 1, 1, settings_->microbatches));
   };
   if (!joint && (mixing != mixing_.end() || divide(rows).size() == 1)) {
-    const auto batch =
-        make_batch(call, std::move(chain), {whole_chunk(call.name, inputs, seed_of_part(seed, 0))}, goal);
+    const auto batch = make_batch(call, std::move(chain),
+                                  {whole_chunk(call.name, inputs, seed_of_part(seed, 0))}, goal);
     batch->keep_apart();
     if (mixing != mixing_.end())
       plan_.value().barriers = {mixing->second +

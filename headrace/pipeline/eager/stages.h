@@ -31,7 +31,8 @@ class EagerStages final : public Stages {
  private:
   void lay_out(const Call& call, const detail::Chain& chain);
   std::shared_ptr<EagerBatch> make_batch(const Call& call, detail::Chain chain,
-                                         std::vector<Chunk> chunks, graph::Goal goal = graph::Goal::outputs);
+                                         std::vector<Chunk> chunks,
+                                         graph::Goal goal = graph::Goal::outputs);
   void dry_run(const Call& call, const std::vector<Input>& inputs,
                std::vector<std::optional<int64_t>> dims, int64_t rows,
                const RowRegistry& microbatches, bool keeps_rows);

@@ -10,7 +10,8 @@ namespace {
 std::optional<layout::Division> heads_for_sequence(const ShardedCall& call) {
   const Layout& query = call.spec(call.operand("query")).layout;
   const Layout& key = call.spec(call.operand("key")).layout;
-  layout::Factor heads{.size = layout::size_of(key.dims[1]), .parts = layout::parts_of(query.dims[1])};
+  layout::Factor heads{.size = layout::size_of(key.dims[1]),
+                       .parts = layout::parts_of(query.dims[1])};
   const std::vector<layout::Part> sequence = layout::parts_of(query.dims[2]);
   heads.parts.insert(heads.parts.end(), sequence.begin(), sequence.end());
   if (sequence.empty() || !heads.is_even()) return std::nullopt;
@@ -93,7 +94,8 @@ Plan plan_attention(const ShardedCall& call) {
   }
   const auto heads = call.is_across_ranks() ? heads_for_sequence(call) : std::nullopt;
   const bool needs_all_queries = recipe.whole.starts_with('q') || call.is_divided(key, {2});
-  const auto by_heads = heads && needs_all_queries ? plan_by_heads(call, recipe, *heads) : std::nullopt;
+  const auto by_heads =
+      heads && needs_all_queries ? plan_by_heads(call, recipe, *heads) : std::nullopt;
   return by_heads ? *by_heads : call.plan(recipe);
 }
 

@@ -25,13 +25,15 @@ at::Tensor multiply_own_groups(const at::Tensor& left, const at::Tensor& right,
   if (end <= begin) return result;
   const at::Tensor own = offsets.narrow(0, first, count).sub(begin);
   if (!has_matrices)
-    return result.copy_(at::_grouped_mm(left.slice(1, begin, end), right.slice(0, begin, end), own));
+    return result.copy_(
+        at::_grouped_mm(left.slice(1, begin, end), right.slice(0, begin, end), own));
   result.slice(0, begin, end).copy_(at::_grouped_mm(left.slice(0, begin, end), right, own));
   return result;
 }
 
 TORCH_LIBRARY_FRAGMENT(headrace, library) {
-  library.def("grouped_mm(Tensor left, Tensor right, Tensor offsets, int first, int count) -> Tensor");
+  library.def(
+      "grouped_mm(Tensor left, Tensor right, Tensor offsets, int first, int count) -> Tensor");
   library.impl("grouped_mm", c10::DispatchKey::CompositeExplicitAutograd, multiply_own_groups);
 }
 

@@ -1,6 +1,6 @@
-// Random operators, whose values do not depend on the layout. Of a large tensor each rank draws only
-// its shard, by position. Otherwise every rank draws the whole tensor from the same state, and so
-// gets the values of a plain one.
+// Random operators, whose values do not depend on the layout. Of a large tensor each rank draws
+// only its shard, by position. Otherwise every rank draws the whole tensor from the same state, and
+// so gets the values of a plain one.
 #include <ATen/Context.h>
 #include <ATen/ScalarOps.h>
 #include <ATen/ops/empty.h>
@@ -61,9 +61,9 @@ at::Tensor uniform_like(const Invocation& call, const at::Tensor& like, bool is_
   if (dispatch::current_handler() != nullptr) {
     draw(generator_given(call));
   } else {
-    draw_together(*call.grid, call.op.schema().name(),
-                  generator_given(call).value_or(at::globalContext().defaultGenerator(like.device())),
-                  draw);
+    draw_together(
+        *call.grid, call.op.schema().name(),
+        generator_given(call).value_or(at::globalContext().defaultGenerator(like.device())), draw);
   }
   return LocalShard::wrap(call.grid, own, local);
 }
@@ -72,15 +72,23 @@ at::Tensor operand_or_number(const c10::IValue& value) {
   return value.isTensor() ? value.toTensor() : at::native::wrapped_scalar_tensor(value.toScalar());
 }
 
-// The middle of each number's interval, so that no quantile is infinite.
-at::Tensor centred(const at::Tensor& uniform) {
-  const double step = uniform.scalar_type() == c10::kDouble ? std::numeric_limits<double>::epsilon()
-                                                            : std::numeric_limits<float>::epsilon();
-  return uniform.mul_(2).sub_(1).add_(step / 2);
+// Half the distance between two uniform numbers.
+double half_step(const at::Tensor& uniform) {
+  return (uniform.scalar_type() == c10::kDouble ? std::numeric_limits<double>::epsilon()
+                                                : std::numeric_limits<float>::epsilon()) /
+         4;
 }
 
+// From the middle of each number's interval, so that none is infinite.
 at::Tensor standard_normal(const at::Tensor& uniform) {
-  return centred(uniform).erfinv_().mul_(std::numbers::sqrt2);
+  return uniform.mul_(2).sub_(1).add_(2 * half_step(uniform)).erfinv_().mul_(std::numbers::sqrt2);
+}
+
+// A capture cannot look, and leaves a tensor of them to ATen's own check.
+bool are_probabilities(const c10::IValue& p) {
+  if (!p.isTensor()) return p.toDouble() >= 0 && p.toDouble() <= 1;
+  return dispatch::current_handler() == nullptr &&
+         p.toTensor().ge(0).logical_and(p.toTensor().le(1)).all().item<bool>();
 }
 
 // From a uniform number, which it may overwrite, to one of the operator's distribution.
@@ -89,7 +97,7 @@ using Quantile = at::Tensor (*)(const Invocation&, const at::Tensor&);
 // Null if there is none, or the arguments are for ATen to refuse.
 Quantile quantile_of(const Invocation& call, std::string_view name, c10::ScalarType dtype) {
   const auto number = [&](std::string_view argument) { return call[argument].toDouble(); };
-  if (name == "bernoulli_" && (call["p"].isTensor() || (number("p") >= 0 && number("p") <= 1))) {
+  if (name == "bernoulli_" && are_probabilities(call["p"])) {
     return [](const Invocation& call, const at::Tensor& uniform) {
       return uniform.lt(operand_or_number(call["p"]));
     };
@@ -97,7 +105,8 @@ Quantile quantile_of(const Invocation& call, std::string_view name, c10::ScalarT
   if (name == "random_" && call.has("to") && c10::isIntegralType(dtype, /*includeBool=*/false)) {
     const int64_t from = call.has("from") ? call["from"].toInt() : 0;
     const int64_t to = call["to"].toInt();
-    if (from < 0 || from >= to || to > std::numeric_limits<int>::max() || c10::elementSize(dtype) < 4)
+    if (from < 0 || from >= to || to > std::numeric_limits<int>::max() ||
+        c10::elementSize(dtype) < 4)
       return nullptr;
     return [](const Invocation& call, const at::Tensor& uniform) {
       const int64_t from = call.has("from") ? call["from"].toInt() : 0;
@@ -121,7 +130,7 @@ Quantile quantile_of(const Invocation& call, std::string_view name, c10::ScalarT
   }
   if (name != "exponential_" || !(number("lambd") > 0)) return nullptr;
   return [](const Invocation& call, const at::Tensor& uniform) {
-    return centred(uniform).add_(1).div_(2).log_().div_(-call["lambd"].toDouble());
+    return uniform.clamp_min_(half_step(uniform)).neg_().log1p_().div_(-call["lambd"].toDouble());
   };
 }
 

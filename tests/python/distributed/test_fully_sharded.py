@@ -1,7 +1,9 @@
 """Parameters and gradients that are sharded over the replicas, under any schedule."""
 
 import copy
+import re
 from functools import partial
+from pathlib import Path
 
 import launch
 import pytest
@@ -33,7 +35,9 @@ def twins_of(model, loss_fn=F.mse_loss, mesh=None, **options):
 def train(_rank, shape, names, options, width=16):
     mesh = hr.Mesh(shape, names=names)
     model = (Gpt if options.get("compile", True) else layered_gpt)(width=width)
-    twins = twins_of(model, token_loss, mesh, seed=0 if "tp" in names else mesh["dp"].rank, **options)
+    twins = twins_of(
+        model, token_loss, mesh, seed=0 if "tp" in names else mesh["dp"].rank, **options
+    )
     twins.both(lambda each: [p.detach().mul_(3 / width) for p in each.parameters()])
     if "tp" in names:
         hr.shard_module(model, mesh["tp"], SHARDED_BLOCKS)
@@ -231,6 +235,48 @@ def test_evaluates_verifies_and_gathers(shape, kind):
     launch.run("threads", shape[0] * shape[1], use_other_calls, shape, kind)
 
 
+def normalize_gradients(rank):
+    twins, own = twins_of(mlp(6)), rows_of(replicas())
+    x, y = normal(0, 10, 6), normal(1, 10, 6)
+    twins.both(lambda each: [p.register_hook(lambda g: g / g.norm()) for p in each.parameters()])
+    for _ in range(2):
+        twins.step(x, target=y, rows=own)
+    handle = twins.model[3][0].weight.register_hook(lambda g: g if rank == 0 else 1 / 0)
+    error_of(twins.pipe.step, x[own], target=y[own])
+    handle.remove()
+    twins.both(nn.Module.zero_grad)
+    twins.step(x, target=y, rows=own)
+
+
+def test_hooks_that_communicate_run_in_one_order_and_may_raise():
+    launch.run("threads", 2, normalize_gradients)
+
+
+def write_to_gathered_weights(_rank):
+    twins, own = twins_of(mlp(2)), rows_of(replicas())
+    x, y = normal(0, 10, 6), normal(1, 10, 6)
+    twins.step(x, target=y, rows=own)
+    with twins.pipe.gathered():
+        twins.both(lambda each: each[0][0].weight.data.mul_(2))
+        twins.both(lambda each: setattr(each[1][0].bias, "data", torch.ones(6)))
+    twins.step(x, target=y, rows=own)
+
+
+def test_a_write_inside_gathered_reaches_the_shards():
+    launch.run("threads", 2, write_to_gathered_weights)
+
+
+def gradient_dtype(_rank):
+    model, x = nn.Linear(6, 6).bfloat16(), normal(0, 4, 6).bfloat16()
+    model.weight.grad_dtype = torch.float32
+    hr.Pipeline(model, F.mse_loss, fully_shard=True).step(x, target=x)
+    return model.weight.grad.dtype, model.bias.grad.dtype
+
+
+def test_a_gradient_has_the_dtype_that_its_parameter_asks_for():
+    assert launch.run("threads", 2, gradient_dtype)[0] == (torch.float32, torch.bfloat16)
+
+
 def scale(rank):
     twins, own = twins_of(mlp(2)), rows_of(replicas())
     x, y = normal(0, 10, 6), normal(1, 10, 6)
@@ -245,7 +291,9 @@ def scale(rank):
         scaler.update()
     F.mse_loss(twins.reference(x), y).backward()
     torch.optim.SGD(twins.reference.parameters(), 0.1).step()
-    for actual, expected in zip(twins.model.parameters(), twins.reference.parameters(), strict=True):
+    for actual, expected in zip(
+        twins.model.parameters(), twins.reference.parameters(), strict=True
+    ):
         assert_close(hr.full_tensor(actual), expected)
     return scaler.get_scale()
 
@@ -320,6 +368,33 @@ def under_autocast(_rank):
 
 def test_under_autocast_and_with_the_launchers_ranks_as_replicas():
     launch.run("threads", 2, under_autocast)
+
+
+def bytes_written():
+    return int(re.search(r"wchar: (\d+)", Path("/proc/self/io").read_text())[1])
+
+
+def bytes_sent(_rank, limit, microbatches):
+    """In a step, as a multiple of this rank's shards in float32."""
+    model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(24)))
+    options = {"memory_limit": limit, "microbatches": microbatches}
+    pipe, x = hr.Pipeline(model, F.mse_loss, fully_shard=True, **options), normal(0, 4, 1024)
+    with torch.autocast("cpu", torch.bfloat16):
+        pipe.prepare(x, target=x)
+        before = bytes_written()
+        pipe.step(x, target=x)
+    sent = bytes_written() - before
+    assert limit is None or pipe.plan.peak_bytes[0] <= limit
+    return sent / sum(hr.to_local(each).nbytes for each in pipe.parameters())
+
+
+def test_weights_travel_in_half_precision_and_as_seldom_as_memory_allows():
+    def sent(limit, microbatches):
+        return launch.run("gloo-plain", 2, bytes_sent, limit, microbatches)[0]
+
+    assert 1.5 <= sent(1e9, 4) < 1.05 * 1.5  # a gather of a half, and a reduce-scatter
+    assert 1.5 < sent(None, 1) < 1.05 * 2
+    assert 2 < sent(2e8, 4) < sent(None, 4) - 2 < 6
 
 
 @pytest.mark.parametrize(

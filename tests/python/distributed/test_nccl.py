@@ -5,8 +5,9 @@ import copy
 import launch
 import pytest
 import torch
-from ranks_support import error_of, randomized, words
+from ranks_support import error_of, randomized, whole, words
 from support import Gpt, assert_close, needs_gpu, token_loss
+from test_expert_parallel import EXPERTS, MODELS
 from torch import nn
 
 import headrace as hr
@@ -33,7 +34,9 @@ def train(rank, device, replicas, autocast, options):
         assert_close(loss, expected, "loss", tolerance)
         largest = max(each.grad.norm() for each in plain.parameters())
         for name, weight in pipe.named_parameters():
-            assert_close(weight.grad, plain.get_parameter(name).grad, name, tolerance, largest)
+            assert_close(
+                whole(weight.grad), plain.get_parameter(name).grad, name, tolerance, largest
+            )
 
 
 @pytest.mark.parametrize(
@@ -42,6 +45,36 @@ def train(rank, device, replicas, autocast, options):
 )
 def test_a_tied_transformer(transport, device, replicas, autocast, schedule):
     launch.run(transport, 2 * replicas, train, device, replicas, autocast, {"schedule": schedule})
+
+
+@pytest.mark.parametrize(("autocast", "limit"), [(True, None), (False, "1GB")])
+def test_fully_sharded(transport, device, autocast, limit):
+    options = {"schedule": "zb-v", "fully_shard": True, "memory_limit": limit}
+    launch.run(transport, 4, train, device, 2, autocast, options)
+
+
+def step_with_a_mixture(rank, device, axis):
+    """Along "dp" its experts are cut, and along "tp" its weights and its sequences."""
+    plain = randomized(MODELS["mixtral"]()).to(device)
+    model, mesh = copy.deepcopy(plain), hr.Mesh((1, 2), ("pp", axis))
+    plan = EXPERTS | ({"*.[qkv]_proj.*": [hr.Shard(0)]} if axis == "tp" else {})
+    hr.shard_module(model, mesh[axis], plan)
+    if axis == "tp":
+        model.model.embed_tokens.register_forward_hook(
+            lambda _, __, output: hr.redistribute(output, [hr.Shard(1)])
+        )
+    x = words(0, 4, 8).to(device)
+    own = x.chunk(2)[rank] if axis == "dp" else x
+    pipe = hr.Pipeline(model, mesh=mesh, microbatches=2, fully_shard=axis == "dp")
+    pipe.step(input_ids=own, labels=own)
+    plain(input_ids=x, labels=x).loss.backward()
+    for name, weight in pipe.named_parameters():
+        assert_close(whole(weight.grad), plain.get_parameter(name).grad, name)
+
+
+@pytest.mark.parametrize("axis", ["dp", "tp"])
+def test_experts_and_sequences(transport, device, axis):
+    launch.run(transport, 2, step_with_a_mixture, device, axis)
 
 
 def fail_and_go_on(rank, device):

@@ -21,7 +21,7 @@ from headrace._C import Message
 from headrace._group import as_group
 
 RANKS = 3
-RING = 8 << 20  # bytes
+RING = 32 * 1024 // RANKS**2 * 1024  # bytes
 
 
 def own_memories():

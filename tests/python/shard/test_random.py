@@ -78,6 +78,17 @@ def test_a_large_tensor_has_its_distribution_in_any_layout(name):
     on_mesh(main)
 
 
+def test_a_large_draw_keeps_its_bounds_and_refuses_what_is_no_probability():
+    def main(_rank):
+        x = hr.from_local(torch.ones(2048, 4096), hr.Mesh((2,)), [Shard(0)])
+        for _ in range(3):  # each has about one of the least and of the greatest uniform number
+            assert x.exponential_().log().isfinite().all()
+        with pytest.raises(RuntimeError, match="p_in"):
+            (x[:, :32] * torch.nan).bernoulli()
+
+    hr.spawn(2, main)
+
+
 def test_a_rank_draws_only_its_shard():
     def main(rank):
         x = hr.from_local(torch.ones(1024, 256), hr.Mesh((4,)), [Shard(1)])
