@@ -4,6 +4,7 @@ Given a contender after the workload, it prints that one's peak memory in MB.
 """
 
 import json
+import os
 import resource
 import sys
 from collections.abc import Callable, Iterable
@@ -80,8 +81,9 @@ def main(workload: str, name: str | None = None) -> None:
         dist.all_reduce(peak, dist.ReduceOp.MAX)
         result = peak.item()
     if dist.get_rank() == 0:
-        print(json.dumps(result))
-    dist.destroy_process_group()
+        print(json.dumps(result), flush=True)
+    dist.barrier()
+    os._exit(0)  # with FSDP2's model alive, Python's own exit sometimes aborts
 
 
 if __name__ == "__main__":
