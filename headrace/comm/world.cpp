@@ -1,5 +1,7 @@
 #include "headrace/comm/world.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <list>
@@ -77,9 +79,22 @@ World::World(Setup setup)
       }) {}
 
 // A child would share its parent's shared memory, and each would get messages meant for the other.
+namespace {
+
+// Each send, receive and wait asks, and `getpid` is a system call.
+pid_t cached_process() {
+  static std::atomic<pid_t> process = [] {
+    pthread_atfork(nullptr, nullptr, [] { process = getpid(); });
+    return getpid();
+  }();
+  return process;
+}
+
+}  // namespace
+
 void World::check() const {
   const int name = setup_.names[setup_.rank];
-  if (!setup_.share_a_process && getpid() != process_) {
+  if (!setup_.share_a_process && cached_process() != process_) {
     fail("This process was forked from rank ", name,
          ", and cannot use that rank's group. Make the ", "call in the rank's own process.");
   }

@@ -3,7 +3,9 @@
 import random
 import sys
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cached_property, partial
+from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
@@ -15,6 +17,8 @@ from headrace._tree import SCALARS, refill, tensors_in
 
 _ABSENT = object()
 _MOST_ITEMS = 256
+_TENSORS = itemgetter("_buffers", "_parameters")
+_STRUCTURE = itemgetter("_modules", "_parameters", *HOOKS)
 
 
 class _Table(NamedTuple):
@@ -66,12 +70,10 @@ class Snapshot:
 
     def __init__(self, state: ModelState) -> None:
         self._state = state
-        self._tables = [
-            [
-                _Table(members, dict(members.items()))
-                for members in (vars(module), module._buffers, module._parameters)
-            ]
-            for module in state.modules.values()
+        self._attributes = [*map(vars, state.modules.values())]
+        self._members = [*self._attributes, *chain.from_iterable(map(_TENSORS, self._attributes))]
+        self._before = [
+            each.copy() if type(each) is dict else dict(each.items()) for each in self._members
         ]
         self._structure = self._count_structure()
         self._random = random.getstate()
@@ -83,10 +85,14 @@ class Snapshot:
         self._numpy_saver = _saver(sys.modules.get("numpy.random"))
         self._savers = [saver for each in state.objects if (saver := _saver(each))]
 
+    @cached_property
+    def _tables(self) -> list[tuple[_Table, _Table, _Table]]:
+        """By module: its attributes, buffers and parameters. Most calls never need them."""
+        tables, count = [*map(_Table, self._members, self._before)], len(self._attributes)
+        return [*zip(tables[:count], tables[count::2], tables[count + 1 :: 2], strict=True)]
+
     def _count_structure(self) -> int:
-        tables = ("_modules", "_parameters", *HOOKS)
-        modules = self._state.modules.values()
-        return sum(len(vars(module)[name]) for module in modules for name in tables)
+        return sum(map(len, chain.from_iterable(map(_STRUCTURE, self._attributes))))
 
     def restore(self) -> None:
         self.restore_modules()

@@ -106,10 +106,13 @@ class ModelState:
         while prefix in self.modules:  # two variables may have one name
             prefix = f"other.{prefix}"
         self.modules[prefix] = module
-        _add(self._parameters, prefix, module._parameters)
-        _add(self._buffers, prefix, module._buffers)
-        for name, value in vars(module).items():
-            if name in _BOOKKEEPING or type(value) in _PLAIN:
+        if module._parameters:
+            _add(self._parameters, prefix, module._parameters)
+        if module._buffers:
+            _add(self._buffers, prefix, module._buffers)
+        attributes = vars(module)
+        for name in itertools.filterfalse(_BOOKKEEPING.__contains__, attributes):
+            if type(value := attributes[name]) in _PLAIN:
                 continue
             if isinstance(value, Tensor):
                 _add(self._buffers, prefix, {name: value})
