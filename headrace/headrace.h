@@ -17,4 +17,5 @@
 #include "headrace/schedule/generate.h"
 #include "headrace/schedule/schedule.h"
 #include "headrace/schedule/trace.h"
+#include "headrace/shard/auto_sharding.h"
 #include "headrace/shard/shard.h"

@@ -78,7 +78,6 @@ World::World(Setup setup)
         for (const BackendPointer& backend : backends()) backend->abort();
       }) {}
 
-// A child would share its parent's shared memory, and each would get messages meant for the other.
 namespace {
 
 // Each send, receive and wait asks, and `getpid` is a system call.
@@ -92,6 +91,7 @@ pid_t cached_process() {
 
 }  // namespace
 
+// A child would share its parent's shared memory, and each would get messages meant for the other.
 void World::check() const {
   const int name = setup_.names[setup_.rank];
   if (!setup_.share_a_process && cached_process() != process_) {
@@ -158,8 +158,11 @@ Group whole_group(std::shared_ptr<World> world) {
   return Group(std::make_shared<Communicator>(std::move(world), all, kDefaultTimeout));
 }
 
-Group lone_group() {
-  return whole_group(std::make_shared<World>(World::Setup{.names = {0}, .share_a_process = true}));
+Group lone_group() { return absent_group(1); }
+
+Group absent_group(int ranks) {
+  return whole_group(
+      std::make_shared<World>(World::Setup{.names = first_ranks(ranks), .share_a_process = true}));
 }
 
 std::vector<int> first_ranks(int count) {

@@ -82,6 +82,10 @@ Group whole_group(std::shared_ptr<World> world);
 /// This rank and no other.
 Group lone_group();
 
+/// As the first of so many ranks, of which the others do not exist. It is for planning, and must
+/// not communicate.
+Group absent_group(int ranks);
+
 /// 0, 1, ...
 std::vector<int> first_ranks(int count);
 

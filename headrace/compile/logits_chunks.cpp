@@ -11,6 +11,7 @@
 
 #include "headrace/compile/launchers.h"
 #include "headrace/compile/replacement.h"
+#include "headrace/graph/dry_run.h"
 
 namespace headrace::compile {
 namespace {
@@ -279,7 +280,8 @@ class Chunker {
 }  // namespace
 
 int64_t rows_per_chunk(const TensorType& logits) {
-  const ChunkSize size = logits.device.is_cpu() ? kCpuChunk : kGpuChunk;
+  const ChunkSize size =
+      logits.device.is_cpu() && !graph::DryRun::is_for_gpu() ? kCpuChunk : kGpuChunk;
   return std::max(size.fewest_rows, size.bytes / (logits.sizes[1] * logits.item_bytes()));
 }
 

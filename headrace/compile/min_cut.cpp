@@ -7,6 +7,8 @@
 #include "headrace/compile/min_cut.h"
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 #include <ranges>
 #include <set>
 #include <unordered_map>
@@ -44,6 +46,24 @@ bool shrinks_much(const graph::Graph& graph, const graph::Node& node) {
   });
 }
 
+std::vector<int> narrow_places(const std::vector<int64_t>& crossing,
+                               const std::vector<int64_t>& kept) {
+  std::vector<int> places;
+  if (kept.empty()) return places;
+  std::vector<int64_t> widths = crossing;
+  std::ranges::sort(widths);
+  const auto spacing = static_cast<int64_t>(
+      std::sqrt(static_cast<double>(kept.back()) * static_cast<double>(widths[widths.size() / 5])));
+  for (int64_t start = 0; start + spacing < kept.back();) {
+    const auto first = std::ranges::upper_bound(kept, start + (spacing / 2)) - kept.begin();
+    const auto last = std::ranges::upper_bound(kept, start + (2 * spacing)) - kept.begin();
+    const auto narrowest =
+        std::min_element(crossing.begin() + first, crossing.begin() + std::max(last, first + 1));
+    start = kept[places.emplace_back(narrowest - crossing.begin())];
+  }
+  return places;
+}
+
 class Cutter {
  public:
   Cutter(const graph::Graph& graph, const Boundary& boundary, const std::vector<ValueRole>& values,
@@ -64,6 +84,7 @@ class Cutter {
   Division run() {
     Division division = divide({}, kByteCost);
     if (recomputation_.budget >= 1) return division;
+    if (recomputation_.has_checkpoints) pin_checkpoints(division);
     const std::vector<int> costly = cheapest_first();
     const auto with_first = [&](size_t count) {
       return divide(std::span(costly).first(count), kBudgetedByteCost);
@@ -154,6 +175,34 @@ class Cutter {
     int64_t bytes = 0;
     for (const graph::ValueId value : division.kept) bytes += bytes_of(value);
     return bytes;
+  }
+
+  // What crosses some narrow places of the early pass. Those are so far apart that together they
+  // take about as many bytes as lie between two.
+  void pin_checkpoints(const Division& division) {
+    const auto early =
+        static_cast<int>(std::ranges::count(operations_, false, &Operation::is_late));
+    std::vector<int> last_read(buffers_.size(), -1);
+    for (int i = 0; i < early; ++i) {
+      for (const int input : operations_[i].inputs) last_read[input] = i;
+    }
+    std::vector<int64_t> crossing(early);  // both up to the end of each operation
+    std::vector<int64_t> kept(early);
+    for (size_t i = 0; i < buffers_.size(); ++i) {
+      const Buffer& buffer = buffers_[i];
+      if (buffer.producer < 0 || buffer.producer >= early) continue;
+      crossing[buffer.producer] += bytes_of(buffer.id);
+      crossing[std::max(last_read[i], buffer.producer)] -= bytes_of(buffer.id);
+      if (std::ranges::binary_search(division.kept, buffer.id))
+        kept[buffer.producer] += bytes_of(buffer.id);
+    }
+    std::partial_sum(crossing.begin(), crossing.end(), crossing.begin());
+    std::partial_sum(kept.begin(), kept.end(), kept.begin());
+    std::vector<int> places = narrow_places(crossing, kept);
+    for (size_t i = 0; i < buffers_.size(); ++i) {
+      const auto next = std::ranges::lower_bound(places, buffers_[i].producer);
+      buffers_[i].is_pinned |= next != places.end() && *next < last_read[i];
+    }
   }
 
   // The early operations that only a budget runs again, by their time per byte of result.

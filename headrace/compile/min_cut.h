@@ -16,6 +16,9 @@ struct Recomputation {
   /// Below 1, costlier operators are computed again too, cheapest first, until at most this share
   /// of the bytes is kept, or as few as can be.
   double budget = 1;
+  /// Under a budget it also keeps checkpoints, so that the late pass never holds all that it
+  /// computes again at once.
+  bool has_checkpoints = false;
 };
 
 /// What the cut must know of a value, beyond the nodes of its two passes.

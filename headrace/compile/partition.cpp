@@ -135,7 +135,7 @@ class Rewriter {
 
   void add_copy(NodeId id) {
     Node node = old_[id];
-    node.backward = true;
+    node.backward = node.is_recomputed = true;
     read_copies(node, places_[id].stage);
     std::map<ValueId, ValueId> renamed;
     for (const ValueId output : node.outputs()) {
@@ -170,7 +170,8 @@ bool outlives_call(const graph::Source& source) {
 }
 
 void recompute(graph::Capture& capture, std::vector<Place>& places, size_t late,
-               const std::set<ValueId>& results, const Recomputation& recomputation) {
+               const std::set<ValueId>& results,
+               c10::function_ref<Recomputation(int stage)> recomputation) {
   std::map<int, Boundary> boundaries;
   for (NodeId id = 0; id < std::ssize(places); ++id) {
     const Place& place = places[id];
@@ -183,8 +184,9 @@ void recompute(graph::Capture& capture, std::vector<Place>& places, size_t late,
   std::vector<Division> divisions(boundaries.size());
   at::parallel_for(0, std::ssize(divisions), 1, [&](int64_t begin, int64_t end) {
     auto boundary = std::next(boundaries.begin(), begin);
-    for (int64_t i = begin; i < end; ++i)
-      divisions[i] = min_cut(capture.graph, boundary++->second, values, recomputation);
+    for (int64_t i = begin; i < end; ++i, ++boundary)
+      divisions[i] =
+          min_cut(capture.graph, boundary->second, values, recomputation(boundary->first));
   });
   auto division = divisions.begin();
   for (const auto& [stage, boundary] : boundaries) rewriter.adopt(*division++, stage);
@@ -210,7 +212,8 @@ class Partitioner {
   }
 
   /// `capture` is the one that it was made with.
-  void cut_before(size_t pass, graph::Capture& capture, const Recomputation& recomputation) {
+  void cut_before(size_t pass, graph::Capture& capture,
+                  c10::function_ref<Recomputation(int stage)> recomputation) {
     recompute(capture, places_, pass, results_, recomputation);
     find_results();
   }
@@ -219,14 +222,16 @@ class Partitioner {
   // way to another stage or to several gradients, and makes up I. So do the values that are
   // computed again, from `first_remade` on, since I's kernels read what they are made from.
   // A lone stage has no bubble for W to fill, and would only hold its operands for longer.
-  void split_backward(size_t first_remade) {
+  void split_backward(size_t first_remade, const std::vector<double>& budgets = {}) {
     if (stages_.size() == 1) return;
     std::vector<bool> in_input_gradient = near_deferred_work();
     std::vector<NodeId> reader(graph_.nodes.size(), kNoNode);
     for (NodeId id = static_cast<NodeId>(graph_.nodes.size()) - 1; id >= 0; --id) {
       const Node& node = graph_.nodes[id];
       if (!places_[id].is_staged || !node.backward) continue;
-      if (node.has_effect) in_input_gradient[id] = true;  // collectives keep their order
+      // Collectives keep their order.
+      if (node.has_effect || (!budgets.empty() && budgets[places_[id].stage] < 1))
+        in_input_gradient[id] = true;
       for (const ValueId output : node.outputs()) {
         if (std::cmp_greater_equal(output, first_remade)) in_input_gradient[id] = true;
       }
@@ -408,18 +413,24 @@ std::vector<Sections> partition(const graph::Capture& capture, const graph::Cut&
   return std::move(partitioner).run();
 }
 
-std::vector<Sections> partition_with_min_cut(graph::Capture& capture, const graph::Cut& cut) {
+std::vector<Sections> partition_with_min_cut(graph::Capture& capture, const graph::Cut& cut,
+                                             const std::vector<double>& budgets) {
   Partitioner partitioner(capture, cut);
   const size_t captured = capture.graph.values.size();
-  partitioner.cut_before(kInputGradient, capture, {});
-  partitioner.split_backward(captured);
+  partitioner.cut_before(kInputGradient, capture, [&](int stage) {
+    return Recomputation{.budget = budgets.empty() ? 1 : budgets[stage], .has_checkpoints = true};
+  });
+  partitioner.split_backward(captured, budgets);
   // In W it would cost a pass over memory.
-  partitioner.cut_before(kWeightGradient, capture, {.writes_again = false});
+  partitioner.cut_before(kWeightGradient, capture,
+                         [](int /*stage*/) { return Recomputation{.writes_again = false}; });
   return std::move(partitioner).run();
 }
 
 void recompute_in_backward(graph::Capture& capture, const Recomputation& recomputation) {
-  Partitioner(capture, {}).cut_before(kInputGradient, capture, recomputation);
+  Partitioner(capture, {}).cut_before(kInputGradient, capture, [&](int /*stage*/) {
+    return recomputation;
+  });
 }
 
 }  // namespace headrace::compile

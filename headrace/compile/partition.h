@@ -32,7 +32,8 @@ bool outlives_call(const graph::Source& source);
 /// the nodes. `results` are the values that the caller reads. Nodes that nothing reads any more
 /// stay in the graph.
 void recompute(graph::Capture& capture, std::vector<Place>& places, size_t late,
-               const std::set<graph::ValueId>& results, const Recomputation& recomputation);
+               const std::set<graph::ValueId>& results,
+               c10::function_ref<Recomputation(int stage)> recomputation);
 
 using graph::NodeId;
 using graph::ValueId;
@@ -64,8 +65,10 @@ using Sections = std::array<Section, 3>;
 std::vector<Sections> partition(const graph::Capture& capture, const graph::Cut& cut);
 
 /// The same, where a min-cut decides what F saves and what I keeps for W. It adds to the graph the
-/// nodes that compute the rest again.
-std::vector<Sections> partition_with_min_cut(graph::Capture& capture, const graph::Cut& cut);
+/// nodes that compute the rest again. `budgets` are by stage, if there are any. A stage with one
+/// below 1 has no W, which would hold all that I computes again.
+std::vector<Sections> partition_with_min_cut(graph::Capture& capture, const graph::Cut& cut,
+                                             const std::vector<double>& budgets = {});
 
 /// Rewrites the graph of a capture that runs whole, with one backward pass, as the min-cut decides.
 void recompute_in_backward(graph::Capture& capture, const Recomputation& recomputation);

@@ -212,7 +212,7 @@ void Program::assign_slots(size_t values) {
 }
 
 std::vector<Program> Program::compile(const graph::Capture& capture, std::vector<Sections> stages,
-                                      bool is_verbatim) {
+                                      bool is_verbatim, bool can_run) {
   std::vector<KernelStep*> kernels;
   std::vector<KernelStep*>* const wanted = is_verbatim ? nullptr : &kernels;
   std::vector<Program> programs;
@@ -229,7 +229,7 @@ std::vector<Program> Program::compile(const graph::Capture& capture, std::vector
   for (size_t stage = 0; stage < stages.size(); ++stage)
     programs.push_back(
         {capture, std::move(stages[stage]), std::move(fused[stage]), wanted, is_verbatim});
-  KernelStep::link(kernels);
+  if (can_run) KernelStep::link(kernels);
   return programs;
 }
 

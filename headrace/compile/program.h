@@ -21,9 +21,10 @@ std::unique_ptr<Step> make_step(const graph::Graph& graph, const graph::Node& no
 class Program {
  public:
   /// One per stage, with all their kernels built at once. They refer to `capture`. With
-  /// `is_verbatim`, each node is a call of its own operator, and so rounds as that does.
+  /// `is_verbatim`, each node is a call of its own operator, and so rounds as that does. Unless it
+  /// `can_run`, no kernel is built.
   static std::vector<Program> compile(const graph::Capture& capture, std::vector<Sections> stages,
-                                      bool is_verbatim = false);
+                                      bool is_verbatim = false, bool can_run = true);
 
   [[nodiscard]] const Section& section(size_t pass) const { return sections_[pass]; }
   [[nodiscard]] const std::vector<std::unique_ptr<Step>>& steps(size_t pass) const {

@@ -30,7 +30,7 @@ at::Tensor copy_to(const at::Tensor& tensor, c10::Device device, bool non_blocki
 /// The tensor itself if it is undefined or there already, and else a copy.
 at::Tensor bring_to(const at::Tensor& tensor, c10::Device device);
 
-/// As `set_data`, but also to and from the meta device.
+/// As `set_data`, but also to and from the meta device, and for a sharded tensor between devices.
 void replace_data(const at::Tensor& tensor, const at::Tensor& data);
 
 /// From now on, a write to either counts as a write to both.

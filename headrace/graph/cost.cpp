@@ -8,7 +8,6 @@ namespace {
 
 constexpr double kCallSeconds = 1e-6;
 constexpr double kMultiplyAddsPerSecond = 30e9;
-constexpr double kBytesPerSecond = 20e9;
 
 const TensorType& type_of(const Node& node, std::string_view argument) {
   return node.argument(argument)->refs.at(0).type;
@@ -39,6 +38,23 @@ double attention(const Graph& /*graph*/, const Node& node) {
          (node.name().ends_with("backward") ? 5 : 2);
 }
 
+// With the experts it is another operator, which has its operands in one list.
+double grouped_matmul(const Graph& graph, const Node& node) {
+  std::vector<const TensorType*> types;
+  for (const Argument& argument : node.arguments) {
+    for (const Ref& ref : argument.refs) types.push_back(&ref.type);
+  }
+  const bool is_grouped =
+      types.size() > 1 && (types[1]->dim() == 3 || graph.type(node.results[0]).dim() == 3);
+  return is_grouped ? elements(*types[0]) * static_cast<double>(types[1]->sizes.back()) : 0;
+}
+
+double bytes_in(const TensorType& type) {
+  return static_cast<double>(std::min(type.numel() * type.item_bytes(), type.extent_bytes()));
+}
+
+}  // namespace
+
 double multiply_adds(const Graph& graph, const Node& node) {
   constexpr std::array<std::string_view, 4> kProducts{"aten::mm", "aten::addmm", "aten::bmm",
                                                       "aten::baddbmm"};
@@ -47,26 +63,28 @@ double multiply_adds(const Graph& graph, const Node& node) {
   if (name == "aten::convolution" || name == "aten::convolution_backward") {
     return convolution(graph, node);
   }
+  if (name == "aten::_grouped_mm" || name == "headrace_experts::run")
+    return grouped_matmul(graph, node);
   return name.starts_with("aten::_scaled_dot_product") ? attention(graph, node) : 0;
 }
 
-}  // namespace
-
-double cost_of(const Graph& graph, const Node& node) {
+double bytes_moved(const Graph& graph, const Node& node) {
   double written = 0;
-  for (const ValueId output : node.outputs()) written += transfer_cost(graph.type(output));
+  for (const ValueId output : node.outputs()) written += bytes_in(graph.type(output));
   double read = 0;
   for (const Argument& argument : node.arguments) {
-    for (const Ref& ref : argument.refs) read += transfer_cost(ref.type);
+    for (const Ref& ref : argument.refs) read += bytes_in(ref.type);
   }
   if (node.name() == "aten::embedding") read = written;  // only some rows of its table
   if (node.name() == "aten::embedding_dense_backward") written = read;
-  return kCallSeconds + read + written + (multiply_adds(graph, node) / kMultiplyAddsPerSecond);
+  return read + written;
 }
 
-double transfer_cost(const TensorType& type) {
-  return static_cast<double>(std::min(type.numel() * type.item_bytes(), type.extent_bytes())) /
-         kBytesPerSecond;
+double cost_of(const Graph& graph, const Node& node) {
+  return kCallSeconds + (bytes_moved(graph, node) / kBytesPerSecond) +
+         (multiply_adds(graph, node) / kMultiplyAddsPerSecond);
 }
+
+double transfer_cost(const TensorType& type) { return bytes_in(type) / kBytesPerSecond; }
 
 }  // namespace headrace::graph

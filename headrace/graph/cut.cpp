@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "headrace/base/error.h"
-#include "headrace/graph/cost.h"
 
 namespace headrace::graph {
 namespace {
@@ -132,7 +131,7 @@ Cut cut_at_layers(const Capture& capture, const std::vector<size_t>& layers) {
   return cut_from(capture, starts);
 }
 
-std::vector<double> crossing_costs(const Capture& capture) {
+std::vector<double> crossing_bytes(const Capture& capture) {
   const Graph& graph = capture.graph;
   const std::vector<int> starts = possible_starts(capture);
   std::vector<int> last_read(graph.values.size());
@@ -140,15 +139,15 @@ std::vector<double> crossing_costs(const Capture& capture) {
     if (node.backward) continue;
     for (const ValueId input : node.inputs()) last_read[input] = stage_at(starts, node.position);
   }
-  std::vector<double> costs(starts.size() + 1);
+  std::vector<double> bytes(starts.size() + 1);
   for (ValueId value = 0; value < std::ssize(graph.values); ++value) {
     const Node* producer = graph.producer(value);
     if (producer == nullptr || producer->backward) continue;
     for (int run = stage_at(starts, producer->position) + 1; run <= last_read[value]; ++run) {
-      costs[run] += 2 * transfer_cost(graph.type(value));
+      bytes[run] += static_cast<double>(graph.type(value).extent_bytes());
     }
   }
-  return costs;
+  return bytes;
 }
 
 std::vector<int> assign_stages(const Capture& capture, const Cut& cut) {

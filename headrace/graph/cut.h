@@ -16,6 +16,8 @@ struct Cut {
   std::vector<std::string> marks;
   /// The stage that first reads each parameter. It places a capture that lacks those marks.
   std::map<std::string, int> parameters;
+
+  bool operator==(const Cut&) const = default;
 };
 
 /// Has one stage if the model has no markers.
@@ -32,8 +34,8 @@ size_t count_layers(const Capture& capture);
 /// Each of these layers begins a stage.
 Cut cut_at_layers(const Capture& capture, const std::vector<size_t>& layers);
 
-/// For each layer, the cost of what would cross a cut just before it, both ways.
-std::vector<double> crossing_costs(const Capture& capture);
+/// For each layer, the bytes that would cross a cut just before it, each way.
+std::vector<double> crossing_bytes(const Capture& capture);
 
 /// The stage of each node. Forward values flow to later stages and gradients to earlier ones.
 std::vector<int> assign_stages(const Capture& capture, const Cut& cut);

@@ -68,6 +68,7 @@ struct Node {
   /// Of a backward node: it does the forward pass's work, so that the results are not held. A
   /// checkpoint's recomputation does, and so does a chunked loss.
   bool is_deferred = false;
+  bool is_recomputed = false;  // a copy of a node of an earlier pass, whose result is not kept
   /// Of a backward node: it is part of one of autograd's own formulas, and so linear in gradients.
   bool is_linear = false;
   bool has_effect = false;  // an assertion, say: kept though nothing reads it

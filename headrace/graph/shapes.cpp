@@ -13,6 +13,7 @@
 #include "headrace/dispatch/phantom.h"
 #include "headrace/dispatch/random.h"
 #include "headrace/dispatch/sharded.h"
+#include "headrace/graph/dry_run.h"
 #include "headrace/graph/signature.h"
 #include "headrace/graph/traits.h"
 
@@ -175,7 +176,8 @@ Returned classify(const at::Tensor& result, const Tensors& operands) {
   return {.type = TensorType::of(result).at_offset(0)};
 }
 
-Shapes run_on(const Operator& op, const Stack& arguments, Contents make_stand_in) {
+Shapes run_on(const Operator& op, const Stack& arguments, Contents make_stand_in,
+              bool is_on_meta = false) {
   const dispatch::Bypass bypass;
   Stack stack;
   for (const c10::IValue& argument : arguments) {
@@ -185,7 +187,7 @@ Shapes run_on(const Operator& op, const Stack& arguments, Contents make_stand_in
   }
   const Tensors operands = operands_of(stack);
   Shapes shapes;
-  if (dispatch::is_random(op, stack)) {
+  if (dispatch::is_random(op, stack) && !is_on_meta) {
     dispatch::call_seeded(op, stack, 0);
   } else if (dispatch::is_aten(op) || dispatch::is_move(op)) {
     // They declare their draws, and the generator is all threads'.
@@ -220,10 +222,11 @@ uint64_t count_removals() {
 }
 
 SharedShapes remembered(const Operator& op, const Stack& arguments,
-                        c10::function_ref<Shapes()> find) {
+                        c10::function_ref<Shapes()> find, bool is_rough = false) {
   static std::mutex mutex;
   static std::unordered_map<std::string, SharedShapes> known;
   std::string key = key_of(op, arguments);
+  if (is_rough) key += "rough";
   if (!dispatch::is_aten(op)) key += std::to_string(count_removals());
   {
     const std::scoped_lock lock(mutex);
@@ -264,17 +267,64 @@ Shapes find_shapes(const Operator& op, const Stack& arguments) {
   return run_on_zeros(op, arguments);
 }
 
-// Its shape function sends nothing.
+// By its meta kernel. That of a collective sends nothing.
 Shapes run_on_meta(const Operator& op, const Stack& arguments) {
-  Shapes shapes = run_on(op, arguments, [](const at::Tensor& operand) {
+  const Tensors operands = operands_of(arguments);
+  c10::Device device = operands.empty() ? c10::kCPU : operands[0].device();
+  Stack stack = arguments;
+  if (const std::optional<int> index = op.schema().argumentIndexWithName("device")) {
+    if (stack[*index].isDevice()) device = stack[*index].toDevice();
+    stack[*index] = c10::Device(c10::kMeta);
+  }
+  const auto on_meta = [](const at::Tensor& operand) {
     TensorType type = type_of(operand);
     type.device = c10::kMeta;
     return dispatch::allocate(type);
-  });
-  const at::Tensor local_shard = operands_of(arguments).at(0);
-  shapes.operands = {type_of(local_shard)};
-  shapes.tensors.at(0).type->device = local_shard.device();
+  };
+  Shapes shapes = run_on(op, stack, on_meta, /*is_on_meta=*/true);
+  for (size_t i = 0; i < operands.size(); ++i) shapes.operands[i].device = operands[i].device();
+  for (Returned& result : shapes.tensors) {
+    if (result.type) result.type->device = device;
+  }
   return shapes;
+}
+
+int64_t most_elements(const Operator& op, const Stack& arguments) {
+  int64_t most = 0;
+  for (const at::Tensor& operand : operands_of(arguments)) most = std::max(most, operand.numel());
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    const std::string& name = op.schema().arguments()[i].name();
+    if ((name == "size" || name == "input_sizes") && arguments[i].isIntList())
+      most = std::max(most, c10::multiply_integers(arguments[i].toIntVector()));
+  }
+  return most;
+}
+
+// Its meta kernel takes only what a GPU's does.
+Shapes of_grouped_matmul(const Stack& arguments) {
+  const Tensors operands = operands_of(arguments);
+  std::vector<int64_t> sizes{operands[0].size(-2), operands[1].size(-1)};
+  if (operands[0].dim() == operands[1].dim())
+    sizes.insert(sizes.begin(), operands[operands[0].dim() == 2 ? 2 : 0].size(0));
+  Shapes shapes;
+  shapes.returns = {placeholder()};
+  shapes.tensors = {
+      {.type = TensorType::contiguous(sizes, operands[0].scalar_type(), operands[0].device())}};
+  for (const at::Tensor& operand : operands) shapes.operands.push_back(type_of(operand));
+  return shapes;
+}
+
+Shapes rough_shapes(const Operator& op, const Stack& arguments) {
+  constexpr int64_t kMostElementsToRun = 200'000'000;
+  if (is_one_of(op, {"_grouped_mm"})) return of_grouped_matmul(arguments);
+  if (is_one_of(op, {"slice_backward"})) return find_shapes(op, arguments);
+  try {
+    return run_on_meta(op, arguments);
+  } catch (const std::exception& error) {
+    if (most_elements(op, arguments) <= kMostElementsToRun) return run_on_zeros(op, arguments);
+    fail<CaptureError>(op.schema().name(), " is too large to run here, and fails on the meta ",
+                       "device. Give it a meta kernel, or plan a smaller batch.\n", error.what());
+  }
 }
 
 }  // namespace
@@ -293,8 +343,15 @@ Tensors operands_of(const Stack& arguments) {
   return operands;
 }
 
+bool is_too_large(const Operator& op, const Stack& arguments) {
+  constexpr int64_t kLargeElements = 4'000'000;
+  return DryRun::is_active() && most_elements(op, arguments) > kLargeElements;
+}
+
 SharedShapes shapes_from_types(const Operator& op, const Stack& arguments, Contents contents) {
   if (dispatch::is_move(op)) return std::make_shared<const Shapes>(run_on_meta(op, arguments));
+  if (is_too_large(op, arguments) && !Miniature::of(op, arguments))
+    return remembered(op, arguments, [&] { return rough_shapes(op, arguments); }, true);
   try {
     return remembered(op, arguments, [&] { return find_shapes(op, arguments); });
   } catch (const std::exception&) {

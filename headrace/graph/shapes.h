@@ -38,6 +38,9 @@ using Contents = c10::function_ref<at::Tensor(const at::Tensor&)>;
 /// rejects zeros, tries again as `shapes_from_contents` does.
 SharedShapes shapes_from_types(const Operator& op, const Stack& arguments, Contents contents);
 
+/// In a `DryRun`, whether the operator is too large to be run for its shapes.
+bool is_too_large(const Operator& op, const Stack& arguments);
+
 /// Runs the operator on the contents that can be had, and on ones for the rest.
 SharedShapes shapes_from_contents(const Operator& op, const Stack& arguments, Contents contents);
 

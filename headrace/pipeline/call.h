@@ -31,7 +31,9 @@ struct Call {
   std::string key;
   /// Of `accumulate`: a call for each micro-batch. This one then has the first one's inputs.
   std::vector<const Call*> batches;
-  bool joins_replicas = false;  // their rows are one batch
+  bool joins_replicas = false;      // their rows are one batch
+  bool is_on_all_replicas = false;  // each was given all of that, or all of the batches
+  bool has_loss_fn = false;
   /// The model as layers to run eagerly. If it is not made of such, this is empty and `unchained`
   /// says why.
   std::function<detail::Chain()> chain;

@@ -16,6 +16,7 @@
 #include "headrace/pipeline/compiled/stages.h"
 #include "headrace/pipeline/eager/stages.h"
 #include "headrace/pipeline/gradient_sums.h"
+#include "headrace/pipeline/layout_choice.h"
 #include "headrace/pipeline/placement.h"
 #include "headrace/pipeline/sharded.h"
 #include "headrace/pipeline/start.h"
@@ -26,25 +27,11 @@
 #include "headrace/schedule/trace.h"
 
 namespace headrace::pipeline {
-namespace {
-
-std::string module_of(const std::string& parameter) {
-  return parameter.substr(0, parameter.rfind('.'));
-}
-
-std::string label_of(const StagePlan& stage) {
-  if (stage.parameters.empty()) return "no parameters";
-  const std::string first = module_of(stage.parameters.front());
-  const std::string last = module_of(stage.parameters.back());
-  return first == last ? first : first + " ... " + last;
-}
-
-}  // namespace
 
 void StepTrace::write(const std::filesystem::path& path, const Plan& plan) const {
   std::vector<std::vector<Action>> rows = runtime::repeated(plan.schedule, microbatches).rows();
-  schedule::TraceOptions options{.unit = schedule::TimeUnit::seconds};
-  for (const StagePlan& stage : plan.stages) options.stage_labels.push_back(label_of(stage));
+  const schedule::TraceOptions options{.unit = schedule::TimeUnit::seconds,
+                                       .stage_labels = plan.stage_labels()};
   schedule::write_trace(path, Schedule(std::move(rows), plan.schedule.name()), timeline, options);
 }
 
@@ -202,11 +189,11 @@ class Engine::State {
     return loss;
   }
 
-  Loss step(const Call& call, double loss_scale) {
+  Loss step(const Call& call, double loss_scale, runtime::Facts facts = {}) {
     Loss loss;
+    facts.push_back({.subject = "loss_scale", .value = std::to_string(loss_scale)});
     together(call, Scope::replicas, [&] {
-      std::shared_ptr<Batch> batch =
-          bind(call, Goal::loss, {{.subject = "loss_scale", .value = std::to_string(loss_scale)}});
+      std::shared_ptr<Batch> batch = bind(call, Goal::loss, facts);
       has_scaler_ |= loss_scale != 1;
       runtime::Gradients gradients(executor->gradient_buffers());
       loss = step_and_sum(call, *batch, loss_scale, gradients);
@@ -227,9 +214,38 @@ class Engine::State {
     return loss;
   }
 
+  // For batches that all replicas were given. Each runs its share, or with too few all of them.
+  graph::Tensors step_with_share(const Call& call, double loss_scale) {
+    const auto replicas = static_cast<size_t>(coordinator->replica_peers().ranks());
+    const size_t stride = call.batches.size() < replicas ? 1 : replicas;
+    const size_t first = coordinator->replica() % stride;
+    Call own = *call.batches[first];
+    own.is_on_all_replicas = true;
+    std::string checksums;
+    for (size_t i = 0; i < call.batches.size(); ++i) {
+      if (i % stride == first) own.batches.push_back(call.batches[i]);
+      for (const Input& input : call.batches[i]->inputs)
+        checksums += runtime::checksum_of(input.tensor);
+    }
+    const graph::Tensors each =
+        step(own, loss_scale * static_cast<double>(stride) / static_cast<double>(replicas),
+             {{.subject = "the checksum of the batches", .value = runtime::checksum(checksums)}})
+            .each;
+    if (stride == 1) return each;
+    graph::Tensors all(call.batches.size());
+    together(call.name, Scope::replicas, [&] {
+      const runtime::Messages heard =
+          coordinator->sync({.topic = "sharing losses", .to_replicas = {.tensors = each}}).replicas;
+      for (size_t i = 0; i < all.size(); ++i)
+        all[i] = heard[i % stride].tensors.at(i / stride).to(each[0].device());
+    });
+    return all;
+  }
+
   // The call, with the rows of all replicas as one batch unless each micro-batch is one.
   [[nodiscard]] Call over_replicas(Call call) const {
     call.joins_replicas = !settings->per_microbatch;
+    call.is_on_all_replicas = settings->choice.has_value();
     return call;
   }
 
@@ -293,6 +309,7 @@ class Engine::State {
       fail<CaptureError>(refusal.what(), "\nOr write the model as a Sequential, whose layers run ",
                          "as they are with compile=False.");
     }
+    if (settings->choice) throw refusal;
     if (coordinator && parameters.is_settled()) {
       fail<CaptureError>(refusal.what(), "\nOr pass compile=False. The processes hold their ",
                          "parameters already, so they cannot turn to eager stages now.");
@@ -325,11 +342,34 @@ class Engine::State {
 };
 
 Engine::Engine(const PipelineOptions& options, const std::optional<Group>& launched)
-    : state_(std::make_unique<State>(Settings(options, launched))) {}
+    : open_options_(options.mesh.planned ? std::optional(options) : std::nullopt),
+      picks_mesh_(options.mesh.planned.has_value()),
+      state_(std::make_shared<State>(picks_mesh_ ? provisional_settings(options, launched)
+                                                 : Settings(options, launched))) {}
 
 Engine::~Engine() = default;
 
+void Engine::choose_layout(const Call& call, Goal goal) {
+  if (!picks_mesh_) return;
+  const std::shared_ptr<State> provisional = state_;
+  const auto lock = provisional->executor->lock();
+  if (!open_options_) return;
+  std::optional<Decision> decision;
+  provisional->together(call.name, Scope::replicas, [&] {
+    runtime::Coordinator* coordinator = provisional->coordinator;
+    if (coordinator != nullptr) agree_on(call, {}, *coordinator);
+    decision =
+        pipeline::choose_layout(call, goal, *open_options_, *provisional->settings, coordinator);
+    if (coordinator != nullptr) coordinator->sync({.topic = "finishing"});
+  });
+  decision->shard();
+  state_ = std::make_shared<State>(std::move(decision->settings));
+  state_->steps = provisional->steps.load();
+  open_options_.reset();
+}
+
 void Engine::prepare(const Call& given) {
+  choose_layout(given, Goal::loss);
   const Call call = state_->over_replicas(given);
   state_->together(call, Scope::replicas, [&] {
     const Call own = with_copies(call);
@@ -350,6 +390,7 @@ void Engine::prepare(const Call& given) {
 }
 
 at::Tensor Engine::step(const Call& call, double loss_scale) {
+  choose_layout(call, Goal::loss);
   return handed_back(state_->step(state_->over_replicas(call), loss_scale).value, call,
                      *state_->settings);
 }
@@ -357,12 +398,16 @@ at::Tensor Engine::step(const Call& call, double loss_scale) {
 at::Tensor Engine::accumulate(const std::vector<Call>& batches, double loss_scale) {
   Call call = batches.at(0);
   for (const Call& batch : batches) call.batches.push_back(&batch);
-  graph::Tensors losses = state_->step(call, loss_scale).each;
+  choose_layout(call, Goal::loss);
+  const bool deals = state_->settings->choice && state_->settings->has_replicas();
+  graph::Tensors losses =
+      deals ? state_->step_with_share(call, loss_scale) : state_->step(call, loss_scale).each;
   for (at::Tensor& loss : losses) loss = handed_back(loss, call, *state_->settings).reshape({});
   return at::stack(losses);
 }
 
 void Engine::verify(const Call& call, std::optional<double> tolerance) {
+  choose_layout(call, Goal::loss);
   state_->together(call, Scope::pipeline, [&] {
     std::optional<dispatch::GeneratorRewind> rewind(dispatch::default_generator());
     const auto rewind_in_turn = c10::make_scope_exit([&] {
@@ -383,6 +428,7 @@ void Engine::verify(const Call& call, std::optional<double> tolerance) {
 }
 
 Forwarded Engine::forward(const Call& call) {
+  choose_layout(call, Goal::outputs);
   const bool is_local = state_->coordinator == nullptr && first_sharded(call) == nullptr;
   Forwarded result;
   state_->together(call, Scope::pipeline, [&] {
@@ -432,7 +478,7 @@ std::shared_ptr<void> Engine::gather(const Call& call) {
 // By the mesh, since between calls the coordinator counts only the replicas that shared the last
 // one.
 bool Engine::joins_replicas() const {
-  return state_->settings->has_replicas() && !state_->settings->per_microbatch;
+  return !picks_mesh_ && state_->settings->has_replicas() && !state_->settings->per_microbatch;
 }
 
 std::vector<std::string> Engine::tell_replicas(const std::string& caller,
@@ -487,6 +533,7 @@ void Engine::with_team(const std::string& caller, std::vector<checkpoint::Entry>
     const runtime::StaleAccess access(state_->parameters.holdings().parameters());
     state_->parameters.share_out(caller, entries);
     if (!state_->coordinator) {
+      if (open_options_) open_options_->weights.reset();  // which have all been read
       work({});
       return;
     }

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "headrace/checkpoint/checkpoint.h"
+#include "headrace/graph/capture.h"
 #include "headrace/pipeline/call.h"
 #include "headrace/pipeline/options.h"
 #include "headrace/plan/plan.h"
@@ -89,7 +90,13 @@ class Engine {
 
  private:
   class State;
-  std::unique_ptr<State> state_;
+
+  /// In the first call under `mesh="auto"`, puts the chosen layout in the provisional one's place.
+  void choose_layout(const Call& call, graph::Goal goal);
+
+  std::optional<PipelineOptions> open_options_;  // until then
+  bool picks_mesh_;
+  std::shared_ptr<State> state_;
 };
 
 // `Pipeline.save` and `Pipeline.load`, behind either front end.

@@ -16,6 +16,23 @@
 
 namespace headrace {
 
+/// By the names "pp", "dp" and "tp".
+using AxisSizes = std::map<std::string, int>;
+
+/// A mesh, none, or a request that the planner pick one.
+struct MeshOption : std::optional<Mesh> {
+  // NOLINTBEGIN(misc-explicit-constructor)
+  using std::optional<Mesh>::optional;
+  MeshOption(std::optional<Mesh> mesh) : std::optional<Mesh>(std::move(mesh)) {}
+  /// Throws `ArgumentError` unless it is "auto".
+  MeshOption(const char* word);
+  MeshOption(AxisSizes sizes) : planned(std::move(sizes)) {}
+  // NOLINTEND(misc-explicit-constructor)
+
+  /// If the planner is to pick, the sizes that it must keep to.
+  std::optional<AxisSizes> planned;
+};
+
 struct PipelineOptions {
   /// Threads of this process. By default as many as `devices` or a `Schedule` has. With none of
   /// `ranks`, `devices`, `group` and `mesh`, the ranks are the launcher's if there is one, else one
@@ -27,8 +44,10 @@ struct PipelineOptions {
   /// Runs as one rank of this group, each of whose ranks makes the same calls.
   std::optional<Group> group;
   /// The same, with the stages along the axis "pp" and replicas of the pipeline along "dp".
-  /// Other axes are for sharded parameters.
-  std::optional<Mesh> mesh;
+  /// Other axes are for sharded parameters. With "auto" the planner picks the mesh, the sharding
+  /// and the micro-batches, and every rank passes the same whole batch. `AxisSizes` fix some of
+  /// that.
+  MeshOption mesh;
   /// By default four per rank, or as many as a `Schedule` has, or one for a lone rank under
   /// `fully_shard`. A batch with fewer rows uses fewer.
   std::optional<int> microbatches;
@@ -65,9 +84,10 @@ struct PipelineOptions {
   /// again until `recapture`. Python calls it `static`.
   bool is_static = false;
   /// Shards the parameters and their gradients over the axis "dp", which by default has all ranks.
-  bool fully_shard = false;
+  /// Off by default, unless the planner picks the mesh.
+  std::optional<bool> fully_shard;
   /// For each rank's weights, gradients, activations and buffers: bytes, or a text such as "70GiB".
-  /// Gathered weights stay for the next micro-batch as far as it allows. By default a GPU's memory.
+  /// The plan keeps to it at the least cost in time. By default nine tenths of a GPU's memory.
   std::optional<std::variant<double, std::string>> memory_limit;
 };
 

@@ -4,6 +4,7 @@
 
 #include "headrace/checkpoint/checkpoint.h"
 #include "headrace/pipeline/engine.h"
+#include "headrace/pipeline/layout_choice.h"
 #include "headrace/pipeline/settings.h"
 
 namespace headrace {
@@ -47,65 +48,41 @@ checkpoint::Request request_for(const detail::Model& model, const char* caller,
           .optimizer = std::move(optimizer)};
 }
 
-}  // namespace
-
-class Pipeline::Adapter {
+// A call refers to it, to the model and to the tensors.
+class CallMaker {
  public:
-  Adapter(const PipelineOptions& options, detail::Model model)
-      : engine(options, pipeline::asks_launcher(options) ? Group::world() : std::nullopt),
-        model(std::move(model)),
-        chunk_spec_(options.chunk_spec),
-        is_static_(options.is_static) {}
+  CallMaker(const detail::Model& model, const PipelineOptions& options)
+      : model_(model), chunk_spec_(options.chunk_spec), is_static_(options.is_static) {}
 
-  pipeline::Call make_call(const std::string& name, const Tensors& arguments,
-                           const at::Tensor& target, bool with_loss, bool is_apart = false) {
-    try {
-      return describe_call(name, arguments, target, with_loss);
-    } catch (const std::exception& error) {
-      engine.withdraw(name, error.what(), is_apart);
-      throw;
-    }
-  }
-
-  [[nodiscard]] std::vector<graph::NamedTensor> parameters() const {
-    std::vector<graph::NamedTensor> named;
-    for (auto& [name, tensor] : detail::without_repeats(model.parameters()))
-      named.push_back({.name = std::move(name), .tensor = std::move(tensor)});
-    return named;
-  }
-
-  pipeline::Engine engine;
-  detail::Model model;
-
- private:
-  pipeline::Call describe_call(std::string name, const Tensors& arguments, const at::Tensor& target,
-                               bool with_loss) const {
-    pipeline::Call call{.name = std::move(name), .key = is_static_ ? model.attributes() : ""};
+  [[nodiscard]] pipeline::Call describe(std::string name, const Tensors& arguments,
+                                        const at::Tensor& target, bool with_loss) const {
+    pipeline::Call call{.name = std::move(name), .key = is_static_ ? model_.attributes() : ""};
     // An undefined tensor stands for an argument that is left out.
     for (size_t i = 0; i < arguments.size(); ++i) add_input(call, concat(i), arguments[i]);
     add_input(call, "target", target);
     check_names(call, arguments.size());
-    if (target.defined() && !model.loss) {
+    if (target.defined() && !model_.loss) {
       fail<ArgumentError>(call.name, ": there is a target but no loss_fn to give it to. Pass a ",
                           "loss_fn, or pass the target as one of the model's arguments.");
     }
-    call.subject = detail::subject_of(model);
+    call.subject = detail::subject_of(model_);
     call.subject.run = [this, &arguments, &target, with_loss](const Tensors& inputs) {
       const Tensors own = refill(arguments, inputs);
       return graph::Result{.outputs =
-                               with_loss && model.loss
-                                   ? model.loss(own, target.defined() ? inputs.back() : target)
-                                   : model.forward(own)};
+                               with_loss && model_.loss
+                                   ? model_.loss(own, target.defined() ? inputs.back() : target)
+                                   : model_.forward(own)};
     };
-    call.outline = model.attributes;
+    call.has_loss_fn = static_cast<bool>(model_.loss);
+    call.outline = model_.attributes;
     call.stored = [this] {
-      detail::NamedTensors all = model.parameters();
-      std::ranges::move(model.buffers(), std::back_inserter(all));
+      detail::NamedTensors all = model_.parameters();
+      std::ranges::move(model_.buffers(), std::back_inserter(all));
       return all;
     };
-    if (model.chain) {
+    if (model_.chain) {
       call.chain = [this, &arguments, &target] {
-        return chain_for(model, arguments, target.defined());
+        return chain_for(model_, arguments, target.defined());
       };
     } else {
       call.unchained = "it has a forward of its own";
@@ -113,6 +90,7 @@ class Pipeline::Adapter {
     return call;
   }
 
+ private:
   void add_input(pipeline::Call& call, const std::string& name, const at::Tensor& tensor) const {
     if (!tensor.defined()) return;
     const auto given = chunk_spec_.find(name);
@@ -135,9 +113,50 @@ class Pipeline::Adapter {
     }
   }
 
+  const detail::Model& model_;
   decltype(PipelineOptions::chunk_spec) chunk_spec_;
   bool is_static_;
 };
+
+}  // namespace
+
+class Pipeline::Adapter {
+ public:
+  Adapter(const PipelineOptions& options, detail::Model model)
+      : engine(options, pipeline::asks_launcher(options) ? Group::world() : std::nullopt),
+        model(std::move(model)),
+        calls_(this->model, options) {}
+
+  pipeline::Call make_call(const std::string& name, const Tensors& arguments,
+                           const at::Tensor& target, bool with_loss, bool is_apart = false) {
+    try {
+      return calls_.describe(name, arguments, target, with_loss);
+    } catch (const std::exception& error) {
+      engine.withdraw(name, error.what(), is_apart);
+      throw;
+    }
+  }
+
+  [[nodiscard]] std::vector<graph::NamedTensor> parameters() const {
+    std::vector<graph::NamedTensor> named;
+    for (auto& [name, tensor] : detail::without_repeats(model.parameters()))
+      named.push_back({.name = std::move(name), .tensor = std::move(tensor)});
+    return named;
+  }
+
+  pipeline::Engine engine;
+  detail::Model model;
+
+ private:
+  CallMaker calls_;
+};
+
+Plan detail::dry_run(const Model& model, const Cluster& cluster, const Tensors& arguments,
+                     const at::Tensor& target, const PipelineOptions& options) {
+  const CallMaker calls(model, options);
+  return pipeline::plan_for_cluster(calls.describe("dry_run", arguments, target, true), cluster,
+                                    options);
+}
 
 void pipe_split() { graph::mark(""); }
 

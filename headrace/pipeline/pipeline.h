@@ -12,6 +12,7 @@
 
 #include "headrace/pipeline/model.h"
 #include "headrace/pipeline/options.h"
+#include "headrace/plan/cluster.h"
 #include "headrace/plan/plan.h"
 
 namespace torch::optim {
@@ -97,5 +98,21 @@ class Pipeline {
   class Adapter;
   std::unique_ptr<Adapter> adapter_;
 };
+
+namespace detail {
+Plan dry_run(const Model& model, const Cluster& cluster, const Tensors& arguments,
+             const at::Tensor& target, const PipelineOptions& options);
+}  // namespace detail
+
+/// The fastest layout of such a step that fits the cluster, which need not exist. The model and the
+/// batch may be on the meta device. `options` fix what the planner would otherwise choose. Throws
+/// `ArgumentError` if nothing fits.
+template <class Module, class Loss>
+Plan dry_run(Module model, Loss loss_fn, const Cluster& cluster,
+             const std::vector<at::Tensor>& arguments, const at::Tensor& target = {},
+             const PipelineOptions& options = {}) {
+  return detail::dry_run(detail::erase_types(std::move(model), std::move(loss_fn)), cluster,
+                         arguments, target, options);
+}
 
 }  // namespace headrace

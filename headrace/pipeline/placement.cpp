@@ -32,6 +32,13 @@ std::vector<c10::Device> accelerators_of(const Call& call, const Settings& setti
 }
 
 void assign_devices(Plan& plan, const Call& call, const Settings& settings) {
+  plan.mesh = settings.axes();
+  plan.choice = settings.choice;
+  for (const char* axis : {"dp", "tp"}) {
+    if (plan.choice &&
+        std::ranges::count(plan.mesh, std::string(axis), &std::pair<std::string, int>::first) == 0)
+      plan.mesh.emplace_back(axis, 1);
+  }
   c10::Device device = c10::kCPU;
   if (!call.is_whole) {
     device = first_split(call).tensor.device();

@@ -17,7 +17,8 @@ namespace headrace::pipeline {
 /// The ranks' devices and those of the call's tensors, without the CPU.
 std::vector<c10::Device> accelerators_of(const Call& call, const Settings& settings);
 
-/// Gives each stage its rank's device or, where ranks have none, that of its parameters.
+/// Gives the plan its mesh, and each stage its rank's device or, where ranks have none, that of its
+/// parameters.
 void assign_devices(Plan& plan, const Call& call, const Settings& settings);
 
 /// Copies each tensor to each device at most once.

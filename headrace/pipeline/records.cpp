@@ -26,7 +26,13 @@ struct nlohmann::adl_serializer<std::optional<Value>> {
 // NOLINTBEGIN(misc-use-internal-linkage): found through their arguments' namespaces
 namespace headrace {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Action, stage, pass, microbatch)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StagePlan, rank, parameters, share, saved_bytes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StagePlan, rank, parameters, share, saved_bytes, memory_budget)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(MemoryUse, weights, gradients, optimizer, activations)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LayoutChoice, cluster, fully_shard, experts, memory_limit, batch,
+                                   has_tokens, alternatives, code)
+namespace schedule {
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(StageCost, forward, input_gradient, weight_gradient, memory)
+}  // namespace schedule
 namespace graph {
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Cut, stages, marks, parameters)
 }  // namespace graph
@@ -50,13 +56,18 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(EagerReport, is_random, uses_half_precision, 
 template <>
 struct nlohmann::adl_serializer<headrace::Plan> {
   static void to_json(json& out, const headrace::Plan& plan) {
-    out = json::array({plan.stages, plan.schedule.rows(), plan.schedule.name(), plan.bubble});
+    out = json::array({plan.stages, plan.schedule.rows(), plan.schedule.name(), plan.bubble,
+                       plan.memory, plan.seconds, plan.costs.stages, plan.costs.latency});
   }
   static headrace::Plan from_json(const json& in) {
     using Rows = std::vector<std::vector<headrace::Action>>;
     return {.stages = in.at(0).get<std::vector<headrace::StagePlan>>(),
             .schedule = headrace::Schedule(in.at(1).get<Rows>(), in.at(2).get<std::string>()),
-            .bubble = in.at(3).get<double>()};
+            .bubble = in.at(3).get<double>(),
+            .memory = in.at(4).get<std::vector<headrace::MemoryUse>>(),
+            .seconds = in.at(5).get<double>(),
+            .costs = {in.at(6).get<std::vector<headrace::schedule::StageCost>>(),
+                      in.at(7).get<double>()}};
   }
 };
 
@@ -79,7 +90,8 @@ struct nlohmann::adl_serializer<std::vector<headrace::schedule::Interval>> {
 namespace headrace::runtime {
 
 HEADRACE_RECORD(std::pair<std::vector<schedule::Interval>, std::string>)
-HEADRACE_RECORD(std::pair<Plan, graph::Cut>)
+HEADRACE_RECORD(std::pair<Plan, std::pair<graph::Cut, int64_t>>)
+HEADRACE_RECORD(std::pair<std::vector<int>, LayoutChoice>)
 HEADRACE_RECORD(std::pair<Plan, std::vector<size_t>>)
 HEADRACE_RECORD(std::vector<pipeline::LossShare>)
 HEADRACE_RECORD(pipeline::Declaration)

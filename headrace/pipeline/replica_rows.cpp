@@ -63,6 +63,14 @@ JointInputs join_replicas(const Call& call, const std::vector<Input>& inputs,
                           const runtime::Messages& gathered, int self) {
   const dispatch::NoAutocast no_autocast;
   JointInputs joint{.inputs = inputs};
+  if (call.is_on_all_replicas) {
+    joint.rows.resize(gathered.size());
+    joint.is_alike.assign(inputs.size(), true);
+    joint.starts.resize(inputs.size());
+    for (const Input& input : inputs)
+      joint.lengths.push_back(input.dim ? input.tensor.size(*input.dim) : 0);
+    return joint;
+  }
   std::vector<graph::Tensors> parts(inputs.size());
   for (size_t i = 0, next = 0; i < inputs.size(); ++i) {
     Input& input = joint.inputs[i];
@@ -82,6 +90,17 @@ JointInputs join_replicas(const Call& call, const std::vector<Input>& inputs,
   }
   for (graph::Tensors& each : parts) join_next_input(joint, each, self);
   return joint;
+}
+
+void check_dealable(const Call& call, const graph::Capture& capture) {
+  const bool has_gradient = std::ranges::any_of(capture.gradients, [&](const graph::Term& term) {
+    return capture.sources[term.source].kind == graph::Source::Kind::argument;
+  });
+  if (!has_gradient && capture.updates.empty()) return;
+  fail<ArgumentError>(
+      call.name, ": the replicas share out the batches, so none could ",
+      has_gradient ? "give each argument its gradient" : "write to a buffer in their order",
+      R"(. Pass mesh={"dp": 1}, or call step.)");
 }
 
 std::pair<std::vector<int64_t>, std::vector<size_t>> rows_by_microbatch(

@@ -34,6 +34,10 @@ void offer_rows(const Call& call, runtime::Coordinator::SyncPoint& point);
 JointInputs join_replicas(const Call& call, const std::vector<Input>& inputs,
                           const runtime::Messages& gathered, int self);
 
+/// For `accumulate`, where all replicas were given the same batches and each runs only some. Throws
+/// `ArgumentError` if the graph needs more of them than a sum of gradients.
+void check_dealable(const Call& call, const graph::Capture& capture);
+
 /// Of each micro-batch, and then its replica, where each replica divides its own.
 std::pair<std::vector<int64_t>, std::vector<size_t>> rows_by_microbatch(
     const std::vector<int64_t>& rows, const std::function<std::vector<int64_t>(int64_t)>& divide);

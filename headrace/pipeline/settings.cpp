@@ -1,8 +1,6 @@
 #include "headrace/pipeline/settings.h"
 
 #include <algorithm>
-#include <cctype>
-#include <charconv>
 #include <cmath>
 #include <functional>
 #include <span>
@@ -13,6 +11,13 @@
 #include "headrace/comm/launcher.h"
 #include "headrace/comm/streams.h"
 #include "headrace/schedule/generate.h"
+#include "headrace/schedule/label.h"
+
+headrace::MeshOption::MeshOption(const char* word) : planned(AxisSizes()) {
+  if (std::string_view(word) == "auto") return;
+  fail<ArgumentError>("Pipeline: mesh is \"", schedule::printable(word, 80), "\". Pass a Mesh, ",
+                      R"("auto", or the sizes of some axes, as in {"tp": 2}.)");
+}
 
 namespace headrace::pipeline {
 namespace {
@@ -78,7 +83,7 @@ Mesh mesh_for(const PipelineOptions& options, const std::optional<Group>& launch
   }
   if (!options.mesh) {
     const Group& group = options.group ? *options.group : launched.value();
-    return Mesh({group.size()}, {options.fully_shard ? "dp" : "pp"}, group);
+    return Mesh({group.size()}, {options.fully_shard == true ? "dp" : "pp"}, group);
   }
   const Mesh& mesh = *options.mesh;
   if (!mesh.axis("pp") && !mesh.axis("dp") && mesh.group().size() > 1) {
@@ -99,36 +104,6 @@ std::optional<c10::Device> default_device(const Mesh& mesh, bool is_launched) {
   if (!is_launched || present.empty()) return std::nullopt;
   const std::optional<int> local = ranks->share_a_process() ? std::nullopt : comm::local_rank();
   return present[local.value_or(ranks->rank()) % present.size()];
-}
-
-int64_t bytes_in(const std::variant<double, std::string>& limit) {
-  constexpr double kMostBytes = 1e18;
-  constexpr auto kUnits = std::to_array<std::pair<std::string_view, double>>({{"", 1},
-                                                                              {"B", 1},
-                                                                              {"KB", 1e3},
-                                                                              {"MB", 1e6},
-                                                                              {"GB", 1e9},
-                                                                              {"TB", 1e12},
-                                                                              {"KIB", 0x1p10},
-                                                                              {"MIB", 0x1p20},
-                                                                              {"GIB", 0x1p30},
-                                                                              {"TIB", 0x1p40}});
-  const std::string text = std::visit([](const auto& each) { return concat(each); }, limit);
-  double bytes = std::holds_alternative<double>(limit) ? std::get<double>(limit) : 0;
-  if (std::holds_alternative<std::string>(limit)) {
-    std::string packed = text;
-    std::erase_if(packed, [](unsigned char each) { return std::isspace(each); });
-    for (char& each : packed)
-      each = static_cast<char>(std::toupper(static_cast<unsigned char>(each)));
-    const char* rest = std::from_chars(packed.data(), packed.data() + packed.size(), bytes).ptr;
-    const auto* unit = std::ranges::find(kUnits, std::string_view(rest),
-                                         &std::pair<std::string_view, double>::first);
-    bytes = unit != kUnits.end() ? bytes * unit->second : 0;
-  }
-  if (bytes >= 1) return static_cast<int64_t>(std::min(bytes, kMostBytes));
-  fail<ArgumentError>(
-      "Pipeline: memory_limit is ", text, ". Pass a positive number of bytes, or a ",
-      R"(text such as "70GB" or "70 GiB", in B, kB, MB, GB, TB, KiB, MiB, GiB or TiB.)");
 }
 
 std::string schedule_of(const Settings& settings) {
@@ -157,6 +132,7 @@ runtime::Facts facts_of(const Settings& settings) {
   add("per_microbatch", std::boolalpha, settings.per_microbatch);
   add("static", std::boolalpha, settings.is_static);
   add("fully_shard", std::boolalpha, settings.fully_shard);
+  add("memory_limit", settings.memory_limit ? "given" : "not given");
   add("weights", settings.weights ? "given" : "not given");
   return facts;
 }
@@ -164,7 +140,8 @@ runtime::Facts facts_of(const Settings& settings) {
 }  // namespace
 
 bool asks_launcher(const PipelineOptions& options) {
-  return !options.ranks && options.devices.empty() && !options.group && !options.mesh;
+  return !options.ranks && (options.devices.empty() || options.mesh.planned) && !options.group &&
+         !options.mesh;
 }
 
 Settings::Settings(const PipelineOptions& options, const std::optional<Group>& launched)
@@ -187,14 +164,15 @@ Settings::Settings(const PipelineOptions& options, const std::optional<Group>& l
   }
   const bool has_axis = options.mesh ? options.mesh->axis("dp").has_value()
                                      : !options.ranks && options.devices.size() <= 1;
-  if (options.fully_shard && !has_replicas() && !has_axis) {
+  if (options.fully_shard == true && !has_replicas() && !has_axis) {
     fail<ArgumentError>(
         R"(Pipeline: fully_shard shards over replicas, and there is no axis "dp". )",
         "Start the ranks with torchrun or spawn, and pass no ranks, or a mesh such "
         R"(as Mesh((2, 4), names=("pp", "dp")).)");
   }
-  fully_shard = options.fully_shard && has_replicas();
-  if (options.memory_limit) memory_limit = bytes_in(*options.memory_limit);
+  fully_shard = options.fully_shard == true && has_replicas();
+  if (options.memory_limit)
+    memory_limit = plan::bytes_in("Pipeline: memory_limit", *options.memory_limit);
   if (memory_limit && !compile) {
     fail<ArgumentError>("Pipeline: nothing predicts the memory of eager stages, so memory_limit ",
                         "cannot be kept. Leave it out, or compile=False.");
@@ -214,6 +192,7 @@ Settings::Settings(const PipelineOptions& options, const std::optional<Group>& l
     index_of("schedule", *name, names);
     schedule = make_schedule(*name, ranks, microbatches);
   }
+  may_add_microbatches = !options.microbatches && !schedule;
   if (memory && (schedule || !(*memory > 0))) {
     fail<ArgumentError>("Pipeline: memory is a positive limit for the schedule \"auto\". Leave it ",
                         "out, or use that schedule.");
@@ -277,6 +256,14 @@ plan::Constraints Settings::constraints() const {
                                  ? concat(" There is a rank for each of this machine's GPUs, ",
                                           join(devices), ". To choose others, pass devices.")
                                  : ""};
+}
+
+std::vector<std::pair<std::string, int>> Settings::axes() const {
+  if (!mesh) return {{"pp", ranks}};
+  std::vector<std::pair<std::string, int>> all;
+  for (size_t i = 0; i < mesh->shape().size(); ++i)
+    all.emplace_back(mesh->names().at(i), mesh->shape()[i]);
+  return all;
 }
 
 runtime::Executor::Options Settings::executor_options() const {

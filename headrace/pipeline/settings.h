@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "headrace/pipeline/options.h"
+#include "headrace/plan/cluster.h"
 #include "headrace/plan/planner.h"
 #include "headrace/runtime/executor.h"
 
@@ -35,6 +36,7 @@ struct Settings {
   explicit Settings(const PipelineOptions& options, const std::optional<Group>& launched = {});
 
   [[nodiscard]] plan::Constraints constraints() const;
+  [[nodiscard]] std::vector<std::pair<std::string, int>> axes() const;
   [[nodiscard]] runtime::Executor::Options executor_options() const;
 
   [[nodiscard]] bool has_replicas() const;
@@ -48,6 +50,7 @@ struct Settings {
   std::vector<c10::Device> devices;
   bool takes_all_gpus = false;  // for want of `ranks` and `devices`
   int microbatches = 0;
+  bool may_add_microbatches = false;  // to meet a limit, since the user has named no number
   std::vector<std::string> split;
   std::optional<Schedule> schedule;  // nothing for "auto"
   std::optional<double> memory;
@@ -61,6 +64,9 @@ struct Settings {
   std::optional<int64_t> memory_limit;
   std::optional<std::filesystem::path> weights;
   double timeout = 0;
+  /// These two if the planner has picked the mesh.
+  std::optional<Cluster> cluster;
+  std::optional<LayoutChoice> choice;
 
  private:
   void choose_threads(const PipelineOptions& options);

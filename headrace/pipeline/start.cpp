@@ -23,9 +23,12 @@ runtime::Facts facts_of(const Call& call) {
       inputs.push_back(
           {.name = concat(input.name, " of batch ", i), .tensor = input.tensor, .dim = 0});
   }
+  const auto of_batch = call.is_on_all_replicas && call.batches.empty()
+                            ? runtime::Fact::About::call
+                            : runtime::Fact::About::batch;
   for (const Input& input : inputs) {
     const std::string split = input.dim ? ", split along " + std::to_string(*input.dim) : ", whole";
-    facts.push_back({.about = runtime::Fact::About::batch,
+    facts.push_back({.about = of_batch,
                      .subject = "argument \"" + input.name + '"',
                      .value = runtime::kind_of(input.tensor) + split});
   }
@@ -35,7 +38,7 @@ runtime::Facts facts_of(const Call& call) {
   for (const Input& input : inputs) {
     // The replicas add up its gradient.
     const bool is_common = !input.dim && input.tensor.requires_grad();
-    facts.push_back({.about = is_common ? runtime::Fact::About::model : runtime::Fact::About::batch,
+    facts.push_back({.about = is_common ? runtime::Fact::About::model : of_batch,
                      .subject = "the checksum of the values in \"" + input.name + '"',
                      .value = runtime::checksum_of(input.tensor)});
   }
@@ -49,7 +52,7 @@ Start agree_on(const Call& call, runtime::Facts more, runtime::Coordinator& coor
       .topic = "starting", .facts = facts_of(call), .seed = dispatch::next_seed()};
   std::ranges::move(more, std::back_inserter(point.facts));
   const bool joins_rows = call.joins_replicas && coordinator.replicas() > 1;
-  if (joins_rows) offer_rows(call, point);
+  if (joins_rows && !call.is_on_all_replicas) offer_rows(call, point);
   runtime::Coordinator::Received gathered = coordinator.sync(std::move(point));
   if (joins_rows)
     return {.seed = gathered.first_seed, .replicas_inputs = std::move(gathered.replicas)};

@@ -58,7 +58,7 @@ class Placer {
 
   RankMemory finish() && {
     memory_.unplanned_bytes = unplanned_.most;
-    memory_.peak_bytes = memory_.planned_bytes + unplanned_.most + aten_.most;
+    memory_.use.activations = memory_.planned_bytes + unplanned_.most + aten_.most;
     return std::move(memory_);
   }
 
@@ -100,7 +100,7 @@ class Placer {
 class LastingBytes {
  public:
   void add(const MicrobatchStages& microbatch, size_t index, const compile::Section& section,
-           bool has_backward) {
+           bool has_backward, bool is_new) {
     const graph::Capture& capture = *microbatch.capture;
     const auto key_of = [&](const graph::Source& source) {
       const bool is_shared = compile::outlives_call(source);
@@ -108,16 +108,21 @@ class LastingBytes {
     };
     for (const size_t read : section.sources) {
       const graph::Source& source = capture.sources[read];
-      if (!source.is_gathered)
-        sources_[key_of(source)] = capture.graph.type(source.value).extent_bytes();
+      if (source.is_gathered || (!is_new && compile::outlives_call(source))) continue;
+      (compile::outlives_call(source) ? weights_ : batch_)[key_of(source)] =
+          capture.graph.type(source.value).extent_bytes();
     }
     for (const graph::Term& term : has_backward ? section.terms : std::span<const graph::Term>()) {
-      if (capture.sources[term.source].is_gathered) continue;
-      const graph::TensorType& type = capture.graph.type(capture.sources[term.source].value);
-      const graph::TensorType sum = compile::accumulator_type(type);
-      gradients_[key_of(capture.sources[term.source])] =
-          sum.extent_bytes() + (sum.dtype == type.dtype ? 0 : type.extent_bytes());
+      const graph::Source& source = capture.sources[term.source];
+      if (source.is_gathered || (!is_new && compile::outlives_call(source))) continue;
+      const graph::TensorType& type = capture.graph.type(source.value);
+      gradients_[key_of(source)] = gradient_bytes(type);
+      if (source.kind == graph::Source::Kind::state) trained_[key_of(source)] = type.extent_bytes();
     }
+    if (is_new) add_casts(capture, section);
+  }
+
+  void add_casts(const graph::Capture& capture, const compile::Section& section) {
     for (const graph::NodeId id : section.nodes) {
       const graph::Node& node = capture.graph.nodes[id];
       if (node.results.empty() || node.results[0] == graph::kBlank ||
@@ -131,7 +136,12 @@ class LastingBytes {
   }
 
   [[nodiscard]] int64_t in_arena() const { return total(casts_); }
-  [[nodiscard]] int64_t elsewhere() const { return total(sources_) + total(gradients_); }
+  void add_to(MemoryUse& use) const {
+    use.weights += total(weights_) + total(casts_);
+    use.gradients += total(gradients_);
+    use.optimizer += 2 * total(trained_);
+    use.activations += total(batch_);
+  }
 
  private:
   using Key = std::tuple<graph::Source::Kind, size_t, size_t>;
@@ -141,31 +151,38 @@ class LastingBytes {
     return std::reduce(values.begin(), values.end());
   }
 
-  std::map<Key, int64_t> sources_;
+  std::map<Key, int64_t> weights_;
+  std::map<Key, int64_t> batch_;
+  std::map<Key, int64_t> trained_;
   std::map<Key, int64_t> gradients_;
   std::map<Key, int64_t> casts_;
 };
 
 }  // namespace
 
+int64_t gradient_bytes(const graph::TensorType& tensor) {
+  const graph::TensorType sum = compile::accumulator_type(tensor);
+  return sum.extent_bytes() + (sum.dtype == tensor.dtype ? 0 : tensor.extent_bytes());
+}
+
 RankMemory plan_memory(std::span<const Action> actions,
                        std::span<const MicrobatchStages> microbatches, bool has_backward) {
   Placer placer(microbatches);
   LastingBytes lasting;
+  std::set<const compile::Program*> seen;
   for (const Action& action : actions) {
     if (action.microbatch >= std::ssize(microbatches)) continue;
     if (has_backward || action.pass == Pass::forward) placer.run(action);
     if (action.pass != Pass::forward) continue;
     const MicrobatchStages& microbatch = microbatches[action.microbatch];
-    for (size_t pass = 0; pass < (has_backward ? 3 : 1); ++pass) {
-      lasting.add(microbatch, action.microbatch, microbatch.programs[action.stage]->section(pass),
-                  has_backward);
-    }
+    const compile::Program* program = microbatch.programs[action.stage];
+    const bool is_new = seen.insert(program).second;
+    for (size_t pass = 0; pass < (has_backward ? 3 : 1); ++pass)
+      lasting.add(microbatch, action.microbatch, program->section(pass), has_backward, is_new);
   }
   RankMemory memory = std::move(placer).finish();
   memory.unplanned_bytes += lasting.in_arena();
-  memory.lasting_bytes = lasting.in_arena() + lasting.elsewhere();
-  memory.peak_bytes += memory.lasting_bytes;
+  lasting.add_to(memory.use);
   return memory;
 }
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "headrace/compile/program.h"
-#include "headrace/schedule/schedule.h"
+#include "headrace/plan/plan.h"
 
 namespace headrace::plan {
 
@@ -21,10 +21,14 @@ struct RankMemory {
   std::vector<std::vector<std::vector<int64_t>>> offsets;
   int64_t planned_bytes = 0;    // that those reach
   int64_t unplanned_bytes = 0;  // the most that the arena holds besides
-  int64_t lasting_bytes = 0;    // the weights, their casts and gradients, and the batch
-  /// With the weights, their gradients, the batch, and the results that ATen allocates.
-  int64_t peak_bytes = 0;
+  /// With the results that ATen allocates, but without the weights that it gathers.
+  MemoryUse use;
+
+  [[nodiscard]] int64_t peak_bytes() const { return use.total() - use.optimizer; }
 };
+
+/// Of a tensor's accumulator, and of its `.grad` if that has another dtype.
+int64_t gradient_bytes(const graph::TensorType& tensor);
 
 /// `actions` are one rank's, in order. Those of further micro-batches are left out.
 RankMemory plan_memory(std::span<const Action> actions,

@@ -61,13 +61,13 @@ schedule::Step join_steps(const Messages& descriptions, const Schedule& schedule
 }
 
 void add_collectives(schedule::Step& joint, const Schedule& schedule, int rank, const Tasks& tasks,
-                     const Buckets* buckets) {
-  const int count = buckets != nullptr ? static_cast<int>(buckets->plan().buckets.size()) : 0;
+                     std::span<const schedule::Bucket> buckets,
+                     std::span<const schedule::Use> uses) {
   int next = 0;
   const auto add_buckets = [&](const Action& action, size_t collectives_before) {
-    for (; next < count; ++next) {
-      const schedule::Bucket& bucket = buckets->plan().buckets[next];
-      const schedule::Use& use = buckets->all_uses()[bucket.due];
+    for (; next < std::ssize(buckets); ++next) {
+      const schedule::Bucket& bucket = buckets[next];
+      const schedule::Use& use = uses[bucket.due];
       if (use.action != action || std::cmp_greater(use.collectives_before, collectives_before))
         return;
       joint.collectives.push_back(

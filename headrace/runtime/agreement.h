@@ -16,9 +16,10 @@ std::string describe_step(const schedule::Step& step, const Buckets& buckets);
 schedule::Step join_steps(const Messages& descriptions, const Schedule& schedule, int rank,
                           Buckets& buckets);
 
-/// Adds those that the rank's actions issue, with its shards and its replicas. `buckets` may be
-/// null.
+/// Adds those that the rank's actions issue, with its shards and, in `buckets` that are due at
+/// `uses`, with its replicas.
 void add_collectives(schedule::Step& joint, const Schedule& schedule, int rank, const Tasks& tasks,
-                     const Buckets* buckets);
+                     std::span<const schedule::Bucket> buckets,
+                     std::span<const schedule::Use> uses);
 
 }  // namespace headrace::runtime

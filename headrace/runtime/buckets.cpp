@@ -8,6 +8,7 @@
 
 #include "headrace/dispatch/interceptor.h"
 #include "headrace/dispatch/phantom.h"
+#include "headrace/plan/memory_plan.h"
 
 namespace headrace::runtime {
 namespace {
@@ -17,6 +18,8 @@ using CollectiveKind = schedule::Collective::Kind;
 // Of each gradient in its bucket, in elements.
 constexpr int64_t kAlignment = 16;
 
+}  // namespace
+
 schedule::Payload payload_for(CollectiveKind kind, size_t entry, const graph::TensorType& type) {
   return {.kind = kind,
           .entry = static_cast<int>(entry),
@@ -24,8 +27,6 @@ schedule::Payload payload_for(CollectiveKind kind, size_t entry, const graph::Te
           .device_type = static_cast<int>(type.device.type()),
           .bytes = type.extent_bytes()};
 }
-
-}  // namespace
 
 Buckets::Buckets(const comm::Communicator& replicas, std::vector<Entry> entries,
                  compile::Arena& arena)
@@ -68,26 +69,16 @@ std::optional<size_t> Buckets::entry_of(const at::Tensor& tensor) const {
   return found != places_.end() ? std::optional(found->second) : std::nullopt;
 }
 
-int64_t Buckets::shard_bytes() const {
-  int64_t bytes = 0;
+MemoryUse Buckets::shard_memory(const std::vector<size_t>& left_out) const {
+  MemoryUse use;
   for (size_t entry = 0; entry < entries_.size(); ++entry) {
-    if (chunked(entry) == nullptr) continue;
+    if (chunked(entry) == nullptr || std::ranges::count(left_out, entry) > 0) continue;
     const graph::TensorType local = graph::TensorType::of(entries_[entry].shard->local);
-    const graph::TensorType sum = compile::accumulator_type(local);
-    bytes += local.extent_bytes() + (gathers(entry) ? 0 : chunked(entry)->whole.extent_bytes());
-    if (scatters(entry))
-      bytes += sum.extent_bytes() + (sum.dtype == local.dtype ? 0 : local.extent_bytes());
+    use.weights +=
+        local.extent_bytes() + (gathers(entry) ? 0 : chunked(entry)->whole.extent_bytes());
+    if (scatters(entry)) use.gradients += plan::gradient_bytes(local);
   }
-  return bytes;
-}
-
-int64_t Buckets::gradient_bytes() const {
-  int64_t bytes = 0;
-  for (size_t entry = 0; entry < entries_.size(); ++entry) {
-    if (entries_[entry].is_summed)
-      bytes += sum_type(entry).extent_bytes() / (scatters(entry) ? replicas_.ranks() : 1);
-  }
-  return bytes;
+  return use;
 }
 
 void Buckets::expect(std::vector<schedule::Use> own, int64_t spare_bytes, Gradients* gradients) {

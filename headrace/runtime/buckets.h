@@ -8,11 +8,15 @@
 #include <vector>
 
 #include "headrace/comm/transport.h"
+#include "headrace/plan/plan.h"
 #include "headrace/runtime/gradients.h"
 #include "headrace/runtime/replica_shards.h"
 #include "headrace/schedule/buckets.h"
 
 namespace headrace::runtime {
+
+schedule::Payload payload_for(schedule::Collective::Kind kind, size_t entry,
+                              const graph::TensorType& type);
 
 /// The uses that it expects need only be a guess as far as they are terms. One that comes later
 /// stays in the gradients, and so does a sparse gradient.
@@ -38,10 +42,8 @@ class Buckets {
   [[nodiscard]] std::optional<schedule::Payload> weight(size_t entry, c10::ScalarType dtype) const;
   [[nodiscard]] std::optional<schedule::Payload> gradient(size_t entry) const;
   [[nodiscard]] std::optional<size_t> entry_of(const at::Tensor& tensor) const;
-  /// Of this rank's shards and of their gradients.
-  [[nodiscard]] int64_t shard_bytes() const;
-  /// Of all the gradients that it sums, as far as this rank keeps them.
-  [[nodiscard]] int64_t gradient_bytes() const;
+  /// This rank's shards and their gradients, but for the entries that are `left_out`.
+  [[nodiscard]] MemoryUse shard_memory(const std::vector<size_t>& left_out) const;
 
   // Before each run of the stages:
 

@@ -150,8 +150,12 @@ const std::vector<schedule::Program>& Executor::agree_on_programs(const Job& job
   if (!coordinator_) return programs_.of(job.schedule, own, own);
   const int rank = coordinator_->rank();
   const auto programs_for = [&](schedule::Step joint) {
-    if (job.buckets != nullptr || coordinator_->shards() > 1)
-      add_collectives(joint, job.schedule, rank, job.tasks, job.buckets);
+    if (job.buckets != nullptr) {
+      add_collectives(joint, job.schedule, rank, job.tasks, job.buckets->plan().buckets,
+                      job.buckets->all_uses());
+    } else if (coordinator_->shards() > 1) {
+      add_collectives(joint, job.schedule, rank, job.tasks, {}, {});
+    }
     return &programs_.of(job.schedule, own, std::move(joint));
   };
   const std::vector<schedule::Program>* programs = programs_for(own);

@@ -136,6 +136,11 @@ schedule::Step step_of(const Tasks& tasks, Passes passes) {
   return step;
 }
 
+void dump_programs(const std::vector<schedule::Program>& programs) {
+  for (size_t rank = 0; rank < programs.size() && dumping(Dump::program); ++rank)
+    dump(concat("program of rank ", rank), join(programs[rank], "\n"));
+}
+
 const std::vector<schedule::Program>& Programs::of(const Schedule& schedule, schedule::Step own,
                                                    schedule::Step joint) {
   constexpr size_t kMostEntries = 8;
@@ -149,8 +154,7 @@ const std::vector<schedule::Program>& Programs::of(const Schedule& schedule, sch
       joint);
   schedule::narrow_programs(programs, own);
   schedule::verify_programs({programs});
-  for (size_t rank = 0; rank < programs.size() && dumping(Dump::program); ++rank)
-    dump(concat("program of rank ", rank), join(programs[rank], "\n"));
+  dump_programs(programs);
   if (entries_.size() == kMostEntries) entries_.pop_back();
   return entries_.emplace_front(schedule, std::move(own), std::move(joint), std::move(programs))
       .programs;

@@ -65,6 +65,9 @@ schedule::Route route_of(comm::Tag tag);
 /// With no collectives.
 schedule::Step step_of(const Tasks& tasks, Passes passes);
 
+/// Under HEADRACE_DUMP=program.
+void dump_programs(const std::vector<schedule::Program>& programs);
+
 /// Assembles and verifies the ranks' programs, and keeps the latest few.
 class Programs {
  public:

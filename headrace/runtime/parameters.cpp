@@ -48,7 +48,7 @@ void move_together(graph::Tensors tensors, c10::Device device) {
     tensors.push_back(tensors[i].grad());
     twins.push_back(dispatch::twins_on({tensors.back()}, device, dispatch::Twin::copy)[0]);
   }
-  for (size_t i = 0; i < tensors.size(); ++i) tensors[i].set_data(twins[i]);
+  for (size_t i = 0; i < tensors.size(); ++i) dispatch::replace_data(tensors[i], twins[i]);
 }
 
 bool is_placed(const State& state, const Homes& homes) {

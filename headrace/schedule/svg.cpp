@@ -120,6 +120,7 @@ class SvgDrawing {
         timeline_(drawable("trace", schedule, timeline)),
         unit_(shown_unit(options.unit, timeline_.step)),
         objective_(options.objective),
+        memory_(options.memory),
         slots_(stage_slots(schedule)) {
     fit_plot();
   }
@@ -132,6 +133,7 @@ class SvgDrawing {
     }
     draw_axis();
     draw_key();
+    if (!memory_.empty()) draw_memory();
     draw_labels();
     const int width = left_ + plot_ + (3 * kEdge);
     return markup("<svg xmlns='http://www.w3.org/2000/svg' width='", width, "' height='", y_,
@@ -276,6 +278,41 @@ class SvgDrawing {
     y_ += kLinePitch + kEdge;
   }
 
+  [[nodiscard]] std::int64_t bytes_of(int rank) const {
+    std::int64_t bytes = 0;
+    for (const MemoryPart& part : memory_) bytes += part.bytes.at(rank);
+    return bytes;
+  }
+
+  void draw_memory() {
+    constexpr int kRoomForTotal = 70;
+    const auto style = [](size_t part) {
+      return markup("fill='", kFills.at(part % kFills.size())[1], '\'');
+    };
+    std::int64_t most = 1;
+    for (int rank = 0; rank < schedule_.ranks(); ++rank) most = std::max(most, bytes_of(rank));
+    const double scale = (plot_ - kRoomForTotal) / static_cast<double>(most);
+    draw_line("Peak memory");
+    for (int rank = 0; rank < std::min(schedule_.ranks(), kMaxSvgRanks); ++rank) {
+      body_ += svg_text(kEdge, y_ + 11, markup("rank ", rank));
+      double x = left_;
+      for (size_t part = 0; part < memory_.size(); ++part) {
+        const double width = scale * static_cast<double>(memory_[part].bytes[rank]);
+        body_ += svg_rect(std::exchange(x, x + width), y_, width, 14, style(part));
+      }
+      body_ += svg_text(x + 6, y_ + 11, in_bytes(bytes_of(rank)));
+      y_ += kLinePitch;
+    }
+    double x = left_;
+    for (size_t part = 0; part < memory_.size(); ++part) {
+      const std::string kind = printable(memory_[part].kind, 40);
+      body_ += svg_rect(x, y_ + 4, 12, 12, "rx='2' " + style(part)) +
+               svg_text(x + 17, y_ + 14, escape_xml(kind));
+      x += 34 + (kind.size() * 5.5);
+    }
+    y_ += kLinePitch + (2 * kEdge);
+  }
+
   void draw_labels() {
     int listed = 0;
     for (int stage = 0; stage < schedule_.stages(); ++stage) {
@@ -296,6 +333,7 @@ class SvgDrawing {
   Timeline timeline_;
   ShownUnit unit_;
   Objective objective_;
+  const std::vector<MemoryPart>& memory_;
   std::vector<int> slots_;
   /// A box per action, or else shares of time.
   bool boxes_ = true;

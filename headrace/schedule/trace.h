@@ -14,6 +14,12 @@ namespace headrace::schedule {
 /// What the numbers in a `Timeline` count. A simulation's are in the unit of its costs: `none`.
 enum class TimeUnit : std::uint8_t { none, seconds, milliseconds, microseconds };
 
+/// One kind of what the ranks hold.
+struct MemoryPart {
+  std::string kind;
+  std::vector<std::int64_t> bytes = {};  // by rank
+};
+
 /// The strings may hold any bytes. They are shown as text, and cut if they are very long.
 struct TraceOptions {
   /// Default: the schedule's name.
@@ -23,6 +29,8 @@ struct TraceOptions {
   std::vector<std::string> stage_labels;
   /// The length that the SVG's bubble goes by.
   Objective objective = Objective::step;
+  /// For a bar of each rank's memory in the SVG.
+  std::vector<MemoryPart> memory = {};
 };
 
 // Of a timeline, these read only each rank's intervals, and `peak_memory` if it is not 0. Time

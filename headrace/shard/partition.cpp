@@ -53,7 +53,8 @@ class Search {
     const auto first = std::ranges::find_if(request_.dims, &std::optional<int64_t>::has_value);
     if (first == request_.dims.end()) return std::nullopt;
     const auto primary = static_cast<size_t>(first - request_.dims.begin());
-    if (parts_for(size_of(primary, **first)) < 2) return std::nullopt;
+    if (parts_for(size_of(primary, **first)) < std::max<size_t>(2, request_.replicas))
+      return std::nullopt;
     if (consider(request_.dims, primary)) return std::move(best_);
     if (!request_.rows.empty()) {
       if (request_.replicas == 1) consider(request_.dims, primary, /*joins_sums=*/true);

@@ -71,6 +71,7 @@ void bind_local_stages(py::module_& module);
 void bind_schedule(py::module_& module);
 void bind_communicator(py::module_& module);
 void bind_pipeline(py::module_& module);
+void bind_plan(py::module_& module);
 void bind_shard(py::module_& module);
 void bind_skips(py::module_& module);
 void bind_stage_backward(py::module_& module);

@@ -132,6 +132,7 @@ pipeline::Call to_call(py::handle source) {
       .name = source.attr("name").cast<std::string>(),
       .subject = to_subject(source),
       .key = source.attr("key").cast<std::string>(),
+      .has_loss_fn = source.attr("has_loss_fn").cast<bool>(),
       .is_whole = source.attr("is_whole").cast<bool>(),
       .is_verbatim = source.attr("is_verbatim").cast<bool>(),
   };

@@ -94,6 +94,7 @@ PYBIND11_MODULE(_C, module) {
   headrace::python::bind_compile(module);
   headrace::python::bind_shard(module);
   headrace::python::bind_pipeline(module);
+  headrace::python::bind_plan(module);
   headrace::python::bind_checkpoint(module);
   headrace::python::bind_skips(module);
   headrace::python::bind_stage_backward(module);

@@ -26,13 +26,20 @@ auto without_gil(Method method, Engine& engine, py::handle source, Arguments... 
   return (engine.*method)(call, arguments...);
 }
 
+void set_mesh(PipelineOptions& options,
+              const std::variant<std::monostate, std::string, Mesh, AxisSizes>& mesh) {
+  if (const auto* word = std::get_if<std::string>(&mesh)) options.mesh = word->c_str();
+  if (const auto* given = std::get_if<Mesh>(&mesh)) options.mesh = *given;
+  if (const auto* sizes = std::get_if<AxisSizes>(&mesh)) options.mesh = *sizes;
+}
+
 void bind_options(py::module_& module) {
   py::class_<PipelineOptions>(module, "PipelineOptions")
       .def(py::init<>())
       .def_readwrite("ranks", &PipelineOptions::ranks)
       .def_readwrite("devices", &PipelineOptions::devices)
       .def_readwrite("group", &PipelineOptions::group)
-      .def_readwrite("mesh", &PipelineOptions::mesh)
+      .def_property("mesh", nullptr, &set_mesh)
       .def_readwrite("weights", &PipelineOptions::weights)
       .def_readwrite("timeout", &PipelineOptions::timeout)
       .def_readwrite("microbatches", &PipelineOptions::microbatches)

@@ -1,10 +1,9 @@
-// Schedules and plans.
+// Schedules.
 #include "bindings.h"
 
 #include <pybind11/stl/filesystem.h>
 
 #include "headrace/base/text.h"
-#include "headrace/plan/plan.h"
 #include "headrace/schedule/csv.h"
 #include "headrace/schedule/generate.h"
 
@@ -20,25 +19,6 @@ Schedule from_path_or_text(const py::str& source) {
   std::error_code too_long;
   const bool is_text = schedule::looks_like_csv(bytes) && !std::filesystem::exists(bytes, too_long);
   return is_text ? Schedule::from_csv(bytes) : Schedule::load(bytes);
-}
-
-void bind_plan(py::module_& module) {
-  py::class_<StagePlan>(module, "StagePlan")
-      .def_readonly("rank", &StagePlan::rank)
-      .def_readonly("device", &StagePlan::device)
-      .def_readonly("parameters", &StagePlan::parameters)
-      .def_readonly("saved_bytes", &StagePlan::saved_bytes)
-      .def_readonly("share", &StagePlan::share)
-      .def("__repr__", [](const StagePlan& stage) {
-        return concat("<stage on rank ", stage.rank, ": ", join(stage.parameters), '>');
-      });
-  py::class_<Plan>(module, "Plan")
-      .def_readonly("stages", &Plan::stages)
-      .def_readonly("schedule", &Plan::schedule)
-      .def_readonly("bubble", &Plan::bubble)
-      .def_readonly("barriers", &Plan::barriers)
-      .def_readonly("peak_bytes", &Plan::peak_bytes)
-      .def("__repr__", &concat<Plan>);
 }
 
 }  // namespace
@@ -80,7 +60,6 @@ void bind_schedule(py::module_& module) {
   module.def("make_schedule", &make_schedule, py::arg("name"), py::arg("ranks"),
              py::arg("microbatches"), py::arg("stages_per_rank") = py::none());
   module.def("on_one_rank", &schedule::on_one_rank);
-  bind_plan(module);
 }
 
 }  // namespace headrace::python

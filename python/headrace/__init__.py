@@ -9,10 +9,14 @@ from headrace._C import (
     Action,
     ArgumentError,
     CaptureError,
+    Cluster,
     CollectiveCount,
     CompileReport,
     Error,
     FactorShard,
+    LayoutChoice,
+    Link,
+    MemoryUse,
     Mesh,
     Namespace,
     Partial,
@@ -33,6 +37,7 @@ from headrace._C import (
 )
 from headrace._checkpoint import load
 from headrace._compile import CompiledFunction, CompiledModule, compile
+from headrace._dry_run import dry_run
 from headrace._group import spawn
 from headrace._meta import meta_parameters
 from headrace._pipeline import Pipeline, pipe_split
@@ -54,12 +59,16 @@ __all__ = [
     "Action",
     "ArgumentError",
     "CaptureError",
+    "Cluster",
     "CollectiveCount",
     "CompileReport",
     "CompiledFunction",
     "CompiledModule",
     "Error",
     "FactorShard",
+    "LayoutChoice",
+    "Link",
+    "MemoryUse",
     "Mesh",
     "Namespace",
     "Partial",
@@ -76,6 +85,7 @@ __all__ = [
     "compile",
     "count_collectives",
     "distribute_tensor",
+    "dry_run",
     "from_local",
     "full_tensor",
     "inspect_skip_layout",

@@ -218,6 +218,7 @@ class Call(Invocation):
         if subject.is_static:
             named = *args.items(), *kwargs.items(), ("target", target)
             self.key = repr([len(args), self._flags(), *(describe(name, *each) for each in named)])
+        self.has_loss_fn = subject.loss_fn is not None
         self.unchained = obstacle(subject.model)
 
     def _add(self, name: str, argument: Any) -> None:

@@ -96,6 +96,17 @@ def marked_submodules(model: nn.Module, split: str | Sequence[str]) -> dict[str,
     return {name: known[name] for name in split}
 
 
+def as_arguments(caller: str, args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if not isinstance(args, (tuple, list)) or not isinstance(kwargs, Mapping | None):
+        raise TypeError(
+            f"{caller}: args is a {type(args).__name__} and kwargs a {type(kwargs).__name__}. Pass "
+            "the model's arguments as a tuple and a dict, as in args=(x,)."
+        )
+    if not args and not kwargs:
+        raise _C.ArgumentError(f"{caller}: it traces one call of the model. Pass args or kwargs.")
+    return tuple(args), dict(kwargs or {})
+
+
 def unpacked_batches(
     caller: str, batches: Any
 ) -> list[tuple[tuple[Any, ...], dict[str, Any], Any]]:

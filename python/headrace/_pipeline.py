@@ -11,22 +11,14 @@ from torch.optim import Optimizer
 
 from headrace import _C
 from headrace._buffers import initialize_buffers
-from headrace._call import Call, Subject
+from headrace._call import Call
 from headrace._checkpoint import Request
-from headrace._group import as_group, world
-from headrace._loss import as_loss, own_loss
-from headrace._options import (
-    as_module,
-    checked_devices,
-    checked_spec,
-    engine_options,
-    marked_submodules,
-    unpacked_batches,
-)
+from headrace._group import world
+from headrace._options import unpacked_batches
 from headrace._row_lists import RowLists
 from headrace._sharded_methods import teach_tensors
-from headrace._signature import signature_of
 from headrace._stale import guard, note_gathered
+from headrace._training import Training
 from headrace._tree import with_tensors
 
 if TYPE_CHECKING:
@@ -53,7 +45,7 @@ class Pipeline:
         ranks: int | None = None,
         devices: Sequence[str | int | torch.device] | None = None,
         group: "ProcessGroup | _C.Group | None" = None,
-        mesh: _C.Mesh | None = None,
+        mesh: _C.Mesh | str | dict[str, int] | None = None,
         microbatches: int | None = None,
         split: str | Sequence[str] = "auto",
         schedule: str | _C.Schedule = "auto",
@@ -67,41 +59,16 @@ class Pipeline:
         timeout: float = 600,
         per_microbatch: bool = False,
         static: bool = False,
-        fully_shard: bool = False,
+        fully_shard: bool | None = None,
         memory_limit: float | str | None = None,
     ) -> None:
-        model = as_module(model)
-        if not (loss_fn is None or callable(loss_fn)):
-            raise TypeError(f"Pipeline: loss_fn is a {type(loss_fn).__name__}. Pass a function.")
-        self._signature = signature_of(model)
-        marked = marked_submodules(model, split)
-        spec = checked_spec(chunk_spec, self._signature)
-        self._subject = Subject(model, loss_fn, marked, spec, static and compile, per_microbatch)
-        self._engine = _C.Engine(
-            engine_options(
-                Pipeline,
-                ranks=ranks,
-                devices=checked_devices(devices),
-                group=None if group is None else as_group(group),
-                mesh=mesh,
-                microbatches=microbatches,
-                split=list(marked),
-                schedule=schedule,
-                memory=memory,
-                compile=compile,
-                checkpoint=checkpoint,
-                reduction=reduction,
-                deferred_batch_norm=deferred_batch_norm,
-                weights=weights,
-                timeout=timeout,
-                per_microbatch=per_microbatch,
-                static=static,
-                fully_shard=fully_shard,
-                memory_limit=memory_limit,
-            ),
-            world() if all(each is None for each in (ranks, devices, group, mesh)) else None,
-        )
-        if fully_shard:
+        options = {name: value for name, value in locals().items() if name in _OPTIONS}
+        self._training = Training(Pipeline, model, loss_fn, options)
+        self._subject = self._training.subject
+        model = self._subject.model
+        asks_launcher = _C.asks_launcher(self._training.options)
+        self._engine = _C.Engine(self._training.options, world() if asks_launcher else None)
+        if fully_shard or isinstance(mesh, (str, dict)):
             teach_tensors()
         if weights is not None:
             initialize_buffers(model)
@@ -130,7 +97,7 @@ class Pipeline:
         """
         name = "Pipeline.accumulate"
         with self._describing(name):
-            calls = [self._loss_call(name, *each) for each in unpacked_batches(name, batches)]
+            calls = [self._training.loss_call(name, *each) for each in unpacked_batches(name, batches)]
             scale = float(loss_scale)
         with ExitStack() as stack:
             for call in calls:
@@ -151,7 +118,7 @@ class Pipeline:
         `tolerance` is the relative error to allow. By default it suits the model's precision.
         """
         with self._describing("Pipeline.verify", is_apart=True):
-            call = self._loss_call("Pipeline.verify", args, kwargs, target)
+            call = self._training.loss_call("Pipeline.verify", args, kwargs, target)
             tolerance = None if tolerance is None else float(tolerance)
         with call.undone(self._subject.model, self._subject.loss_fn):
             self._engine.verify(call, tolerance)
@@ -159,7 +126,7 @@ class Pipeline:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """The forward pass alone. Within one process it is differentiable."""
         with self._describing("Pipeline", is_apart=True):
-            call = self._call("Pipeline", args, kwargs, None, lambda output, _: output)
+            call = self._training.call("Pipeline", args, kwargs)
         with call:
             tensors, structure = self._engine.forward(call)
         return with_tensors(structure, tensors)
@@ -190,7 +157,7 @@ class Pipeline:
     def gathered(self) -> Iterator[None]:
         """Inside, each process has the whole trained model, to read. Call it on all ranks."""
         with self._describing("Pipeline.gathered", is_apart=True):
-            call = self._call("Pipeline.gathered", (), {}, None, lambda output, _: output)
+            call = self._training.call("Pipeline.gathered", (), {})
         gathering = self._engine.gather(call)
         try:
             yield
@@ -236,28 +203,15 @@ class Pipeline:
             self._engine.withdraw(name, f"{type(error).__name__}: {error}", is_apart)
             raise
 
-    def _call(
-        self,
-        name: str,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        target: Any,
-        finish: Callable[[Any, Any], Any],
-    ) -> Call:
-        positional = self._signature.by_name(args)
-        if repeated := positional.keys() & kwargs.keys():
-            raise TypeError(f'{name}: argument "{repeated.pop()}" is given twice.')
-        return Call(name, self._subject, positional, kwargs, target, finish)
-
     def _joint_call(
         self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any
     ) -> Call:
         """For the batch that all replicas' rows make up."""
         with self._describing(name):
-            call = self._loss_call(name, args, kwargs, target)
+            call = self._training.loss_call(name, args, kwargs, target)
             if not self._engine.joins_replicas():
                 return call
-            named = self._signature.by_name(args) | kwargs
+            named = self._training.signature.by_name(args) | kwargs
             lists = RowLists(name, named | {"target": target}, self._subject.chunk_spec)
             if not lists.has_lists:
                 return call
@@ -265,27 +219,9 @@ class Pipeline:
         messages = self._engine.tell_replicas(name, message)
         with self._describing(name):
             batch, whole = lists.joined((args, kwargs, target), messages)
-            call = self._loss_call(name, *batch)
+            call = self._training.loss_call(name, *batch)
             call.keep_whole(whole)
             return call
 
-    def _loss_call(
-        self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], target: Any
-    ) -> Call:
-        loss_fn = self._subject.loss_fn
-        if loss_fn is not None:
-            most = len(self._signature.positional)
-            if target is None and len(args) > most and not self._signature.takes_more:
-                raise TypeError(
-                    f"{name}: the model takes {most} of these {len(args)} "
-                    "arguments. Pass the loss's own as target=..."
-                )
-            return self._call(
-                name, args, kwargs, target, lambda out, own: as_loss(loss_fn(out, own))
-            )
-        if target is not None:
-            raise _C.ArgumentError(
-                f"{name}: there is a target but no loss_fn to give it to. Pass a loss_fn, or pass "
-                "the target as one of the model's arguments."
-            )
-        return self._call(name, args, kwargs, None, lambda output, _: own_loss(output))
+
+_OPTIONS = Pipeline.__init__.__kwdefaults__ or {}

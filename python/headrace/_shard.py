@@ -11,7 +11,10 @@ from torch import Tensor, nn
 
 from headrace import _C
 from headrace._C import FactorShard, Mesh, Partial, Replicate, Shard
+from headrace._call import Call, Subject
+from headrace._options import as_arguments
 from headrace._sharded_methods import teach_tensors
+from headrace._signature import signature_of
 
 Placement: TypeAlias = Replicate | Shard | Partial | FactorShard
 Module = TypeVar("Module", bound=nn.Module)
@@ -58,13 +61,22 @@ def placements(tensor: Tensor) -> tuple[Placement, ...]:
     return tuple(_C.placements(tensor))
 
 
-def shard_module(module: Module, mesh: Mesh, plan: Mapping[str, Sequence[Placement]]) -> Module:
+def shard_module(
+    module: Module,
+    mesh: Mesh,
+    plan: Mapping[str, Sequence[Placement]] | str,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+) -> Module:
     """Distributes the parameters and buffers in place, and returns the module.
 
     `plan` maps patterns of their names, in which `*` is any text, to placements. The others are
-    replicated. A pattern that matches nothing is an error.
+    replicated. A pattern that matches nothing is an error. "auto" shards the large weights with
+    the least communication, which it finds from one call on `args` and `kwargs`.
     """
     teach_tensors()
+    if isinstance(plan, str):
+        plan = _find_sharding(module, mesh, plan, args, kwargs)
     named = itertools.chain(
         module.named_parameters(remove_duplicate=False),
         module.named_buffers(remove_duplicate=False),
@@ -76,6 +88,17 @@ def shard_module(module: Module, mesh: Mesh, plan: Mapping[str, Sequence[Placeme
         if isinstance(each, nn.modules.dropout._DropoutNd):
             each.register_forward_pre_hook(functools.partial(_replicate_input, mesh, parameter))
     return module
+
+
+def _find_sharding(
+    module: nn.Module, mesh: Mesh, plan: str, args: Any, kwargs: Any
+) -> dict[str, list[Placement]]:
+    args, kwargs = as_arguments("shard_module", args, kwargs) if plan == "auto" else ((), {})
+    subject = Subject(module, None, {}, {}, is_static=False, per_microbatch=False)
+    positional = signature_of(module).by_name(args)
+    call = Call("shard_module", subject, positional, kwargs, None, lambda output, _: output)
+    with call.undone():
+        return dict(_C.find_sharding(call, mesh, plan))
 
 
 def _replicate_input(

@@ -73,63 +73,53 @@ void CompiledBatch::make_tasks(MicroBatches& microbatches) {
 
 std::vector<schedule::Use> CompiledBatch::uses_of(const std::vector<const Variant*>& variants,
                                                   bool has_backward) const {
-  std::vector<schedule::Use> uses;
-  const schedule::Step step{.microbatches = static_cast<int>(variants.size()),
-                            .has_backward = has_backward};
-  for (const Action& action :
-       runtime::repeated_runs(layout_->plan.schedule, coordinator()->rank(), step)) {
-    const Variant& variant = *variants[action.microbatch];
-    const Variant::Stage& stage = variant.stages()[action.stage];
-    int collectives = 0;
-    const auto add = [&](Pass pass) {
-      for (const auto& [entry, dtype, before] : stage.uses.at(static_cast<size_t>(pass))) {
-        if (const auto payload = dtype ? buckets->weight(entry, *dtype) : buckets->gradient(entry))
-          uses.push_back({action, *payload, pass != action.pass, collectives + before});
-      }
-      collectives += static_cast<int>(stage.collectives.at(static_cast<size_t>(pass)).size());
-    };
-    if (action.pass == Pass::input_gradient &&
-        recomputes(settings().checkpoint, variant, action.microbatch, variants.size()))
-      add(Pass::forward);
-    add(action.pass);
-  }
-  return uses;
+  return pipeline::uses_of(layout_->plan.schedule, coordinator()->rank(), variants,
+                           settings().checkpoint, has_backward, [&](const Variant::Use& use) {
+                             return use.dtype ? buckets->weight(use.entry, *use.dtype)
+                                              : buckets->gradient(use.entry);
+                           });
 }
 
-// A GPU's memory also has to hold the state of AdamW, and what its allocator wastes.
-int64_t CompiledBatch::spare_bytes(const MemoryPlan& memory) const {
+// The memory plan has the experts.
+MemoryUse CompiledBatch::shard_memory(const Variant& variant) const {
+  if (!buckets) return {};
+  std::vector<size_t> experts;
+  for (const size_t source : variant.experts())
+    experts.push_back(variant.capture().sources[source].index);
+  return buckets->shard_memory(experts);
+}
+
+int64_t CompiledBatch::spare_bytes(const MemoryPlan& memory, const Variant& variant) const {
   const int rank = coordinator()->rank();
-  const int64_t shards = buckets->shard_bytes();
-  const int64_t taken = memory.ranks[rank].peak_bytes + shards;
+  const int64_t shards = layout_->memory_limit > 0 ? shard_memory(variant).total() : 0;
   if (shards == 0) return 0;
-  if (const std::optional<int64_t>& limit = settings().memory_limit) return *limit - taken;
-  const c10::Device device =
-      std::ranges::find(layout_->plan.stages, rank, &StagePlan::rank)->device;
-  if (device.is_cpu()) return 0;
-  return (comm::memory_of_device(device) / 5 * 4) - taken - (2 * buckets->gradient_bytes());
+  return layout_->memory_limit - memory.ranks[rank].peak_bytes() - shards -
+         layout_->plan.memory[rank].optimizer;
 }
 
 void CompiledBatch::predict_peaks(const std::vector<const Variant*>& variants) {
   const bool has_backward = c10::GradMode::is_enabled();
   const std::shared_ptr<const MemoryPlan> memory = layout_->memory->of(variants, has_backward);
-  const int64_t shards = buckets ? buckets->shard_bytes() : 0;
-  const int64_t gathered =
-      shards > 0
-          ? schedule::plan_buckets(uses_of(variants, has_backward), spare_bytes(*memory)).peak_bytes
-          : 0;
+  MemoryUse shards = shard_memory(*variants[0]);
+  if (shards.total() > 0) {
+    shards.weights +=
+        schedule::plan_buckets(uses_of(variants, has_backward), spare_bytes(*memory, *variants[0]))
+            .peak_bytes;
+  }
   peak_bytes_.resize(memory->ranks.size());
   for (int rank = 0; rank < std::ssize(peak_bytes_); ++rank) {
     if (!executor().runs(rank)) continue;
-    const plan::RankMemory& own = memory->ranks[rank];
-    const int64_t peak = own.peak_bytes + shards + gathered;
+    const int64_t peak = memory->ranks[rank].peak_bytes() + shards.total();
     peak_bytes_[rank] = std::max(peak_bytes_[rank], peak);
-    if (peak <= settings().memory_limit.value_or(peak)) continue;
-    const int64_t weights = own.lasting_bytes + shards + gathered;
-    fail<ArgumentError>(
-        "Pipeline: memory_limit is ", in_bytes(settings().memory_limit.value_or(0)), ", but rank ",
-        rank, " needs ", in_bytes(peak), ": ", in_bytes(weights), " for weights, gradients and ",
-        "the batch, and ", in_bytes(peak - weights), " for activations. Lower the first with more ",
-        "ranks or fully_shard, and the second with more micro-batches or checkpoint.");
+    const int64_t optimizer = settings().choice ? layout_->plan.memory[rank].optimizer : 0;
+    if (layout_->memory_limit == 0 || peak + optimizer <= layout_->memory_limit) continue;
+    const MemoryUse& own = memory->ranks[rank].use;
+    std::vector<MemoryUse> needs(rank + 1);
+    needs[rank] = {own.weights + shards.weights, own.gradients + shards.gradients, optimizer,
+                   own.activations};
+    refuse_memory(settings(), layout_->memory_limit, needs,
+                  "The cut and the schedule are those of the first batch, so prepare with the "
+                  "largest.");
   }
   if (!has_backward) return;
   executor().gradient_buffers().keeps_accelerators =
@@ -142,7 +132,9 @@ void CompiledBatch::place_buffers(const std::vector<const Variant*>& variants,
   const bool has_backward = passes == runtime::Passes::both;
   memory_ =
       passes != runtime::Passes::backward ? layout_->memory->of(variants, has_backward) : nullptr;
-  if (buckets) buckets->expect(uses_of(variants, has_backward), spare_bytes(*memory_), gradients);
+  if (buckets)
+    buckets->expect(uses_of(variants, has_backward), spare_bytes(*memory_, *variants[0]),
+                    gradients);
   const int64_t gathered = buckets && streams().empty() ? buckets->plan().peak_bytes : 0;
   const Schedule& schedule = layout_->plan.schedule;
   const plan::RankMemory none;

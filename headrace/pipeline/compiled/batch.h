@@ -47,8 +47,10 @@ class CompiledBatch : public Batch {
   std::vector<compile::Replay*> begin_replays(const MicroBatches& microbatches);
   [[nodiscard]] std::vector<schedule::Use> uses_of(const std::vector<const Variant*>& variants,
                                                    bool has_backward) const;
-  /// For whole weights and gradients, beside what the memory plan has.
-  [[nodiscard]] int64_t spare_bytes(const MemoryPlan& memory) const;
+  /// Beside what the memory plan has: this rank's shards, and the room that is left for whole
+  /// weights and gradients.
+  [[nodiscard]] MemoryUse shard_memory(const Variant& variant) const;
+  [[nodiscard]] int64_t spare_bytes(const MemoryPlan& memory, const Variant& variant) const;
   void share_results(MicroBatches& microbatches, runtime::Passes passes);
   [[nodiscard]] bool runs(size_t stage) const;
   void bring_sources(MicroBatches& microbatches, runtime::Passes passes);

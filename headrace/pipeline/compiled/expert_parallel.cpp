@@ -265,14 +265,14 @@ class ExpertRewriter {
 
 std::map<size_t, ExpertShard> find_expert_shards(const std::vector<graph::NamedTensor>& state,
                                                  const runtime::Parameters& parameters,
-                                                 const Schedule& schedule) {
+                                                 const std::vector<int>& placement) {
   std::map<size_t, ExpertShard> shards;
   for (size_t i = 0; i < state.size(); ++i) {
     const auto& [name, tensor] = state[i];
     const runtime::ReplicaShards::Shard* shard = parameters.find_given_shard(tensor);
     if (shard == nullptr || !shard->chunked || shard->chunked->dim != 0) continue;
     shards[i].experts = shard->local.size(0);
-    for (const int rank : schedule.placement())
+    for (const int rank : placement)
       shards[i].is_holder.push_back(parameters.holdings().holds(rank, name));
   }
   return shards;

@@ -22,10 +22,10 @@ struct ExpertShard {
   std::vector<bool> is_holder;  // by stage
 };
 
-/// Those that the user has sharded so, by entry of the state.
+/// Those that the user has sharded so, by entry of the state. `placement` has each stage's rank.
 std::map<size_t, ExpertShard> find_expert_shards(const std::vector<graph::NamedTensor>& state,
                                                  const runtime::Parameters& parameters,
-                                                 const Schedule& schedule);
+                                                 const std::vector<int>& placement);
 
 /// Returns the sources that are now those shards. Any that is
 /// used in another way stays as it is, and must be gathered.

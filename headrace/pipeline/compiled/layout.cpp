@@ -6,12 +6,62 @@
 #include <unordered_map>
 #include <utility>
 
+#include "headrace/plan/fit.h"
 #include "headrace/runtime/loop.h"
 
 namespace headrace::pipeline {
 
 bool recomputes(Checkpoint checkpoint, const Variant& variant, size_t microbatch, size_t count) {
   return recomputes(checkpoint, microbatch, count) && !variant.capture().gradients.empty();
+}
+
+std::vector<plan::MicrobatchStages> stages_to_place(const std::vector<const Variant*>& variants,
+                                                    Checkpoint checkpoint) {
+  std::vector<plan::MicrobatchStages> microbatches;
+  for (const Variant* variant : variants) {
+    plan::MicrobatchStages own{
+        .capture = &variant->capture(),
+        .recomputes = recomputes(checkpoint, *variant, microbatches.size(), variants.size())};
+    for (const Variant::Stage& stage : variant->stages()) own.programs.push_back(&stage.program);
+    microbatches.push_back(std::move(own));
+  }
+  return microbatches;
+}
+
+std::vector<schedule::Use> uses_of(
+    const Schedule& schedule, int rank, const std::vector<const Variant*>& variants,
+    Checkpoint checkpoint, bool has_backward,
+    c10::function_ref<std::optional<schedule::Payload>(const Variant::Use&)> payload) {
+  std::vector<schedule::Use> uses;
+  const schedule::Step step{.microbatches = static_cast<int>(variants.size()),
+                            .has_backward = has_backward};
+  for (const Action& action : runtime::repeated_runs(schedule, rank, step)) {
+    const Variant& variant = *variants[action.microbatch];
+    const Variant::Stage& stage = variant.stages()[action.stage];
+    int collectives = 0;
+    const auto add = [&](Pass pass) {
+      for (const Variant::Use& use : stage.uses.at(static_cast<size_t>(pass))) {
+        if (const std::optional<schedule::Payload> own = payload(use))
+          uses.push_back({action, *own, pass != action.pass, collectives + use.collectives_before});
+      }
+      collectives += static_cast<int>(stage.collectives.at(static_cast<size_t>(pass)).size());
+    };
+    if (action.pass == Pass::input_gradient &&
+        recomputes(checkpoint, variant, action.microbatch, variants.size()))
+      add(Pass::forward);
+    add(action.pass);
+  }
+  return uses;
+}
+
+void refuse_memory(const Settings& settings, int64_t limit, const std::vector<MemoryUse>& needs,
+                   std::string_view advice) {
+  const int64_t most = std::ranges::max(needs, {}, &MemoryUse::total).total();
+  fail<ArgumentError>(
+      "Pipeline: ", settings.memory_limit ? "memory_limit is " : "a rank's share of its GPU is ",
+      in_bytes(limit), ", but ", plan::describe_need(needs), ".\nA memory_limit of ",
+      in_bytes(most + (most / 500)), " would fit. Weights and gradients shrink with ",
+      "more ranks or fully_shard, and activations with smaller micro-batches. ", advice);
 }
 
 MemoryPlans::MemoryPlans(const Plan& plan, Checkpoint checkpoint, std::optional<int> only_rank)
@@ -37,13 +87,13 @@ void MemoryPlans::add_replays(MemoryPlan& plan) {
   constexpr int64_t kShareOfMemory = 4;
   std::unordered_map<c10::Device, int64_t> needed;
   for (size_t rank = 0; rank < devices_.size(); ++rank)
-    needed[devices_[rank]] += plan.ranks[rank].peak_bytes;
+    needed[devices_[rank]] += plan.ranks[rank].peak_bytes();
   for (size_t rank = 0; rank < devices_.size(); ++rank) {
     const c10::Device device = devices_[rank];
-    if (device.is_cpu() || plan.ranks[rank].peak_bytes == 0) continue;
+    if (device.is_cpu() || plan.ranks[rank].peak_bytes() == 0) continue;
     // A larger step could not use the pool's blocks, which would only add to its own.
-    if (plan.ranks[rank].peak_bytes > largest_peaks_[rank]) {
-      largest_peaks_[rank] = plan.ranks[rank].peak_bytes;
+    if (plan.ranks[rank].peak_bytes() > largest_peaks_[rank]) {
+      largest_peaks_[rank] = plan.ranks[rank].peak_bytes();
       drop_graphs(rank);
     }
     comm::GraphMaker make = comm::graph_maker(device.type());
@@ -62,14 +112,7 @@ std::shared_ptr<const MemoryPlan> MemoryPlans::of(const std::vector<const Varian
     entries_.splice(entries_.begin(), entries_, entry);
     return entry->plan;
   }
-  std::vector<plan::MicrobatchStages> microbatches;
-  for (const Variant* variant : variants) {
-    plan::MicrobatchStages own{
-        .capture = &variant->capture(),
-        .recomputes = recomputes(checkpoint_, *variant, microbatches.size(), variants.size())};
-    for (const Variant::Stage& stage : variant->stages()) own.programs.push_back(&stage.program);
-    microbatches.push_back(std::move(own));
-  }
+  const std::vector<plan::MicrobatchStages> microbatches = stages_to_place(variants, checkpoint_);
   const auto count = static_cast<int>(variants.size());
   const Schedule schedule =
       count > schedule_.microbatches() ? runtime::repeated(schedule_, count) : schedule_;

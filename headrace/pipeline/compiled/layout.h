@@ -11,6 +11,7 @@
 #include "headrace/pipeline/settings.h"
 #include "headrace/plan/memory_plan.h"
 #include "headrace/plan/plan.h"
+#include "headrace/schedule/buckets.h"
 
 namespace headrace::pipeline {
 
@@ -52,12 +53,27 @@ class MemoryPlans {
 /// Whether that micro-batch's F runs again before its I.
 bool recomputes(Checkpoint checkpoint, const Variant& variant, size_t microbatch, size_t count);
 
+std::vector<plan::MicrobatchStages> stages_to_place(const std::vector<const Variant*>& variants,
+                                                    Checkpoint checkpoint);
+
+/// A rank's reads of gathered weights and its terms of gradients, in order. `payload` gives nothing
+/// for one that the replicas have no part in.
+std::vector<schedule::Use> uses_of(
+    const Schedule& schedule, int rank, const std::vector<const Variant*>& variants,
+    Checkpoint checkpoint, bool has_backward,
+    c10::function_ref<std::optional<schedule::Payload>(const Variant::Use&)> payload);
+
+/// `needs` are by rank. `advice` is a sentence, or empty.
+[[noreturn]] void refuse_memory(const Settings& settings, int64_t limit,
+                                const std::vector<MemoryUse>& needs, std::string_view advice);
+
 /// What a pipeline's first capture has decided.
 struct CompiledLayout {
   graph::Cut cut;
   Plan plan;
   StageDevices devices;
   std::shared_ptr<MemoryPlans> memory;
+  int64_t memory_limit = 0;  // or 0 for none
 };
 
 }  // namespace headrace::pipeline

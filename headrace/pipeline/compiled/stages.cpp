@@ -7,17 +7,18 @@
 #include <utility>
 
 #include "headrace/base/environment.h"
+#include "headrace/base/progress.h"
 #include "headrace/compile/passes.h"
 #include "headrace/graph/side_effects.h"
 #include "headrace/pipeline/compiled/expert_parallel.h"
 #include "headrace/pipeline/compiled/separate_batch.h"
 #include "headrace/pipeline/compiled/sharing.h"
 #include "headrace/pipeline/compiled/whole_batch.h"
+#include "headrace/pipeline/local_cluster.h"
 #include "headrace/pipeline/microbatch.h"
 #include "headrace/pipeline/placement.h"
 #include "headrace/pipeline/sharded.h"
 #include "headrace/pipeline/stash.h"
-#include "headrace/plan/graph_planner.h"
 #include "headrace/runtime/records.h"
 
 namespace headrace::pipeline {
@@ -37,28 +38,6 @@ Compiled& compiled_for(const compile::Traced& traced) {
   std::shared_ptr<void>& compiled = traced.known->compiled;
   if (!compiled) compiled = std::make_shared<Compiled>();
   return *static_cast<Compiled*>(compiled.get());
-}
-
-graph::Trace trace_call(const Call& call, const graph::Tensors& tensors,
-                        const graph::Tracing& tracing, bool divides) {
-  const std::vector<graph::NamedTensor> arguments = named_arguments(call, tensors);
-  const Stash stash;  // a capture that is refused midway leaves nothing stashed
-  if (call.trace) return call.trace(arguments, tracing.seed);
-  graph::Subject subject = with_whole_outputs(call.subject);
-  if (divides) {
-    subject.run = [run = std::move(subject.run)](const graph::Tensors& inputs) {
-      graph::Result result = run(inputs);
-      result.outputs = divide_by_count(std::move(result.outputs));
-      return result;
-    };
-  }
-  graph::Trace trace = graph::trace(subject, arguments, tracing);
-  if (tracing.device) {
-    check_on_one_device(trace.capture, *tracing.device);
-    retarget(trace.capture, *tracing.device,
-             *tracing.device);  // for the devices that have no index
-  }
-  return trace;
 }
 
 // Replicas that are apart each know only their own count, if that is a Python number. Their rows
@@ -130,7 +109,61 @@ std::vector<Input> left_whole(std::vector<Input> inputs) {
   return inputs;
 }
 
+int64_t peak_of(const Plan& plan) {
+  return std::ranges::max(plan.memory, {}, &MemoryUse::total).total();
+}
+
+using PlanStages = c10::function_ref<PlannedStages(const plan::Constraints&, const Circumstances&)>;
+
+// More micro-batches, up to `most`, may cost less time than recomputation does.
+plan::GraphPlan plan_within_limit(PlanStages plan, plan::Constraints constraints,
+                                  const Circumstances& circumstances, int64_t most) {
+  const int64_t limit = circumstances.memory_limit;
+  const auto order = [&](const Plan& each) {
+    return std::pair(limit > 0 ? std::max(peak_of(each), limit) : 0, each.seconds);
+  };
+  plan::GraphPlan best = plan(constraints, circumstances).made;
+  while (constraints.microbatches < most && limit > 0 &&
+         (peak_of(best.plan) > limit || std::ranges::min(best.trial().budgets) < 1)) {
+    constraints.microbatches =
+        static_cast<int>(std::min<int64_t>(2 * constraints.microbatches, most));
+    plan::GraphPlan other = plan(constraints, circumstances).made;
+    const bool is_better = order(other.plan) < order(best.plan);
+    if (is_better) best = std::move(other);
+    if (!is_better && peak_of(best.plan) <= limit) break;
+  }
+  return best;
+}
+
 }  // namespace
+
+graph::Trace trace_call(const Call& call, const graph::Tensors& tensors,
+                        const graph::Tracing& tracing, bool divides) {
+  const std::vector<graph::NamedTensor> arguments = named_arguments(call, tensors);
+  const Stash stash;  // a capture that is refused midway leaves nothing stashed
+  if (call.trace) return call.trace(arguments, tracing.seed);
+  graph::Subject subject = with_whole_outputs(call.subject);
+  if (divides) {
+    subject.run = [run = std::move(subject.run)](const graph::Tensors& inputs) {
+      graph::Result result = run(inputs);
+      result.outputs = divide_by_count(std::move(result.outputs));
+      return result;
+    };
+  }
+  graph::Trace trace = graph::trace(subject, arguments, tracing);
+  if (tracing.device) {
+    check_on_one_device(trace.capture, *tracing.device);
+    retarget(trace.capture, *tracing.device,
+             *tracing.device);  // for the devices that have no index
+  }
+  return trace;
+}
+
+void CompiledStages::note_peaks(std::vector<int64_t> bytes) {
+  if (!plan_) return;
+  for (size_t i = 0; plan_->choice && i < bytes.size(); ++i) bytes[i] += plan_->memory[i].optimizer;
+  plan_->set_peaks(bytes);
+}
 
 void CompiledStages::forget_captures() { std::ranges::for_each(tracers_, &compile::Tracer::clear); }
 
@@ -183,7 +216,8 @@ Partitioned CompiledStages::partition(const Call& call, const Call& local,
                                       const JointInputs* joint) {
   const Settings& settings = *settings_;
   shard::Partitioning request{
-      .microbatches = static_cast<size_t>(settings.microbatches),
+      .microbatches = static_cast<size_t>(layout_ ? layout_->plan.schedule.microbatches()
+                                                  : settings.microbatches),
       .replicas = joint != nullptr ? joint->rows.size() : 1,
       .replica = joint != nullptr ? static_cast<size_t>(executor_->coordinator()->replica()) : 0,
       .ranks = static_cast<size_t>(settings.ranks)};
@@ -193,8 +227,9 @@ Partitioned CompiledStages::partition(const Call& call, const Call& local,
   }
   if (joint != nullptr && joint->are_apart) {
     for (const Input& input : inputs) request.is_late.push_back(input.dim.has_value());
-    std::tie(request.rows, request.owners) = rows_by_microbatch(
-        joint->rows, [&](int64_t rows) { return even_rows(rows, settings.microbatches); });
+    std::tie(request.rows, request.owners) = rows_by_microbatch(joint->rows, [&](int64_t rows) {
+      return even_rows(rows, static_cast<int64_t>(request.microbatches));
+    });
   }
   const graph::Inputs sources{
       .state = local.subject.state, .arguments = whole.arguments, .constants = traced.constants};
@@ -207,17 +242,27 @@ Partitioned CompiledStages::partition(const Call& call, const Call& local,
         seed);
     if (each.request == request && each.partition->holds(values)) return each;
   }
-  auto partition = std::make_shared<shard::Partition>(shard::partition(
-      traced.capture(), request, [&](const graph::Source& source) { return sources[source]; },
-      seed));
+  const auto split_into = [&](size_t microbatches) {
+    shard::Partitioning own = request;
+    own.microbatches = microbatches;
+    return std::make_shared<shard::Partition>(shard::partition(
+        traced.capture(), own, [&](const graph::Source& source) { return sources[source]; }, seed));
+  };
+  auto partition = split_into(request.microbatches);
   if (!request.rows.empty()) check_apart(call.name, *partition);
   if (!layout_) {
-    // The caller may have some layers to itself, and the cut must still name them.
-    const graph::Capture& part = partition->rounds.back().graphs[0];
-    const bool has_all = graph::count_layers(part) >= graph::count_layers(partition->capture);
-    graph::Capture planned = has_all || partition->barriers.empty() ? part : partition->capture;
-    compile::optimize_microbatch(planned, goal);
-    lay_out(call, planned);
+    const bool may_add =
+        settings.may_add_microbatches && request.rows.empty() && partition->barriers.empty();
+    lay_out(call, may_add ? whole.rows / static_cast<int64_t>(request.replicas) : 0,
+            [&](const plan::Constraints& constraints, const Circumstances& circumstances) {
+              const auto own = constraints.microbatches == settings.microbatches
+                                   ? partition
+                                   : split_into(constraints.microbatches);
+              return plan_partition(*own, microbatch_of(*own, goal), goal, constraints,
+                                    circumstances);
+            });
+    const auto planned = static_cast<size_t>(layout_->plan.schedule.microbatches());
+    if (std::exchange(request.microbatches, planned) != planned) partition = split_into(planned);
   }
   // A replica serves the others' tokens only while it runs a micro-batch of its own.
   const bool is_even = std::ranges::all_of(partition->owners, [&](size_t owner) {
@@ -228,7 +273,8 @@ Partitioned CompiledStages::partition(const Call& call, const Call& local,
   for (shard::Round& round : partition->rounds) {
     auto& variants = made.variants.emplace_back();
     for (graph::Capture& graph : std::exchange(round.graphs, {}))
-      variants.push_back(make_variant(call, std::move(graph), goal, is_even));
+      variants.push_back(
+          make_variant(call, std::move(graph), goal, round.graph_of.size(), is_even));
   }
   known.push_front(made);
   if (known.size() > kMostPartitions) known.pop_back();
@@ -240,7 +286,8 @@ Partitioned CompiledStages::partition(const Call& call, const Call& local,
 bool CompiledStages::adopt_batch_dims(const std::string& caller, const JointInputs& joint,
                                       const Partitioned& partitioned) {
   const shard::Partition& partition = *partitioned.partition;
-  if (joint.are_apart || !partition.has_searched || !finds_rows(caller, joint, partition))
+  if (joint.are_apart || settings_->choice || !partition.has_searched ||
+      !finds_rows(caller, joint, partition))
     return false;
   bool has_changed = false;
   for (size_t i = 0; i < joint.inputs.size(); ++i) {
@@ -322,7 +369,8 @@ std::shared_ptr<Batch> CompiledStages::bind_separate(const Call& call, graph::Go
       graph::Capture capture = traced.capture();
       compiled.obstacle = graph::classify_updates(capture);
       if (settings_->deferred_batch_norm && is_sharded) check_deferrable(call, capture);
-      compiled.variant = make_variant(call, std::move(capture), goal, /*may_send_tokens=*/true);
+      compiled.variant =
+          make_variant(call, std::move(capture), goal, chunks.size(), /*may_send_tokens=*/true);
     }
     if (!compiled.obstacle.empty() && (chunks.size() > 1 || executor_->replicas() > 1)) {
       fail<CaptureError>(call.name, ": the model ", compiled.obstacle,
@@ -330,6 +378,8 @@ std::shared_ptr<Batch> CompiledStages::bind_separate(const Call& call, graph::Go
                          "other. Do that outside the model, or call step on the whole batch "
                          "without per_microbatch.");
     }
+    if (call.is_on_all_replicas && executor_->replicas() > 1)
+      check_dealable(call, traced.capture());
     if (call.trace) check_like_example(call, traced, chunk);
     variants.push_back(compiled.variant);
     if (weight_read.empty()) weight_read = traced.weight_read;
@@ -374,57 +424,127 @@ OutputShapes CompiledStages::probe(const Call& call, int64_t rows) {
 
 std::shared_ptr<const Variant> CompiledStages::make_variant(const Call& call,
                                                             graph::Capture capture,
-                                                            graph::Goal goal,
+                                                            graph::Goal goal, size_t microbatches,
                                                             bool may_send_tokens) {
   if (!call.is_verbatim) compile::optimize_microbatch(capture, goal);
   if (dumping(Dump::graph)) dump("graph", concat(capture));
-  if (!layout_) lay_out(call, capture);
+  if (!layout_) {
+    lay_out(call, 0, [&](const plan::Constraints& constraints, Circumstances circumstances) {
+      circumstances.microbatches = static_cast<int>(microbatches);
+      return plan_microbatch(capture, constraints, circumstances);
+    });
+  }
+  const auto busy = executor_->keep_busy();
+  Variant::Options options{.devices = layout_->devices,
+                           .is_verbatim = call.is_verbatim,
+                           .budgets = budgets_for(call, capture, microbatches)};
   if (const std::vector<c10::Device>& devices = layout_->devices.by_stage; !devices.empty()) {
     for (const auto& [name, stage] : home_stages(capture, layout_->cut)) {
       homes_.try_emplace(name, devices[stage]);
     }
   }
-  std::vector<size_t> experts;
   if (parameters_.spans_replicas()) {
     const std::vector<bool> is_gathered = parameters_.find_gathered(call.subject);
     for (graph::Source& source : capture.sources)
       source.is_gathered = source.kind == graph::Source::Kind::state && is_gathered[source.index];
     if (may_send_tokens) {
-      experts = send_tokens_to_experts(
+      options.experts = send_tokens_to_experts(
           capture, layout_->cut,
-          find_expert_shards(call.subject.state, parameters_, layout_->plan.schedule),
+          find_expert_shards(call.subject.state, parameters_, layout_->plan.schedule.placement()),
           executor_->coordinator()->replica_peers().with_timeout(
               comm::Seconds(settings_->timeout)));
     }
   }
-  const auto busy = executor_->keep_busy();
-  return std::make_shared<const Variant>(std::move(capture), layout_->cut, layout_->devices,
-                                         call.is_verbatim, std::move(experts));
+  return std::make_shared<const Variant>(std::move(capture), layout_->cut, std::move(options));
 }
 
-void CompiledStages::lay_out(const Call& call, const graph::Capture& capture) {
+Circumstances CompiledStages::circumstances_of(const Call& call) const {
   const Settings& settings = *settings_;
-  std::optional<plan::GraphPlan> made;
+  const runtime::Coordinator* coordinator = executor_->coordinator();
+  const Cluster cluster = local_cluster(call, settings);
+  plan::MeshSizes mesh{.pp = settings.ranks};
+  if (coordinator != nullptr)
+    mesh = {mesh.pp, coordinator->replica_peers().ranks(), coordinator->shards()};
+  Circumstances made{.rates = plan::rates_on(cluster, mesh),
+                     .checkpoint = settings.checkpoint,
+                     .is_verbatim = call.is_verbatim,
+                     .is_static = settings.is_static,
+                     .memory_limit = settings.memory_limit.value_or(
+                         call.is_verbatim ? 0 : usable_memory(cluster))};
+  made.counts_optimizer = settings.choice || (made.memory_limit > 0 && !settings.memory_limit);
+  made.rates.limit_timing(made.memory_limit);
+  if (!parameters_.spans_replicas()) return made;
+  made.is_gathered = parameters_.find_gathered(call.subject);
+  for (const auto& [entry, shard] : find_expert_shards(call.subject.state, parameters_, {}))
+    made.experts.push_back(entry);
+  return made;
+}
+
+// A graph that is larger than the first may have to compute more again.
+std::vector<double> CompiledStages::budgets_for(const Call& call, const graph::Capture& capture,
+                                                size_t microbatches) {
+  const Plan& plan = layout_->plan;
+  const plan::Trial trial = plan::GraphPlan{layout_->cut, plan}.trial();
+  if (layout_->memory_limit == 0) return trial.budgets;
+  const int64_t volume =
+      activation_volume(capture) *
+      std::min<int64_t>(static_cast<int64_t>(microbatches), plan.schedule.microbatches());
+  if (planned_volume_ == 0) planned_volume_ = volume;
+  if (volume <= planned_volume_ ||
+      static_cast<double>(peak_of(plan)) * static_cast<double>(volume) <=
+          static_cast<double>(layout_->memory_limit) * static_cast<double>(planned_volume_))
+    return trial.budgets;
+  Circumstances circumstances = circumstances_of(call);
+  circumstances.microbatches = static_cast<int>(microbatches);
+  circumstances.memory_limit = layout_->memory_limit;
+  circumstances.counts_optimizer &=
+      std::ranges::max(plan.memory, {}, &MemoryUse::optimizer).optimizer > 0;
+  Predictor predictor(capture, circumstances);
+  return plan::fit_budgets(trial, predictor.limit().value()).trial.budgets;
+}
+
+void CompiledStages::lay_out(const Call& call, int64_t most, PlanStages plan) {
+  const Settings& settings = *settings_;
+  using Decided = std::pair<Plan, std::pair<graph::Cut, int64_t>>;
+  std::optional<Decided> decided;
+  const auto decide = [&] {
+    const Progress progress("planning");
+    Circumstances circumstances = circumstances_of(call);
+    plan::GraphPlan made = plan_within_limit(plan, settings.constraints(), circumstances, most);
+    // The optimizer may be another than AdamW.
+    if (circumstances.counts_optimizer && !settings.choice &&
+        peak_of(made.plan) > circumstances.memory_limit) {
+      circumstances.counts_optimizer = false;
+      made = plan_within_limit(plan, settings.constraints(), circumstances, most);
+    }
+    decided = {std::move(made.plan), {std::move(made.cut), circumstances.memory_limit}};
+  };
   // Operators are timed with the cores that a rank has.
-  const auto make = [&] {
+  const auto decide_on_rank = [&] {
     executor_->on_ranks(comm::Streams(accelerators_of(call, settings)),
                         [&](const comm::Transport& self) {
-                          if (self.rank() == 0)
-                            made = plan::plan_graph(capture, settings.constraints());
+                          if (self.rank() == 0) decide();
                         });
   };
   if (executor_->coordinator()) {
     // No two processes would measure the same times.
-    const std::string decided = executor_->coordinator()->decide("planning compiled stages", [&] {
-      make();
-      return runtime::encode(std::pair(made.value().plan, made.value().cut));
-    });
-    auto [plan, cut] = runtime::decode<std::pair<Plan, graph::Cut>>(decided);
-    made = {.cut = std::move(cut), .plan = std::move(plan)};
+    decided =
+        runtime::decode<Decided>(executor_->coordinator()->decide("planning compiled stages", [&] {
+          decide_on_rank();
+          return runtime::encode(decided.value());
+        }));
   } else {
-    make();
+    decide_on_rank();
   }
-  CompiledLayout layout{.cut = std::move(made.value().cut), .plan = std::move(made.value().plan)};
+  CompiledLayout layout{.cut = std::move(decided.value().second.first),
+                        .plan = std::move(decided->first),
+                        .memory_limit = decided->second.second};
+  if (layout.memory_limit > 0 && peak_of(layout.plan) > layout.memory_limit) {
+    refuse_memory(
+        settings, layout.memory_limit, layout.plan.memory,
+        concat("This is with ", counted(layout.plan.schedule.microbatches(), "micro-batch"),
+               ", and as much recomputation as helps."));
+  }
   assign_devices(layout.plan, call, settings);
   if (!settings.devices.empty()) {
     layout.devices.captured = settings.devices[0];

@@ -10,6 +10,7 @@
 #include "headrace/compile/tracer.h"
 #include "headrace/pipeline/batch.h"
 #include "headrace/pipeline/compiled/batch.h"
+#include "headrace/pipeline/compiled/prediction.h"
 #include "headrace/pipeline/compiled/variant.h"
 
 namespace headrace::pipeline {
@@ -23,6 +24,10 @@ class NeedsEagerStages : public CaptureError {
   using CaptureError::CaptureError;
 };
 
+/// One run of the call's code on these tensors. With `divides`, a sum and a count become one loss.
+graph::Trace trace_call(const Call& call, const graph::Tensors& tensors,
+                        const graph::Tracing& tracing, bool divides);
+
 class CompiledStages final : public Stages {
  public:
   using Stages::Stages;
@@ -34,9 +39,8 @@ class CompiledStages final : public Stages {
   OutputShapes probe(const Call& call, int64_t rows) override;
   [[nodiscard]] const Plan* plan() const override { return plan_ ? &*plan_ : nullptr; }
 
-  void note_peaks(std::vector<int64_t> bytes) {
-    if (plan_) plan_->peak_bytes = std::move(bytes);
-  }
+  /// By rank of one pipeline.
+  void note_peaks(std::vector<int64_t> bytes);
   /// Keeps the plan.
   void forget_captures();
   /// After a call that has failed, perhaps before this rank saw a number change and after another.
@@ -52,11 +56,18 @@ class CompiledStages final : public Stages {
   bool adopt_batch_dims(const std::string& caller, const JointInputs& joint,
                         const Partitioned& partitioned);
   std::shared_ptr<const Variant> make_variant(const Call& call, graph::Capture capture,
-                                              graph::Goal goal, bool may_send_tokens);
+                                              graph::Goal goal, size_t microbatches,
+                                              bool may_send_tokens);
   [[nodiscard]] CompiledBatch::Setup set_up(
       const Call& call, const Call& local, graph::Goal goal,
       c10::function_ref<std::vector<runtime::Need>()> needs) const;
-  void lay_out(const Call& call, const graph::Capture& capture);
+  [[nodiscard]] Circumstances circumstances_of(const Call& call) const;
+  /// `plan` runs on one rank, for so many micro-batches. With more, they may be up to `most`.
+  void lay_out(
+      const Call& call, int64_t most,
+      c10::function_ref<PlannedStages(const plan::Constraints&, const Circumstances&)> plan);
+  [[nodiscard]] std::vector<double> budgets_for(const Call& call, const graph::Capture& capture,
+                                                size_t microbatches);
   /// Returns whether the weights may have changed since a trace that read them.
   bool settle(const Call& call, bool has_read_weights);
   void report(std::vector<std::string> barriers, const std::string& weight_read);
@@ -66,6 +77,7 @@ class CompiledStages final : public Stages {
   // By goal.
   std::array<compile::Tracer, 2> tracers_{compile::Tracer(settings_->is_static),
                                           compile::Tracer(settings_->is_static)};
+  int64_t planned_volume_ = 0;  // the `activation_volume` of the first variant
   bool reads_weights_ = false;  // the latest trace did
   // By name:
   std::unordered_map<std::string, c10::Device> homes_;  // from the first capture to read it

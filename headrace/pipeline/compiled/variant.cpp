@@ -101,7 +101,7 @@ std::vector<int> stages_of(const std::vector<compile::Edge>& edges) {
   return stages;
 }
 
-std::vector<Variant::Use> uses_of(const graph::Capture& capture, const std::vector<size_t>& experts,
+std::vector<Variant::Use> uses_in(const graph::Capture& capture, const std::vector<size_t>& experts,
                                   const std::vector<std::unique_ptr<compile::Step>>& steps) {
   std::vector<Variant::Use> uses;
   int collectives = 0;
@@ -133,19 +133,14 @@ uint64_t next_serial() {
 
 }  // namespace
 
-Variant::Variant(graph::Capture capture, const graph::Cut& cut, StageDevices devices,
-                 bool is_verbatim, std::vector<size_t> experts)
-    : compile::Variant(std::move(capture)),
-      devices_(std::move(devices)),
-      is_verbatim_(is_verbatim),
-      experts_(std::move(experts)),
-      serial_(next_serial()) {
-  if (!is_verbatim) compile::decompose(capture_.graph);
-  std::vector<compile::Sections> stages = is_verbatim
-                                              ? compile::partition(capture_, cut)
-                                              : compile::partition_with_min_cut(capture_, cut);
+Variant::Variant(graph::Capture capture, const graph::Cut& cut, Options options)
+    : compile::Variant(std::move(capture)), options_(std::move(options)), serial_(next_serial()) {
+  if (!options_.is_verbatim) compile::decompose(capture_.graph);
+  std::vector<compile::Sections> stages =
+      options_.is_verbatim ? compile::partition(capture_, cut)
+                           : compile::partition_with_min_cut(capture_, cut, options_.budgets);
   for (compile::Program& program : compile_stages(std::move(stages))) {
-    if (dumping(Dump::graph)) {
+    if (options_.can_run && dumping(Dump::graph)) {
       dump(concat("stage ", stages_.size()), program.text(graph::Printer(capture_)));
     }
     Stage& stage = stages_.emplace_back(Stage{.program = std::move(program)});
@@ -162,35 +157,37 @@ Variant::Variant(graph::Capture capture, const graph::Cut& cut, StageDevices dev
         if (dispatch::is_collective(node.op) || runtime::exchanges_tokens(node.op))
           stage.collectives[pass].push_back(&node);
       }
-      stage.uses[pass] = uses_of(capture_, experts_, stage.program.steps(pass));
+      stage.uses[pass] = uses_in(capture_, options_.experts, stage.program.steps(pass));
     }
   }
 }
 
 std::vector<compile::Program> Variant::compile_stages(std::vector<compile::Sections> stages) {
   // Of another process's stages it needs only the edges, the sources and the results.
-  for (size_t stage = 0; stage < devices_.is_remote.size(); ++stage) {
+  for (size_t stage = 0; stage < options_.devices.is_remote.size(); ++stage) {
     for (compile::Section& section : stages[stage]) {
-      if (!devices_.is_remote[stage]) continue;
+      if (!options_.devices.is_remote[stage]) continue;
       section.nodes.clear();
       section.terms.clear();
     }
   }
-  const c10::Device from = devices_.captured;
-  if (std::ranges::all_of(devices_.by_stage, [&](c10::Device each) { return each == from; })) {
-    return compile::Program::compile(capture_, std::move(stages), is_verbatim_);
+  const c10::Device from = options_.devices.captured;
+  if (std::ranges::all_of(options_.devices.by_stage,
+                          [&](c10::Device each) { return each == from; })) {
+    return compile::Program::compile(capture_, std::move(stages), options_.is_verbatim,
+                                     options_.can_run);
   }
   std::unordered_map<c10::Device, const graph::Capture*> captures{{from, &capture_}};
   std::vector<compile::Program> programs;
   for (compile::Sections& sections : stages) {
-    const c10::Device to = devices_.by_stage[programs.size()];
+    const c10::Device to = options_.devices.by_stage[programs.size()];
     if (!captures.contains(to)) {
       retarget(retargeted_.emplace_back(capture_), from, to);
       captures[to] = &retargeted_.back();
     }
     retarget(sections, from, to);
     programs.push_back(std::move(
-        compile::Program::compile(*captures[to], {std::move(sections)}, is_verbatim_)[0]));
+        compile::Program::compile(*captures[to], {std::move(sections)}, options_.is_verbatim)[0]));
   }
   return programs;
 }
@@ -214,7 +211,7 @@ const Variant& Variant::without(const std::vector<bool>& unused, const graph::Cu
   if (!variant) {
     graph::Capture capture = capture_;
     graph::drop_cotangents(capture, unused);
-    variant = std::make_unique<const Variant>(std::move(capture), cut, devices_, is_verbatim_);
+    variant = std::make_unique<const Variant>(std::move(capture), cut, options_);
   }
   return *variant;
 }

@@ -60,15 +60,21 @@ class Variant final : public compile::Variant {
     std::array<std::vector<Use>, 3> uses;
   };
 
-  /// `is_verbatim` is as in `Call`. `experts` are the sources that stay in their replicas' shards.
-  Variant(graph::Capture capture, const graph::Cut& cut, StageDevices devices,
-          bool is_verbatim = false, std::vector<size_t> experts = {});
+  struct Options {
+    StageDevices devices;
+    bool is_verbatim = false;     // as in `Call`
+    std::vector<size_t> experts;  // the sources that stay in their replicas' shards
+    std::vector<double> budgets;  // by stage, as in `StagePlan`
+    bool can_run = true;          // or else it serves a prediction
+  };
 
-  [[nodiscard]] const std::vector<size_t>& experts() const { return experts_; }
+  Variant(graph::Capture capture, const graph::Cut& cut, Options options);
+
+  [[nodiscard]] const std::vector<size_t>& experts() const { return options_.experts; }
   [[nodiscard]] const std::vector<Stage>& stages() const { return stages_; }
   /// Where a stage needs one of the capture's sources, and sums its gradient.
   [[nodiscard]] c10::Device device_of(size_t source, size_t stage) const {
-    return devices_.of(stage, capture_.graph.type(capture_.sources[source].value).device);
+    return options_.devices.of(stage, capture_.graph.type(capture_.sources[source].value).device);
   }
 
   /// No other variant has had it.
@@ -83,11 +89,9 @@ class Variant final : public compile::Variant {
  private:
   std::vector<compile::Program> compile_stages(std::vector<compile::Sections> stages);
 
-  StageDevices devices_;
+  Options options_;
   std::deque<graph::Capture> retargeted_;  // one for each of the stages' other devices
   std::vector<Stage> stages_;
-  bool is_verbatim_;
-  std::vector<size_t> experts_;
   uint64_t serial_;
   mutable std::string checksum_;
   mutable std::map<std::vector<bool>, std::unique_ptr<const Variant>> narrowed_;

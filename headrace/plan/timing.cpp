@@ -1,0 +1,209 @@
+#include "headrace/plan/timing.h"
+
+#include <ATen/Parallel.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numeric>
+#include <set>
+
+#include "headrace/base/progress.h"
+#include "headrace/compile/fusion.h"
+#include "headrace/compile/program.h"
+#include "headrace/dispatch/random.h"
+#include "headrace/dispatch/sharded.h"
+#include "headrace/graph/passes.h"
+#include "headrace/graph/signature.h"
+#include "headrace/graph/traits.h"
+
+namespace headrace::plan {
+namespace {
+
+using graph::Node;
+using graph::NodeId;
+using graph::ValueId;
+using CollectiveKind = schedule::Collective::Kind;
+
+constexpr double kShortestTimed = 30e-6;
+
+// The shares of a data sheet's rates that good kernels and NCCL reach.
+constexpr double kMatmulShare = 0.7;
+constexpr double kMemoryShare = 0.8;
+constexpr double kLinkShare = 0.75;
+constexpr double kAttentionShare = 0.5;  // of a matmul's
+
+// Timing a kernel would take building it, and the cut decides which are built.
+struct KernelRates {
+  double call_seconds;
+  double bytes;         // in a second
+  double instructions;  // of one element each
+};
+
+KernelRates kernel_rates(c10::Device device, const Rates& rates) {
+  if (rates.gpu) return {4e-6, rates.gpu->bytes, rates.gpu->float_flops / 2};
+  return device.is_cpu() ? KernelRates{1e-6, 20e9, 40e9} : KernelRates{4e-6, 2e12, 15e12};
+}
+
+double kernel_time(const graph::Graph& graph, const compile::KernelPlan& plan, const Rates& all) {
+  const KernelRates rates = kernel_rates(graph.type(plan.stored[0].value).device, all);
+  std::set<ValueId> moved;
+  double instructions = 0;
+  for (const compile::Launch& launch : plan.launches) {
+    for (const compile::Walk& operand : launch.operands) moved.insert(operand.value);
+    instructions +=
+        static_cast<double>(launch.loop.body.size() * c10::multiply_integers(launch.sizes));
+  }
+  moved.erase(compile::kPositions);
+  double bytes = 0;
+  for (const ValueId value : moved)
+    bytes += static_cast<double>(compile::bytes_held(graph.type(value)));
+  return rates.call_seconds + std::max(bytes / rates.bytes, instructions / rates.instructions);
+}
+
+double time_from_rates(const graph::Graph& graph, const Node& node, const Rates& rates) {
+  const c10::Device device = graph.type(node.outputs()[0]).device;
+  const Throughput own = rates.gpu ? *rates.gpu : measure_throughput(device);
+  double flops = 2 * graph::multiply_adds(graph, node);
+  if (node.name().starts_with("aten::_scaled_dot_product"))
+    flops /= kAttentionShare * (node.argument("is_causal")->constant.toBool() ? 2 : 1);
+  const bool is_half =
+      flops > 0 && c10::isReducedFloatingType(node.arguments[0].refs[0].type.dtype);
+  return kernel_rates(device, rates).call_seconds +
+         std::max(flops / (is_half ? own.half_flops : own.float_flops),
+                  graph::bytes_moved(graph, node) / own.bytes);
+}
+
+// The same in every process.
+std::string timing_key(const graph::Graph& graph, const Node& node) {
+  graph::Signature key;
+  key.add_text(concat(node.op.operator_name()));
+  for (const c10::IValue& argument : graph::phantom_arguments(node))
+    key.add(argument, /*with_numbers=*/false);
+  key.add(graph.type(node.outputs()[0]));
+  key.add(at::get_num_threads());
+  return std::move(key).take();
+}
+
+// Of the step that will run the node. 0 if that fails.
+double time_on_zeros(const graph::Graph& graph, const Node& node) {
+  Progress::note("timing operators");
+  const dispatch::Bypass bypass;
+  const auto turn = dispatch::lock_generator();  // another rank may still be tracing
+  const dispatch::GeneratorRewind rewind(dispatch::default_generator());
+  const std::unique_ptr<compile::Step> step =
+      compile::make_step(graph, node, /*is_verbatim=*/false);
+  std::vector<int> slots(graph.values.size());
+  std::iota(slots.begin(), slots.end(), 0);
+  compile::Frame frame(slots.size());
+  compile::Arena arena;
+  const compile::Context context{.arena = &arena};
+  compile::Machine machine(slots, {}, frame, context);
+  try {
+    for (const ValueId input : step->reads)
+      machine.set(input, dispatch::allocate(graph.type(input)).zero_());
+    return best_time(graph.type(node.outputs()[0]).device, [&] {
+      for (const ValueId output : step->writes) machine.take(output);
+      machine.run(*step);
+    });
+  } catch (const std::exception&) {
+    return 0;
+  }
+}
+
+double collective_time(const graph::Graph& graph, const Node& node, const Rates& rates) {
+  const auto bytes = static_cast<double>(
+      std::max(node.operand(0)->type.extent_bytes(), graph.type(node.results[0]).extent_bytes()));
+  if (!dispatch::is_collective(node.op))
+    return rates.experts.seconds(CollectiveKind::all_to_all, bytes);
+  return rates.shards.seconds(
+      node.name().ends_with("all_reduce") ? CollectiveKind::all_reduce : CollectiveKind::all_gather,
+      bytes);
+}
+
+// A time too short to measure is estimated.
+double call_time(const graph::Graph& graph, const Node& node, const Rates& rates) {
+  const bool is_for_experts = node.name().starts_with("headrace_experts::");
+  if (dispatch::is_collective(node.op) || (is_for_experts && node.has_effect))
+    return collective_time(graph, node, rates);
+  if (node.outputs().empty()) return kernel_rates(c10::kCPU, rates).call_seconds;
+  if (graph.values[node.outputs()[0]].is_weight_cast) return 0;
+  // Zeros would leave every group of a grouped matmul empty.
+  if (rates.gpu || is_for_experts || node.name() == "aten::_grouped_mm" ||
+      graph::bytes_moved(graph, node) > static_cast<double>(rates.most_timed_bytes))
+    return time_from_rates(graph, node, rates);
+  const double estimate = graph::cost_of(graph, node);
+  // An embedding's gradient is added to only some rows of its accumulator.
+  if (node.has_effect || graph::rejects_zeros(node.op) ||
+      node.name() == "aten::embedding_dense_backward")
+    return estimate;
+  const double time = measured(timing_key(graph, node), [&] { return time_on_zeros(graph, node); });
+  if (time > kShortestTimed) return time;
+  return time == 0 ? estimate : std::min(estimate, kShortestTimed);
+}
+
+}  // namespace
+
+double Peers::seconds(CollectiveKind kind, double bytes) const {
+  const double count = ranks;
+  return (kind == CollectiveKind::all_reduce ? 2 : 1) *
+         ((link.latency * std::ceil(std::log2(count))) +
+          (bytes * (count - 1) / count / link.bandwidth));
+}
+
+Rates rates_on(const Cluster& cluster, const MeshSizes& mesh) {
+  const bool is_timed = cluster.flops == 0;
+  // Between ranks that are `stride` apart. A ring leaves a machine by all of its members' links.
+  const auto link_of = [&](int stride, int ranks, bool is_ring) {
+    Link link = cluster.link;
+    if (cluster.machines > 1 && cluster.gpus % (stride * ranks) != 0) {
+      const int members = is_ring ? std::max(cluster.gpus / stride, 1) : 1;
+      link = {std::min(link.bandwidth, members * cluster.network.bandwidth),
+              cluster.network.latency};
+    }
+    return Link{link.bandwidth * (is_timed ? 1 : kLinkShare), link.latency};
+  };
+  Rates rates{.overlaps = cluster.kind != "cpu",
+              .replicas = {mesh.dp, link_of(mesh.tp, mesh.dp, true)},
+              .experts = {mesh.dp, link_of(mesh.tp, mesh.dp, false)},
+              .shards = {mesh.tp, link_of(1, mesh.tp, true)}};
+  if (rates.overlaps || cluster.machines > 1)
+    rates.stages = link_of(mesh.dp * mesh.tp, mesh.pp, false);
+  if (!is_timed) {
+    rates.gpu = {.half_flops = kMatmulShare * cluster.flops,
+                 .float_flops = kMatmulShare * cluster.float32_flops,
+                 .bytes = kMemoryShare * cluster.bandwidth};
+  }
+  return rates;
+}
+
+std::vector<double> node_times(const graph::Capture& capture, const Rates& rates) {
+  const graph::Graph& graph = capture.graph;
+  const std::vector<bool> live = graph::live_nodes(capture);
+  std::vector<int> reads(graph.values.size());
+  std::array<std::vector<NodeId>, 2> passes;
+  for (NodeId id = 0; id < std::ssize(live); ++id) {
+    if (!live[id]) continue;
+    passes.at(graph.nodes[id].backward ? 1 : 0).push_back(id);
+    for (const ValueId input : graph.nodes[id].inputs()) ++reads[input];
+  }
+  for (const graph::Term& term : capture.gradients) ++reads[term.ref.value];
+  for (const graph::Output& output : capture.outputs) ++reads[output.ref.value];
+  std::vector<double> times(live.size());
+  for (const std::vector<NodeId>& nodes : passes) {
+    for (const compile::Group& group :
+         compile::fuse(graph, nodes, [&](ValueId value) { return reads[value]; })) {
+      const double time = group.plan ? kernel_time(graph, *group.plan, rates)
+                                     : call_time(graph, graph.nodes[group.nodes[0]], rates);
+      for (const NodeId id : group.nodes)
+        times[id] = time / static_cast<double>(group.nodes.size());
+    }
+  }
+  return times;
+}
+
+double memory_time(double bytes, c10::Device device, const Rates& rates) {
+  return bytes / kernel_rates(device, rates).bytes;
+}
+
+}  // namespace headrace::plan
