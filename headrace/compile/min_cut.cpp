@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <numeric>
 #include <ranges>
 #include <set>
@@ -17,6 +18,7 @@
 #include "headrace/base/max_flow.h"
 #include "headrace/compile/formulas.h"
 #include "headrace/compile/fusion.h"
+#include "headrace/dispatch/sharded.h"
 #include "headrace/graph/cost.h"
 #include "headrace/graph/traits.h"
 
@@ -47,13 +49,13 @@ bool shrinks_much(const graph::Graph& graph, const graph::Node& node) {
 }
 
 std::vector<int> narrow_places(const std::vector<int64_t>& crossing,
-                               const std::vector<int64_t>& kept) {
+                               const std::vector<int64_t>& kept, int in_flight) {
   std::vector<int> places;
   if (kept.empty()) return places;
   std::vector<int64_t> widths = crossing;
   std::ranges::sort(widths);
   const auto spacing = static_cast<int64_t>(
-      std::sqrt(static_cast<double>(kept.back()) * static_cast<double>(widths[widths.size() / 5])));
+      std::sqrt(static_cast<double>(kept.back()) * in_flight * static_cast<double>(widths[widths.size() / 5])));
   for (int64_t start = 0; start + spacing < kept.back();) {
     const auto first = std::ranges::upper_bound(kept, start + (spacing / 2)) - kept.begin();
     const auto last = std::ranges::upper_bound(kept, start + (2 * spacing)) - kept.begin();
@@ -84,7 +86,7 @@ class Cutter {
   Division run() {
     Division division = divide({}, kByteCost);
     if (recomputation_.budget >= 1) return division;
-    if (recomputation_.has_checkpoints) pin_checkpoints(division);
+    if (recomputation_.in_flight > 0) pin_checkpoints(division);
     const std::vector<int> costly = cheapest_first();
     const auto with_first = [&](size_t count) {
       return divide(std::span(costly).first(count), kBudgetedByteCost);
@@ -198,7 +200,7 @@ class Cutter {
     }
     std::partial_sum(crossing.begin(), crossing.end(), crossing.begin());
     std::partial_sum(kept.begin(), kept.end(), kept.begin());
-    std::vector<int> places = narrow_places(crossing, kept);
+    std::vector<int> places = narrow_places(crossing, kept, recomputation_.in_flight);
     for (size_t i = 0; i < buffers_.size(); ++i) {
       const auto next = std::ranges::lower_bound(places, buffers_[i].producer);
       buffers_[i].is_pinned |= next != places.end() && *next < last_read[i];
@@ -210,7 +212,10 @@ class Cutter {
     std::vector<std::pair<double, int>> prices;
     for (int i = 0; i < std::ssize(operations_); ++i) {
       const graph::Node& node = graph_.nodes[operations_[i].id];
-      if (operations_[i].is_late || operations_[i].may_move || !may_run_twice(node)) continue;
+      if (operations_[i].is_late || operations_[i].may_move) continue;
+      if (recomputation_.in_flight > 0 && dispatch::is_move(node.op))
+        prices.emplace_back(dispatch::is_collective(node.op) ? std::numeric_limits<double>::max() : 0, i);
+      if (!may_run_twice(node)) continue;
       int64_t bytes = 1;
       for (const graph::ValueId output : node.outputs()) bytes += bytes_of(output);
       prices.emplace_back(graph::cost_of(graph_, node) / static_cast<double>(bytes), i);

@@ -16,9 +16,10 @@ struct Recomputation {
   /// Below 1, costlier operators are computed again too, cheapest first, until at most this share
   /// of the bytes is kept, or as few as can be.
   double budget = 1;
-  /// Under a budget it also keeps checkpoints, so that the late pass never holds all that it
-  /// computes again at once.
-  bool has_checkpoints = false;
+  /// If set, under a budget it also keeps checkpoints, so that the late pass never holds all that
+  /// it computes again at once, and as a last resort repeats collectives. This is about how many
+  /// micro-batches' checkpoints a rank holds.
+  int in_flight = 0;
 };
 
 /// What the cut must know of a value, beyond the nodes of its two passes.
@@ -42,7 +43,7 @@ struct Division : Boundary {
 /// What holding the value costs.
 int64_t bytes_held(const graph::TensorType& type);
 
-/// Random operators, effects and operators from outside ATen never run twice.
+/// Random operators, other effects and other operators from outside ATen never run twice.
 Division min_cut(const graph::Graph& graph, const Boundary& boundary,
                  const std::vector<ValueRole>& values, const Recomputation& recomputation);
 

@@ -418,7 +418,7 @@ std::vector<Sections> partition_with_min_cut(graph::Capture& capture, const grap
   Partitioner partitioner(capture, cut);
   const size_t captured = capture.graph.values.size();
   partitioner.cut_before(kInputGradient, capture, [&](int stage) {
-    return Recomputation{.budget = budgets.empty() ? 1 : budgets[stage], .has_checkpoints = true};
+    return Recomputation{.budget = budgets.empty() ? 1 : budgets[stage], .in_flight = cut.stages};
   });
   partitioner.split_backward(captured, budgets);
   // In W it would cost a pass over memory.

@@ -220,7 +220,7 @@ std::set<const Axis*> axes_in(const LocalGraphs& graphs) {
   return axes;
 }
 
-void add_rounds(Partition& partition, const LocalGraphs& graphs, size_t replica) {
+void add_rounds(Partition& partition, const LocalGraphs& graphs, const Partitioning& request) {
   bool has_ranges = false;
   for (const std::optional<Solution>& solution : graphs.propagated.solutions) {
     has_ranges |= solution && (solution->owner || solution->localize);
@@ -232,9 +232,10 @@ void add_rounds(Partition& partition, const LocalGraphs& graphs, size_t replica)
     Round& round = partition.rounds.emplace_back(graphs.begin(index));
     std::map<Sizes, size_t> by_sizes;
     for (size_t part = 0; part < partition.owners.size(); ++part) {
-      if (partition.owners[part] != replica) continue;
+      if (partition.owners[part] != request.replica) continue;
       Sizes sizes{has_ranges ? static_cast<int64_t>(part) : 0};
       for (const Axis* axis : axes) sizes.push_back(axis->count(part));
+      if (request.is_for_planning) sizes.clear();
       const auto [entry, is_new] = by_sizes.try_emplace(std::move(sizes), round.graphs.size());
       if (is_new) round.graphs.push_back(graphs.write(index, part, round));
       round.graph_of[part] = entry->second;
@@ -373,7 +374,7 @@ Partition partition(graph::Capture capture, const Partitioning& partitioning,
                            .rounds = attempt->rounds,
                            .axes = *result.axes,
                            .parts = parts};
-  add_rounds(result, graphs, partitioning.replica);
+  add_rounds(result, graphs, partitioning);
   add_callers_work(result, graphs);
   result.collectives = describe_collectives(graphs);
   result.dims = attempt->dims;

@@ -64,6 +64,7 @@ struct Partitioning {
   std::vector<int64_t> inners;  // of their dimensions' splits, where those have several blocks
   std::vector<int64_t> rows;
   std::vector<size_t> owners;
+  bool is_for_planning = false;  // the first micro-batch's graph then stands for all
 
   bool operator==(const Partitioning&) const = default;
 };

@@ -106,6 +106,7 @@ shard::Partition DryTraces::partition(int shards, shard::Partitioning request) c
     request.dims.push_back(input.dim);
     request.is_fixed.push_back(input.is_given);
   }
+  request.is_for_planning = true;
   const graph::Trace& trace = traces_.at(shards).trace;
   const graph::Inputs sources{call_.subject.state, arguments_, trace.constants};
   return shard::partition(
