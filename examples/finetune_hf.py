@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import headrace as hr
@@ -52,12 +51,6 @@ def parse_arguments() -> tuple[argparse.Namespace, torch.Tensor]:
     return options, torch.tensor(tokens).unfold(0, options.length, 1)
 
 
-def weights_of(model: str) -> str:
-    if Path(model).is_dir():
-        return model
-    return snapshot_download(model, allow_patterns=["model*.safetensors*"])
-
-
 def batch_of(tokens: torch.Tensor) -> dict[str, Any]:
     return {"input_ids": tokens, "labels": tokens, "use_cache": False}
 
@@ -70,7 +63,7 @@ def main() -> None:
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     model.train(not options.compare)
     pipe = hr.Pipeline(
-        model, ranks=options.ranks, microbatches=4, weights=weights_of(options.model)
+        model, ranks=options.ranks, microbatches=4, weights=options.model
     )
     # The pipeline takes the machine's GPUs, unless it is told how many threads to be.
     device = "cuda" if torch.cuda.is_available() and options.ranks is None else "cpu"

@@ -6,6 +6,9 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <future>
+#include <map>
+#include <stop_token>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -38,16 +41,48 @@ struct Team {
       [](const std::string& said) { return std::vector{said}; };
 };
 
+/// What belongs to no tensor of the model, such as a scheduler's state. Each rank saves its own. It
+/// gets that back, or among another number of ranks what all of them saved alike.
+struct Extras {
+  using Bytes = std::map<std::string, std::string>;  // by name
+
+  std::function<Bytes()> get = [] { return Bytes(); };
+  /// Those to load. The next two get the ones that the checkpoint has.
+  std::vector<std::string> names;
+  /// Throws if `set` would.
+  std::function<void(const Bytes&)> check = [](const Bytes&) {};
+  std::function<void(const Bytes&)> set = [](const Bytes&) {};
+};
+
 struct Request {
   std::string caller;  // for errors
   std::filesystem::path folder;
   std::vector<Entry> entries;
   Optimizer optimizer;  // this rank's own, if it has one
+  Extras extras;
+  /// The texts of files by their names. If there are any, a save adds them and Hugging Face's index.
+  std::map<std::string, std::string> hub_files;
 };
 
 /// Adds rank 0's `steps` and each rank's default generator. However it ends, the folder holds
 /// either what it held before or the whole new checkpoint. Nothing fails after the last `sync`.
 void save(const Request& request, int64_t steps, const Team& team = {});
+
+/// The same, but it copies the tensors to the host, and writes them on a thread of its own. The ranks
+/// meet there only through files, and the first waits up to `timeout` seconds for the others'.
+class BackgroundSave {
+ public:
+  BackgroundSave(const Request& request, int64_t steps, const Team& team, double timeout);
+
+  /// Throws what has failed on this rank. The first rank hears of all failures.
+  void wait() { done_.get(); }
+  /// Does not wait for the other ranks any more, since one of them has been lost.
+  void abandon() { stop_.request_stop(); }
+
+ private:
+  std::stop_source stop_;
+  std::future<void> done_;
+};
 
 /// Restores the held entries in place, the optimizer and the default generator, and returns the
 /// steps. No rank changes anything until all have checked all that they will read. Nothing fails

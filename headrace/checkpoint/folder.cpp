@@ -294,9 +294,10 @@ const SafetensorsFile& Stored::file_of(const Record& record) {
   return file->second;
 }
 
-void Stored::check_headers(size_t first, size_t stride) const {
+void Stored::check_headers(size_t first, size_t stride, bool of_model_alone) const {
   std::map<std::string, std::vector<const Record*>> by_file;
   for (const Records* records : {&index.model, &index.training}) {
+    if (of_model_alone && records != &index.model) continue;
     for (const auto& [name, record] : *records) by_file[record.file].push_back(&record);
   }
   size_t position = 0;

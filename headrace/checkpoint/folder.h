@@ -57,6 +57,11 @@ struct Index {
 /// Among the training tensors, the state of a rank's default generator.
 inline std::string generator_name(int64_t rank) { return concat("generator/", rank); }
 
+/// Among them too, one of a rank's `Extras`.
+inline std::string extra_name(int64_t rank, const std::string& name) {
+  return concat("extra/", rank, '/', name);
+}
+
 inline constexpr const char* kIndexName = "headrace.index.json";
 inline constexpr const char* kPending = ".pending";
 
@@ -105,7 +110,7 @@ class Stored {
   const SafetensorsFile& file_of(const Record& record);
 
   /// `file_of` for the records of every `stride`-th file, which it does not keep open.
-  void check_headers(size_t first = 0, size_t stride = 1) const;
+  void check_headers(size_t first = 0, size_t stride = 1, bool of_model_alone = false) const;
 
   void verify(const Record& record) { file_of(record).verify(record.name, record.checksum); }
   at::Tensor read(const Record& record) {

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <set>
 
+#include "headrace/base/progress.h"
 #include "headrace/checkpoint/checkpoint.h"
 #include "headrace/checkpoint/fields.h"
 #include "headrace/checkpoint/file.h"
@@ -42,22 +43,29 @@ class Loader {
   void check() {
     check_names();
     for (const Entry& entry : request_.entries) check_types(entry);
-    stored_.check_headers(team_.rank, team_.size);
+    const bool has_weights_alone = !request_.optimizer.get && lacks_training_files();
+    stored_.check_headers(team_.rank, team_.size, has_weights_alone);
     if (request_.optimizer.get) check_optimizer();
     for (const Entry& entry : request_.entries) {
       if (!entry.is_held) continue;
+      Progress::note("checking " + entry.names[0]);
       for (const std::string& name : entry.names) stored_.verify(*record_of(name));
     }
-    read_generator();
+    for (const std::string& name : request_.extras.names) read_extra(name);
+    request_.extras.check(extras_);
+    if (!has_weights_alone) read_generator();
   }
 
   void restore() {
     for (const Entry& entry : request_.entries) {
       if (!entry.is_held) continue;
+      Progress::note("reading " + entry.names[0]);
       overwrite(entry.tensor, stored_.read(*record_of(entry.names.at(0))));
       release_memory_of_whole(entry.tensor);
     }
     if (request_.optimizer.get) restore_optimizer();
+    request_.extras.set(extras_);
+    if (!generator_state_.defined()) return;
     at::Generator generator = dispatch::default_generator();
     const std::scoped_lock lock(generator.mutex());
     generator.set_state(generator_state_);
@@ -118,6 +126,32 @@ class Loader {
     }
   }
 
+  // As when only the files directly in the folder have been copied.
+  [[nodiscard]] bool lacks_training_files() const {
+    return !exists_by_now(request_.folder /
+                          std::filesystem::path(training_file("", 0)).parent_path());
+  }
+
+  void read_extra(const std::string& name) {
+    const Record* chosen = nullptr;
+    bool are_alike = true;
+    for (int64_t rank = 0; rank < std::min(index().ranks, std::ssize(index().training)); ++rank) {
+      const auto found = index().training.find(extra_name(rank, name));
+      if (found == index().training.end()) continue;
+      const bool is_own = index().ranks == team_.size && rank == team_.rank;
+      are_alike = is_own || (are_alike && (!chosen || chosen->checksum == found->second.checksum));
+      if (!chosen || is_own) chosen = &found->second;
+      if (is_own) break;
+    }
+    if (!are_alike) {
+      refuse("the ranks that saved ", request_.folder, " had different states of \"", name,
+             "\". Load it on ", counted(index().ranks, "rank"), ", or leave that out.");
+    }
+    if (chosen == nullptr) return;
+    const at::Tensor bytes = stored_.read(*chosen);
+    extras_[name].assign(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes());
+  }
+
   void read_generator() {
     const Record& record =
         training_record(generator_name(index().ranks == team_.size ? team_.rank : 0));
@@ -145,9 +179,9 @@ class Loader {
       const Entry* entry = find_(member.parameter);
       const Optimized* saved = optimized(entry);
       if (saved == nullptr) continue;
-      if (saved->kind != optimizer_.kind) {
+      if (saved->kind != group.kind) {
         refuse(request_.folder, " was saved with ", saved->kind, ", but the optimizer is ",
-               optimizer_.kind, ". Pass the same kind, or none.");
+               group.kind, ". Pass the same kind, or none.");
       }
       if (first == nullptr) first = entry;
       if (saved->options == optimized(first)->options) continue;
@@ -229,6 +263,7 @@ class Loader {
   Stored stored_;
   OptimizerState optimizer_;  // its groups and parameters, with no state
   at::Tensor generator_state_;
+  Extras::Bytes extras_;
 };
 
 void agree_on_one_checkpoint(const Request& request, const Index& index, const Team& team) {
@@ -242,6 +277,7 @@ void agree_on_one_checkpoint(const Request& request, const Index& index, const T
 }  // namespace
 
 int64_t load(const Request& request, const Team& team) {
+  const Progress progress(team.rank == 0 ? "loading" : "");
   Loader loader = on_behalf_of(request.caller, [&] { return Loader(request, team); });
   on_behalf_of(request.caller, [&] {
     loader.check();

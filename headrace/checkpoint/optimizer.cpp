@@ -168,9 +168,9 @@ void assign_options(const TorchKind& kind, optim::OptimizerOptions& options, con
 
 OptimizerState get_state(const optim::Optimizer& optimizer) {
   const TorchKind& kind = kind_of(optimizer);
-  OptimizerState result{.kind = std::string(kind.name)};
+  OptimizerState result;
   for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
-    result.groups.push_back({.options = fields_at(kind.options(*group.options().clone()))});
+    result.groups.push_back({.options = fields_at(kind.options(*group.options().clone())), .kind = std::string(kind.name)});
     for (const at::Tensor& parameter : group.params()) {
       const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
       const bool has_state = found != optimizer.state().end() && found->second;

@@ -19,7 +19,7 @@ namespace headrace::checkpoint {
 /// None, bools, numbers, strings and tensors, and lists, tuples and string-keyed dicts of them.
 using Fields = std::map<std::string, c10::IValue>;
 
-/// When it is given to an optimizer, options and states that are absent stay as they are.
+/// Of one optimizer or several. When it is given to those, options and states that are absent stay as they are.
 struct OptimizerState {
   struct Member {
     at::Tensor parameter;
@@ -28,9 +28,9 @@ struct OptimizerState {
   struct Group {
     std::optional<Fields> options;  // with no tensors
     std::vector<Member> members;
+    std::string kind;  // of its optimizer: "AdamW"
   };
 
-  std::string kind;  // "AdamW"
   std::vector<Group> groups;
 };
 

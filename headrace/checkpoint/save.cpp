@@ -1,13 +1,20 @@
 // Rank 0 claims the folder, every rank writes its files, and rank 0 commits their joint index.
+#include <ATen/ops/empty.h>
 #include <c10/core/GradMode.h>
 
+#include <algorithm>
+#include <chrono>
 #include <exception>
 #include <optional>
+#include <thread>
 
+#include "headrace/base/progress.h"
 #include "headrace/checkpoint/checkpoint.h"
+#include "headrace/checkpoint/export.h"
 #include "headrace/checkpoint/fields.h"
 #include "headrace/checkpoint/folder.h"
 #include "headrace/dispatch/random.h"
+#include "headrace/schedule/user_file.h"
 #include "headrace/shard/shard.h"
 
 namespace headrace::checkpoint {
@@ -67,7 +74,9 @@ void add_optimizer(Share& share, const OptimizerState& state, const EntryFinder&
       if (entry->is_gathered) encode_fields(*fields, "optimizer", gather_only);
       if (!entry->is_saved) continue;
       const std::string& name = entry->names.at(0);
-      share.optimizer[name] = {.kind = state.kind,
+      if (share.optimizer.contains(name))
+        refuse("two optimizers hold \"", name, "\". Give each parameter to one.");
+      share.optimizer[name] = {.kind = group.kind,
                                .options = options,
                                .state = encode_fields(*fields, "optimizer/" + name, keep)};
     }
@@ -84,9 +93,15 @@ void list_share(Share& share, const Request& request, int rank) {
           add_tensor(share, !name.starts_with(kLossPrefix), name, entry.tensor));
     }
   }
-  const at::Tensor generator = dispatch::copy_of(dispatch::default_generator()).get_state();
-  share.tensors.push_back(
-      {generator, {add_tensor(share, /*is_model=*/false, generator_name(rank), generator)}});
+  const auto add_own = [&](const std::string& name, const at::Tensor& tensor) {
+    share.tensors.push_back({tensor, {add_tensor(share, /*is_model=*/false, name, tensor)}});
+  };
+  add_own(generator_name(rank), dispatch::copy_of(dispatch::default_generator()).get_state());
+  for (const auto& [name, bytes] : request.extras.get()) {
+    const at::Tensor tensor = at::empty({std::ssize(bytes)}, c10::kByte);
+    std::ranges::copy(bytes, tensor.mutable_data_ptr<uint8_t>());
+    add_own(extra_name(rank, name), tensor);
+  }
   if (request.optimizer.get) {
     add_optimizer(share, request.optimizer.get(), EntryFinder(request.entries));
   }
@@ -124,6 +139,11 @@ class PendingFile {
   Records records_;
 };
 
+at::Tensor whole_of(const at::Tensor& tensor) {
+  release_memory_of_whole(tensor);
+  return is_sharded(tensor) ? full_tensor(tensor) : tensor;
+}
+
 // It gathers one tensor at a time. A rank that cannot write still helps with the rest, so that it
 // leaves no other in a collective.
 //
@@ -149,8 +169,8 @@ std::string write_share(const Share& share, const std::filesystem::path& folder,
   });
   try {
     for (const Saved& saved : share.tensors) {
-      release_memory_of_whole(saved.tensor);
-      const at::Tensor whole = is_sharded(saved.tensor) ? full_tensor(saved.tensor) : saved.tensor;
+      Progress::note(concat(&saved - share.tensors.data(), " of ", share.tensors.size(), " tensors"));
+      const at::Tensor whole = whole_of(saved.tensor);
       for (const Place& place : saved.places)
         attempt([&] { (place.is_model ? model : training).write(place.name, whole); });
     }
@@ -185,25 +205,149 @@ Index joint_index(const Request& request, int64_t steps, const std::vector<std::
   return index;
 }
 
+// A rank that trains nothing needs no optimizer.
+void check_optimizers(const Request& request, const Team& team) {
+  const bool trains = std::ranges::any_of(request.entries, [](const Entry& entry) {
+    return entry.is_held && entry.tensor.requires_grad() && !entry.names[0].starts_with(kLossPrefix);
+  });
+  const std::string_view lack = trains ? "lacks" : "";
+  const auto said = team.sync(std::string(request.optimizer.get ? "has" : lack));
+  const auto with = std::ranges::find(said, "has");
+  const auto without = std::ranges::find(said, "lacks");
+  if (with == said.end() || without == said.end()) return;
+  refuse("rank ", with - said.begin(), " passes an optimizer and rank ", without - said.begin(),
+         " none, so a part of its state would be lost. Pass it on all ranks.");
+}
+
+// What a save has settled before it writes.
+struct Begun {
+  Share share;
+  std::unique_ptr<FolderLock> claim;  // the first rank's
+  std::string id;
+};
+
+Begun begin_save(const Request& request, const Team& team) {
+  Begun begun;
+  list_share(begun.share, request, team.rank);
+  check_optimizers(request, team);
+  if (team.rank == 0) begun.claim = std::make_unique<FolderLock>(request.folder);
+  begun.id = team.sync(begun.claim ? new_save_id() : "").at(0);
+  return begun;
+}
+
+void add_hub_files(const Request& request, const Index& index) {
+  if (request.hub_files.empty()) return;
+  std::map<std::string, std::string> files;
+  int64_t bytes = 0;
+  for (const auto& [name, record] : index.model) {
+    files[name] = record.file;
+    bytes += c10::multiply_integers(record.type.sizes()) *
+             static_cast<int64_t>(c10::elementSize(record.type.scalar_type().value()));
+  }
+  for (const auto& [name, text] : request.hub_files)
+    schedule::write_user_file(request.caller, request.folder / name, text);
+  schedule::write_user_file(request.caller, request.folder / kHubIndex, hub_index(files, bytes));
+}
+
+void commit_save(const Request& request, int64_t steps, const std::vector<std::string>& parts,
+                 std::unique_ptr<FolderLock> claim) {
+  const Stored written(request.folder, joint_index(request, steps, parts));
+  written.check_headers();  // a rank may have written to a disk of its own
+  claim->commit(written.index.text());
+  add_hub_files(request, written.index);
+}
+
+Share copied_to_host(const Share& share) {
+  const c10::NoGradGuard no_grad;
+  Share copy{.optimizer = share.optimizer};
+  for (const auto& [tensor, places] : share.tensors) {
+    const at::Tensor whole = whole_of(tensor);
+    if (places.empty()) continue;
+    const at::Tensor own = at::empty(whole.sizes(), whole.options().device(c10::kCPU)).copy_(whole);
+    copy.tensors.push_back({own, places});
+    for (const Place& place : places) (place.is_model ? copy.model : copy.training)[place.name] = own;
+  }
+  return copy;
+}
+
+// How a rank tells the first that its files are on the disk: by their index, or by "!" and an
+// error, in a file that is named like a pending one and so goes with those. A null ends it.
+class Receipts {
+ public:
+  Receipts(std::filesystem::path folder, std::string id)
+      : folder_(std::move(folder)), id_(std::move(id)) {}
+
+  void give(int rank, const std::string& text) const {
+    const File file = File::create(path_of(rank));
+    file.write(0, text + '\0');
+    file.sync();
+  }
+
+  [[nodiscard]] std::string await(int rank, double timeout, const std::stop_token& stop) const {
+    const auto end = std::chrono::steady_clock::now() + std::chrono::duration<double>(timeout);
+    while (std::chrono::steady_clock::now() < end && !stop.stop_requested()) {
+      if (exists_by_now(path_of(rank))) {
+        const File file = File::open(path_of(rank));
+        std::string text = file.read(0, file.size());
+        if (text.ends_with('\0')) {
+          text.pop_back();
+          if (text.starts_with('!')) refuse("rank ", rank, " failed: ", text.substr(1));
+          return text;
+        }
+      }
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    }
+    refuse("rank ", rank, " has not finished writing to ", folder_, ", which stays as it was. ",
+           "Save on a file system that all ranks share, or raise timeout.");
+  }
+
+ private:
+  [[nodiscard]] std::filesystem::path path_of(int rank) const {
+    return folder_ / (training_file(id_, rank) + kPending);
+  }
+
+  std::filesystem::path folder_;
+  std::string id_;
+};
+
 }  // namespace
 
 void save(const Request& request, int64_t steps, const Team& team) {
+  const Progress progress(team.rank == 0 ? "saving" : "");
   on_behalf_of(request.caller, [&] {
-    Share share;
-    list_share(share, request, team.rank);
-    std::optional<FolderLock> claim;
-    if (team.rank == 0) claim.emplace(request.folder);
-    const std::string save_id = team.sync(claim ? new_save_id() : "").at(0);
+    Begun begun = begin_save(request, team);
     const std::vector<std::string> parts =
-        team.sync(write_share(share, request.folder, save_id, team.rank));
-    if (claim) {
-      const Stored written(request.folder, joint_index(request, steps, parts));
-      written.check_headers();  // a rank may have written to a disk of its own
-      claim->commit(written.index.text());
-      claim.reset();
-    }
+        team.sync(write_share(begun.share, request.folder, begun.id, team.rank));
+    if (begun.claim) commit_save(request, steps, parts, std::move(begun.claim));
     team.sync("");
   });
+}
+
+BackgroundSave::BackgroundSave(const Request& request, int64_t steps, const Team& team,
+                               double timeout) {
+  Begun begun = on_behalf_of(request.caller, [&] { return begin_save(request, team); });
+  begun.share = copied_to_host(begun.share);
+  const Receipts receipts(request.folder, team.sync(new_save_id()).at(0));
+  // The thread keeps nothing of the caller's.
+  Request own{.caller = request.caller, .folder = request.folder, .hub_files = request.hub_files};
+  for (const Entry& entry : request.entries) own.entries.push_back({.names = entry.names});
+  const auto finish = [own, receipts, steps, timeout, rank = team.rank, ranks = team.size,
+                       stop = stop_.get_token()](Begun work) {
+    on_behalf_of(own.caller, [&] {
+      std::vector<std::string> parts;
+      try {
+        parts.push_back(write_share(std::exchange(work.share, {}), own.folder, work.id, rank));
+      } catch (const std::exception& error) {
+        receipts.give(rank, concat('!', error.what()));
+        throw;
+      }
+      if (rank > 0) return receipts.give(rank, parts[0]);
+      for (int other = 1; other < ranks; ++other)
+        parts.push_back(receipts.await(other, timeout, stop));
+      commit_save(own, steps, parts, std::move(work.claim));
+    });
+  };
+  done_ = std::async(std::launch::async, finish, std::move(begun));
 }
 
 }  // namespace headrace::checkpoint

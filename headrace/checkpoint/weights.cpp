@@ -1,11 +1,13 @@
 #include "headrace/checkpoint/weights.h"
 
+#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 
 #include <algorithm>
 #include <utility>
 
 #include "headrace/checkpoint/checkpoint.h"
+#include "headrace/checkpoint/export.h"
 #include "headrace/checkpoint/folder.h"
 
 namespace headrace::checkpoint {
@@ -15,8 +17,6 @@ namespace fs = std::filesystem;
 namespace {
 
 constexpr const char* kWeightsCaller = "Pipeline";
-constexpr const char* kHubFile = "model.safetensors";
-constexpr const char* kHubIndex = "model.safetensors.index.json";
 
 // How a name in the files differs from the model's. At most one of the two is not empty.
 struct Renaming {
@@ -44,6 +44,11 @@ bool is_convertible(c10::ScalarType from, c10::ScalarType to) {
          (c10::isComplexType(from) && c10::isComplexType(to));
 }
 
+bool have_same_bytes(const at::Tensor& first, const at::Tensor& second) {
+  const auto bytes = [](const at::Tensor& tensor) { return tensor.reshape(-1).view(c10::kByte); };
+  return bytes(first).equal(bytes(second));
+}
+
 }  // namespace
 
 class Weights::Source {
@@ -66,6 +71,26 @@ class Weights::Source {
     }
     for (const auto& [name, location] : locations_) prefixes_.insert(first_part(name));
     prefixes_.erase("");
+  }
+
+  Source(fs::path path, const LazyTensors& tensors) : path_(std::move(path)) {
+    for (const auto& [name, tensor] : tensors) {
+      locations_[name] = {StoredType::of(tensor.outline, name), path_, tensor.read};
+      prefixes_.insert(first_part(name));
+    }
+    prefixes_.erase("");
+  }
+
+  // They keep `self` alive.
+  static LazyTensors list(const std::shared_ptr<const Source>& self) {
+    LazyTensors tensors;
+    for (const auto& [name, location] : self->locations_) {
+      const std::optional<c10::ScalarType> dtype = location.type.scalar_type();
+      if (!dtype) continue;
+      tensors[name] = {at::empty(location.type.sizes(), at::device(c10::kMeta).dtype(dtype)),
+                       [self, read = location.read] { return on_behalf_of(kWeightsCaller, read); }};
+    }
+    return tensors;
   }
 
   // Those of the entry's names that fit in the most direct way.
@@ -110,13 +135,12 @@ class Weights::Source {
   [[nodiscard]] at::Tensor read(const Entry& entry) const {
     const std::vector<Match> found = checked_matches(entry);
     const std::string& name = found[0].name;
+    at::Tensor stored = locations_.at(name).read().contiguous();
     for (const Match& tied : found) {
-      if (tied.name == name || checksum(tied.name) == checksum(name)) continue;
+      if (tied.name == name || have_same_bytes(locations_.at(tied.name).read(), stored)) continue;
       refuse("the model ties \"", tied.name, "\" to \"", name, "\", but they differ in ", path_,
              ". Build the model without the tie.");
     }
-    const Location& location = locations_.at(name);
-    at::Tensor stored = location.file->read(name, location.checksum);
     const at::Tensor& like = entry.tensor;
     if (stored.dtype() == like.dtype() && stored.strides() == like.strides()) return stored;
     at::Tensor result =
@@ -127,9 +151,16 @@ class Weights::Source {
 
  private:
   struct Location {
-    const SafetensorsFile* file = nullptr;
-    std::optional<uint32_t> checksum;
+    StoredType type;
+    fs::path path;
+    std::function<at::Tensor()> read;
   };
+
+  static Location within(const SafetensorsFile& file, const std::string& name,
+                         std::optional<uint32_t> checksum = std::nullopt) {
+    return {file.slots().at(name).type, file.path(),
+            [&file, name, checksum] { return file.read(name, checksum); }};
+  }
 
   const SafetensorsFile& open(const fs::path& file) {
     return files_.try_emplace(file, file).first->second;
@@ -138,9 +169,9 @@ class Weights::Source {
   void add_file(const fs::path& path) {
     const SafetensorsFile& file = open(path);
     for (const auto& [name, slot] : file.slots()) {
-      const auto [known, is_new] = locations_.emplace(name, Location{.file = &file});
+      const auto [known, is_new] = locations_.emplace(name, within(file, name));
       if (is_new) continue;
-      refuse('"', name, "\" is in both ", known->second.file->path(), " and ", path,
+      refuse('"', name, "\" is in both ", known->second.path, " and ", path,
              ". Pass one file as weights, or a folder with one model.");
     }
   }
@@ -150,7 +181,7 @@ class Weights::Source {
     for (const Records* records : {&stored.index.model, &stored.index.training}) {
       for (const auto& [name, record] : *records) {
         if (records == &stored.index.training && !name.starts_with(kLossPrefix)) continue;
-        locations_[name] = {.file = &stored.file_of(record), .checksum = record.checksum};
+        locations_[name] = within(stored.file_of(record), name, record.checksum);
       }
     }
   }
@@ -170,7 +201,7 @@ class Weights::Source {
         if (!file.slots().contains(name)) {
           refuse_damaged(file.path(), "it lacks \"", name, "\", which ", kHubIndex, " puts there");
         }
-        locations_[name] = {.file = &file};
+        locations_[name] = within(file, name);
       }
     }
   }
@@ -185,11 +216,6 @@ class Weights::Source {
              "as pytorch_model.bin, are never read: convert them first.");
     }
     for (const std::string& name : names) add_file(path_within(path_, name));
-  }
-
-  [[nodiscard]] uint32_t checksum(const std::string& name) const {
-    const Location& location = locations_.at(name);
-    return location.checksum ? *location.checksum : location.file->checksum(name);
   }
 
   [[noreturn]] void refuse_missing(const std::vector<std::string>& missing) const {
@@ -214,14 +240,14 @@ class Weights::Source {
   }
 
   void check_type(const Entry& entry, const std::string& name) const {
-    const SafetensorsFile& file = *locations_.at(name).file;
-    const StoredType& type = file.slots().at(name).type;
+    const fs::path& file = locations_.at(name).path;
+    const StoredType& type = locations_.at(name).type;
     if (entry.tensor.sizes() != c10::IntArrayRef(type.sizes())) {
-      refuse('"', name, "\" has the shape [", join(type.sizes()), "] in ", file.path(), " but ",
+      refuse('"', name, "\" has the shape [", join(type.sizes()), "] in ", file, " but ",
              entry.tensor.sizes(), " in the model. Pass the weights of this model.");
     }
     if (!type.scalar_type() || !is_convertible(*type.scalar_type(), entry.tensor.scalar_type())) {
-      refuse('"', name, "\" is ", type.dtype, " in ", file.path(), " but ",
+      refuse('"', name, "\" is ", type.dtype, " in ", file, " but ",
              entry.tensor.scalar_type(), " in the model, and no plain cast is right between them. ",
              "Pass weights that are not quantized.");
     }
@@ -251,8 +277,16 @@ class Weights::Source {
   std::set<std::string> prefixes_;  // the first parts of their names
 };
 
-Weights::Weights(const fs::path& path)
-    : source_(on_behalf_of(kWeightsCaller, [&] { return std::make_unique<const Source>(path); })) {}
+LazyTensors stored_tensors(const fs::path& path) {
+  return Weights::Source::list(Weights(path).source_);
+}
+
+Weights::Weights(const fs::path& path, const Conversion& conversion)
+    : source_(on_behalf_of(kWeightsCaller, [&] {
+        const std::optional<LazyTensors> converted = conversion ? conversion() : std::nullopt;
+        return converted ? std::make_shared<const Source>(path, *converted)
+                         : std::make_shared<const Source>(path);
+      })) {}
 
 Weights::~Weights() = default;
 

@@ -4,13 +4,31 @@
 #include <ATen/core/Tensor.h>
 
 #include <filesystem>
+#include <functional>
+#include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "headrace/checkpoint/checkpoint.h"
 
 namespace headrace::checkpoint {
+
+/// A tensor that is read or computed when it is needed.
+struct LazyTensor {
+  at::Tensor outline;  // on the meta device
+  std::function<at::Tensor()> read;
+};
+
+using LazyTensors = std::map<std::string, LazyTensor>;
+
+/// A front end's own reading of the weights that a user has named, under the model's names. Nothing
+/// leaves the files to be read as they are.
+using Conversion = std::function<std::optional<LazyTensors>()>;
+
+/// All that `Weights` would find at `path`.
+LazyTensors stored_tensors(const std::filesystem::path& path);
 
 /// An entry is found under any of its names. Failing that, the first part of a name may be absent
 /// from the files, or present only there, as Hugging Face's base-model prefix is. Tensors that no
@@ -19,7 +37,7 @@ class Weights {
  public:
   /// `path` is a checkpoint, a folder of safetensors files with or without Hugging Face's index, or
   /// one such file. Reads only headers, and keeps the files open.
-  explicit Weights(const std::filesystem::path& path);
+  explicit Weights(const std::filesystem::path& path, const Conversion& conversion = nullptr);
   Weights(const Weights&) = delete;
   Weights& operator=(const Weights&) = delete;
   ~Weights();
@@ -35,8 +53,9 @@ class Weights {
   [[nodiscard]] at::Tensor read(const Entry& entry) const;
 
  private:
+  friend LazyTensors stored_tensors(const std::filesystem::path& path);
   class Source;
-  std::unique_ptr<const Source> source_;
+  std::shared_ptr<const Source> source_;
 };
 
 }  // namespace headrace::checkpoint

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <iostream>
 #include <set>
 #include <utility>
 
@@ -75,11 +76,11 @@ Call with_copies(Call call) {
 
 class Engine::State {
  public:
-  explicit State(Settings given)
+  State(Settings given, checkpoint::Conversion conversion)
       : settings(std::make_shared<const Settings>(std::move(given))),
         executor(std::make_shared<runtime::Executor>(settings->executor_options())),
         coordinator(executor->coordinator()),
-        parameters(settings->weights, coordinator,
+        parameters(settings->weights, std::move(conversion), coordinator,
                    settings->fully_shard ? settings->mesh : std::nullopt),
         compiled(executor, settings, parameters),
         eager_(executor, settings, parameters),
@@ -341,13 +342,14 @@ class Engine::State {
   std::set<std::string> warnings_;
 };
 
-Engine::Engine(const PipelineOptions& options, const std::optional<Group>& launched)
+Engine::Engine(const PipelineOptions& options, const std::optional<Group>& launched, checkpoint::Conversion conversion)
     : open_options_(options.mesh.planned ? std::optional(options) : std::nullopt),
       picks_mesh_(options.mesh.planned.has_value()),
+      conversion_(std::move(conversion)),
       state_(std::make_shared<State>(picks_mesh_ ? provisional_settings(options, launched)
-                                                 : Settings(options, launched))) {}
+                                                 : Settings(options, launched), conversion_)) {}
 
-Engine::~Engine() = default;
+Engine::~Engine() { leave_save(std::uncaught_exceptions() > 0); }
 
 void Engine::choose_layout(const Call& call, Goal goal) {
   if (!picks_mesh_) return;
@@ -363,7 +365,7 @@ void Engine::choose_layout(const Call& call, Goal goal) {
     if (coordinator != nullptr) coordinator->sync({.topic = "finishing"});
   });
   decision->shard();
-  state_ = std::make_shared<State>(std::move(decision->settings));
+  state_ = std::make_shared<State>(std::move(decision->settings), conversion_);
   state_->steps = provisional->steps.load();
   open_options_.reset();
 }
@@ -520,12 +522,6 @@ void Engine::recapture() {
 
 int64_t Engine::steps() const { return state_->steps; }
 
-void Engine::note_loaded(int64_t steps) {
-  state_->steps = steps;
-  const runtime::StaleAccess access(state_->parameters.holdings().parameters());
-  state_->parameters.mark_stale(/*were_loaded=*/true);
-}
-
 void Engine::with_team(const std::string& caller, std::vector<checkpoint::Entry>& entries,
                        const std::function<void(const checkpoint::Team&)>& work) {
   state_->check_settled(caller);
@@ -549,19 +545,52 @@ void Engine::with_team(const std::string& caller, std::vector<checkpoint::Entry>
   });
 }
 
-void save(Engine& engine, checkpoint::Request request) {
-  engine.with_team(request.caller, request.entries, [&](const checkpoint::Team& team) {
-    checkpoint::save(request, engine.steps(), team);
+void Engine::save(checkpoint::Request request, bool in_background) {
+  finish_save(request.caller);
+  with_team(request.caller, request.entries, [&](const checkpoint::Team& team) {
+    if (in_background) {
+      saving_.emplace(request, steps(), team, state_->settings->timeout);
+    } else {
+      checkpoint::save(request, steps(), team);
+    }
   });
 }
 
-int64_t load(Engine& engine, checkpoint::Request request) {
-  int64_t steps = 0;
-  engine.with_team(request.caller, request.entries, [&](const checkpoint::Team& team) {
-    steps = checkpoint::load(request, team);
-    engine.note_loaded(steps);
+int64_t Engine::load(checkpoint::Request request) {
+  finish_save(request.caller);
+  with_team(request.caller, request.entries, [&](const checkpoint::Team& team) {
+    state_->steps = checkpoint::load(request, team);
+    state_->parameters.mark_stale(/*were_loaded=*/true);
   });
-  return steps;
+  return steps();
+}
+
+void Engine::finish_save(const std::string& caller) {
+  const auto lock = state_->executor->lock();
+  if (!saving_) return;
+  state_->together(caller, Scope::replicas, [&] {
+    const auto busy = state_->executor->keep_busy();
+    std::exchange(saving_, std::nullopt)->wait();
+    if (state_->coordinator != nullptr) state_->coordinator->tell_all("the last save", "");
+  });
+}
+
+void Engine::leave_save(bool has_lost_rank) noexcept {
+  if (!saving_) return;
+  if (has_lost_rank) saving_->abandon();
+  try {
+    std::exchange(saving_, std::nullopt)->wait();
+  } catch (const std::exception& error) {
+    std::cerr << "Headrace: a save in the background has failed. " << error.what() << '\n';
+  }
+}
+
+void Engine::show(const Call& call, const std::vector<NamedTensors>& groups,
+                  const std::function<void(size_t, const NamedTensors&)>& visit) {
+  state_->together(call.name, Scope::replicas, [&] {
+    const auto busy = state_->executor->keep_busy();
+    state_->parameters.show(call.name, call.subject.state, groups, visit);
+  });
 }
 
 }  // namespace headrace::pipeline

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "headrace/checkpoint/checkpoint.h"
+#include "headrace/checkpoint/weights.h"
 #include "headrace/graph/capture.h"
 #include "headrace/pipeline/call.h"
 #include "headrace/pipeline/options.h"
@@ -35,8 +36,9 @@ struct Forwarded {
 /// Calls may come from any thread, and run one at a time.
 class Engine {
  public:
-  /// `launched` is as for `Settings`.
-  explicit Engine(const PipelineOptions& options, const std::optional<Group>& launched = {});
+  /// `launched` is as for `Settings`, and `conversion` is for the option `weights`.
+  explicit Engine(const PipelineOptions& options, const std::optional<Group>& launched = {},
+                  checkpoint::Conversion conversion = nullptr);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine();
@@ -81,12 +83,24 @@ class Engine {
 
   /// The steps that have succeeded.
   [[nodiscard]] int64_t steps() const;
-  /// The state has come from a checkpoint of that many.
-  void note_loaded(int64_t steps);
 
   /// Marks the entries that this process holds and saves, and runs `work` with the other ranks.
   void with_team(const std::string& caller, std::vector<checkpoint::Entry>& entries,
                  const std::function<void(const checkpoint::Team&)>& work);
+
+  /// These two first finish a save that is in the background.
+  void save(checkpoint::Request request, bool in_background = false);
+  /// Returns the steps, from which it counts on.
+  int64_t load(checkpoint::Request request);
+  /// Waits for a save that is in the background, and throws on all ranks if it has failed.
+  void finish_save(const std::string& caller);
+  /// The same for this rank alone, as its process ends. It only warns.
+  void leave_save(bool has_lost_rank) noexcept;
+
+  using NamedTensors = std::vector<graph::NamedTensor>;
+  /// As `runtime::Parameters::show`, for tensors of the call's state.
+  void show(const Call& call, const std::vector<NamedTensors>& groups,
+            const std::function<void(size_t, const NamedTensors&)>& visit);
 
  private:
   class State;
@@ -96,14 +110,9 @@ class Engine {
 
   std::optional<PipelineOptions> open_options_;  // until then
   bool picks_mesh_;
+  checkpoint::Conversion conversion_;
   std::shared_ptr<State> state_;
+  std::optional<checkpoint::BackgroundSave> saving_;
 };
-
-// `Pipeline.save` and `Pipeline.load`, behind either front end.
-
-void save(Engine& engine, checkpoint::Request request);
-
-/// Returns the steps, from which the engine counts on.
-int64_t load(Engine& engine, checkpoint::Request request);
 
 }  // namespace headrace::pipeline

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "headrace/checkpoint/checkpoint.h"
+#include "headrace/checkpoint/export.h"
 #include "headrace/pipeline/engine.h"
 #include "headrace/pipeline/layout_choice.h"
 #include "headrace/pipeline/settings.h"
@@ -246,21 +247,48 @@ void Pipeline::recapture() { adapter_->engine.recapture(); }
 int64_t Pipeline::steps() const { return adapter_->engine.steps(); }
 
 void Pipeline::save(const std::filesystem::path& path) const {
-  pipeline::save(adapter_->engine, request_for(adapter_->model, "Pipeline.save", path));
+  adapter_->engine.save(request_for(adapter_->model, "Pipeline.save", path));
 }
 
 void Pipeline::save(const std::filesystem::path& path,
                     const torch::optim::Optimizer& optimizer) const {
-  pipeline::save(adapter_->engine, request_for(adapter_->model, "Pipeline.save", path,
+  adapter_->engine.save(request_for(adapter_->model, "Pipeline.save", path,
                                                checkpoint::adapt(&optimizer)));
 }
 
+void Pipeline::save_in_background(const std::filesystem::path& path,
+                                  const torch::optim::Optimizer* optimizer) const {
+  adapter_->engine.save(
+      request_for(adapter_->model, "Pipeline.save", path, checkpoint::adapt(optimizer)),
+      /*in_background=*/true);
+}
+
+void Pipeline::finish_save() const { adapter_->engine.finish_save("Pipeline.finish_save"); }
+
+void Pipeline::export_weights(const std::filesystem::path& path) const {
+  const Tensors none;
+  const pipeline::Call call = adapter_->make_call("Pipeline.export_weights", none, {}, false);
+  const checkpoint::NamedTensors named = call.stored();
+  std::vector<pipeline::Engine::NamedTensors> groups;
+  for (const auto& [name, tensor] : named) {
+    if (!name.starts_with(checkpoint::kLossPrefix)) groups.push_back({{name, tensor}});
+  }
+  checkpoint::NamedTensors outline;
+  for (const auto& group : groups) outline.emplace_back(group[0].name, group[0].tensor);
+  std::optional<checkpoint::ExportWriter> writer;
+  adapter_->engine.show(call, groups, [&](size_t index, const auto& wholes) {
+    if (index == 0) writer.emplace(call.name, path, outline);
+    writer->write(wholes[0].name, wholes[0].tensor);
+    if (index + 1 == groups.size()) writer->commit();
+  });
+}
+
 int64_t Pipeline::load(const std::filesystem::path& path) {
-  return pipeline::load(adapter_->engine, request_for(adapter_->model, "Pipeline.load", path));
+  return adapter_->engine.load(request_for(adapter_->model, "Pipeline.load", path));
 }
 
 int64_t Pipeline::load(const std::filesystem::path& path, torch::optim::Optimizer& optimizer) {
-  return pipeline::load(adapter_->engine, request_for(adapter_->model, "Pipeline.load", path,
+  return adapter_->engine.load(request_for(adapter_->model, "Pipeline.load", path,
                                                       checkpoint::adapt(&optimizer)));
 }
 

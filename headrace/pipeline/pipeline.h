@@ -86,6 +86,13 @@ class Pipeline {
   /// or is killed, the checkpoint that was there stays whole.
   void save(const std::filesystem::path& path) const;
   void save(const std::filesystem::path& path, const torch::optim::Optimizer& optimizer) const;
+  /// Returns once it has copied them to the host. The next save or load waits for the rest.
+  void save_in_background(const std::filesystem::path& path,
+                          const torch::optim::Optimizer* optimizer = nullptr) const;
+  /// So does this, and throws if that has failed. All ranks call it.
+  void finish_save() const;
+  /// Writes the model alone, as Hugging Face's safetensors files. No rank holds all of it.
+  void export_weights(const std::filesystem::path& path) const;
 
   /// Restores them, whatever layout saved them, and returns `steps()`. A checkpoint that is damaged
   /// or of another model is refused before anything changes.

@@ -10,6 +10,7 @@
 #include <set>
 #include <span>
 
+#include "headrace/base/progress.h"
 #include "headrace/checkpoint/checkpoint.h"
 #include "headrace/comm/record.h"
 #include "headrace/dispatch/copies.h"
@@ -102,9 +103,10 @@ at::Tensor norm_over_ranks(const at::Tensor& own, double max_norm, Coordinator& 
 
 }  // namespace
 
-Parameters::Parameters(std::optional<std::filesystem::path> weights, Coordinator* coordinator,
-                       std::optional<Mesh> mesh)
+Parameters::Parameters(std::optional<std::filesystem::path> weights, checkpoint::Conversion conversion,
+                       Coordinator* coordinator, std::optional<Mesh> mesh)
     : path_(std::move(weights)),
+      conversion_(std::move(conversion)),
       coordinator_(coordinator),
       mesh_(std::move(mesh)),
       shards_(coordinator != nullptr ? &coordinator->replica_peers() : nullptr),
@@ -141,7 +143,8 @@ bool Parameters::are_elsewhere() const {
 
 // A tensor that has values of its own, such as a new head, need not be in the files.
 void Parameters::open_weights(const std::vector<checkpoint::Entry>& entries) {
-  weights_.emplace(path_.value());
+  const auto busy = coordinator_ != nullptr ? coordinator_->pipeline_peers().keep_busy() : nullptr;
+  weights_.emplace(path_.value(), conversion_);
   std::vector<checkpoint::Entry> wanted;
   std::vector<std::string> kept;
   for (const checkpoint::Entry& entry : entries) {
@@ -169,6 +172,7 @@ void Parameters::read_weights(const State& state, const Homes& homes) {
     const auto& [name, tensor] = state[i];
     const auto found = unread_->find(tensor.unsafeGetTensorImpl());
     if (found == unread_->end() || !holds(name)) continue;
+    Progress::note("reading " + name);
     const at::Tensor values = weights_.value().read(found->second);
     if (tensor.is_meta()) {
       const c10::Device home = homes.empty() ? c10::kCPU : homes[i].value_or(c10::kCPU);
@@ -223,6 +227,8 @@ void Parameters::settle(const std::string& caller, const graph::Subject& subject
                         Homes homes, bool is_eager) {
   const State& state = subject.state;
   const bool is_first = !is_settled_;
+  std::optional<Progress> progress;
+  if (path_ && is_first) progress.emplace(is_first_rank() ? "loading" : "");
   if (coordinator_ != nullptr && is_first) holdings_ = Holdings(plan, subject, is_eager);
   if (coordinator_ != nullptr) holdings_.follow(caller, parameters_in(subject));
   for (size_t i = 0; coordinator_ != nullptr && i < homes.size(); ++i) {
@@ -352,6 +358,41 @@ std::shared_ptr<void> Parameters::gather(const std::string& caller, const graph:
   std::shared_ptr<void> fetched = fetch_all(subject);
   note_gathered(subject.state);
   return held_together(std::move(call), std::move(fetched));
+}
+
+bool Parameters::is_first_rank() const {
+  return coordinator_ == nullptr ||
+         coordinator_->rank() + coordinator_->replica() + coordinator_->shard() == 0;
+}
+
+void Parameters::show(const std::string& caller, const State& state,
+                      const std::vector<State>& groups,
+                      const std::function<void(size_t, const State&)>& visit) {
+  if (path_ && !is_settled_)
+    fail(caller, ": the weights have not been read yet. Call prepare first, with a batch.");
+  const Progress progress(is_first_rank() ? "exporting" : "");
+  const c10::NoGradGuard no_grad;
+  const bool is_spread = coordinator_ != nullptr && is_settled_;
+  const std::shared_ptr<void> call = is_spread ? begin_call(caller, state) : nullptr;
+  if (is_spread) refresh_stale(caller, coordinator_, holdings_, state);
+  std::unordered_map<const void*, size_t> entries;
+  for (size_t i = 0; i < state.size(); ++i) entries[state[i].tensor.unsafeGetTensorImpl()] = i;
+  for (size_t i = 0; i < groups.size(); ++i) {
+    Progress::note(concat(i, " of ", groups.size(), " parts"));
+    std::vector<Need> needs;
+    for (const auto& [name, tensor] : groups[i])
+      needs.push_back({.entry = entries.at(tensor.unsafeGetTensorImpl())});
+    const std::shared_ptr<void> fetched = is_spread ? fetch(state, state, needs) : nullptr;
+    const bool has_them = !is_spread || coordinator_->rank() == 0;
+    State wholes;
+    for (const auto& [name, tensor] : has_them ? groups[i] : State()) {
+      if (tensor.is_meta()) fail<ArgumentError>(caller, ": \"", name, "\" has no values.");
+      checkpoint::release_memory_of_whole(tensor);
+      wholes.push_back({name, is_sharded(tensor) ? full_tensor(tensor) : tensor.detach()});
+    }
+    if (is_first_rank()) visit(i, wholes);
+    if (coordinator_ != nullptr) coordinator_->tell_all("exporting", "");
+  }
 }
 
 std::shared_ptr<Buckets> Parameters::make_buckets(const State& state, const State& local,

@@ -25,8 +25,8 @@ class Parameters {
 
   /// A model that was built with no values gets those at `weights`. `coordinator` may be null. With
   /// its `mesh`, the parameters are fully sharded.
-  Parameters(std::optional<std::filesystem::path> weights, Coordinator* coordinator,
-             std::optional<Mesh> mesh);
+  Parameters(std::optional<std::filesystem::path> weights, checkpoint::Conversion conversion,
+             Coordinator* coordinator, std::optional<Mesh> mesh);
 
   /// While the result lives, the state is as stages take it: a stale copy has its data, and what is
   /// sharded over the replicas looks whole.
@@ -73,6 +73,10 @@ class Parameters {
   [[nodiscard]] std::shared_ptr<void> gather(const std::string& caller,
                                              const graph::Subject& subject);
 
+  /// Shows the first rank of all each group of tensors in turn, whole and plain. All ranks call it.
+  void show(const std::string& caller, const State& state, const std::vector<State>& groups,
+            const std::function<void(size_t, const State&)>& visit);
+
   /// After those. Null if the call has no collectives with other replicas.
   [[nodiscard]] std::shared_ptr<Buckets> make_buckets(const State& state, const State& local,
                                                       bool sums_gradients,
@@ -92,6 +96,7 @@ class Parameters {
   at::Tensor clip_grad_norm(const State& held, double max_norm) const;
 
  private:
+  [[nodiscard]] bool is_first_rank() const;
   void open_weights(const std::vector<checkpoint::Entry>& entries);
   void read_weights(const State& state, const Homes& homes);
   void shard_all(const graph::Subject& subject, const Homes& homes);
@@ -99,6 +104,7 @@ class Parameters {
                                               const std::vector<Need>& needs) const;
 
   std::optional<std::filesystem::path> path_;
+  checkpoint::Conversion conversion_;
   Coordinator* coordinator_;
   std::optional<Mesh> mesh_;
   Holdings holdings_;

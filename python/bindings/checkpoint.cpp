@@ -2,9 +2,11 @@
 #include "bindings.h"
 
 #include <ATen/core/jit_type.h>
+#include <pybind11/functional.h>
 #include <pybind11/stl/filesystem.h>
 
 #include "headrace/checkpoint/checkpoint.h"
+#include "headrace/checkpoint/export.h"
 #include "headrace/checkpoint/plain.h"
 #include "headrace/pipeline/engine.h"
 
@@ -76,10 +78,10 @@ py::object from_fields(const std::optional<Fields>& fields) {
 OptimizerState read_optimizer(py::handle source) {
   using Members = std::vector<std::pair<at::Tensor, py::dict>>;
   const py::gil_scoped_acquire gil;
-  OptimizerState state{.kind = source.attr("kind").cast<std::string>()};
+  OptimizerState state;
   for (const py::handle group : source.attr("get")()) {
-    const auto [options, members] = group.cast<std::pair<py::dict, Members>>();
-    state.groups.push_back({.options = to_fields(options)});
+    const auto [kind, options, members] = group.cast<std::tuple<std::string, py::dict, Members>>();
+    state.groups.push_back({.options = to_fields(options), .kind = kind});
     for (const auto& [parameter, fields] : members) {
       state.groups.back().members.push_back({.parameter = parameter, .state = to_fields(fields)});
     }
@@ -96,6 +98,21 @@ void give_optimizer(py::handle source, const char* method, const OptimizerState&
     groups.append(py::make_tuple(from_fields(group.options), states));
   }
   source.attr(method)(groups);
+}
+
+checkpoint::Extras to_extras(py::handle source) {
+  using Bytes = checkpoint::Extras::Bytes;
+  const auto giver = [source](const char* method) {
+    return [source, method](const Bytes& extras) {
+      const py::gil_scoped_acquire gil;
+      source.attr(method)(std::map<std::string, py::bytes>(extras.begin(), extras.end()));
+    };
+  };
+  const auto get = [source] {
+    const py::gil_scoped_acquire gil;
+    return source.attr("get")().cast<Bytes>();
+  };
+  return {get, source.attr("names").cast<std::vector<std::string>>(), giver("check"), giver("set")};
 }
 
 // So that ranks whose own arguments are in order do not wait for this one.
@@ -117,6 +134,8 @@ checkpoint::Request to_request(py::handle source, pipeline::Engine* engine) {
     if (engine) fail_in_team(*engine, request, std::current_exception());
     throw;
   }
+  request.extras = to_extras(source.attr("extras"));
+  request.hub_files = source.attr("hub_files").cast<decltype(request.hub_files)>();
   const py::handle optimizer = source.attr("optimizer");
   if (optimizer.is_none()) return request;
   request.optimizer = {
@@ -126,19 +145,49 @@ checkpoint::Request to_request(py::handle source, pipeline::Engine* engine) {
   return request;
 }
 
+void bind_export(py::module_& module) {
+  using checkpoint::ExportWriter;
+  using Group = pipeline::Engine::NamedTensors;
+  const py::call_guard<py::gil_scoped_release> released;
+  py::class_<ExportWriter>(module, "ExportWriter")
+      .def(py::init<std::string, std::filesystem::path, const NamedTensors&, int64_t>())
+      .def("write", &ExportWriter::write, released)
+      .def("commit", &ExportWriter::commit, released);
+  module.def("show", [](pipeline::Engine& engine, py::handle source, const py::list& lists,
+                        const py::function& visit) {
+    const pipeline::Call call = to_call(source);
+    std::vector<Group> groups;
+    for (const py::handle each : lists) groups.push_back(to_named(each.cast<py::iterable>()));
+    const py::gil_scoped_release unlocked;
+    engine.show(call, groups, [&](size_t index, const Group& wholes) {
+      const py::gil_scoped_acquire gil;
+      py::dict tensors;
+      for (const auto& [name, tensor] : wholes) tensors[py::str(name)] = tensor;
+      visit(index, tensors);
+    });
+  });
+}
+
 }  // namespace
 
 void bind_checkpoint(py::module_& module) {
   module.attr("LOSS_PREFIX") = checkpoint::kLossPrefix;
-  module.def("save", [](pipeline::Engine& engine, py::handle source) {
+  bind_export(module);
+  py::class_<checkpoint::LazyTensor>(module, "LazyTensor")
+      .def(py::init<at::Tensor, std::function<at::Tensor()>>())
+      .def_readonly("outline", &checkpoint::LazyTensor::outline)
+      .def("read", [](const checkpoint::LazyTensor& self) { return self.read(); },
+           py::call_guard<py::gil_scoped_release>());
+  module.def("stored_tensors", &checkpoint::stored_tensors);
+  module.def("save", [](pipeline::Engine& engine, py::handle source, bool in_background) {
     checkpoint::Request request = to_request(source, &engine);
     const py::gil_scoped_release released;
-    pipeline::save(engine, std::move(request));
+    engine.save(std::move(request), in_background);
   });
   module.def("load", [](pipeline::Engine* engine, py::handle source) {
     checkpoint::Request request = to_request(source, engine);
     const py::gil_scoped_release released;
-    return engine ? pipeline::load(*engine, std::move(request)) : checkpoint::load(request);
+    return engine ? engine->load(std::move(request)) : checkpoint::load(request);
   });
   module.def("is_checkpoint", &is_checkpoint, py::arg("path"),
              "Whether a save to `path` has ever finished.");

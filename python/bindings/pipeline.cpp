@@ -1,6 +1,7 @@
 // The pipeline's engine. It runs without the GIL, and takes it only to run the model's own code.
 #include "bindings.h"
 
+#include <pybind11/functional.h>
 #include <pybind11/stl/filesystem.h>
 
 #include "headrace/dispatch/keys.h"
@@ -65,8 +66,8 @@ void bind_pipeline(py::module_& module) {
     self.whole.reset();
   });
   py::class_<Engine>(module, "Engine")
-      .def(py::init<const PipelineOptions&, const std::optional<Group>&>(), py::arg("options"),
-           py::arg("launched") = py::none())
+      .def(py::init<const PipelineOptions&, const std::optional<Group>&, checkpoint::Conversion>(), py::arg("options"),
+           py::arg("launched") = py::none(), py::arg("conversion") = py::none())
       .def("prepare",
            [](Engine& engine, py::handle call) { without_gil(&Engine::prepare, engine, call); })
       .def("verify",
@@ -117,6 +118,8 @@ void bind_pipeline(py::module_& module) {
              }
              return std::vector<py::bytes>(all.begin(), all.end());
            })
+      .def("finish_save", &Engine::finish_save, released)
+      .def("leave_save", &Engine::leave_save, released)
       .def("spans_processes", &Engine::spans_processes)
       .def("plan", &Engine::plan, released)
       .def("steps", &Engine::steps)

@@ -66,7 +66,7 @@ def _initial_values(
 ) -> dict[int, Tensor]:
     """A buffer that comes out the same from zeros and from ones has been set, and not at random."""
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
-        first, second = (_rehearse(module, initialize, keys, fill) for fill in (0, 1))
+        first, second = (rehearse(module, initialize, keys, fill) for fill in (0, 1))
     return {
         key: value
         for key, value in first.items()
@@ -74,10 +74,10 @@ def _initial_values(
     }
 
 
-def _rehearse(
-    module: nn.Module, initialize: Initializer, keys: set[int], fill: int
+def rehearse(
+    module: nn.Module, initialize: Initializer, keys: set[int], fill: float
 ) -> dict[int, Tensor]:
-    """Runs the initializer on stand-ins, of which only the wanted buffers' have memory."""
+    """Runs the initializer on stand-ins, of which only the wanted tensors' have memory."""
     slots = _slots(module)
     try:
         for table, name, tensor in slots:

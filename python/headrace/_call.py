@@ -38,6 +38,7 @@ class Subject:
     chunk_spec: Mapping[str, int | None]
     is_static: bool
     per_microbatch: bool
+    forward: Callable[..., Any] | None = None  # what to run in place of the model, and calls it
 
 
 class Result(NamedTuple):
@@ -219,7 +220,7 @@ class Call(Invocation):
             named = *args.items(), *kwargs.items(), ("target", target)
             self.key = repr([len(args), self._flags(), *(describe(name, *each) for each in named)])
         self.has_loss_fn = subject.loss_fn is not None
-        self.unchained = obstacle(subject.model)
+        self.unchained = "it is run by a trainer" if subject.forward else obstacle(subject.model)
 
     def _add(self, name: str, argument: Any) -> None:
         spec = self._subject.chunk_spec
@@ -247,7 +248,8 @@ class Call(Invocation):
 
     def _invoke(self, arguments: Any) -> Any:
         (args, kwargs), target = arguments
-        return self._finish(self._subject.model(*args, **kwargs), target)
+        forward = self._subject.forward or self._subject.model
+        return self._finish(forward(*args, **kwargs), target)
 
     def outline(self) -> str:
         """The modules' types and training flags, in the same words in every process."""

@@ -1,18 +1,23 @@
 """The Python face of headrace::Pipeline."""
 
+import atexit
+import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from headrace import _C
 from headrace._buffers import initialize_buffers
 from headrace._call import Call
-from headrace._checkpoint import Request
+from headrace._checkpoint import Request, as_path
+from headrace._export import Export
 from headrace._group import world
 from headrace._options import unpacked_batches
 from headrace._row_lists import RowLists
@@ -20,6 +25,7 @@ from headrace._sharded_methods import teach_tensors
 from headrace._stale import guard, note_gathered
 from headrace._training import Training
 from headrace._tree import with_tensors
+from headrace._weights import convert_weights
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -67,7 +73,11 @@ class Pipeline:
         self._subject = self._training.subject
         model = self._subject.model
         asks_launcher = _C.asks_launcher(self._training.options)
-        self._engine = _C.Engine(self._training.options, world() if asks_launcher else None)
+        self._engine = _C.Engine(
+            self._training.options,
+            world() if asks_launcher else None,
+            None if weights is None else partial(convert_weights, model, weights),
+        )
         if fully_shard or isinstance(mesh, (str, dict)):
             teach_tensors()
         if weights is not None:
@@ -174,23 +184,43 @@ class Pipeline:
         """The steps that have succeeded, counted on from a loaded checkpoint's."""
         return self._engine.steps()
 
-    def save(self, path: str | PathLike[str], optimizer: Optimizer | None = None) -> None:
+    def save(
+        self, path: str | PathLike[str], optimizer: Any = None, *, background: bool = False
+    ) -> None:
         """Writes the model, the optimizer, `steps` and the default generator to a folder.
 
-        If it fails or is killed, the checkpoint that was there stays whole.
+        `optimizer` may be a list of optimizers, schedulers, scalers and other objects with a
+        `state_dict`. With `background`, it returns once it has a copy of all that. If it fails or
+        is killed, the checkpoint that was there stays whole.
         """
-        _C.save(self._engine, self._request("Pipeline.save", path, optimizer))
+        _C.save(self._engine, self._request("Pipeline.save", path, optimizer), background)
+        if background:
+            _saving.add(self._engine)
 
-    def load(self, path: str | PathLike[str], optimizer: Optimizer | None = None) -> int:
+    def finish_save(self) -> None:
+        """Waits for a save that is in the background, and raises on all ranks if it has failed."""
+        self._engine.finish_save("Pipeline.finish_save")
+
+    def load(self, path: str | PathLike[str], optimizer: Any = None) -> int:
         """Restores what `save` wrote, under whatever layout, and returns `steps`.
 
         A checkpoint that is damaged or of another model is refused before anything changes.
         """
         return _C.load(self._engine, self._request("Pipeline.load", path, optimizer))
 
-    def _request(
-        self, name: str, path: str | PathLike[str], optimizer: Optimizer | None
-    ) -> Request:
+    def export(self, path: str | PathLike[str]) -> None:
+        """Writes the model as its `save_pretrained` would, or else as safetensors files.
+
+        Call it on all ranks. None of them holds the whole model.
+        """
+        name = "Pipeline.export"
+        with self._describing(name):
+            export = Export(name, Path(as_path(name, path)), self._subject.model)
+            call = self._training.call(name, (), {})
+        with closing(export):
+            _C.show(self._engine, call, export.parts, export.visit)
+
+    def _request(self, name: str, path: str | PathLike[str], optimizer: Any) -> Request:
         with self._describing(name):
             return Request(name, path, self._subject.model, self._subject.loss_fn, optimizer)
 
@@ -225,3 +255,10 @@ class Pipeline:
 
 
 _OPTIONS = Pipeline.__init__.__kwdefaults__ or {}
+_saving: weakref.WeakSet[_C.Engine] = weakref.WeakSet()
+
+
+@atexit.register
+def _leave_saves() -> None:
+    for engine in _saving:
+        engine.leave_save(isinstance(getattr(sys, "last_value", None), _C.RankError))

@@ -78,8 +78,8 @@ class Job {
 
   Job(int size, int mark) : mark_(mark), entries_(size), optimizers_(size) {
     for (int rank = 0; rank < size; ++rank) {
-      optimizers_[rank].kind = "Marked";
       for (int i = 0; i < kTensors; ++i) add(rank, i, i == 0 || i % size == rank, i % size == rank);
+      for (OptimizerState::Group& group : optimizers_[rank].groups) group.kind = "Marked";
     }
   }
 

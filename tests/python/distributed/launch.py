@@ -37,6 +37,9 @@ TRANSPORTS = THREADS + PROCESSES
 OTHER_GLOOS = ["gloo-plain", "gloo-ordered"]
 DEADLINE = 120
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+# For Python, on two ranks of this machine's loopback.
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 
 
 @dataclass

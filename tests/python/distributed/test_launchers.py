@@ -19,13 +19,12 @@ ranks = mesh.group._communicator
 ranks.wait(ranks.all_reduce(total))
 os.write(1, f"{mesh.rank}:{total.item()} ".encode())
 """
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-ON_LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+TORCHRUN = [sys.executable, *launch.TORCHRUN]
 
 
 @pytest.mark.parametrize(
     ("transport", "launcher"),
-    [("gloo", [*TORCHRUN, *ON_LOOPBACK]), ("mpi", [*launch.MPIRUN, "-n", "2", sys.executable])],
+    [("gloo", TORCHRUN), ("mpi", [*launch.MPIRUN, "-n", "2", sys.executable])],
     ids=["torchrun", "mpirun"],
 )
 def test_a_program_joins_its_launchers_ranks_and_exits(tmp_path, transport, launcher):
@@ -56,7 +55,7 @@ os.write(1, f"{attempt} ".encode())
 def test_torchrun_starts_the_ranks_again_after_one_has_exited(tmp_path):
     (tmp_path / "program.py").write_text(RESTARTING)
     ended = subprocess.run(
-        [*TORCHRUN, *ON_LOOPBACK, "--max-restarts=2", tmp_path / "program.py"],
+        [*TORCHRUN, "--max-restarts=2", tmp_path / "program.py"],
         env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
