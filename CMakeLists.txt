@@ -37,6 +37,7 @@ endif()
 if(HEADRACE_TESTS)
   enable_testing()
   add_subdirectory(tests)
+  add_subdirectory(bench)
 endif()
 
 # They load it when mpirun starts them.

@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
-BENCH ?= pipeline parallelism fully_sharded scaling fusion sharding step tracing
+BENCH ?= pipeline parallelism fully_sharded scaling fusion sharding step tracing interfaces finetune
 BENCH_FOLDER = $(if $(FOLDER),--folder "$(FOLDER)")
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
@@ -46,6 +46,10 @@ bench: build
 	$(if $(filter sharding,$(BENCH)),$(BIN)/python bench/sharding.py $(BENCH_FOLDER))
 	$(if $(filter step,$(BENCH)),$(BIN)/python bench/step.py $(BENCH_FOLDER) $(STEP))
 	$(if $(filter tracing,$(BENCH)),$(BIN)/python bench/tracing.py $(BENCH_FOLDER))
+	$(if $(filter interfaces,$(BENCH)),$(BIN)/python bench/interfaces.py)
+	$(if $(filter interfaces,$(BENCH)),$(BIN)/cmake --build --preset dev --target bench_interfaces)
+	$(if $(filter interfaces,$(BENCH)),build/dev/bench/bench_interfaces)
+	$(if $(filter finetune,$(BENCH)),$(BIN)/python bench/finetune.py)
 
 # It sets nothing up, and uses PYTHON as it is.
 gpu-check:

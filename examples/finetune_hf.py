@@ -62,9 +62,7 @@ def main() -> None:
     with hr.meta_parameters():  # each process will read only its own stages
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     model.train(not options.compare)
-    pipe = hr.Pipeline(
-        model, ranks=options.ranks, microbatches=4, weights=options.model
-    )
+    pipe = hr.Pipeline(model, ranks=options.ranks, microbatches=4, weights=options.model)
     # The pipeline takes the machine's GPUs, unless it is told how many threads to be.
     device = "cuda" if torch.cuda.is_available() and options.ranks is None else "cpu"
     precision = partial(torch.autocast, device, torch.bfloat16, options.precision == "bfloat16")

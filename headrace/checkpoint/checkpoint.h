@@ -60,7 +60,8 @@ struct Request {
   std::vector<Entry> entries;
   Optimizer optimizer;  // this rank's own, if it has one
   Extras extras;
-  /// The texts of files by their names. If there are any, a save adds them and Hugging Face's index.
+  /// The texts of files by their names. If there are any, a save adds them and Hugging Face's
+  /// index.
   std::map<std::string, std::string> hub_files;
 };
 
@@ -68,8 +69,9 @@ struct Request {
 /// either what it held before or the whole new checkpoint. Nothing fails after the last `sync`.
 void save(const Request& request, int64_t steps, const Team& team = {});
 
-/// The same, but it copies the tensors to the host, and writes them on a thread of its own. The ranks
-/// meet there only through files, and the first waits up to `timeout` seconds for the others'.
+/// The same, but it copies the tensors to the host, and writes them on a thread of its own. The
+/// ranks meet there only through files, and the first waits up to `timeout` seconds for the
+/// others'.
 class BackgroundSave {
  public:
   BackgroundSave(const Request& request, int64_t steps, const Team& team, double timeout);

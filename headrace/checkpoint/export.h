@@ -1,4 +1,5 @@
-// Writes weights as Hugging Face's libraries open them: one safetensors file, or shards and an index.
+// Writes weights as Hugging Face's libraries open them: one safetensors file, or shards and an
+// index.
 #pragma once
 
 #include <filesystem>

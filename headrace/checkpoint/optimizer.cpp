@@ -170,7 +170,8 @@ OptimizerState get_state(const optim::Optimizer& optimizer) {
   const TorchKind& kind = kind_of(optimizer);
   OptimizerState result;
   for (const optim::OptimizerParamGroup& group : optimizer.param_groups()) {
-    result.groups.push_back({.options = fields_at(kind.options(*group.options().clone())), .kind = std::string(kind.name)});
+    result.groups.push_back({.options = fields_at(kind.options(*group.options().clone())),
+                             .kind = std::string(kind.name)});
     for (const at::Tensor& parameter : group.params()) {
       const auto found = optimizer.state().find(parameter.unsafeGetTensorImpl());
       const bool has_state = found != optimizer.state().end() && found->second;

@@ -19,7 +19,8 @@ namespace headrace::checkpoint {
 /// None, bools, numbers, strings and tensors, and lists, tuples and string-keyed dicts of them.
 using Fields = std::map<std::string, c10::IValue>;
 
-/// Of one optimizer or several. When it is given to those, options and states that are absent stay as they are.
+/// Of one optimizer or several. When it is given to those, options and states that are absent stay
+/// as they are.
 struct OptimizerState {
   struct Member {
     at::Tensor parameter;

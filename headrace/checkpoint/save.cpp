@@ -139,6 +139,12 @@ class PendingFile {
   Records records_;
 };
 
+void check_shared(const std::filesystem::path& folder, int rank) {
+  if (exists_by_now((folder / training_file("", rank)).parent_path())) return;
+  refuse("rank ", rank, " does not see the folder that rank 0 made at ", folder,
+         ". Save on a file system that all ranks share.");
+}
+
 at::Tensor whole_of(const at::Tensor& tensor) {
   release_memory_of_whole(tensor);
   return is_sharded(tensor) ? full_tensor(tensor) : tensor;
@@ -162,14 +168,11 @@ std::string write_share(const Share& share, const std::filesystem::path& folder,
       error = std::current_exception();
     }
   };
-  attempt([&] {
-    if (exists_by_now((folder / training_file(save_id, rank)).parent_path())) return;
-    refuse("rank ", rank, " does not see the folder that rank 0 made at ", folder,
-           ". Save on a file system that all ranks share.");
-  });
+  attempt([&] { check_shared(folder, rank); });
   try {
     for (const Saved& saved : share.tensors) {
-      Progress::note(concat(&saved - share.tensors.data(), " of ", share.tensors.size(), " tensors"));
+      Progress::note(
+          concat(&saved - share.tensors.data(), " of ", share.tensors.size(), " tensors"));
       const at::Tensor whole = whole_of(saved.tensor);
       for (const Place& place : saved.places)
         attempt([&] { (place.is_model ? model : training).write(place.name, whole); });
@@ -208,7 +211,8 @@ Index joint_index(const Request& request, int64_t steps, const std::vector<std::
 // A rank that trains nothing needs no optimizer.
 void check_optimizers(const Request& request, const Team& team) {
   const bool trains = std::ranges::any_of(request.entries, [](const Entry& entry) {
-    return entry.is_held && entry.tensor.requires_grad() && !entry.names[0].starts_with(kLossPrefix);
+    return entry.is_held && entry.tensor.requires_grad() &&
+           !entry.names[0].starts_with(kLossPrefix);
   });
   const std::string_view lack = trains ? "lacks" : "";
   const auto said = team.sync(std::string(request.optimizer.get ? "has" : lack));
@@ -265,7 +269,8 @@ Share copied_to_host(const Share& share) {
     if (places.empty()) continue;
     const at::Tensor own = at::empty(whole.sizes(), whole.options().device(c10::kCPU)).copy_(whole);
     copy.tensors.push_back({own, places});
-    for (const Place& place : places) (place.is_model ? copy.model : copy.training)[place.name] = own;
+    for (const Place& place : places)
+      (place.is_model ? copy.model : copy.training)[place.name] = own;
   }
   return copy;
 }
@@ -327,6 +332,7 @@ BackgroundSave::BackgroundSave(const Request& request, int64_t steps, const Team
                                double timeout) {
   Begun begun = on_behalf_of(request.caller, [&] { return begin_save(request, team); });
   begun.share = copied_to_host(begun.share);
+  on_behalf_of(request.caller, [&] { check_shared(request.folder, team.rank); });
   const Receipts receipts(request.folder, team.sync(new_save_id()).at(0));
   // The thread keeps nothing of the caller's.
   Request own{.caller = request.caller, .folder = request.folder, .hub_files = request.hub_files};

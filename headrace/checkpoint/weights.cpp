@@ -247,8 +247,8 @@ class Weights::Source {
              entry.tensor.sizes(), " in the model. Pass the weights of this model.");
     }
     if (!type.scalar_type() || !is_convertible(*type.scalar_type(), entry.tensor.scalar_type())) {
-      refuse('"', name, "\" is ", type.dtype, " in ", file, " but ",
-             entry.tensor.scalar_type(), " in the model, and no plain cast is right between them. ",
+      refuse('"', name, "\" is ", type.dtype, " in ", file, " but ", entry.tensor.scalar_type(),
+             " in the model, and no plain cast is right between them. ",
              "Pass weights that are not quantized.");
     }
   }

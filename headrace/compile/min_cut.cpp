@@ -54,8 +54,9 @@ std::vector<int> narrow_places(const std::vector<int64_t>& crossing,
   if (kept.empty()) return places;
   std::vector<int64_t> widths = crossing;
   std::ranges::sort(widths);
-  const auto spacing = static_cast<int64_t>(
-      std::sqrt(static_cast<double>(kept.back()) * in_flight * static_cast<double>(widths[widths.size() / 5])));
+  const auto spacing =
+      static_cast<int64_t>(std::sqrt(static_cast<double>(kept.back()) * in_flight *
+                                     static_cast<double>(widths[widths.size() / 5])));
   for (int64_t start = 0; start + spacing < kept.back();) {
     const auto first = std::ranges::upper_bound(kept, start + (spacing / 2)) - kept.begin();
     const auto last = std::ranges::upper_bound(kept, start + (2 * spacing)) - kept.begin();
@@ -214,7 +215,8 @@ class Cutter {
       const graph::Node& node = graph_.nodes[operations_[i].id];
       if (operations_[i].is_late || operations_[i].may_move) continue;
       if (recomputation_.in_flight > 0 && dispatch::is_move(node.op))
-        prices.emplace_back(dispatch::is_collective(node.op) ? std::numeric_limits<double>::max() : 0, i);
+        prices.emplace_back(
+            dispatch::is_collective(node.op) ? std::numeric_limits<double>::max() : 0, i);
       if (!may_run_twice(node)) continue;
       int64_t bytes = 1;
       for (const graph::ValueId output : node.outputs()) bytes += bytes_of(output);

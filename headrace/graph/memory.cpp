@@ -1,6 +1,10 @@
 #include "headrace/graph/memory.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
+#include <memory>
+#include <span>
 #include <utility>
 
 #include "headrace/base/error.h"
@@ -26,6 +30,27 @@ TensorType whole_storage(const at::Tensor& tensor) {
   return type.offset == 0 && type.extent_bytes() == bytes
              ? type
              : TensorType::contiguous({bytes}, c10::kByte, type.device);
+}
+
+// Most are never touched, so whole pages are given back, and read as zeros after that.
+void clear_fresh(const at::Tensor& tensor) {
+  constexpr size_t kBlock = size_t{64} * 1024;
+  if (!dispatch::is_plain(tensor) || tensor.is_meta()) return;
+  if (!tensor.is_cpu()) {
+    tensor.zero_();
+    return;
+  }
+  const std::span bytes(static_cast<char*>(tensor.storage().mutable_data()),
+                        tensor.storage().nbytes());
+  void* pages = bytes.data();
+  size_t size = bytes.size();
+  if (std::align(kBlock, kBlock, pages, size) != nullptr &&
+      madvise(pages, size - (size % kBlock), MADV_DONTNEED) == 0) {
+    std::ranges::fill(bytes.first(bytes.size() - size), 0);
+    std::ranges::fill(bytes.last(size % kBlock), 0);
+  } else {
+    std::ranges::fill(bytes, 0);
+  }
 }
 
 }  // namespace
@@ -59,7 +84,9 @@ void Memory::add_source(Source source, const at::Tensor& tensor) {
                            .source = capture_.sources.size() - 1});
 }
 
-void Memory::add_allocation(const at::Tensor& tensor) {
+// What is read of it before it is written becomes a literal, on which all ranks must agree.
+void Memory::add_allocation(const at::Tensor& tensor, bool has_values) {
+  if (!has_values) clear_fresh(tensor);
   Block& block = block_of(tensor);
   block.is_own = block.is_own || block.regions.empty();
   add_view(tensor);

@@ -28,7 +28,7 @@ class Memory {
   /// Gives `source` a value, and `tensor` that value.
   void add_source(Source source, const at::Tensor& tensor);
   /// Notes real memory that the model has just made. It is copied when first read.
-  void add_allocation(const at::Tensor& tensor);
+  void add_allocation(const at::Tensor& tensor, bool has_values);
   /// Notes a view, so that it can be given data should it outlive the capture.
   void add_view(const at::Tensor& tensor);
 

@@ -97,13 +97,14 @@ void Recorder::call(const Operator& op, Stack& stack) {
     if (rewrite(op, stack, *this)) return;
     switch (const Role role = role_of(op)) {
       case Role::allocation: {
-        if (operands_of(stack).empty() && is_too_large(op, stack)) {
+        const bool has_values = is_one_of(op, {"lift_fresh"});
+        if (!has_values && is_too_large(op, stack)) {
           record(op, stack, /*has_effect=*/false);
           break;
         }
         const dispatch::Bypass bypass;
         op.callBoxed(stack);
-        memory_.add_allocation(stack[0].toTensor());
+        memory_.add_allocation(stack[0].toTensor(), has_values);
         break;
       }
       case Role::metadata:

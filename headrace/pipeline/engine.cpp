@@ -342,12 +342,14 @@ class Engine::State {
   std::set<std::string> warnings_;
 };
 
-Engine::Engine(const PipelineOptions& options, const std::optional<Group>& launched, checkpoint::Conversion conversion)
+Engine::Engine(const PipelineOptions& options, const std::optional<Group>& launched,
+               checkpoint::Conversion conversion)
     : open_options_(options.mesh.planned ? std::optional(options) : std::nullopt),
       picks_mesh_(options.mesh.planned.has_value()),
       conversion_(std::move(conversion)),
-      state_(std::make_shared<State>(picks_mesh_ ? provisional_settings(options, launched)
-                                                 : Settings(options, launched), conversion_)) {}
+      state_(std::make_shared<State>(
+          picks_mesh_ ? provisional_settings(options, launched) : Settings(options, launched),
+          conversion_)) {}
 
 Engine::~Engine() { leave_save(std::uncaught_exceptions() > 0); }
 

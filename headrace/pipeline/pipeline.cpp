@@ -252,8 +252,8 @@ void Pipeline::save(const std::filesystem::path& path) const {
 
 void Pipeline::save(const std::filesystem::path& path,
                     const torch::optim::Optimizer& optimizer) const {
-  adapter_->engine.save(request_for(adapter_->model, "Pipeline.save", path,
-                                               checkpoint::adapt(&optimizer)));
+  adapter_->engine.save(
+      request_for(adapter_->model, "Pipeline.save", path, checkpoint::adapt(&optimizer)));
 }
 
 void Pipeline::save_in_background(const std::filesystem::path& path,
@@ -288,8 +288,8 @@ int64_t Pipeline::load(const std::filesystem::path& path) {
 }
 
 int64_t Pipeline::load(const std::filesystem::path& path, torch::optim::Optimizer& optimizer) {
-  return adapter_->engine.load(request_for(adapter_->model, "Pipeline.load", path,
-                                                      checkpoint::adapt(&optimizer)));
+  return adapter_->engine.load(
+      request_for(adapter_->model, "Pipeline.load", path, checkpoint::adapt(&optimizer)));
 }
 
 }  // namespace headrace

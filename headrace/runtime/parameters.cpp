@@ -103,8 +103,9 @@ at::Tensor norm_over_ranks(const at::Tensor& own, double max_norm, Coordinator& 
 
 }  // namespace
 
-Parameters::Parameters(std::optional<std::filesystem::path> weights, checkpoint::Conversion conversion,
-                       Coordinator* coordinator, std::optional<Mesh> mesh)
+Parameters::Parameters(std::optional<std::filesystem::path> weights,
+                       checkpoint::Conversion conversion, Coordinator* coordinator,
+                       std::optional<Mesh> mesh)
     : path_(std::move(weights)),
       conversion_(std::move(conversion)),
       coordinator_(coordinator),
@@ -357,7 +358,12 @@ std::shared_ptr<void> Parameters::gather(const std::string& caller, const graph:
   refresh_stale(caller, coordinator_, holdings_, subject.state);
   std::shared_ptr<void> fetched = fetch_all(subject);
   note_gathered(subject.state);
-  return held_together(std::move(call), std::move(fetched));
+  const c10::NoGradGuard no_grad;
+  const auto plain = std::make_shared<std::deque<graph::Swap>>();
+  for (const auto& [name, tensor] : subject.state) {
+    if (is_sharded(tensor)) plain->emplace_back(tensor, full_tensor(tensor));
+  }
+  return held_together(held_together(std::move(call), std::move(fetched)), plain);
 }
 
 bool Parameters::is_first_rank() const {

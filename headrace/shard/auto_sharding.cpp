@@ -249,18 +249,20 @@ std::map<std::string, Placement> choose_placements(const graph::Capture& capture
   Solver solver(capture.graph, axes, unused);
   std::vector<Region> chosen;
   std::set<ValueId> taken;
-  for (Region& region : find_regions(capture, ranks, solver)) {
-    if (std::ranges::any_of(region.parameters,
-                            [&](const auto& entry) { return taken.contains(entry.first); }))
+  std::vector<Region> regions = find_regions(capture, ranks, solver);
+  const double size = median_of(regions, [](const Region& r) { return r.size / r.matrices; });
+  for (Region& region : regions) {
+    if (kUnusual * region.size < size ||
+        std::ranges::any_of(
+            region.parameters, [&](const auto& entry) { return taken.contains(entry.first); }))
       continue;
     for (const auto& [value, split] : region.parameters) taken.insert(value);
     chosen.push_back(std::move(region));
   }
-  const double size = median_of(chosen, [](const Region& r) { return r.size / r.matrices; });
   const double price = median_of(chosen, [](const Region& r) { return r.cost / r.size; });
   std::map<std::string, Placement> placements;
   for (const Region& region : chosen) {
-    if (kUnusual * region.size < size || region.cost > kUnusual * price * region.size) continue;
+    if (region.cost > kUnusual * price * region.size) continue;
     for (const auto& [value, split] : region.parameters) {
       placements[capture.source_of(value).name] =
           placement_for(capture.graph.type(value), split, axes);

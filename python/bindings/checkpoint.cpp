@@ -176,8 +176,9 @@ void bind_checkpoint(py::module_& module) {
   py::class_<checkpoint::LazyTensor>(module, "LazyTensor")
       .def(py::init<at::Tensor, std::function<at::Tensor()>>())
       .def_readonly("outline", &checkpoint::LazyTensor::outline)
-      .def("read", [](const checkpoint::LazyTensor& self) { return self.read(); },
-           py::call_guard<py::gil_scoped_release>());
+      .def(
+          "read", [](const checkpoint::LazyTensor& self) { return self.read(); },
+          py::call_guard<py::gil_scoped_release>());
   module.def("stored_tensors", &checkpoint::stored_tensors);
   module.def("save", [](pipeline::Engine& engine, py::handle source, bool in_background) {
     checkpoint::Request request = to_request(source, &engine);

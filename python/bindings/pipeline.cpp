@@ -66,8 +66,8 @@ void bind_pipeline(py::module_& module) {
     self.whole.reset();
   });
   py::class_<Engine>(module, "Engine")
-      .def(py::init<const PipelineOptions&, const std::optional<Group>&, checkpoint::Conversion>(), py::arg("options"),
-           py::arg("launched") = py::none(), py::arg("conversion") = py::none())
+      .def(py::init<const PipelineOptions&, const std::optional<Group>&, checkpoint::Conversion>(),
+           py::arg("options"), py::arg("launched") = py::none(), py::arg("conversion") = py::none())
       .def("prepare",
            [](Engine& engine, py::handle call) { without_gil(&Engine::prepare, engine, call); })
       .def("verify",

@@ -246,7 +246,19 @@ class Cluster:
     @overload
     def __init__(self, text: str) -> None: ...
     @overload
-    def __init__(self, machines: int, gpus: int, kind: str, *, memory: float | str | None = None, flops: float | None = None, float32_flops: float | None = None, bandwidth: float | None = None, link: Link | None = None, network: Link | None = None) -> None: ...
+    def __init__(
+        self,
+        machines: int,
+        gpus: int,
+        kind: str,
+        *,
+        memory: float | str | None = None,
+        flops: float | None = None,
+        float32_flops: float | None = None,
+        bandwidth: float | None = None,
+        link: Link | None = None,
+        network: Link | None = None,
+    ) -> None: ...
     @property
     def machines(self) -> int: ...
     @property

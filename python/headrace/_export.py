@@ -60,7 +60,9 @@ class Export:
                 self._model.save_pretrained(self._folder, state_dict=state)
             return
         if self._writer is None:
-            outline = [each for part in self._parts for each in self._convert(_outline(part)).items()]
+            outline = [
+                each for part in self._parts for each in self._convert(_outline(part)).items()
+            ]
             self._writer = _C.ExportWriter(self._caller, self._folder, outline, SHARD_BYTES)
         for name, tensor in self._convert(tensors).items():
             self._writer.write(name, tensor)

@@ -43,7 +43,9 @@ class OptimizerAdapter:
     def get(self) -> list[Group]:
         """For each group, its options, and its parameters with their states."""
         optimizer = self.optimizer
-        if not (hasattr(optimizer, "param_groups") and (self._is_custom or hasattr(optimizer, "state"))):
+        if not (
+            hasattr(optimizer, "param_groups") and (self._is_custom or hasattr(optimizer, "state"))
+        ):
             raise TypeError(
                 f"{self._caller}: optimizer is a {self.kind}. Pass a torch.optim.Optimizer, or a "
                 "list of optimizers, schedulers and scalers."

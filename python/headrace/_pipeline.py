@@ -107,7 +107,9 @@ class Pipeline:
         """
         name = "Pipeline.accumulate"
         with self._describing(name):
-            calls = [self._training.loss_call(name, *each) for each in unpacked_batches(name, batches)]
+            calls = [
+                self._training.loss_call(name, *each) for each in unpacked_batches(name, batches)
+            ]
             scale = float(loss_scale)
         with ExitStack() as stack:
             for call in calls:

@@ -20,7 +20,9 @@ from headrace._signature import signature_of
 class Training:
     """`options` are all the keywords of `pipeline`, whose annotations explain a wrong one."""
 
-    def __init__(self, pipeline: type, model: Any, loss_fn: Any, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, pipeline: type, model: Any, loss_fn: Any, options: Mapping[str, Any]
+    ) -> None:
         model = as_module(model)
         if not (loss_fn is None or callable(loss_fn)):
             raise TypeError(f"Pipeline: loss_fn is a {type(loss_fn).__name__}. Pass a function.")
@@ -60,7 +62,9 @@ class Training:
                     f"{name}: the model takes {most} of these {len(args)} "
                     "arguments. Pass the loss's own as target=..."
                 )
-            return self.call(name, args, kwargs, target, lambda out, own: as_loss(loss_fn(out, own)))
+            return self.call(
+                name, args, kwargs, target, lambda out, own: as_loss(loss_fn(out, own))
+            )
         if target is not None:
             raise _C.ArgumentError(
                 f"{name}: there is a target but no loss_fn to give it to. Pass a loss_fn, or pass "

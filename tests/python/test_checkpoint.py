@@ -214,8 +214,8 @@ def test_other_state_is_refused_before_the_folder_is_made(tmp_path, value, messa
 
 def test_wrong_arguments(tmp_path):
     class Extra(nn.Linear):
-        def get_extra_state(self):
-            return {"count": 1}
+        def state_dict(self, **options):
+            return super().state_dict(**options) | {"count": 1}
 
     pipe = hr.Pipeline(nn.Linear(2, 2))
     with pytest.raises(TypeError, match="optimizer is a dict"):
@@ -226,7 +226,7 @@ def test_wrong_arguments(tmp_path):
         pipe.save("")
     with pytest.raises(ValueError, match=r"of shape \[3, 3\] that is not the model's"):
         pipe.save(tmp_path, optim.SGD(nn.Linear(3, 3).parameters()))
-    with pytest.raises(ValueError, match=r'"_extra_state" .* neither a parameter nor a buffer'):
+    with pytest.raises(ValueError, match=r'"count" .* neither a parameter nor a buffer'):
         hr.Pipeline(Extra(2, 2)).save(tmp_path)
     with pytest.raises(ValueError, match='"weight" is on the meta device'):
         hr.Pipeline(nn.Linear(2, 2, device="meta")).save(tmp_path)

@@ -34,7 +34,9 @@ class Ranks:
         self.leads_replica = self.rank == 0
         if isinstance(mesh, hr.Mesh) and "dp" in mesh.names:
             self.replicas = mesh["dp"]
-            others = [i for name, i in zip(mesh.names, mesh.coordinate, strict=True) if name != "dp"]
+            others = [
+                i for name, i in zip(mesh.names, mesh.coordinate, strict=True) if name != "dp"
+            ]
             self.leads_replica = not any(others)
         self.replica = self.replicas.rank if self.replicas else 0
         self.count = self.replicas.size if self.replicas else 1

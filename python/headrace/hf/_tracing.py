@@ -49,7 +49,9 @@ class TracedStep:
         with ExitStack() as stack:
             stack.enter_context(_plain_trl_kernels())
             if "_metrics" in before:
-                stack.enter_context(patch.object(trainer, "_metrics", copy.deepcopy(trainer._metrics)))
+                stack.enter_context(
+                    patch.object(trainer, "_metrics", copy.deepcopy(trainer._metrics))
+                )
             stack.enter_context(patch.object(trainer, "log", lambda *args: logs.append(args)))
             for model in self._models:
                 hook = model.register_forward_hook(lambda _m, _a, out: run.outputs.append(out))
@@ -97,7 +99,9 @@ class TracedStep:
         count = self._trainer.accelerator.num_processes
         if run.has_metrics:
             shape = torch.atleast_1d(tensor).shape
-            return torch.ones(count * shape[0], *shape[1:], dtype=tensor.dtype, device=tensor.device)
+            return torch.ones(
+                count * shape[0], *shape[1:], dtype=tensor.dtype, device=tensor.device
+            )
         if count > 1:
             raise hr.Error(
                 "Trainer: compute_loss gathers values from the other replicas, which a step cannot "

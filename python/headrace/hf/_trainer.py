@@ -32,7 +32,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     `pipeline` holds options of `headrace.Pipeline`.
     """
 
-    def __init__(self, *args: Any, pipeline: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, pipeline: Mapping[str, Any] | None = None, **kwargs: Any
+    ) -> None:
         self._options = {} if pipeline is None else pipeline
         self._pipeline: hr.Pipeline | None = None
         self._batches: list[dict[str, Any]] = []
@@ -105,7 +107,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self.model.train()
         return TracedStep(self, lambda b: step(self.model, dict(b["inputs"]), b["items"]), True)
 
-    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+    def training_step(
+        self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
+    ) -> Tensor:
         """Keeps the batches of one update, and runs them together with the last."""
         self._batches.append({"inputs": dict(inputs), "items": num_items_in_batch})
         if not self.accelerator.sync_gradients:

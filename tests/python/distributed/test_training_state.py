@@ -1,5 +1,6 @@
 """A checkpoint loses nothing of what trains a model, and can be written in the background."""
 
+import resource
 import shutil
 import signal
 import subprocess
@@ -101,7 +102,9 @@ def train(_rank, folder, steps, make=several, fully_shard=False, background=Fals
 def test_optimizers_schedulers_scalers_and_extra_state(before, after, background, tmp_path):
     expected = launch.run("threads", 1, train, tmp_path / "whole", 5)[0]
     launch.run("threads", before, train, tmp_path / "run", 2, several, before == 4, background)
-    torch.testing.assert_close(launch.run("threads", after, train, tmp_path / "run", 5)[0], expected)
+    torch.testing.assert_close(
+        launch.run("threads", after, train, tmp_path / "run", 5)[0], expected
+    )
     assert not [*(tmp_path / "run").rglob("*.pending")]
 
 
@@ -165,16 +168,18 @@ def test_the_weights_load_without_the_training_files(tmp_path):
     torch.testing.assert_close(other.state_dict(), model.state_dict())
 
 
-def save_apart(rank, folder):
+def save_to_a_full_disk(rank, folder):
     pipe = planned()
-    pipe.save(folder / str(rank), background=True)
+    if rank == 1:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))
+    pipe.save(folder, background=True)
     return str(error_of(pipe.finish_save))
 
 
 def test_a_failure_in_the_background_reaches_all_ranks(tmp_path):
-    for message in launch.run("threads", 2, save_apart, tmp_path):
-        assert "all ranks share" in message
-    assert not hr.is_checkpoint(tmp_path / "0")
+    for message in launch.run("gloo-plain", 2, save_to_a_full_disk, tmp_path, fresh=True):
+        assert "File too large" in message
+    assert not hr.is_checkpoint(tmp_path)
 
 
 SAVING = """

@@ -76,7 +76,9 @@ def test_a_missing_expert_or_layer_is_refused(tmp_path):
     mixtral().save_pretrained(tmp_path)
     stored = load_file(tmp_path / "model.safetensors")
     for part in ("layers.1.block_sparse_moe.experts.2.w1", "layers.3.input_layernorm"):
-        save_file({k: v for k, v in stored.items() if part not in k}, tmp_path / "model.safetensors")
+        save_file(
+            {k: v for k, v in stored.items() if part not in k}, tmp_path / "model.safetensors"
+        )
         with pytest.raises(hr.ArgumentError, match=part[:8]):
             filled(mixtral, tmp_path)
 

@@ -100,6 +100,8 @@ def test_under_torchrun(use_cpu, plain, tmp_path):
     assert ended.returncode == 0, ended.stderr
     assert ended.stdout.count("train_runtime") == 1
     history = json.loads((tmp_path / "trainer_state.json").read_text())["log_history"]
-    losses = [[each["loss"] for each in logs if "loss" in each] for logs in (history, logs_of(plain))]
+    losses = [
+        [each["loss"] for each in logs if "loss" in each] for logs in (history, logs_of(plain))
+    ]
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
     assert_same_weights(hf.AutoModelForCausalLM.from_pretrained(tmp_path), plain.model)

@@ -1,0 +1,2 @@
+add_executable(bench_interfaces EXCLUDE_FROM_ALL interfaces.cpp)
+target_link_libraries(bench_interfaces PRIVATE Headrace::headrace)
