@@ -18,7 +18,8 @@
 
 namespace headrace::checkpoint {
 
-// A checkpoint's index: what it holds, and in which files. docs/checkpoints.md gives the format.
+// A checkpoint's index: what it holds, and in which files. docs/reference-checkpoints.md gives the
+// format.
 
 inline constexpr int64_t kFormatVersion = 1;
 

@@ -151,7 +151,7 @@ def compile(
     `partition` says what is saved for the backward pass: "min-cut" for the fewest bytes from which
     fused kernels can compute the rest again, or "save-all". `memory_budget`, from 0 to 1, is the
     share of min-cut's bytes to save. The code runs in every call, unless `static` promises that
-    it does the same for the same shapes. docs/compiler.md has the details.
+    it does the same for the same shapes. docs/reference-compiler.md has the details.
     """
     if isinstance(function, nn.Module):
         return CompiledModule(function, partition, memory_budget, static)

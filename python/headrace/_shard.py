@@ -1,4 +1,4 @@
-"""The Python face of sharded tensors. docs/sharding.md describes them."""
+"""The Python face of sharded tensors. docs/reference-sharding.md describes them."""
 
 import functools
 import itertools

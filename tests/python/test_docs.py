@@ -17,7 +17,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_close
+import transformers as hf
+from support import assert_close, llama_twins
 
 import headrace as hr
 import manual
@@ -36,6 +37,8 @@ LOCAL = {
     "FIRST": "127.0.0.1",
     "PET_LOCAL_ADDR": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_btl": "self,vader",
@@ -152,8 +155,18 @@ LANGUAGES = {
 }
 
 
+@pytest.fixture(scope="module")
+def pretrained(tmp_path_factory):
+    """A small model in place of one from the hub."""
+    folder = tmp_path_factory.mktemp("model")
+    llama_twins(layers=4, vocabulary=384)[0].save_pretrained(folder)
+    hf.ByT5Tokenizer().save_pretrained(folder)
+    return folder
+
+
 @pytest.fixture(autouse=True)
-def _beside_a_checkout(tmp_path, monkeypatch):
+def _beside_a_checkout(tmp_path, monkeypatch, pretrained):
+    monkeypatch.setenv("MODEL", str(pretrained))
     monkeypatch.chdir(tmp_path)
     for name in ("README.md", "examples", "build", ".venv"):
         Path(name).symlink_to(ROOT / name)
@@ -163,8 +176,9 @@ def check_the_readme(names):
     assert_close(names["loss"], F.mse_loss(names["model"](names["x"]), names["y"]))
 
 
-def check_distributed(names):
-    assert hr.load("run", names["model"]) == 40
+def check_many_machines(_names):
+    model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(8)))
+    assert hr.load("run", model) == 40
     assert len(list(Path("run").glob("model-*"))) == 2
 
 
@@ -176,7 +190,7 @@ def check_migrating(names):
 # What a page says of its examples and does not print.
 CHECKS = {
     "README.md": check_the_readme,
-    "docs/distributed.md": check_distributed,
+    "docs/many-machines.md": check_many_machines,
     "docs/migrating.md": check_migrating,
 }
 
