@@ -98,8 +98,9 @@ Adder embedding_adder(const Node& node, const TensorType& table) {
 }
 
 TensorType transposed(TensorType matrix) {
-  std::swap(matrix.sizes[0], matrix.sizes[1]);
-  std::swap(matrix.strides[0], matrix.strides[1]);
+  const int64_t last = matrix.dim() - 1;
+  std::swap(matrix.sizes[last - 1], matrix.sizes[last]);
+  std::swap(matrix.strides[last - 1], matrix.strides[last]);
   return matrix;
 }
 
@@ -111,8 +112,17 @@ std::optional<TensorType> target_in(const TensorType& sum, const TensorType& res
   return term == transposed(result) ? std::optional(transposed(sum)) : std::nullopt;
 }
 
+// The sum may be in float32 where the result is not.
+Adder grouped_adder(const Node& node, const TensorType& result, const TensorType& term,
+                    const TensorType& sum) {
+  if (term.dtype != result.dtype || (term != result && term != transposed(result))) return {};
+  return std::bind_front(&GroupedMatmul::run,
+                         GroupedMatmul(node, term == result ? sum : transposed(sum)));
+}
+
 Adder direct_adder(const Node& node, const TensorType& result, const TensorType& term,
                    const TensorType& sum) {
+  if (GroupedMatmul::is(node)) return grouped_adder(node, result, term, sum);
   if (sum.dtype != result.dtype || !term.covers(result)) return {};
   if (!Matmul::is(node) && !is_embedding_gradient(node)) return sum_adder(node, term, sum);
   const std::optional<TensorType> target = target_in(sum, result, term);

@@ -45,15 +45,28 @@ class Matmul {
   void run(Machine& machine, const at::Tensor& tensor, bool accumulates) const;
 
  private:
-  [[nodiscard]] bool suits_routines() const;
-
   const graph::Ref& left_;
   const graph::Ref& right_;
   graph::TensorType target_;
   bool suits_routines_;
 };
 
-/// Writes to a buffer from the arena.
+/// `aten::_grouped_mm` of a matrix on the CPU, as one such product for each group.
+class GroupedMatmul {
+ public:
+  static bool is(const graph::Node& node);
+
+  GroupedMatmul(const graph::Node& node, graph::TensorType target)
+      : node_(node), target_(std::move(target)) {}
+
+  void run(Machine& machine, const at::Tensor& tensor, bool accumulates) const;
+
+ private:
+  const graph::Node& node_;
+  graph::TensorType target_;
+};
+
+/// For either. It writes to a buffer from the arena.
 std::unique_ptr<Step> make_matmul(const graph::Graph& graph, const graph::Node& node,
                                   bool is_verbatim);
 

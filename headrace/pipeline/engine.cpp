@@ -32,7 +32,7 @@ namespace headrace::pipeline {
 void StepTrace::write(const std::filesystem::path& path, const Plan& plan) const {
   std::vector<std::vector<Action>> rows = runtime::repeated(plan.schedule, microbatches).rows();
   const schedule::TraceOptions options{.unit = schedule::TimeUnit::seconds,
-                                       .stage_labels = plan.stage_labels()};
+                                       .stage_labels = plan.labels_of_stages()};
   schedule::write_trace(path, Schedule(std::move(rows), plan.schedule.name()), timeline, options);
 }
 

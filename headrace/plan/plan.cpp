@@ -79,7 +79,7 @@ void Plan::set_peaks(const std::vector<int64_t>& bytes) {
     peak_bytes[rank] = bytes[rank / stride % bytes.size()];
 }
 
-std::vector<std::string> Plan::stage_labels() const {
+std::vector<std::string> Plan::labels_of_stages() const {
   std::vector<std::string> labels;
   for (const StagePlan& stage : stages) {
     std::string& label = labels.emplace_back("no parameters");
@@ -95,7 +95,7 @@ void Plan::trace(const std::filesystem::path& path) const {
   if (memory.empty())
     fail("Plan.trace: nothing predicts eager stages. Call pipe.trace after a step.");
   schedule::TraceOptions options{.unit = schedule::TimeUnit::seconds,
-                                 .stage_labels = stage_labels()};
+                                 .stage_labels = labels_of_stages()};
   for (const auto& [kind, bytes] :
        {std::pair("weights", &MemoryUse::weights), std::pair("gradients", &MemoryUse::gradients),
         std::pair("optimizer", &MemoryUse::optimizer),

@@ -80,7 +80,7 @@ struct Plan {
   /// Draws the predicted timeline and memory, as `schedule::write_trace` does.
   void trace(const std::filesystem::path& path) const;
   /// For each stage, the first and the last of the modules whose parameters it reads.
-  [[nodiscard]] std::vector<std::string> stage_labels() const;
+  [[nodiscard]] std::vector<std::string> labels_of_stages() const;
 };
 
 /// A table with a row per stage. With a `choice`, one with a row per rank, and all else about that.

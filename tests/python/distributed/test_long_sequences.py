@@ -62,7 +62,7 @@ def train(_rank, models, reference, shape, plan):
     for length in (128, 64):
         model.zero_grad()
         pipe.step(input_ids=words(0, 2, length), labels=words(0, 2, length))
-        peaks.append(sum(pipe.plan.peak_bytes))
+        peaks.append(max(pipe.plan.peak_bytes))
     assert pipe.plan.barriers == []
     for name, parameter in pipe.named_parameters():
         assert_close(whole(parameter.grad), reference.get_parameter(name).grad, name)
