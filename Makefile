@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
-BENCH ?= pipeline parallelism fully_sharded scaling fusion sharding step tracing interfaces finetune
+BENCH ?= pipeline parallelism fully_sharded scaling fusion sharding step tracing interfaces layouts finetune
 BENCH_FOLDER = $(if $(FOLDER),--folder "$(FOLDER)")
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
@@ -49,6 +49,7 @@ bench: build
 	$(if $(filter interfaces,$(BENCH)),$(BIN)/python bench/interfaces.py)
 	$(if $(filter interfaces,$(BENCH)),$(BIN)/cmake --build --preset dev --target bench_interfaces)
 	$(if $(filter interfaces,$(BENCH)),build/dev/bench/bench_interfaces)
+	$(if $(filter layouts,$(BENCH)),$(BIN)/torchrun --nproc-per-node 2 bench/layouts.py)
 	$(if $(filter finetune,$(BENCH)),$(BIN)/python bench/finetune.py)
 
 # It sets nothing up, and uses PYTHON as it is.

@@ -173,8 +173,18 @@ def steps(options: argparse.Namespace) -> Outcome:
     return result
 
 
+def predictions(_options: argparse.Namespace) -> Outcome:
+    outcome = run([sys.executable, ROOT / "bench/predictions.py"], 240)
+    rows = records([outcome])
+    text = table(rows) + "\n"
+    for kind, target in (("time", 0.85), ("memory", 0.95)) if rows else ():
+        worst = max(abs(row[f"{kind} error"]) for row in rows)
+        text += verdict(f"One less the worst error in {kind}", 1 - worst, target)
+    return summary([outcome], text)
+
+
 PARTS: dict[str, Callable[[argparse.Namespace], Outcome]] = {
-    part.__name__: part for part in (build, tests, nccl, fusion, steps)
+    part.__name__: part for part in (build, tests, nccl, fusion, steps, predictions)
 }
 
 

@@ -66,7 +66,8 @@ void multiply_views(MatrixView left, MatrixView right, MatrixView target, bool a
   }
   const linalg::Input a = left.input();
   const linalg::Input b = right.input();
-  const linalg::Output c = matrix_at(first_element(target.buffer) + target.type.offset, target.type);
+  const linalg::Output c =
+      matrix_at(first_element(target.buffer) + target.type.offset, target.type);
   linalg::routines()->multiply(c.column_stride == 1
                                    ? linalg::Gemm{rows, columns, depth, a, b, c, accumulates}
                                    : linalg::Gemm{columns, rows, depth, b.transposed(),

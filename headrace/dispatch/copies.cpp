@@ -59,8 +59,9 @@ at::Tensor bring_to(const at::Tensor& tensor, c10::Device device) {
 }
 
 void replace_data(const at::Tensor& tensor, const at::Tensor& data) {
-  const bool is_alike = tensor.device() == data.device() &&
-                        tensor.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(data.key_set());
+  const bool is_alike =
+      tensor.device() == data.device() &&
+      tensor.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(data.key_set());
   const bool is_ordinary = is_alike || (is_plain(tensor) && is_plain(data));
   if (!tensor.is_meta() && !data.is_meta() && is_ordinary) {
     tensor.set_data(data);

@@ -69,7 +69,7 @@ class Request:
                 extras[name] = Extra(each.state_dict, each.load_state_dict)
             else:
                 adapters.append(OptimizerAdapter(caller, each, self.tensors))
-                extras |= {name: extra for extra in adapters[-1].extras()}
+                extras |= adapters[-1].extras(name)
         self.optimizer = Optimizers(adapters) if adapters else None
         self.extras = Extras(caller, extras)
 

@@ -1,4 +1,4 @@
-"""Writes a trained model as its own library would, from the parts that an engine gathers in turn."""
+"""Writes a trained model as its own library would, from parts that an engine gathers in turn."""
 
 from collections.abc import Callable
 from pathlib import Path

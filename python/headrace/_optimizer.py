@@ -85,11 +85,11 @@ class OptimizerAdapter:
         else:
             _restore(self.optimizer, groups)
 
-    def extras(self) -> list[Extra]:
+    def extras(self, name: str) -> dict[str, Extra]:
         """What its own `state_dict` has besides groups and each parameter's state."""
         if not self._is_custom:
-            return []
-        return [Extra(self._get_rest, self._set_rest, self._check_rest, default=(None, {}))]
+            return {}
+        return {name: Extra(self._get_rest, self._set_rest, self._check_rest, default=(None, {}))}
 
     def _parameters(self) -> list[Tensor]:
         return [each for group in self.optimizer.param_groups for each in group["params"]]

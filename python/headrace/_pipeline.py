@@ -40,7 +40,7 @@ class Pipeline:
     """Trains `model` as a pipeline, with the gradients that it would get unsplit.
 
     `loss_fn(output, target)` returns the loss, or a pair of a sum and a count. Without one, the
-    loss is the model's output or its `loss` field. docs/reference-pipeline.md describes the options.
+    loss is the model's output or its `loss` field. docs/reference-pipeline.md has the options.
     """
 
     def __init__(

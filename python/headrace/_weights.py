@@ -127,14 +127,14 @@ def _converted(model: Any, stored: Stored, names: set[str] | None = None) -> Sto
                 break
 
     def convert(name: str, get: Callable[[_C.LazyTensor], Tensor]) -> dict[str, Tensor]:
-        converter = copy.deepcopy(by_pattern[sources[name][0][1]])
+        converter: Any = copy.deepcopy(by_pattern[sources[name][0][1]])
         for key, pattern in sources[name]:
             converter.add_tensor(name, key, pattern, partial(get, stored[key]))
         try:
             results = converter.convert(name, model=model, config=model.config)
         except (RuntimeError, KeyError, ValueError) as error:
             raise _C.ArgumentError(
-                f'Pipeline: "{sources[name][0][0]}" and its like do not make up "{name}" ({error}). '
+                f'Pipeline: "{sources[name][0][0]}" and its like do not make up "{name}": {error}\n'
                 "Pass the weights of this model."
             ) from error
         return {key: each[0] if isinstance(each, list) else each for key, each in results.items()}

@@ -139,6 +139,17 @@ class MailBackend final : public c10d::Backend {
     return c10::make_intrusive<EndedWork>();
   }
 
+  c10::intrusive_ptr<c10d::Work> alltoall_base(at::Tensor& output, at::Tensor& input,
+                                               std::vector<int64_t>& received,
+                                               std::vector<int64_t>& sent,
+                                               const c10d::AllToAllOptions& /*options*/) override {
+    for (int peer = 0; peer < getSize(); ++peer)
+      post({getRank(), peer}, dispatch::bytes_of(input.split(sent)[peer]))->send();
+    for (int peer = 0; peer < getSize(); ++peer)
+      post({peer, getRank()}, dispatch::bytes_of(output.split(received)[peer]))->wait({});
+    return c10::make_intrusive<EndedWork>();
+  }
+
   std::atomic<c10d::ErrorType> error = c10d::ErrorType::SUCCESS;
 
  private:

@@ -58,7 +58,7 @@ class Ranks:
         """The replicas' tensors, which have one shape, end to end."""
         if self.replicas is None or self.count == 1:
             return tensor
-        own = torch.atleast_1d(tensor.detach()).contiguous()
+        own = tensor.detach().reshape(tensor.shape or (1,)).contiguous()
         return hr.full_tensor(hr.from_local(own, self.replicas, [hr.Shard(0)]))
 
     def pad(self, tensor: Tensor, dim: int, value: int, first: bool) -> Tensor:

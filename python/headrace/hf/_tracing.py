@@ -29,7 +29,7 @@ class _Run:
 
 
 class TracedStep:
-    """`step(inputs)` is the trainer's method. It gives the loss to the accelerator or returns it."""
+    """`step(inputs)` is the trainer's method. If it `trains`, it calls `backward`."""
 
     def __init__(self, trainer: Any, step: Callable[[Any], Any], trains: bool) -> None:
         self._trainer, self._step, self._trains = trainer, step, trains
@@ -83,7 +83,7 @@ class TracedStep:
             loss.float().cpu(), expected.float().cpu(), rtol=2e-2, atol=1e-3, equal_nan=True
         ):
             raise hr.Error(
-                f"Trainer: the loss is {float(expected)} with the values that compute_loss gathers, "
+                f"Trainer: the loss is {float(expected)} with the values that it gathers, "
                 f"and {float(loss)} without. Use gather_for_metrics for metrics alone."
             )
         return result
@@ -98,7 +98,7 @@ class TracedStep:
         run.has_metrics |= is_metric
         count = self._trainer.accelerator.num_processes
         if run.has_metrics:
-            shape = torch.atleast_1d(tensor).shape
+            shape = tensor.shape or (1,)
             return torch.ones(
                 count * shape[0], *shape[1:], dtype=tensor.dtype, device=tensor.device
             )

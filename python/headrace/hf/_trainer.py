@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
@@ -160,11 +161,9 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         items = self._get_num_items_in_batch([inputs], self.args.device)
 
         def run(batch: Any) -> Any:
-            self._get_num_items_in_batch = lambda *_: batch["items"]  # which would communicate
-            try:
+            # Counting them again would communicate.
+            with patch.object(self, "_get_num_items_in_batch", lambda *_: batch["items"]):
                 return predict(model, dict(batch["inputs"]), *args, **kwargs)
-            finally:
-                del self._get_num_items_in_batch
 
         step, batch = TracedStep(self, run, False), {"inputs": inputs, "items": items}
         with self._running(step.trace) as pipe, torch.no_grad():

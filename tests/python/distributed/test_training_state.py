@@ -131,7 +131,7 @@ class Unpicklable:
 def test_what_cannot_be_saved_whole_is_refused_before_anything_is_written(tmp_path):
     model = mlp()
     pipe, optimizer = hr.Pipeline(model), SGD(model.parameters())
-    with pytest.raises(hr.ArgumentError, match="Unpicklable.*cannot be saved whole"):
+    with pytest.raises(hr.ArgumentError, match=r"Unpicklable.*cannot be saved whole"):
         pipe.save(tmp_path / "run", [optimizer, Unpicklable()])
     with pytest.raises(hr.ArgumentError, match="two optimizers hold"):
         pipe.save(tmp_path / "run", [optimizer, AdamW(model.parameters())])

@@ -96,7 +96,7 @@ def test_any_other_module(tmp_path):
 def export_to(_rank, path):
     pipe = hr.Pipeline(mlp(), torch.nn.functional.mse_loss)
     pipe.step(torch.ones(4, 6), target=torch.ones(4, 6))
-    with pytest.raises(hr.Error, match="Pipeline.export"):
+    with pytest.raises(hr.Error, match=r"Pipeline\.export"):
         pipe.export(path)
     pipe.step(torch.ones(4, 6), target=torch.ones(4, 6))
 

@@ -1,4 +1,4 @@
-"""`headrace.hf.Trainer` on processes, under each layout, beside one process of Transformers' own."""
+"""`headrace.hf.Trainer` on processes, under each layout, beside Transformers' own."""
 
 import json
 import os
