@@ -19,6 +19,9 @@ namespace py = pybind11;
 
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
+/// For a class that owns threads. As they end, they may need the GIL to drop what they hold.
+using JoinsThreads = py::release_gil_before_calling_cpp_dtor;
+
 /// An object that may be dropped by a thread that does not hold the GIL, or after Python has ended.
 inline std::shared_ptr<const void> share(py::object object) {
   return {object.release().ptr(), [](PyObject* pointer) {
@@ -53,6 +56,10 @@ inline std::vector<graph::NamedTensor> to_named(py::handle pairs) {
   }
   return named;
 }
+
+/// Where a thread has ended with an asynchronous exception pending, Python 3.11 keeps a flag up,
+/// and a thread with a profiler then loops forever. This takes the flag down, by raising one.
+void settle_async_exceptions();
 
 /// `source` is a `headrace._chain.Chain`.
 detail::Chain to_chain(py::handle source);

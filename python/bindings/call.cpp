@@ -43,6 +43,7 @@ py::dict code_entered_by(const std::function<void()>& run) {
     return PyDict_SetItem(entered, own.attr("f_code").ptr(), own.attr("f_globals").ptr());
   };
   py::dict entered;
+  settle_async_exceptions();
   PyEval_SetProfile(note, entered.ptr());
   const auto stop = c10::make_scope_exit([] { PyEval_SetProfile(nullptr, nullptr); });
   const py::gil_scoped_release released;

@@ -11,7 +11,7 @@ namespace headrace::python {
 
 void bind_clocked(py::module_& module) {
   using pipeline::ClockedPipeline;
-  py::class_<ClockedPipeline>(module, "ClockedPipeline")
+  py::class_<ClockedPipeline>(module, "ClockedPipeline", JoinsThreads())
       .def(py::init<const PipelineOptions&>())
       .def("forward", [](ClockedPipeline& self, py::handle source, Tensors weights,
                          const std::vector<Tensors>& microbatches, bool may_recompute) {

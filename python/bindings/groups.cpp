@@ -41,9 +41,12 @@ py::list spawn_in_python(int ranks, const py::function& main, bool ordered) {
     const py::gil_scoped_acquire gil;
     for (const auto thread : threads) PyThreadState_SetAsyncExc(thread, PyExc_KeyboardInterrupt);
   };
-  {
+  try {
     const py::gil_scoped_release released;
     comm::spawn_with(ranks, run, {.is_ordered = ordered, .on_interrupt = interrupt});
+  } catch (...) {
+    settle_async_exceptions();
+    throw;
   }
   return results;
 }

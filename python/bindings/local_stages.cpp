@@ -103,7 +103,7 @@ void run_local_stages(pipeline::LocalRunner& runner, const std::string& name, bo
 }  // namespace
 
 void bind_local_stages(py::module_& module) {
-  py::class_<pipeline::LocalRunner>(module, "LocalRunner")
+  py::class_<pipeline::LocalRunner>(module, "LocalRunner", JoinsThreads())
       .def(py::init<Schedule, const Group&, const std::optional<Group>&, double>())
       .def("run", run_local_stages);
 }

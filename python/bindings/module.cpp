@@ -1,6 +1,7 @@
 // The module itself: its version, errors, warnings and Ctrl-C.
 #include "bindings.h"
 
+#include <pybind11/eval.h>
 #include <torch/csrc/Exceptions.h>
 
 #include "headrace/base/error.h"
@@ -82,6 +83,17 @@ void bind_errors(py::module_& module) {
 }
 
 }  // namespace
+
+void settle_async_exceptions() {
+  const py::object nothing = py::eval("lambda: None", py::dict());  // raises one that is pending
+  PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), PyExc_GeneratorExit);
+  try {
+    nothing();
+  } catch (const py::error_already_set& error) {
+    if (!error.matches(PyExc_GeneratorExit)) throw;
+  }
+}
+
 }  // namespace headrace::python
 
 PYBIND11_MODULE(_C, module) {

@@ -65,7 +65,7 @@ void bind_pipeline(py::module_& module) {
   py::class_<Gathering>(module, "Gathering").def("end", [](Gathering& self) {
     self.whole.reset();
   });
-  py::class_<Engine>(module, "Engine")
+  py::class_<Engine>(module, "Engine", JoinsThreads())
       .def(py::init<const PipelineOptions&, const std::optional<Group>&, checkpoint::Conversion>(),
            py::arg("options"), py::arg("launched") = py::none(), py::arg("conversion") = py::none())
       .def("prepare",

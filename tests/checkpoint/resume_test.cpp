@@ -99,6 +99,25 @@ TEST_F(CheckpointResume, RmspropAndAdagrad) {
   expect_same_losses(maker<optim::Adagrad>(optim::AdagradOptions(0.1).lr_decay(0.5)));
 }
 
+TEST_F(CheckpointResume, ABackgroundSaveHoldsTheStateAtItsCall) {
+  Pipeline pipe = pipeline_on(four_layers(), 2);
+  optim::Adam optimizer(pipe.parameters());
+  three_losses(optimizer, pipe);
+  pipe.save_in_background(folder, &optimizer);
+  const at::Tensor expected = three_losses(optimizer, pipe);
+  pipe.finish_save();
+  EXPECT_EQ(pipe.load(folder, optimizer), 3);
+  EXPECT_TRUE(three_losses(optimizer, pipe).allclose(expected));
+}
+
+TEST_F(CheckpointResume, ExportedWeightsStartAnotherPipeline) {
+  const nn::Sequential trained = four_layers();
+  pipeline_on(trained, 4).export_weights(folder);
+  Pipeline pipe(four_layers(), squared_error, {.ranks = 2, .weights = folder});
+  const at::Tensor x = torch::randn({8, 4});
+  EXPECT_TRUE(pipe.step({x}, x).allclose(squared_error(trained.ptr()->forward(x), x)));
+}
+
 TEST_F(CheckpointResume, AnotherOptimizerIsRefused) {
   Pipeline pipe = pipeline_on(four_layers(), 2);
   const optim::LBFGS optimizer(pipe.parameters());

@@ -76,6 +76,15 @@ def test_weight_gradients_add_up_inside_the_products(rows):
         twins.step(torch.randn(rows, 20), target=torch.randn(rows, 18))
 
 
+@pytest.mark.parametrize("ends", [(5, 30, 48), (0, 0, 48), (48, 48, 48), (17, 17, 48)])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_a_grouped_product_with_empty_groups(ends, is_transposed):
+    def product(rows, stack, offsets):
+        return torch._grouped_mm(rows, stack.mT if is_transposed else stack, offsets).sin()
+
+    assert_same(product, leaf(48, 32), leaf(3, 32, 32), torch.tensor(ends, dtype=torch.int32))
+
+
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize(
     ("queries", "keys", "width", "scale"),
