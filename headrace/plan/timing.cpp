@@ -10,6 +10,7 @@
 
 #include "headrace/base/progress.h"
 #include "headrace/compile/fusion.h"
+#include "headrace/compile/matmul.h"
 #include "headrace/compile/program.h"
 #include "headrace/dispatch/random.h"
 #include "headrace/dispatch/sharded.h"
@@ -85,6 +86,12 @@ std::string timing_key(const graph::Graph& graph, const Node& node) {
   return std::move(key).take();
 }
 
+// Zeros would leave every group of a grouped matmul empty.
+void fill_groups_evenly(const Node& node, const at::Tensor& ends) {
+  const int64_t size = node.operand(0)->type.sizes[node.operand(1)->type.dim() == 3 ? 0 : 1];
+  for (int64_t i = 0; i < ends.size(0); ++i) ends[i].fill_((i + 1) * size / ends.size(0));
+}
+
 // Of the step that will run the node. 0 if that fails.
 double time_on_zeros(const graph::Graph& graph, const Node& node) {
   Progress::note("timing operators");
@@ -102,6 +109,7 @@ double time_on_zeros(const graph::Graph& graph, const Node& node) {
   try {
     for (const ValueId input : step->reads)
       machine.set(input, dispatch::allocate(graph.type(input)).zero_());
+    if (compile::GroupedMatmul::is(node)) fill_groups_evenly(node, machine.read(*node.operand(2)));
     return best_time(graph.type(node.outputs()[0]).device, [&] {
       for (const ValueId output : step->writes) machine.take(output);
       machine.run(*step);
@@ -128,8 +136,9 @@ double call_time(const graph::Graph& graph, const Node& node, const Rates& rates
     return collective_time(graph, node, rates);
   if (node.outputs().empty()) return kernel_rates(c10::kCPU, rates).call_seconds;
   if (graph.values[node.outputs()[0]].is_weight_cast) return 0;
-  // Zeros would leave every group of a grouped matmul empty.
-  if (rates.gpu || is_for_experts || node.name() == "aten::_grouped_mm" ||
+  // A GPU's kernel has rules for the sizes of groups, and enforces them fatally.
+  const bool needs_groups = node.name() == "aten::_grouped_mm" && !compile::GroupedMatmul::is(node);
+  if (rates.gpu || is_for_experts || needs_groups ||
       graph::bytes_moved(graph, node) > static_cast<double>(rates.most_timed_bytes))
     return time_from_rates(graph, node, rates);
   const double estimate = graph::cost_of(graph, node);
@@ -140,6 +149,23 @@ double call_time(const graph::Graph& graph, const Node& node, const Rates& rates
   const double time = measured(timing_key(graph, node), [&] { return time_on_zeros(graph, node); });
   if (time > kShortestTimed) return time;
   return time == 0 ? estimate : std::min(estimate, kShortestTimed);
+}
+
+// A product is timed with its operands in the cache. In a step its weight has left a CPU's cache,
+// and so has the float32 sum that a weight's gradient is added to.
+double cache_miss_time(const graph::Graph& graph, const Node& node, const std::set<ValueId>& terms,
+                       const Rates& rates) {
+  if (rates.gpu || graph::multiply_adds(graph, node) == 0) return 0;
+  int64_t bytes = 0;
+  for (const ValueId input : node.inputs())
+    bytes += graph.values[input].depends_on_batch ? 0 : graph.type(input).extent_bytes();
+  for (const ValueId output : node.outputs())
+    bytes += terms.contains(output)
+                 ? 2 * compile::accumulator_type(graph.type(output)).extent_bytes()
+                 : 0;
+  if (bytes == 0) return 0;
+  const c10::Device device = graph.type(node.inputs()[0]).device;
+  return device.is_cpu() ? memory_time(static_cast<double>(bytes), device, rates) : 0;
 }
 
 }  // namespace
@@ -187,14 +213,20 @@ std::vector<double> node_times(const graph::Capture& capture, const Rates& rates
     passes.at(graph.nodes[id].backward ? 1 : 0).push_back(id);
     for (const ValueId input : graph.nodes[id].inputs()) ++reads[input];
   }
-  for (const graph::Term& term : capture.gradients) ++reads[term.ref.value];
+  std::set<ValueId> terms;
+  for (const graph::Term& term : capture.gradients) {
+    ++reads[term.ref.value];
+    terms.insert(term.ref.value);
+  }
   for (const graph::Output& output : capture.outputs) ++reads[output.ref.value];
   std::vector<double> times(live.size());
   for (const std::vector<NodeId>& nodes : passes) {
     for (const compile::Group& group :
          compile::fuse(graph, nodes, [&](ValueId value) { return reads[value]; })) {
-      const double time = group.plan ? kernel_time(graph, *group.plan, rates)
-                                     : call_time(graph, graph.nodes[group.nodes[0]], rates);
+      const Node& first = graph.nodes[group.nodes[0]];
+      const double time =
+          group.plan ? kernel_time(graph, *group.plan, rates)
+                     : call_time(graph, first, rates) + cache_miss_time(graph, first, terms, rates);
       for (const NodeId id : group.nodes)
         times[id] = time / static_cast<double>(group.nodes.size());
     }
