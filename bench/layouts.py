@@ -42,7 +42,9 @@ def compare(name: str) -> None:
     times = [median(each) for each in zip(*rounds, strict=True)]
     if dist.get_rank() > 0:
         return
-    print(f"{name}: the choice, first below, is {times[0] / min(times) - 1:.0%} slower than the best")
+    print(
+        f"{name}: the choice, first below, is {times[0] / min(times) - 1:.0%} slower than the best"
+    )
     for pipe, seconds in zip(pipes, times, strict=True):
         plan = pipe.plan
         kind = f"{plan.mesh}, {plan.schedule.microbatches} micro-batches"

@@ -1,6 +1,7 @@
 #include "headrace/compile/matmul.h"
 
 #include <ATen/Parallel.h>
+#include <ATen/ops/bmm.h>
 #include <ATen/ops/mm.h>
 
 #include <algorithm>
@@ -88,6 +89,43 @@ graph::TensorType part_of(graph::TensorType type, int64_t group, int64_t dim, in
   return type;
 }
 
+// `aten::bmm`, as one product for each matrix of the stack.
+class StackedMatmul {
+ public:
+  static bool suits(const graph::Node& node, const graph::TensorType& result) {
+    return node.name() == "aten::bmm" && node.op.schema().overload_name().empty() &&
+           suit_routines(matrix(node.operand(0)->type, 0), matrix(node.operand(1)->type, 0),
+                         matrix(result, 0)) &&
+           result.numel() > 0;
+  }
+
+  StackedMatmul(const graph::Node& node, graph::TensorType target)
+      : left_(*node.operand(0)), right_(*node.operand(1)), target_(std::move(target)) {}
+
+  void run(Machine& machine, const at::Tensor& tensor, bool /*accumulates*/) const {
+    const at::Tensor& left = machine.get(left_.value);
+    const at::Tensor& right = machine.get(right_.value);
+    if (at::get_num_threads() > 1) {
+      at::Tensor result = graph::read_as(tensor, target_);
+      at::bmm_out(result, machine.read(left_), machine.read(right_));
+      return;
+    }
+    for (int64_t i = 0; i < target_.sizes[0]; ++i) {
+      multiply_views({left, matrix(left_.type, i)}, {right, matrix(right_.type, i)},
+                     {tensor, matrix(target_, i)}, /*accumulates=*/false, /*suits_routines=*/true);
+    }
+  }
+
+ private:
+  static graph::TensorType matrix(const graph::TensorType& stack, int64_t index) {
+    return part_of(stack, index, 0, 0, 0);
+  }
+
+  const graph::Ref& left_;
+  const graph::Ref& right_;
+  graph::TensorType target_;
+};
+
 template <class Product>
 class MatmulStep final : public OperatorStep {
  public:
@@ -166,10 +204,16 @@ void GroupedMatmul::run(Machine& machine, const at::Tensor& tensor, bool accumul
 
 std::unique_ptr<Step> make_matmul(const graph::Graph& graph, const graph::Node& node,
                                   bool is_verbatim) {
+  if (node.outputs().empty()) return nullptr;
   const graph::TensorType& result = graph.type(node.outputs()[0]);
+  if (Matmul::is(node) || Matmul::is_added(graph, node))
+    return std::make_unique<MatmulStep<Matmul>>(graph, node, Matmul(node, result, is_verbatim));
+  if (is_verbatim) return nullptr;
   if (GroupedMatmul::is(node))
     return std::make_unique<MatmulStep<GroupedMatmul>>(graph, node, GroupedMatmul(node, result));
-  return std::make_unique<MatmulStep<Matmul>>(graph, node, Matmul(node, result, is_verbatim));
+  if (StackedMatmul::suits(node, result))
+    return std::make_unique<MatmulStep<StackedMatmul>>(graph, node, StackedMatmul(node, result));
+  return nullptr;
 }
 
 }  // namespace headrace::compile

@@ -66,7 +66,8 @@ class GroupedMatmul {
   graph::TensorType target_;
 };
 
-/// For either. It writes to a buffer from the arena.
+/// For either, or for a `bmm` that suits `linalg/`, and otherwise null. It writes to a buffer from
+/// the arena.
 std::unique_ptr<Step> make_matmul(const graph::Graph& graph, const graph::Node& node,
                                   bool is_verbatim);
 

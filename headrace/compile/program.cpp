@@ -119,9 +119,7 @@ class Lowering {
 
 std::unique_ptr<Step> make_step(const graph::Graph& graph, const graph::Node& node,
                                 bool is_verbatim) {
-  if (Matmul::is(node) || Matmul::is_added(graph, node) ||
-      (GroupedMatmul::is(node) && !is_verbatim))
-    return make_matmul(graph, node, is_verbatim);
+  if (std::unique_ptr<Step> matmul = make_matmul(graph, node, is_verbatim)) return matmul;
   if (node.name() == "aten::_to_copy" && graph.values[node.results[0]].is_weight_cast)
     return make_weight_cast(graph, node);
   std::unique_ptr<Step> step = is_verbatim ? nullptr : make_attention(graph, node);

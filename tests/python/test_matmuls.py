@@ -43,6 +43,17 @@ def test_a_product_of_any_layouts(left, right):
     assert_same(product, leaf(140, 140), leaf(140, 140))
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(("count", "threads"), [(0, 1), (1, 1), (3, 1), (3, 2)])
+def test_a_stack_of_products(layout, count, threads):
+    torch.set_num_threads(threads)
+
+    def product(a, b):
+        return torch.bmm(LAYOUTS[layout](a, 33, 20).expand(count, -1, -1), b[:count, 1:, 2:].mT)
+
+    assert_same(product, leaf(140, 140), leaf(3, 48, 22))
+
+
 @pytest.mark.parametrize("sizes", [(0, 16, 16), (16, 0, 16), (16, 16, 0), (33, 1100, 530)])
 def test_an_empty_or_a_deep_product(sizes):
     rows, depth, columns = sizes
