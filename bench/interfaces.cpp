@@ -51,8 +51,9 @@ nn::Sequential convolutions(int64_t inputs, int64_t outputs) {
   const auto convolution = [&](int64_t from) {
     return nn::Conv2d(nn::Conv2dOptions(from, outputs, 3).padding(1));
   };
-  return nn::Sequential(convolution(inputs), nn::GroupNorm(8, outputs), nn::SiLU(),
+  nn::Sequential layers(convolution(inputs), nn::GroupNorm(8, outputs), nn::SiLU(),
                         convolution(outputs), nn::GroupNorm(8, outputs), nn::SiLU());
+  return layers;
 }
 
 // One level of a U-Net, around the levels below it.

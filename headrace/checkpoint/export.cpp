@@ -65,7 +65,12 @@ ExportWriter::ExportWriter(std::string caller, std::filesystem::path folder,
   });
 }
 
-ExportWriter::~ExportWriter() { discard(); }
+ExportWriter::~ExportWriter() {
+  try {
+    discard();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the next export removes them
+  }
+}
 
 void ExportWriter::discard() const {
   std::error_code ignored;

@@ -139,8 +139,9 @@ class Loader {
       const auto found = index().training.find(extra_name(rank, name));
       if (found == index().training.end()) continue;
       const bool is_own = index().ranks == team_.size && rank == team_.rank;
-      are_alike = is_own || (are_alike && (!chosen || chosen->checksum == found->second.checksum));
-      if (!chosen || is_own) chosen = &found->second;
+      are_alike = is_own ||
+                  (are_alike && (chosen == nullptr || chosen->checksum == found->second.checksum));
+      if (chosen == nullptr || is_own) chosen = &found->second;
       if (is_own) break;
     }
     if (!are_alike) {

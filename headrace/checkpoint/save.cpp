@@ -23,7 +23,7 @@ namespace {
 using TensorsByName = std::map<std::string, at::Tensor>;
 
 // A name in one of a rank's two files.
-struct Place {
+struct StoredName {
   bool is_model = false;
   std::string name;
 };
@@ -31,7 +31,7 @@ struct Place {
 // A tensor, and where its whole goes: nowhere on a rank that only helps to gather it.
 struct Saved {
   at::Tensor tensor;
-  std::vector<Place> places;
+  std::vector<StoredName> places;
 };
 
 // What one rank saves.
@@ -42,7 +42,8 @@ struct Share {
   std::vector<Saved> tensors;  // in an order that the shards agree on
 };
 
-Place add_tensor(Share& share, bool is_model, const std::string& name, const at::Tensor& tensor) {
+StoredName add_tensor(Share& share, bool is_model, const std::string& name,
+                      const at::Tensor& tensor) {
   StoredType::of(tensor, name);  // refuses before the folder is touched
   if (tensor.is_meta()) {
     refuse('"', name, "\" is on the meta device, so it has no values to save. Pass weights=, and ",
@@ -110,8 +111,8 @@ void list_share(Share& share, const Request& request, int rank) {
 // One of a rank's files, until it is committed.
 class PendingFile {
  public:
-  PendingFile(std::filesystem::path folder, std::string file, const TensorsByName& tensors)
-      : path_(std::move(folder) / (file + kPending)), file_(std::move(file)), tensors_(tensors) {}
+  PendingFile(const std::filesystem::path& folder, std::string file, const TensorsByName& tensors)
+      : path_(folder / (file + kPending)), file_(std::move(file)), tensors_(tensors) {}
 
   void write(const std::string& name, const at::Tensor& whole) {
     if (!writer_) writer_.emplace(path_, tensors_);
@@ -174,7 +175,7 @@ std::string write_share(const Share& share, const std::filesystem::path& folder,
       Progress::note(
           concat(&saved - share.tensors.data(), " of ", share.tensors.size(), " tensors"));
       const at::Tensor whole = whole_of(saved.tensor);
-      for (const Place& place : saved.places)
+      for (const StoredName& place : saved.places)
         attempt([&] { (place.is_model ? model : training).write(place.name, whole); });
     }
     if (error) std::rethrow_exception(error);
@@ -269,7 +270,7 @@ Share copied_to_host(const Share& share) {
     if (places.empty()) continue;
     const at::Tensor own = at::empty(whole.sizes(), whole.options().device(c10::kCPU)).copy_(whole);
     copy.tensors.push_back({own, places});
-    for (const Place& place : places)
+    for (const StoredName& place : places)
       (place.is_model ? copy.model : copy.training)[place.name] = own;
   }
   return copy;
@@ -347,7 +348,10 @@ BackgroundSave::BackgroundSave(const Request& request, int64_t steps, const Team
         receipts.give(rank, concat('!', error.what()));
         throw;
       }
-      if (rank > 0) return receipts.give(rank, parts[0]);
+      if (rank > 0) {
+        receipts.give(rank, parts[0]);
+        return;
+      }
       for (int other = 1; other < ranks; ++other)
         parts.push_back(receipts.await(other, timeout, stop));
       commit_save(own, steps, parts, std::move(work.claim));

@@ -226,15 +226,16 @@ class Partitioner {
     if (stages_.size() == 1) return;
     std::vector<bool> in_input_gradient = near_deferred_work();
     std::vector<NodeId> reader(graph_.nodes.size(), kNoNode);
+    const auto is_remade = [&](ValueId value) {
+      return std::cmp_greater_equal(value, first_remade);
+    };
     for (NodeId id = static_cast<NodeId>(graph_.nodes.size()) - 1; id >= 0; --id) {
       const Node& node = graph_.nodes[id];
       if (!places_[id].is_staged || !node.backward) continue;
       // Collectives keep their order.
-      if (node.has_effect || (!budgets.empty() && budgets[places_[id].stage] < 1))
+      if (node.has_effect || (!budgets.empty() && budgets[places_[id].stage] < 1) ||
+          std::ranges::any_of(node.outputs(), is_remade))
         in_input_gradient[id] = true;
-      for (const ValueId output : node.outputs()) {
-        if (std::cmp_greater_equal(output, first_remade)) in_input_gradient[id] = true;
-      }
       places_[id].pass = in_input_gradient[id] ? kInputGradient : kWeightGradient;
       for (const ValueId input : node.inputs()) {
         const NodeId from = producer(input);

@@ -228,7 +228,7 @@ class Engine::State {
       for (const Input& input : call.batches[i]->inputs)
         checksums += runtime::checksum_of(input.tensor);
     }
-    const graph::Tensors each =
+    graph::Tensors each =
         step(own, loss_scale * static_cast<double>(stride) / static_cast<double>(replicas),
              {{.subject = "the checksum of the batches", .value = runtime::checksum(checksums)}})
             .each;

@@ -208,7 +208,7 @@ class LayoutPlanner {
     graph::Capture capture;
     PlannedStages planned = [&] {
       if (are_separate_) {
-        const int64_t rows = at::ceil_div<int64_t>(problem_.rows, replicas);
+        const auto rows = at::ceil_div<int64_t>(problem_.rows, replicas);
         circumstances.microbatches = static_cast<int>(std::min<int64_t>(layout.microbatches, rows));
         capture = traces_.separate(shards, at::ceil_div<int64_t>(rows, layout.microbatches));
         if (replicas > 1 && !traces_.call().batches.empty())
@@ -264,6 +264,16 @@ std::function<void()> sharding_of(const Call& call, const Mesh& mesh,
   };
 }
 
+AxisSizes axes_of_threads(const std::string& caller, const PipelineOptions& options, int ranks) {
+  AxisSizes fixed = fixed_axes(caller, options);
+  fixed.merge(AxisSizes{{"pp", ranks}, {"dp", 1}, {"tp", 1}});
+  if (fixed.at("dp") * fixed.at("tp") > 1) {
+    fail<ArgumentError>(caller, ": mesh asks for replicas or shards, and threads can only be ",
+                        "stages. Start the ranks with torchrun or spawn.");
+  }
+  return fixed;
+}
+
 }  // namespace
 
 Settings provisional_settings(PipelineOptions options, const std::optional<Group>& launched) {
@@ -293,15 +303,10 @@ Decision choose_layout(const Call& call, graph::Goal goal, const PipelineOptions
                                                  : local_cluster(call, provisional);
   const c10::Device weights = graph::device_of_weights(call.subject);
   const c10::Device device = provisional.devices.empty() ? weights : provisional.devices[0];
-  AxisSizes fixed = fixed_axes(call.name, options);
-  if (coordinator == nullptr)
-    fixed.merge(AxisSizes{{"pp", provisional.ranks}, {"dp", 1}, {"tp", 1}});
+  AxisSizes fixed = coordinator != nullptr ? fixed_axes(call.name, options)
+                                           : axes_of_threads(call.name, options, provisional.ranks);
   // A sharded weight stays on its device.
   if (graph::has_weights(call.subject) && weights != device) fixed.emplace("tp", 1);
-  if (coordinator == nullptr && fixed.at("dp") * fixed.at("tp") > 1) {
-    fail<ArgumentError>(call.name, ": mesh asks for replicas or shards, and threads can only be ",
-                        "stages. Start the ranks with torchrun or spawn.");
-  }
   const graph::DryRun dry_run;
   std::optional<LayoutPlanner> planner;
   try {
@@ -366,6 +371,7 @@ Plan plan_for_cluster(const Call& call, const Cluster& given, const PipelineOpti
       planner.choose(!has_mesh || (cluster.memory > 0 && !options.memory_limit));
   planner.verify(chosen);
   std::vector<int64_t> peaks;
+  peaks.reserve(chosen.plan.memory.size());
   for (const MemoryUse& use : chosen.plan.memory) peaks.push_back(use.total());
   chosen.plan.set_peaks(peaks);
   return std::move(chosen.plan);

@@ -25,6 +25,6 @@ Decision choose_layout(const Call& call, graph::Goal goal, const PipelineOptions
                        const Settings& provisional, runtime::Coordinator* coordinator);
 
 /// The call's subject returns the loss.
-Plan plan_for_cluster(const Call& call, const Cluster& cluster, const PipelineOptions& options);
+Plan plan_for_cluster(const Call& call, const Cluster& given, const PipelineOptions& options);
 
 }  // namespace headrace::pipeline

@@ -261,6 +261,7 @@ plan::Constraints Settings::constraints() const {
 std::vector<std::pair<std::string, int>> Settings::axes() const {
   if (!mesh) return {{"pp", ranks}};
   std::vector<std::pair<std::string, int>> all;
+  all.reserve(mesh->shape().size());
   for (size_t i = 0; i < mesh->shape().size(); ++i)
     all.emplace_back(mesh->names().at(i), mesh->shape()[i]);
   return all;

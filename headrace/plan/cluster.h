@@ -22,9 +22,10 @@ struct Cluster {
   /// any other.
   Cluster(int machines, int gpus, std::string_view kind);
   /// MACHINESxGPUSxKIND, as in "8x8xh100".
-  Cluster(std::string_view text);  // NOLINT(misc-explicit-constructor)
-  Cluster(const char* text)
-      : Cluster(std::string_view(text)) {}  // NOLINT(misc-explicit-constructor)
+  // NOLINTBEGIN(misc-explicit-constructor)
+  Cluster(std::string_view text);
+  Cluster(const char* text) : Cluster(std::string_view(text)) {}
+  // NOLINTEND(misc-explicit-constructor)
 
   [[nodiscard]] int ranks() const { return machines * gpus; }
   /// Throws `ArgumentError` for a number that is out of range.

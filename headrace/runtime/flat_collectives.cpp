@@ -21,7 +21,7 @@ TensorType chunk_type(const Chunked& tensor, int64_t ranks) {
 }  // namespace
 
 at::Tensor Chunked::shard_in(const at::Tensor& tensor, int rank, int ranks) const {
-  const int64_t chunk = at::ceil_div<int64_t>(whole.sizes[dim], ranks);
+  const auto chunk = at::ceil_div<int64_t>(whole.sizes[dim], ranks);
   return tensor.slice(dim, rank * chunk, (rank + 1) * chunk);
 }
 

@@ -101,6 +101,16 @@ at::Tensor norm_over_ranks(const at::Tensor& own, double max_norm, Coordinator& 
   return joint_norm(std::move(norms)).to(own.device());
 }
 
+State wholes_of(const std::string& caller, const State& tensors) {
+  State wholes;
+  for (const auto& [name, tensor] : tensors) {
+    if (tensor.is_meta()) fail<ArgumentError>(caller, ": \"", name, "\" has no values.");
+    checkpoint::release_memory_of_whole(tensor);
+    wholes.push_back({name, is_sharded(tensor) ? full_tensor(tensor) : tensor.detach()});
+  }
+  return wholes;
+}
+
 }  // namespace
 
 Parameters::Parameters(std::optional<std::filesystem::path> weights,
@@ -224,16 +234,23 @@ void Parameters::shard_all(const graph::Subject& subject, const Homes& homes) {
   }
 }
 
+// Only what this rank holds keeps its home.
+void Parameters::hold_own(const std::string& caller, const graph::Subject& subject, Homes& homes) {
+  holdings_.follow(caller, parameters_in(subject));
+  for (size_t i = 0; i < homes.size(); ++i) {
+    if (!holds(subject.state[i].name)) homes[i].reset();
+  }
+}
+
 void Parameters::settle(const std::string& caller, const graph::Subject& subject, const Plan& plan,
                         Homes homes, bool is_eager) {
   const State& state = subject.state;
   const bool is_first = !is_settled_;
   std::optional<Progress> progress;
   if (path_ && is_first) progress.emplace(is_first_rank() ? "loading" : "");
-  if (coordinator_ != nullptr && is_first) holdings_ = Holdings(plan, subject, is_eager);
-  if (coordinator_ != nullptr) holdings_.follow(caller, parameters_in(subject));
-  for (size_t i = 0; coordinator_ != nullptr && i < homes.size(); ++i) {
-    if (!holds(state[i].name)) homes[i].reset();
+  if (coordinator_ != nullptr) {
+    if (is_first) holdings_ = Holdings(plan, subject, is_eager);
+    hold_own(caller, subject, homes);
   }
   const bool moves = is_first || !is_placed(state, homes);
   if (moves) shards_.end_call();
@@ -390,12 +407,7 @@ void Parameters::show(const std::string& caller, const State& state,
       needs.push_back({.entry = entries.at(tensor.unsafeGetTensorImpl())});
     const std::shared_ptr<void> fetched = is_spread ? fetch(state, state, needs) : nullptr;
     const bool has_them = !is_spread || coordinator_->rank() == 0;
-    State wholes;
-    for (const auto& [name, tensor] : has_them ? groups[i] : State()) {
-      if (tensor.is_meta()) fail<ArgumentError>(caller, ": \"", name, "\" has no values.");
-      checkpoint::release_memory_of_whole(tensor);
-      wholes.push_back({name, is_sharded(tensor) ? full_tensor(tensor) : tensor.detach()});
-    }
+    const State wholes = has_them ? wholes_of(caller, groups[i]) : State();
     if (is_first_rank()) visit(i, wholes);
     if (coordinator_ != nullptr) coordinator_->tell_all("exporting", "");
   }

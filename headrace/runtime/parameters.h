@@ -96,6 +96,7 @@ class Parameters {
   at::Tensor clip_grad_norm(const State& held, double max_norm) const;
 
  private:
+  void hold_own(const std::string& caller, const graph::Subject& subject, Homes& homes);
   [[nodiscard]] bool is_first_rank() const;
   void open_weights(const std::vector<checkpoint::Entry>& entries);
   void read_weights(const State& state, const Homes& homes);

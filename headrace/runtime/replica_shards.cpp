@@ -76,9 +76,9 @@ class Unsharded {
     for (const auto& [shard, tensor] : copies_) {
       const dispatch::Payload* payload = dispatch::payload_of(tensor);
       const at::Tensor& whole = payload != nullptr ? payload->memory() : tensor;
-      const Chunked& chunked = shard.chunked.value();
-      if (whole.sizes() == c10::IntArrayRef(chunked.whole.sizes) && !whole.is_meta())
-        shard.local.copy_(chunked.shard_in(whole, replicas_.rank(), replicas_.ranks()));
+      const std::optional<Chunked>& chunked = shard.chunked;
+      if (chunked && whole.sizes() == c10::IntArrayRef(chunked->whole.sizes) && !whole.is_meta())
+        shard.local.copy_(chunked->shard_in(whole, replicas_.rank(), replicas_.ranks()));
     }
   }
 

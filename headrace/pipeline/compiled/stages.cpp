@@ -135,6 +135,23 @@ plan::GraphPlan plan_within_limit(PlanStages plan, plan::Constraints constraints
   return best;
 }
 
+shard::Partitioning request_for(const std::vector<Input>& inputs, const JointInputs* joint,
+                                int microbatches, int ranks) {
+  shard::Partitioning request{.microbatches = static_cast<size_t>(microbatches),
+                              .replicas = joint != nullptr ? joint->rows.size() : 1,
+                              .ranks = static_cast<size_t>(ranks)};
+  for (const Input& input : inputs) {
+    request.dims.push_back(input.dim);
+    request.is_fixed.push_back(input.is_given);
+  }
+  if (joint != nullptr && joint->are_apart) {
+    for (const Input& input : inputs) request.is_late.push_back(input.dim.has_value());
+    std::tie(request.rows, request.owners) = rows_by_microbatch(
+        joint->rows, [&](int64_t rows) { return even_rows(rows, microbatches); });
+  }
+  return request;
+}
+
 }  // namespace
 
 graph::Trace trace_call(const Call& call, const graph::Tensors& tensors,
@@ -215,22 +232,10 @@ Partitioned CompiledStages::partition(const Call& call, const Call& local,
                                       const Chunk& whole, const std::vector<Input>& inputs,
                                       const JointInputs* joint) {
   const Settings& settings = *settings_;
-  shard::Partitioning request{
-      .microbatches = static_cast<size_t>(layout_ ? layout_->plan.schedule.microbatches()
-                                                  : settings.microbatches),
-      .replicas = joint != nullptr ? joint->rows.size() : 1,
-      .replica = joint != nullptr ? static_cast<size_t>(executor_->coordinator()->replica()) : 0,
-      .ranks = static_cast<size_t>(settings.ranks)};
-  for (const Input& input : inputs) {
-    request.dims.push_back(input.dim);
-    request.is_fixed.push_back(input.is_given);
-  }
-  if (joint != nullptr && joint->are_apart) {
-    for (const Input& input : inputs) request.is_late.push_back(input.dim.has_value());
-    std::tie(request.rows, request.owners) = rows_by_microbatch(joint->rows, [&](int64_t rows) {
-      return even_rows(rows, static_cast<int64_t>(request.microbatches));
-    });
-  }
+  shard::Partitioning request = request_for(
+      inputs, joint, layout_ ? layout_->plan.schedule.microbatches() : settings.microbatches,
+      settings.ranks);
+  if (joint != nullptr) request.replica = static_cast<size_t>(executor_->coordinator()->replica());
   const graph::Inputs sources{
       .state = local.subject.state, .arguments = whole.arguments, .constants = traced.constants};
   const uint64_t seed = seed_of_part(whole.seed, 0);
@@ -358,12 +363,17 @@ std::shared_ptr<Batch> CompiledStages::bind_separate(const Call& call, graph::Go
   std::vector<compile::Traced> traces;
   std::vector<std::shared_ptr<const Variant>> variants;
   std::string weight_read;
+  const auto trace_chunk = [&](const Call& own, const Chunk& chunk) {
+    const bool divides = chunk.call != nullptr;
+    if (is_sharded) return trace(own, with_shards(own), goal, chunk.arguments, chunk.seed, divides);
+    return trace(own, own, goal, chunk.arguments, chunk.seed, divides);
+  };
+  const bool has_replicas = executor_->replicas() > 1;
+  const bool is_divided = chunks.size() > 1 || has_replicas;
+  const bool is_dealt = call.is_on_all_replicas && has_replicas;
   for (const Chunk& chunk : chunks) {
     const Call& own = chunk.call != nullptr ? *chunk.call : call;
-    const compile::Traced& traced = traces.emplace_back(
-        is_sharded
-            ? trace(own, with_shards(own), goal, chunk.arguments, chunk.seed, chunk.call != nullptr)
-            : trace(own, own, goal, chunk.arguments, chunk.seed, chunk.call != nullptr));
+    const compile::Traced& traced = traces.emplace_back(trace_chunk(own, chunk));
     Compiled& compiled = compiled_for(traced);
     if (!compiled.variant) {
       graph::Capture capture = traced.capture();
@@ -372,14 +382,13 @@ std::shared_ptr<Batch> CompiledStages::bind_separate(const Call& call, graph::Go
       compiled.variant =
           make_variant(call, std::move(capture), goal, chunks.size(), /*may_send_tokens=*/true);
     }
-    if (!compiled.obstacle.empty() && (chunks.size() > 1 || executor_->replicas() > 1)) {
+    if (!compiled.obstacle.empty() && is_divided) {
       fail<CaptureError>(call.name, ": the model ", compiled.obstacle,
                          ", so its micro-batches depend on each ",
                          "other. Do that outside the model, or call step on the whole batch "
                          "without per_microbatch.");
     }
-    if (call.is_on_all_replicas && executor_->replicas() > 1)
-      check_dealable(call, traced.capture());
+    if (is_dealt) check_dealable(call, traced.capture());
     if (call.trace) check_like_example(call, traced, chunk);
     variants.push_back(compiled.variant);
     if (weight_read.empty()) weight_read = traced.weight_read;
@@ -517,7 +526,7 @@ void CompiledStages::lay_out(const Call& call, int64_t most, PlanStages plan) {
       circumstances.counts_optimizer = false;
       made = plan_within_limit(plan, settings.constraints(), circumstances, most);
     }
-    decided = {std::move(made.plan), {std::move(made.cut), circumstances.memory_limit}};
+    decided.emplace(std::move(made.plan), std::pair(made.cut, circumstances.memory_limit));
   };
   // Operators are timed with the cores that a rank has.
   const auto decide_on_rank = [&] {

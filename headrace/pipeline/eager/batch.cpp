@@ -225,14 +225,17 @@ std::pair<EagerReport, graph::Tensors> EagerBatch::share(EagerReport own, graph:
   return {runtime::decode<EagerReport>(last.text), std::move(last.tensors)};
 }
 
+void EagerBatch::watch_buffers() {
+  buffers_ = BufferSnapshot(context_.chain.layers);
+  for (const BufferSnapshot::Entry& entry : buffers_.entries())
+    context_.buffer_memory.insert(dispatch::memory_of(entry.tensor));
+  if (defers_statistics()) context_.deferred_statistics = identities(buffers_);
+}
+
 void EagerBatch::run(runtime::Passes passes, runtime::Gradients* gradients) {
   std::optional<StageArguments> arguments;
   if (passes != runtime::Passes::backward) {
-    buffers_ = BufferSnapshot(context_.chain.layers);
-    for (const BufferSnapshot::Entry& entry : buffers_.entries()) {
-      context_.buffer_memory.insert(dispatch::memory_of(entry.tensor));
-    }
-    if (defers_statistics()) context_.deferred_statistics = identities(buffers_);
+    watch_buffers();
     std::vector<size_t> targets(chunks().size());
     for (size_t i = 0; i < targets.size(); ++i) targets[i] = context_.chain_of(i).targets;
     make_tasks(arguments.emplace(chunks(), targets, context_.layout->plan, settings(),

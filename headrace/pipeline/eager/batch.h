@@ -71,6 +71,7 @@ class EagerBatch final : public Batch {
   Loss step_whole(double scale, runtime::Gradients& gradients);
   void check_counting() const;
   void connect_stages();
+  void watch_buffers();
   void make_tasks(const StageArguments& arguments);
   void give_inputs(size_t microbatch, const graph::Tensors& passed);
   void run(runtime::Passes passes, runtime::Gradients* gradients);

@@ -76,6 +76,7 @@ void average_over_replicas(runtime::Coordinator& replicas,
   for (const at::Tensor& tensor : tensors) entries.push_back({.tensor = tensor, .is_summed = true});
   runtime::Buckets buckets(replicas.pipeline_peers(), std::move(entries), unused);
   std::vector<schedule::Use> uses;
+  uses.reserve(tensors.size());
   for (size_t i = 0; i < tensors.size(); ++i)
     uses.push_back({.payload = buckets.gradient(i).value()});
   buckets.expect(std::move(uses), 0, &gradients);

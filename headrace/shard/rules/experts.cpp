@@ -62,8 +62,8 @@ Plan plan_grouped_matmul(const ShardedCall& call) {
   const std::vector<layout::Range> ranges = layout::ranges_of(groups, call.grid->coordinate());
   const layout::Range own = ranges.empty() ? layout::Range() : ranges[0];
   const bool has_matrices = call.dims(1) == 3;
-  std::vector<Layout> operands;
-  for (size_t i = 0; i < 3; ++i) operands.push_back(Layout::replicated(call.sizes(i)));
+  std::vector<Layout> operands(3);
+  for (size_t i = 0; i < 3; ++i) operands[i] = Layout::replicated(call.sizes(i));
   Layout result = Layout::replicated({call.sizes(0)[0], call.sizes(1).back()});
   if (has_matrices) {
     operands[1].dims[0] = groups;

@@ -272,5 +272,5 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         )
 
 
-class Trainer(TrainerMixin, transformers.Trainer):  # type: ignore[misc]
+class Trainer(TrainerMixin, transformers.Trainer):
     """Stands in for `transformers.Trainer`, and takes `pipeline=` besides its arguments."""
