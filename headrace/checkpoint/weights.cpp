@@ -211,9 +211,13 @@ class Weights::Source {
     for (const fs::directory_entry& entry : fs::directory_iterator(path_)) {
       if (entry.path().extension() == ".safetensors") names.insert(entry.path().filename());
     }
+    if (names.empty() && fs::exists(path_ / ".metadata"))
+      refuse("weights names ", path_,
+             ", a distributed checkpoint. In Python, name its .metadata file.");
     if (names.empty()) {
-      refuse("weights names ", path_, ", which holds no .safetensors file. Pickled weights, such ",
-             "as pytorch_model.bin, are never read: convert them first.");
+      refuse(
+          "weights names ", path_, ", which holds no .safetensors file. Pickled weights, such ",
+          "as pytorch_model.bin, are read only for a model of Transformers: convert them first.");
     }
     for (const std::string& name : names) add_file(path_within(path_, name));
   }

@@ -108,7 +108,7 @@ class RegionMover {
       if (!node.backward || std::ranges::none_of(outputs, [&](ValueId v) { return feeds[v]; }))
         continue;
       if (node.has_effect ||
-          (std::ranges::any_of(outputs, varies) && !graph::is_linear(node, varies)))
+          (std::ranges::any_of(outputs, varies) && !graph::is_linear(graph_, node, varies)))
         return false;
       if (std::ranges::none_of(outputs, [&](ValueId v) { return follows_[v]; }))
         seeds_.push_back(node);

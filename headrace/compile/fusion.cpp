@@ -199,7 +199,7 @@ std::vector<Group> fuse(const graph::Graph& graph, std::span<const graph::NodeId
   for (const graph::NodeId id : nodes) {
     const graph::Node& node = graph.nodes[id];
     const bool is_loose =
-        node.backward && node.name() == "aten::mm" && !read.contains(node.results[0]);
+        node.backward && node.name() == "aten::mm" && !read.contains(node.outputs().at(0));
     (is_loose ? loose : others).push_back(id);
   }
   return with_matmuls(graph, Fuser(graph, others, count_reads).run(), loose);

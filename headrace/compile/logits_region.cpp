@@ -215,8 +215,8 @@ class RegionFinder {
     const TensorType& type = written_type(graph_, member.node);
     const bool has_classes = member.class_dim >= 0 && type.sizes == member.space &&
                              member.kind <= MemberKind::along_classes;
-    const bool is_zero =
-        graph::is_linear(member.node, [&](ValueId value) { return is_zero_elsewhere(value); });
+    const bool is_zero = graph::is_linear(graph_, member.node,
+                                          [&](ValueId value) { return is_zero_elsewhere(value); });
     const int64_t rows =
         c10::multiply_integers(member.space) / (member.class_dim >= 0 ? region_.classes : 1);
     if (!type.covers(graph_.type(result)) || type.device != device_ ||

@@ -20,6 +20,7 @@
 #include "headrace/base/error.h"
 #include "headrace/dispatch/modes.h"
 #include "headrace/dispatch/nodes.h"
+#include "headrace/dispatch/sharded.h"
 #include "headrace/dispatch/tape.h"
 
 namespace headrace::dispatch {
@@ -156,10 +157,11 @@ void backpropagate(const Tensors& tensors, const Tensors& gradients) {
   autograd::backward(tensors, gradients);
 }
 
-bool needs_autograd(const at::Tensor& tensor) {
+bool needs_autograd(const at::Tensor& tensor, bool is_laid_out) {
   if (!tensor.is_leaf()) return true;
   const auto accumulator = autograd::impl::try_get_grad_accumulator(tensor);
-  return !autograd::impl::hooks(tensor).empty() ||
+  const size_t idle = is_laid_out && keeps_gradient_layout(tensor) ? 1 : 0;
+  return autograd::impl::hooks(tensor).size() > idle ||
          autograd::impl::post_acc_grad_hooks(tensor) != nullptr ||
          (accumulator && !(accumulator->pre_hooks().empty() && accumulator->post_hooks().empty()));
 }

@@ -57,7 +57,8 @@ void backpropagate(const Tensors& tensors, const Tensors& gradients);
 
 /// Whether a gradient must reach this tensor through autograd, not by a write to `.grad`: it is
 /// no leaf, or has hooks.
-bool needs_autograd(const at::Tensor& tensor);
+/// A gradient that `is_laid_out` as a sharded tensor needs no hook for that.
+bool needs_autograd(const at::Tensor& tensor, bool is_laid_out = false);
 
 /// The number of the backward node that this thread is running, if any.
 std::optional<uint64_t> running_backward_node();

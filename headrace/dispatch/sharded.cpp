@@ -178,6 +178,12 @@ void keep_gradient_layout(const at::Tensor& tensor) {
   }
 }
 
+bool keeps_gradient_layout(const at::Tensor& leaf) {
+  return std::ranges::any_of(autograd::impl::hooks(leaf), [](const auto& hook) {
+    return dynamic_cast<const LayoutHook*>(hook.get()) != nullptr;
+  });
+}
+
 void attach_pullback(const char* name, const at::Tensor& input, const at::Tensor& output,
                      Pullback pullback, bool is_alias) {
   if (!c10::GradMode::is_enabled() || !input.requires_grad() || output.is_inference()) return;

@@ -150,6 +150,8 @@ class RandomMeshes {
 /// From now on, the gradient of a leaf or a plain tensor passes through `gradient_for`, ahead of
 /// any hook of the user's. Does nothing for other tensors.
 void keep_gradient_layout(const at::Tensor& tensor);
+/// Whether a leaf has the hook that this adds.
+bool keeps_gradient_layout(const at::Tensor& leaf);
 
 using Pullback = std::function<at::Tensor(const at::Tensor& gradient)>;
 

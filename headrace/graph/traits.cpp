@@ -68,7 +68,15 @@ bool has_dynamic_shape(const Operator& op) {
   return op.hasTag(at::Tag::dynamic_output_shape) || is_one_of(op, {"_pack_padded_sequence"});
 }
 
-bool is_linear(const Node& node, c10::function_ref<bool(ValueId)> varies) {
+bool is_linear(const Graph& graph, const Node& node, c10::function_ref<bool(ValueId)> varies) {
+  // The rest of a buffer that it writes a part of would be a constant term.
+  for (const Argument& argument : node.arguments) {
+    for (size_t i = 0; i < argument.updates.size(); ++i) {
+      const Ref& old = argument.refs[i];
+      if (old.value != kBlank && !varies(old.value) && !old.type.covers(graph.type(old.value)))
+        return false;
+    }
+  }
   const auto count = std::ranges::count_if(node.inputs(), varies);
   const auto is_at = [&](size_t index) {
     const Ref* ref = index < node.arguments.size() ? node.operand(index) : nullptr;

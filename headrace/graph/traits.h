@@ -36,6 +36,6 @@ bool rejects_zeros(const Operator& op);
 bool has_dynamic_shape(const Operator& op);
 
 /// Whether the node is linear in its operands that `vary`, as far as its operator shows.
-bool is_linear(const Node& node, c10::function_ref<bool(ValueId)> varies);
+bool is_linear(const Graph& graph, const Node& node, c10::function_ref<bool(ValueId)> varies);
 
 }  // namespace headrace::graph

@@ -33,6 +33,7 @@ struct Call {
   std::vector<const Call*> batches;
   bool joins_replicas = false;      // their rows are one batch
   bool is_on_all_replicas = false;  // each was given all of that, or all of the batches
+  bool has_even_shares = true;      // as far as it knows, all replicas run as many batches
   bool has_loss_fn = false;
   /// The model as layers to run eagerly. If it is not made of such, this is empty and `unchained`
   /// says why.

@@ -222,6 +222,7 @@ class Engine::State {
     const size_t first = coordinator->replica() % stride;
     Call own = *call.batches[first];
     own.is_on_all_replicas = true;
+    own.has_even_shares = call.batches.size() % stride == 0;
     std::string checksums;
     for (size_t i = 0; i < call.batches.size(); ++i) {
       if (i % stride == first) own.batches.push_back(call.batches[i]);
@@ -469,6 +470,7 @@ at::Tensor Engine::clip_grad_norm(std::vector<graph::NamedTensor> parameters,
 
 std::shared_ptr<void> Engine::gather(const Call& call) {
   std::shared_ptr<void> whole;
+  state_->parameters.check_read(call.name);
   if (state_->coordinator == nullptr || !state_->parameters.is_settled())
     return std::make_shared<char>();
   state_->together(call.name, Scope::pipeline, [&] {

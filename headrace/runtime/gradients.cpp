@@ -8,6 +8,7 @@
 #include "headrace/dispatch/autograd.h"
 #include "headrace/dispatch/copies.h"
 #include "headrace/dispatch/interceptor.h"
+#include "headrace/dispatch/phantom.h"
 #include "headrace/dispatch/tape.h"
 
 namespace headrace::runtime {
@@ -20,6 +21,13 @@ void add_to(at::Tensor& sum, const at::Tensor& anywhere) {
   } else {
     sum.add_(term);
   }
+}
+
+// A shard is shown to each call as a new tensor over the same memory.
+GradientBuffers::Map::key_type key_for(const at::Tensor& tensor, int stage) {
+  if (!dispatch::is_plain(tensor) || dispatch::is_placeholder(tensor))
+    return {tensor.unsafeGetTensorImpl(), 0, stage};
+  return {dispatch::memory_of(tensor), tensor.storage_offset(), stage};
 }
 
 }  // namespace
@@ -52,7 +60,7 @@ compile::Accumulator* Gradients::accumulator(const at::Tensor& tensor, int stage
   const auto offer = offers_.extract(tensor.unsafeGetTensorImpl());
   accumulator->sum = offer && offer.mapped().defined() && offer.mapped().device() == device
                          ? std::move(offer.mapped())
-                         : buffer_for({tensor.unsafeGetTensorImpl(), stage}, type);
+                         : buffer_for(key_for(tensor, stage), type);
   return accumulator;
 }
 
@@ -69,7 +77,7 @@ at::Tensor Gradients::buffer_for(const GradientBuffers::Map::key_type& key,
 }
 
 at::Tensor Gradients::bucket_buffer(const at::Tensor& first, const graph::TensorType& type) {
-  return buffer_for({first.unsafeGetTensorImpl(), kNoStage - 1}, type);
+  return buffer_for(key_for(first, kNoStage - 1), type);
 }
 
 void Gradients::offer(const at::Tensor& tensor, at::Tensor memory) {

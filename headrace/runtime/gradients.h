@@ -5,6 +5,7 @@
 
 #include <map>
 #include <mutex>
+#include <tuple>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -18,7 +19,7 @@ namespace headrace::runtime {
 /// The last step's buffers. One that became a `.grad` is used again once `zero_grad` has let go of
 /// it.
 struct GradientBuffers {
-  using Map = std::map<std::pair<const void*, int>, at::Tensor>;  // by tensor and stage
+  using Map = std::map<std::tuple<const void*, int64_t, int>, at::Tensor>;  // by place and stage
 
   Map all;
   /// Only an accelerator's own allocator knows which streams may still read a `.grad`. So buffers

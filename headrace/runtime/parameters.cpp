@@ -136,13 +136,14 @@ std::shared_ptr<void> Parameters::begin_call(std::string_view caller, const Stat
 }
 
 std::vector<bool> Parameters::find_gathered(const graph::Subject& subject) const {
+  const bool will_shard = mesh_ && !is_settled_;
   std::vector<bool> is_gathered =
-      mesh_ && !is_settled_ ? find_shardable(subject) : std::vector<bool>(subject.state.size());
+      will_shard ? find_shardable(subject) : std::vector<bool>(subject.state.size());
   for (size_t i = 0; i < is_gathered.size(); ++i) {
     const at::Tensor& tensor = subject.state[i].tensor;
     is_gathered[i] = (is_gathered[i] && tensor.dim() > 0) || dispatch::is_placeholder(tensor);
     if (const ReplicaShards::Shard* shard = shards_.find(tensor))
-      is_gathered[i] = shard->chunked.has_value();
+      is_gathered[i] = shard->chunked.has_value() || (will_shard && is_gathered[i]);
   }
   return is_gathered;
 }
@@ -388,11 +389,15 @@ bool Parameters::is_first_rank() const {
          coordinator_->rank() + coordinator_->replica() + coordinator_->shard() == 0;
 }
 
+void Parameters::check_read(const std::string& caller) const {
+  if (path_ && !is_settled_)
+    fail(caller, ": the weights have not been read yet. Call prepare first, with a batch.");
+}
+
 void Parameters::show(const std::string& caller, const State& state,
                       const std::vector<State>& groups,
                       const std::function<void(size_t, const State&)>& visit) {
-  if (path_ && !is_settled_)
-    fail(caller, ": the weights have not been read yet. Call prepare first, with a batch.");
+  check_read(caller);
   const Progress progress(is_first_rank() ? "exporting" : "");
   const c10::NoGradGuard no_grad;
   const bool is_spread = coordinator_ != nullptr && is_settled_;

@@ -73,6 +73,8 @@ class Parameters {
   [[nodiscard]] std::shared_ptr<void> gather(const std::string& caller,
                                              const graph::Subject& subject);
 
+  /// Fails if `weights` is still to be read.
+  void check_read(const std::string& caller) const;
   /// Shows the first rank of all each group of tensors in turn, whole and plain. All ranks call it.
   void show(const std::string& caller, const State& state, const std::vector<State>& groups,
             const std::function<void(size_t, const State&)>& visit);

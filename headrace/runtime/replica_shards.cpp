@@ -302,14 +302,14 @@ void add_gradients(const std::vector<at::Tensor>& leaves,
   std::vector<at::Tensor> hooked;
   std::vector<at::Tensor> theirs;
   for (size_t i = 0; i < leaves.size(); ++i) {
-    if (!dispatch::needs_autograd(leaves[i])) continue;
+    if (!dispatch::needs_autograd(leaves[i], /*is_laid_out=*/true)) continue;
     hooked.push_back(leaves[i]);
     theirs.push_back(gradients[i]);
   }
   if (!hooked.empty()) dispatch::backpropagate(hooked, theirs);
   const c10::NoGradGuard no_grad;
   for (size_t i = 0; i < leaves.size(); ++i) {
-    if (dispatch::needs_autograd(leaves[i])) continue;
+    if (dispatch::needs_autograd(leaves[i], /*is_laid_out=*/true)) continue;
     at::Tensor& gradient = leaves[i].mutable_grad();
     gradient = gradient.defined() ? gradient.add_(gradients[i]) : gradients[i];
   }

@@ -1,5 +1,6 @@
 #include "headrace/shard/agreement.h"
 
+#include <algorithm>
 #include <atomic>
 #include <mutex>
 #include <utility>
@@ -13,19 +14,23 @@ namespace {
 std::atomic<void (*)(c10::function_ref<void()>)> communication_wrapper{
     [](c10::function_ref<void()> wait) { wait(); }};
 
+bool is_printable(char each) { return each >= ' ' && each <= '~'; }
+
 // Each rank comes to the same verdict.
 void check_alike(const comm::Communicator& peers, const std::vector<std::string>& samples,
-                 const PlainOperands::Batch& own) {
+                 const PlainOperands::Batch& own, PlainOperands* plain) {
   for (int rank = 1; rank < peers.ranks(); ++rank) {
     const std::optional<size_t> age = PlainOperands::find_difference(samples[0], samples[rank]);
     if (!age) continue;
+    if (plain != nullptr) plain->forget();
     fail<ArgumentError>(
         "A plain tensor that ",
         *age < own.readers.size() ? own.readers.rbegin()[static_cast<ptrdiff_t>(*age)]
                                   : "an operator",
         " has met beside a sharded one counts as replicated, but differs between rank ",
         peers.world_rank(0), " and rank ", peers.world_rank(rank), ". Pass it through ",
-        "distribute_tensor. If it is random, draw it on a replicated tensor.");
+        "distribute_tensor. If it is random, draw it on a replicated tensor. To run a pipeline's ",
+        "model on each replica's own rows, call the pipeline, or use gathered().");
   }
 }
 
@@ -48,6 +53,8 @@ std::vector<TensorList> checked_exchange(comm::Communicator& peers, const std::s
     const size_t end = std::min(message.text.find('\0'), message.text.size());
     samples.push_back(message.text.substr(end));
     message.text.resize(end);
+    if (samples.back().empty() || !std::ranges::all_of(message.text, is_printable))
+      message.text = "a call of another kind, such as a pipeline's step";
   }
   for (int rank = 0; rank < peers.ranks(); ++rank) {
     if (messages[rank].error) std::rethrow_exception(messages[rank].error);
@@ -60,15 +67,14 @@ std::vector<TensorList> checked_exchange(comm::Communicator& peers, const std::s
     }
     lists[rank] = std::move(messages[rank].tensors);
   }
-  check_alike(peers, samples, own);
+  check_alike(peers, samples, own, plain);
   return lists;
 }
 
 std::vector<TensorList> checked_all_gather(const Grid& grid, const std::string& purpose,
                                            const TensorList& list) {
   if (dispatch::current_handler() != nullptr) {
-    fail<CaptureError>("it calls ", purpose,
-                       ", for which the ranks must meet. ShardedCall that outside, ",
+    fail<CaptureError>("it calls ", purpose, ", for which the ranks must meet. Call that outside, ",
                        "or use from_local with the whole shape.");
   }
   comm::Communicator& peers = *grid.mesh().group().communicator();

@@ -237,7 +237,8 @@ class Propagation {
     if (dispatch::is_move(node.op))
       return move_of(node.arguments.back().constant).is_linear() ? std::optional(pending)
                                                                  : std::nullopt;
-    if (graph::is_one_of(node.op, {"add", "add_", "sub", "sub_"}))
+    if (graph::is_one_of(node.op, {"add", "add_", "sub", "sub_"}) &&
+        node.argument("out") == nullptr)
       return refs.size() == 2 ? std::optional(std::vector<size_t>{0, 1}) : std::nullopt;
     const Recipe* recipe = solver_.recipe_of(id);
     if (recipe != nullptr && std::ranges::includes(recipe->linear, pending)) return recipe->linear;
@@ -256,7 +257,7 @@ class Propagation {
         node.name().find("_backward") != std::string_view::npos ||
         (moves_operands(node) && std::ranges::all_of(node.inputs(), is_gradient_or_zeros));
     if ((node.is_linear && varies_as_gradients && is_linear_step) ||
-        graph::is_linear(node, is_pending))
+        graph::is_linear(graph_, node, is_pending))
       return pending;
     return std::nullopt;
   }

@@ -100,6 +100,11 @@ PlainOperands::Batch PlainOperands::take_for(const void* group) {
   return batch;
 }
 
+void PlainOperands::forget() {
+  const std::scoped_lock lock(mutex_);
+  latest_.clear();
+}
+
 // From the end, since one rank may have done more on its own before.
 std::optional<size_t> PlainOperands::find_difference(std::string_view left,
                                                      std::string_view right) {

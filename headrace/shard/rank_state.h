@@ -35,6 +35,8 @@ class PlainOperands {
     std::vector<std::string> readers;
   };
   Batch take_for(const void* group);
+  /// Once a difference has been reported, so that no other group reports it again.
+  void forget();
 
   /// How many samples come after the first one that differs by more than rounding, if one does.
   static std::optional<size_t> find_difference(std::string_view left, std::string_view right);

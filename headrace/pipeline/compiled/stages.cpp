@@ -3,6 +3,7 @@
 #include <malloc.h>
 
 #include <algorithm>
+#include <array>
 #include <list>
 #include <utility>
 
@@ -29,9 +30,10 @@ constexpr size_t kMostPartitions = 4;
 
 // What is kept with each known capture.
 struct Compiled {
-  std::shared_ptr<const Variant> variant;  // for a micro-batch that is a batch of its own
-  std::string obstacle;                    // to there being several
-  std::list<Partitioned> partitions;       // for a whole batch, the latest first
+  // For a micro-batch that is a batch of its own. The second may send tokens to experts.
+  std::array<std::shared_ptr<const Variant>, 2> variants;
+  std::string obstacle;               // to there being several
+  std::list<Partitioned> partitions;  // for a whole batch, the latest first
 };
 
 Compiled& compiled_for(const compile::Traced& traced) {
@@ -375,12 +377,12 @@ std::shared_ptr<Batch> CompiledStages::bind_separate(const Call& call, graph::Go
     const Call& own = chunk.call != nullptr ? *chunk.call : call;
     const compile::Traced& traced = traces.emplace_back(trace_chunk(own, chunk));
     Compiled& compiled = compiled_for(traced);
-    if (!compiled.variant) {
+    std::shared_ptr<const Variant>& variant = compiled.variants.at(call.has_even_shares ? 1 : 0);
+    if (!variant) {
       graph::Capture capture = traced.capture();
       compiled.obstacle = graph::classify_updates(capture);
       if (settings_->deferred_batch_norm && is_sharded) check_deferrable(call, capture);
-      compiled.variant =
-          make_variant(call, std::move(capture), goal, chunks.size(), /*may_send_tokens=*/true);
+      variant = make_variant(call, std::move(capture), goal, chunks.size(), call.has_even_shares);
     }
     if (!compiled.obstacle.empty() && is_divided) {
       fail<CaptureError>(call.name, ": the model ", compiled.obstacle,
@@ -390,7 +392,7 @@ std::shared_ptr<Batch> CompiledStages::bind_separate(const Call& call, graph::Go
     }
     if (is_dealt) check_dealable(call, traced.capture());
     if (call.trace) check_like_example(call, traced, chunk);
-    variants.push_back(compiled.variant);
+    variants.push_back(variant);
     if (weight_read.empty()) weight_read = traced.weight_read;
   }
   if (settle(call, !weight_read.empty())) {

@@ -116,6 +116,27 @@ def test_in_other_layouts(shape, options, transport):
     assert all(run(train, randomized(MODELS["mixtral"]()), shape, options, transport=transport))
 
 
+def test_the_rest_is_fully_sharded_in_several_buckets():
+    model = MODELS["mixtral"](hidden_size=384)
+    assert all(run(train, model, (1, 2), {"fully_shard": True}))
+
+
+def accumulate_three(_rank, models, _shape):
+    model = models.pop()
+    reference, pipe = copy.deepcopy(model), hr.Pipeline(model, mesh={"dp": 2})
+    batches = [{"input_ids": each, "labels": each} for each in words(0, 6, 5).chunk(3)]
+    pipe.prepare(**batches[0])
+    assert pipe.plan.choice.experts
+    pipe.accumulate(batches)
+    sum(reference(**each).loss for each in batches).backward()
+    for name, parameter in pipe.named_parameters():
+        assert_close(whole(parameter.grad), reference.get_parameter(name).grad, name, scale=1)
+
+
+def test_batches_that_a_planned_mesh_deals_out_unevenly():
+    run(accumulate_three, MODELS["mixtral"](hidden_size=32, intermediate_size=2048), (1, 2))
+
+
 def favour_the_first(_router, _args, output):
     logits, weights, chosen = output
     return logits, weights, torch.stack([chosen[:, 0] * 0, chosen[:, 1] % 2 + 1], 1)

@@ -222,3 +222,19 @@ def save_after_one_rank_could_not(rank, folder):
 def test_a_shard_that_cannot_save_leaves_the_ranks_in_step(tmp_path):
     launch.run("threads", 4, save_after_one_rank_could_not, tmp_path)
     assert hr.is_checkpoint(tmp_path)
+
+
+def gradient_addresses(_rank):
+    mesh, model = hr.Mesh((1, 2), names=("pp", "tp")), torch.nn.Linear(6, 6)
+    hr.shard_module(model, mesh["tp"], {"weight": [hr.Shard(0)]})
+    pipe, addresses, others = hr.Pipeline(model, F.mse_loss, mesh=mesh), set(), []
+    for _ in range(4):
+        pipe.step(torch.ones(4, 6), target=torch.ones(4, 6))
+        addresses.add(hr.to_local(model.weight.grad).data_ptr())
+        model.zero_grad()
+        others += [torch.empty(3, 6) for _ in range(50)]  # these would take freed memory
+    return len(addresses)
+
+
+def test_a_sharded_gradient_is_the_memory_that_it_was_summed_in():
+    assert launch.run("threads", 2, gradient_addresses) == [1, 1]

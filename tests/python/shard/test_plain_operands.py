@@ -66,3 +66,31 @@ def test_a_write_through_data_to_a_shard_that_is_a_copy():
 
     with pytest.raises(RuntimeError, match="did not reach its base"):
         hr.spawn(2, main)
+
+
+def test_a_difference_is_reported_only_once():
+    def main(rank):
+        model = torch.nn.Linear(4, 4)
+        pipe = hr.Pipeline(model, F.mse_loss, fully_shard=True)
+        pipe.step(torch.ones(2, 4), target=torch.ones(2, 4))
+        with pytest.raises(RuntimeError, match="call the pipeline"):
+            model(torch.full((2, 4), 1.0 + rank)).sum().item()
+        return pipe.clip_grad_norm(1).item(), hr.full_tensor(model.bias).tolist()
+
+    first, second = hr.spawn(2, main)
+    assert first == second
+
+
+def test_a_norm_that_one_rank_takes_while_the_other_steps():
+    def main(rank):
+        model = torch.nn.Linear(4, 4)
+        pipe = hr.Pipeline(model, F.mse_loss, fully_shard=True, timeout=10)
+        pipe.step(torch.ones(2, 4), target=torch.ones(2, 4))
+        try:
+            if rank == 0:
+                model.weight.grad.norm().item()
+            pipe.step(torch.ones(2, 4), target=torch.ones(2, 4))
+        except (RuntimeError, hr.Error) as error:
+            return str(error)
+
+    assert "such as a pipeline's step" in hr.spawn(2, main)[0]
