@@ -108,6 +108,11 @@ def _plan(arguments: argparse.Namespace) -> None:
     if arguments.svg and arguments.svg.suffix.lower() != ".svg":
         raise hr.ArgumentError(f"--svg is {arguments.svg}. End the name with .svg.")
     model = _language_model(arguments.folder, _PRECISIONS[arguments.precision])
+    most = getattr(model.config, "max_position_embeddings", arguments.length)
+    if arguments.length > most and not getattr(model.config, "rope_parameters", None):
+        raise hr.ArgumentError(
+            f"--length is {arguments.length}, but the model has {most} positions."
+        )
     tokens = torch.ones(arguments.batch, arguments.length, dtype=torch.long)
     with torch.autocast("cpu", torch.bfloat16, enabled=arguments.precision == "mixed"):
         plan = hr.dry_run(
@@ -127,6 +132,8 @@ def main() -> None:
         _plan(arguments)
     except hr.Error as error:
         sys.exit(f"headrace plan: {error}")
+    except (ValueError, TypeError, AttributeError) as error:
+        sys.exit(f"headrace plan: the model's forward pass raises {error!r}. Check its config.")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,14 @@
 """Writes a trained model as its own library would, from parts that an engine gathers in turn."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.stateless import _reparametrize_module
 
 from headrace import _C
 from headrace._checkpoint import named_tensors
@@ -23,21 +26,25 @@ def _outline(tensors: Tensors) -> Tensors:
     }
 
 
+def why_not_exported(model: nn.Module) -> str | None:
+    if extras := extra_states(model, ""):
+        name = next(iter(extras))
+        return f'safetensors files cannot hold "{name}". Keep it in a buffer, or call save.'
+    if getattr(model, "_hf_peft_config_loaded", False):
+        return (
+            "the model got its adapters from add_adapter or load_adapter. Wrap it with "
+            "peft.get_peft_model, or call its save_pretrained inside gathered()."
+        )
+    return None
+
+
 class Export:
     """One rank is shown each of `parts`, in order. The last is empty."""
 
     def __init__(self, caller: str, folder: Path, model: Any) -> None:
         self._caller, self._folder, self._model = caller, folder, model
-        if extras := extra_states(model, ""):
-            raise _C.ArgumentError(
-                f'{caller}: safetensors files cannot hold "{next(iter(extras))}". Keep it in a '
-                "buffer, or call save."
-            )
-        if getattr(model, "_hf_peft_config_loaded", False):
-            raise _C.ArgumentError(
-                f"{caller}: the model got its adapters from add_adapter or load_adapter. Wrap it "
-                "with peft.get_peft_model, or call its save_pretrained inside gathered()."
-            )
+        if reason := why_not_exported(model):
+            raise _C.ArgumentError(f"{caller}: {reason}")
         self._state = dict(named_tensors(caller, model))
         self._adapter: Tensors = {}
         self._writer: _C.ExportWriter | None = None
@@ -57,7 +64,8 @@ class Export:
             self._adapter |= {name: each.to("cpu", copy=True) for name, each in tensors.items()}
             if index == len(self._parts):
                 state = _outline(self._state) | self._adapter
-                self._model.save_pretrained(self._folder, state_dict=state)
+                with _encoding_prompts(self._model, state):
+                    self._model.save_pretrained(self._folder, state_dict=state)
             return
         if self._writer is None:
             outline = [
@@ -84,16 +92,23 @@ class Export:
             (self._folder / name).write_text(text, encoding="utf-8")
 
 
+def _encoding_prompts(model: Any, state: Tensors) -> AbstractContextManager[Any]:
+    """PEFT runs a prompt encoder to save its result, so that gets the gathered weights."""
+    own = {name: each for name, each in state.items() if name.startswith("prompt_encoder.")}
+    return _reparametrize_module(model, own)
+
+
 def _adapter_of(model: Any, state: Tensors) -> Tensors:
     """What PEFT takes as it is, such as a resized embedding, and all under an adapter's name."""
     from peft import get_peft_model_state_dict
 
     outline = _outline(state)
-    taken = {
-        id(each)
-        for adapter in model.peft_config
-        for each in get_peft_model_state_dict(model, outline, adapter).values()
-    }
+    with patch.object(model, "get_prompt_embedding_to_save", lambda _: torch.empty(0)):
+        taken = {
+            id(each)
+            for adapter in model.peft_config
+            for each in get_peft_model_state_dict(model, outline, adapter).values()
+        }
     return {
         name: tensor
         for name, tensor in state.items()

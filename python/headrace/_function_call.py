@@ -14,13 +14,17 @@ from headrace._state import FunctionState
 from headrace._tree import Substitute, walk
 
 
-class _RefuseGradients(TorchFunctionMode):
+class RefuseGradients(TorchFunctionMode):
     """Gradients do not exist while the function is traced."""
 
     _USES = frozenset(
         {Tensor.backward, torch.autograd.backward}
         | {getattr(vars(torch._C.TensorBase)["grad"], name) for name in ("__get__", "__set__")}
     )
+
+    def __init__(self, message: str) -> None:
+        super().__init__()
+        self._message = message
 
     def __torch_function__(
         self,
@@ -30,10 +34,7 @@ class _RefuseGradients(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         if func in self._USES:
-            raise _C.CaptureError(
-                "compile: the function calls backward() or uses .grad, which a graph cannot "
-                "follow. Do that outside it, or use torch.autograd.grad."
-            )
+            raise _C.CaptureError(self._message)
         return func(*args, **(kwargs or {}))
 
 
@@ -91,5 +92,8 @@ class FunctionCall(Invocation):
         return [tensor for _, tensor in self.inputs]
 
     def _invoke(self, arguments: Any) -> Any:
-        with _RefuseGradients():
+        with RefuseGradients(
+            "compile: the function calls backward() or uses .grad, which a graph cannot follow. "
+            "Do that outside it, or use torch.autograd.grad."
+        ):
             return self._function(*arguments[0], **arguments[1])

@@ -34,6 +34,7 @@ def convert_weights(model: Any, weights: Name) -> Stored | None:
     if not (is_pretrained(model) or is_peft(model)):
         return None
     path = _fetched(weights)
+    _adopt_generation_config(model.get_base_model() if is_peft(model) else model, path)
     if is_peft(model):
         stored = _for_peft(model, path)
     elif _C.is_checkpoint(path):
@@ -61,6 +62,15 @@ def _fetched(name: Name) -> Path:
             f"{error}\nPass a folder, or the name of a model that you may download."
         ) from error
     return folder
+
+
+def _adopt_generation_config(model: Any, path: Path) -> None:
+    """As `from_pretrained` does, unless the model has been given one."""
+    own = getattr(model, "generation_config", None)
+    if own is None or not (path / "generation_config.json").exists():
+        return
+    if own == type(own).from_model_config(model.config):
+        model.generation_config = type(own).from_pretrained(path)
 
 
 def _lazy(tensor: Tensor) -> _C.LazyTensor:
@@ -101,7 +111,12 @@ def _distributed_checkpoint(folder: Path) -> Stored:
         for name, entry in entries.items()
         if isinstance(entry, dcp.metadata.TensorStorageMetadata)
     }
-    return {n: _C.LazyTensor(each, partial(read, n, each)) for n, each in outlines.items()}
+    stored = {n: _C.LazyTensor(each, partial(read, n, each)) for n, each in outlines.items()}
+    # PyTorch's own recipes nest the model's state.
+    nested = {
+        n.removeprefix("app.model."): t for n, t in stored.items() if n.startswith("app.model.")
+    }
+    return nested or stored
 
 
 def _converted(model: Any, stored: Stored, names: set[str] | None = None) -> Stored:
@@ -173,6 +188,11 @@ def _for_peft(model: Any, path: Path) -> Stored:
     return found | {own[key]: tensor for key, tensor in adapter.items()}
 
 
+def _unsaved(model: Any) -> Any:
+    """The names of weights that never change, such as sinusoids."""
+    return getattr(model, "_keys_to_ignore_on_save", None) or ()
+
+
 def _initializers(model: Any) -> Iterator[tuple[nn.Module, Callable[[nn.Module], Any]]]:
     """For the modules that may be new: plain LoRA layers, and those outside the model's layers."""
     base = model.get_base_model() if is_peft(model) else model
@@ -182,7 +202,9 @@ def _initializers(model: Any) -> Iterator[tuple[nn.Module, Callable[[nn.Module],
                 how = getattr(config, "init_lora_weights", None)
                 if how in (True, "gaussian"):
                     yield module, partial(_reset_lora, adapter=adapter, how=how)
-        elif name and module._parameters and not re.search(r"\.\d+\.|lora_|embed", f".{name}."):
+        elif f"{name}.weight" in _unsaved(base) or (
+            name and module._parameters and not re.search(r"\.\d+\.|lora_|embed", f".{name}.")
+        ):
             yield module, base._init_weights
 
 
@@ -213,7 +235,8 @@ def _new_tensors(model: Any, stored: Stored, weights: Name) -> Stored:
             value = _initial_value(module, initialize, tensor, seed)
             if not value.isnan().any():
                 made[name] = _lazy(value)
-    if heads := [name for name in made if "lora_" not in name]:
+    unsaved = tuple(_unsaved(model))
+    if heads := [name for name in made if "lora_" not in name and not name.endswith(unsaved)]:
         warnings.warn(
             f"The weights at {weights} lack {', '.join(heads)}. Those are newly initialized.",
             stacklevel=2,

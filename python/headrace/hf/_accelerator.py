@@ -112,9 +112,8 @@ class PipelineAccelerator(Accelerator):  # type: ignore[misc]
     def backward(self, loss: Tensor, **_: Any) -> None:
         if self._on_backward is None:
             raise hr.Error(
-                "Trainer: this training_step calls backward itself, which would bypass the "
-                "pipeline. Put it in a subclass of transformers.Trainer, and derive from "
-                "TrainerMixin and that class, in this order."
+                "Trainer: backward is called outside training_step, which would bypass the "
+                "pipeline. Add that loss in training_step or compute_loss."
             )
         self._on_backward(loss)
 
@@ -126,8 +125,6 @@ class PipelineAccelerator(Accelerator):  # type: ignore[misc]
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         if on_gather := self._on_gather:
             return recursively_apply(lambda each: on_gather(each, True), input_data)
-        if self.ranks.count == 1:
-            return input_data
         try:
             recursively_apply(lambda each: each, input_data, error_on_other_type=True)
         except TypeError:
@@ -136,7 +133,8 @@ class PipelineAccelerator(Accelerator):  # type: ignore[misc]
             return super().gather_for_metrics(input_data)
         state = self.gradient_state
         count = state.remainder if state.end_of_dataloader and state.remainder > 0 else None
-        return self.ranks.gather_lists(input_data)[:count]
+        gathered = self.ranks.gather_lists(input_data) if self.ranks.count > 1 else input_data
+        return gathered[:count] if isinstance(gathered, (list, tuple)) else gathered
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         def reduced(each: Tensor) -> Tensor:

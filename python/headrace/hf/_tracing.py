@@ -92,7 +92,13 @@ class TracedStep:
         losses: list[Tensor] = []
         with self._trainer.accelerator.diverted(losses.append, gather):
             result = self._step(inputs)
-        return sum(losses[1:], losses[0]) if self._trains else result
+        if not self._trains:
+            return result
+        if not losses:
+            raise hr.Error("Trainer: training_step never calls self.accelerator.backward(loss).")
+        total = sum(losses[1:], losses[0])
+        # It may report another loss than it trains on.
+        return total if result.is_set_to(total) else total + (result - total).detach()
 
     def _stand_in(self, run: _Run, tensor: Tensor, is_metric: bool) -> Tensor:
         run.has_metrics |= is_metric

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,8 @@ from transformers.trainer_utils import sort_checkpoints
 
 import headrace as hr
 from headrace import _C
+from headrace._export import why_not_exported
+from headrace._function_call import RefuseGradients
 from headrace._pretrained import is_peft
 from headrace.hf._accelerator import PipelineAccelerator, Ranks
 from headrace.hf._arguments import check_arguments
@@ -25,6 +27,16 @@ from headrace.hf._tracing import TracedStep
 _Base: Any = object  # in use, a subclass of transformers.Trainer
 
 _STATE = "headrace"  # within a checkpoint's folder: what only resuming needs
+_USES_GRADIENTS = (
+    "Trainer: training_step calls loss.backward() or uses .grad, but the gradients exist only "
+    "after it. Call self.accelerator.backward(loss), and read or change them in a callback's "
+    "on_pre_optimizer_step."
+)
+
+
+def _copied(inputs: Any) -> Any:
+    """A loss function may pop the labels."""
+    return dict(inputs) if isinstance(inputs, Mapping) else inputs
 
 
 class TrainerMixin(_Base):  # type: ignore[misc]
@@ -39,8 +51,15 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self._options = {} if pipeline is None else pipeline
         self._pipeline: hr.Pipeline | None = None
         self._batches: list[dict[str, Any]] = []
+        self._unread: str | None = None  # a checkpoint that waits for the first batch
         super().__init__(*args, **kwargs)
         _ = self.pipeline  # which checks the options
+        self.training_step = self._collect  # so that even a subclass's own is traced
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if transformers.Trainer in cls.__mro__[: cls.__mro__.index(TrainerMixin)]:
+            raise TypeError(f"{cls.__name__}: put TrainerMixin first among its bases.")
 
     @property
     def pipeline(self) -> hr.Pipeline:
@@ -48,6 +67,12 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if self._pipeline is None or self._pipeline._subject.model is not self.model:
             self._pipeline = hr.Pipeline(self.model, **self._options)
         return self._pipeline
+
+    @property
+    def _is_planned(self) -> bool:
+        with suppress(hr.Error):
+            return self.pipeline.plan is not None
+        return False
 
     # One process for each replica, as far as Transformers can tell.
 
@@ -104,15 +129,19 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             training.subject = subject
 
     def _traced_training_step(self) -> TracedStep:
-        step = super().training_step
-        self.model.train()
-        return TracedStep(self, lambda b: step(self.model, dict(b["inputs"]), b["items"]), True)
+        own = type(self).training_step
+        is_overridden = own is not transformers.Trainer.training_step
 
-    def training_step(
-        self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None
-    ) -> Tensor:
+        def step(batch: Any) -> Any:
+            with RefuseGradients(_USES_GRADIENTS) if is_overridden else nullcontext():
+                return own(self, self.model, _copied(batch["inputs"]), batch["items"])
+
+        self.model.train()
+        return TracedStep(self, step, True)
+
+    def _collect(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """Keeps the batches of one update, and runs them together with the last."""
-        self._batches.append({"inputs": dict(inputs), "items": num_items_in_batch})
+        self._batches.append({"inputs": _copied(inputs), "items": num_items_in_batch})
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
         batches, self._batches = self._batches, []
@@ -150,6 +179,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         if not getattr(self.args, "predict_with_generate", False):
             return super().evaluation_loop(*args, **kwargs)
+        if "weights" in self._options and self.train_dataset is not None and not self._is_planned:
+            self._make_plan()
         with self.pipeline.gathered():
             return super().evaluation_loop(*args, **kwargs)
 
@@ -157,13 +188,13 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         predict = super().prediction_step
         if getattr(self.args, "predict_with_generate", False):
             return predict(model, inputs, *args, **kwargs)
-        inputs = dict(inputs)
+        inputs = _copied(inputs)
         items = self._get_num_items_in_batch([inputs], self.args.device)
 
         def run(batch: Any) -> Any:
             # Counting them again would communicate.
             with patch.object(self, "_get_num_items_in_batch", lambda *_: batch["items"]):
-                return predict(model, dict(batch["inputs"]), *args, **kwargs)
+                return predict(model, _copied(batch["inputs"]), *args, **kwargs)
 
         step, batch = TracedStep(self, run, False), {"inputs": inputs, "items": items}
         with self._running(step.trace) as pipe, torch.no_grad():
@@ -173,15 +204,23 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     # Checkpoints.
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        self._batches = []
+        self._batches, self._unread = [], None
         if resume_from_checkpoint is True:  # a killed save lacks the file that is written last
             folders = sort_checkpoints(self.args.output_dir)
             whole = [each for each in folders if Path(each, hf.TRAINER_STATE_NAME).exists()]
             resume_from_checkpoint = whole[-1] if whole else True
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+        result = super().train(resume_from_checkpoint, *args, **kwargs)
+        if unread := self._unread:
+            raise hr.Error(f"Trainer: {unread} was not loaded, since the dataset gave no batch.")
+        return result
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
         folder = output_dir or self.args.output_dir
+        if why_not_exported(self.model):
+            with self.pipeline.gathered():
+                if self.args.should_save:
+                    super()._save(folder)
+            return
         self.pipeline.export(folder)
         if not self.args.should_save:
             return
@@ -195,6 +234,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         request.hub_files = {}
         if is_peft(self.model):  # whose base does not change
             frozen = {id(each) for each in self.model.parameters() if not each.requires_grad}
+            frozen -= {id(p) for group in self.optimizer.param_groups for p in group["params"]}
             request.tensors = [each for each in request.tensors if id(each[1]) not in frozen]
         return request
 
@@ -222,22 +262,52 @@ class TrainerMixin(_Base):  # type: ignore[misc]
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         """Ours is loaded with the optimizer, once there is a plan."""
-        if hr.is_checkpoint(Path(resume_from_checkpoint, _STATE)):
+        folder = Path(resume_from_checkpoint)
+        is_plain = "weights" not in self._options and not self._has_shards
+        if hr.is_checkpoint(folder / _STATE):
+            if is_plain and self._waits_for_batch and not self._is_planned:
+                super()._load_from_checkpoint(resume_from_checkpoint, model)  # for callbacks
             return
-        if "weights" in self._options or any(map(hr.is_sharded, self.model.parameters())):
+        if (folder / hf.SCHEDULER_NAME).exists() and not any(folder.glob("optimizer*")):
+            raise hr.ArgumentError(
+                f"Trainer: {folder} has lost the optimizer's state, in {_STATE!r} or optimizer.pt. "
+                f"Resume from another, or remove {hf.SCHEDULER_NAME} to start both afresh."
+            )
+        if not is_plain:
             raise self._foreign(resume_from_checkpoint)
         super()._load_from_checkpoint(resume_from_checkpoint, model)
 
+    @property
+    def _has_shards(self) -> bool:
+        return any(map(hr.is_sharded, self.model.parameters()))
+
+    @property
+    def _waits_for_batch(self) -> bool:
+        """A stream may not give its first batch twice."""
+        is_stream = isinstance(self.train_dataset, torch.utils.data.IterableDataset)
+        return is_stream and not self.args.eval_on_start
+
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None:
-            return
-        self._make_plan()
+        self._unread = checkpoint
+        if checkpoint is not None and not self._waits_for_batch:
+            self._make_plan()
+            self._resume(checkpoint)
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        samples, items = super().get_batch_samples(*args, **kwargs)
+        if self._unread is not None and samples:
+            self._make_plan((samples, items))
+            self._resume(self._unread)
+        return samples, items
+
+    def _resume(self, checkpoint: str) -> None:
+        self._unread = None
         scheduler = Path(checkpoint, hf.SCHEDULER_NAME)
         if hr.is_checkpoint(Path(checkpoint, _STATE)):
             self._load(checkpoint, with_optimizer=scheduler.exists())
             if scheduler.exists():
                 self.lr_scheduler.load_state_dict(torch.load(scheduler, weights_only=True))
-        elif scheduler.exists() and any(map(hr.is_sharded, self.model.parameters())):
+        elif scheduler.exists() and self._has_shards:
             raise self._foreign(checkpoint)
         else:
             super()._load_optimizer_and_scheduler(checkpoint)
@@ -253,16 +323,16 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         with torch.random.fork_rng(devices=[]):
             _C.load(self.pipeline._engine, self._request("Trainer.train", folder, with_optimizer))
 
-    def _make_plan(self) -> None:
-        """From the first batch, which is drawn again later."""
+    def _make_plan(self, drawn: Any = None) -> None:
+        """From what `get_batch_samples` has drawn, or else from the dataset's first batch."""
         with torch.random.fork_rng(devices=[]):
-            samples, items = self.get_batch_samples(
+            samples, items = drawn or super().get_batch_samples(
                 iter(self.get_train_dataloader()), 1, self.args.device
             )
             self.current_gradient_accumulation_steps = 1
             step = self._traced_training_step()
             with self._running(partial(step.trace, counts=False)) as pipe:
-                pipe.prepare(number=0, inputs={"inputs": dict(samples[0]), "items": items})
+                pipe.prepare(number=0, inputs={"inputs": _copied(samples[0]), "items": items})
 
     @staticmethod
     def _foreign(checkpoint: str) -> Exception:

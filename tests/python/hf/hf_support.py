@@ -82,14 +82,14 @@ def arguments(folder=None, kind=hf.TrainingArguments, **changes):
     return kind(str(folder or tempfile.mkdtemp()), **usual | changes)
 
 
-def trainer_of(kind, model, args, rows=42, **more):
+def trainer_of(kind, model, args, rows=42, evaluated=8, **more):
     is_classifier = isinstance(model, hf.BertForSequenceClassification)
     return kind(
         model=model,
         args=args,
         data_collator=classified if is_classifier else padded,
         train_dataset=sentences(rows),
-        eval_dataset=sentences(8, seed=1),
+        eval_dataset=sentences(evaluated, seed=1),
         **{"compute_metrics": accuracy, **more},
     )
 

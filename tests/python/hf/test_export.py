@@ -85,6 +85,24 @@ def test_an_adapter_keeps_the_modules_that_it_trains(tmp_path):
     assert_same_weights(peft.PeftModel.from_pretrained(llama(), tmp_path), model, 0)
 
 
+def export_prompts(rank, models, layout, folder):
+    pipe = hr.Pipeline(models[rank], fully_shard=layout)
+    pipe.step(**BATCH)
+    pipe.export(folder)
+
+
+@pytest.mark.parametrize("fully_shard", [False, True])
+def test_prompts_that_an_encoder_makes(fully_shard, tmp_path):
+    config = peft.PromptEncoderConfig(
+        task_type="CAUSAL_LM", num_virtual_tokens=3, encoder_hidden_size=8
+    )
+    model = peft.get_peft_model(llama(), config)
+    models = [copy.deepcopy(model) for _ in range(2)]
+    launch.run("ordered", 2, export_prompts, models, fully_shard, tmp_path / "ours")
+    model.save_pretrained(tmp_path / "theirs")
+    torch.testing.assert_close(stored_in(tmp_path / "ours"), stored_in(tmp_path / "theirs"))
+
+
 def test_any_other_module(tmp_path):
     model = mlp()
     pipe = hr.Pipeline(model, torch.dist)

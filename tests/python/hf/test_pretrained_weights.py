@@ -125,6 +125,27 @@ def test_pickled_tensors(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-def test_a_distributed_checkpoint(tmp_path):
-    dcp.save({"model": llama().state_dict(), "step": 3}, checkpoint_id=tmp_path, no_dist=True)
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_distributed_checkpoint(is_nested, tmp_path):
+    state = {"model": llama().state_dict(), "step": 3}
+    dcp.save({"app": state} if is_nested else state, checkpoint_id=tmp_path, no_dist=True)
     assert_same_weights(filled(llama, tmp_path / ".metadata"), llama(), 0)
+    with pytest.raises(hr.ArgumentError, match=r"name its \.metadata file"):
+        filled(llama, tmp_path)
+
+
+def test_the_generation_config_comes_with_the_weights(tmp_path):
+    model = llama()
+    model.generation_config.eos_token_id = [2, 7]
+    model.save_pretrained(tmp_path)
+    assert filled(llama, tmp_path).generation_config.eos_token_id == [2, 7]
+
+
+def test_weights_that_are_never_saved(tmp_path):
+    def marian():
+        sizes = {"vocab_size": 64, "d_model": 16, "encoder_layers": 1, "decoder_layers": 1}
+        return hf.MarianMTModel(hf.MarianConfig(pad_token_id=0, decoder_start_token_id=0, **sizes))
+
+    model = marian()
+    model.save_pretrained(tmp_path)
+    assert_same_weights(filled(marian, tmp_path), model, 0)

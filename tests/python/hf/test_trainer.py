@@ -2,6 +2,7 @@
 
 import shutil
 
+import peft
 import pytest
 import torch
 import transformers as hf
@@ -14,6 +15,7 @@ from hf_support import (
     logs_of,
     lora,
     mixtral,
+    padded,
     sentences,
     trainer_of,
 )
@@ -54,6 +56,10 @@ def test_arguments(changes):
     compare(llama, **changes)
 
 
+def test_a_short_last_batch_in_evaluation():
+    compare(llama, more={"evaluated": 5}, max_steps=2)
+
+
 def test_bfloat16():
     compare(llama, 3e-2, more={"compute_metrics": None}, bf16=True)
 
@@ -70,6 +76,35 @@ def test_a_subclass_with_its_own_loss():
         pass
 
     compare(llama, kinds=(Pipelined, Penalized))
+
+
+def test_a_subclass_with_its_own_training_step():
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        self.accelerator.backward(model(**inputs).logits.square().mean())
+        return hf.Trainer.training_step(self, model, inputs, num_items_in_batch)
+
+    kinds = [
+        type("Own", (base,), {"training_step": training_step}) for base in (Trainer, hf.Trainer)
+    ]
+    compare(llama, kinds=kinds, max_steps=3)
+
+
+@pytest.mark.parametrize(
+    "misuse", [lambda model, _: model.lm_head.weight.grad, lambda _, loss: loss.backward()]
+)
+def test_a_training_step_that_needs_gradients_is_refused(misuse):
+    class Own(Trainer):
+        def training_step(self, model, inputs, num_items_in_batch=None):
+            misuse(model, model(**inputs).loss)
+            return super().training_step(model, inputs, num_items_in_batch)
+
+    with pytest.raises(hr.CaptureError, match="on_pre_optimizer_step"):
+        trainer_of(Own, llama(), arguments()).train()
+
+
+def test_the_mixin_must_come_first():
+    with pytest.raises(TypeError, match="first among"):
+        type("Wrong", (hf.Trainer, TrainerMixin), {})
 
 
 def test_callbacks_see_the_same_events_and_gradients():
@@ -107,6 +142,50 @@ def test_resuming_ignores_a_save_that_was_killed(build, writer, tmp_path):
     resumed.train(resume_from_checkpoint=True)
     assert_same_logs(logs_of(resumed)[:-1], logs_of(whole)[:-1])
     assert_same_weights(resumed.model, whole.model)
+
+
+def test_resuming_without_the_optimizers_state_is_refused(tmp_path):
+    saving = {"save_strategy": "steps", "save_steps": 2, "max_steps": 2}
+    trainer_of(Trainer, llama(), arguments(tmp_path, **saving)).train()
+    shutil.rmtree(tmp_path / "checkpoint-2/headrace")
+    with pytest.raises(hr.ArgumentError, match="lost the optimizer's state"):
+        trainer_of(Trainer, llama(), arguments(tmp_path, **saving)).train(True)
+
+
+def test_resuming_from_a_stream_that_runs_once(tmp_path):
+    class Stream(torch.utils.data.IterableDataset):
+        def __init__(self):
+            self.rows = iter(sentences(60))
+
+        def __iter__(self):
+            return self.rows
+
+    models = llama(), llama()
+    for model, start in zip(models, (None, str(tmp_path / "checkpoint-2")), strict=True):
+        args = arguments(
+            tmp_path, save_strategy="steps", save_steps=2, max_steps=4, eval_strategy="no"
+        )
+        Trainer(model, args, padded, Stream()).train(start)
+    assert_same_weights(*models)
+
+
+def test_saving_after_some_of_an_adapter_is_frozen():
+    class Freezer(hf.TrainerCallback):
+        def on_step_end(self, *_, model, **__):
+            next(each for each in model.parameters() if each.requires_grad).requires_grad_(False)
+
+    compare(lora, more={"callbacks": [Freezer]}, max_steps=2, save_strategy="steps", save_steps=2)
+
+
+def test_saving_a_model_that_export_refuses(tmp_path):
+    model = llama()
+    model.add_adapter(peft.LoraConfig(r=2, target_modules=["q_proj"]))
+    trainer = trainer_of(Trainer, model, arguments(tmp_path, max_steps=2))
+    trainer.train()
+    trainer.save_model()
+    opened = llama()
+    opened.load_adapter(str(tmp_path))
+    assert_same_weights(opened, model, 0)
 
 
 @pytest.mark.parametrize("save_only_model", [False, True])

@@ -54,6 +54,12 @@ def test_on_threads(kind, has_lora, accumulation):
     assert_same_weights(ours.model, theirs.model, 1e-3)
 
 
+def test_batches_of_one_row():
+    changes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1, "max_steps": 2}
+    ours, theirs = (trained("SFT", False, options, **changes) for options in ({}, None))
+    assert_same_weights(ours.model, theirs.model, 1e-3)
+
+
 def on_a_rank(_rank, kind, axis):
     options = {"mesh": hr.Mesh((2,), names=(axis,))}
     steps = 2 if axis == "dp" else 4
