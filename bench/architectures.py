@@ -70,9 +70,32 @@ def mixture(is_large: bool) -> Built:
     return hf.MixtralForCausalLM(config), {"input_ids": tokens, "labels": tokens}
 
 
+def gpt2(is_large: bool) -> Built:
+    config = hf.GPT2Config(
+        vocab_size=8192, bos_token_id=0, eos_token_id=0, use_cache=False, **sizes(is_large)
+    )
+    tokens = torch.randint(8192, (ROWS, 256))
+    return hf.GPT2LMHeadModel(config), {"input_ids": tokens, "labels": tokens}
+
+
+def t5(is_large: bool) -> Built:
+    own = {"d_model": 512 if is_large else 256, "d_ff": 1024, "num_layers": 3, "num_heads": 4}
+    config = hf.T5Config(vocab_size=8192, decoder_start_token_id=0, use_cache=False, **own)
+    tokens, labels = torch.randint(8192, (2, ROWS, 96))
+    return hf.T5ForConditionalGeneration(config), {"input_ids": tokens, "labels": labels}
+
+
+def convnext(is_large: bool) -> Built:
+    config = hf.ConvNextConfig(depths=[3, 3, 9, 3] if is_large else [1, 1, 2, 1])
+    batch = {"pixel_values": torch.randn(ROWS, 3, 96, 96), "labels": torch.randint(2, (ROWS,))}
+    return hf.ConvNextForImageClassification(config), batch
+
+
 ARCHITECTURES: dict[str, Callable[[bool], Built]] = {
     "encoder": encoder,
     "vit": vit,
     "unet": unet,
     "mixture": mixture,
 }
+# Only to check the planner on: its model of time was not fitted to these.
+OTHERS: dict[str, Callable[[bool], Built]] = {"gpt2": gpt2, "t5": t5, "convnext": convnext}

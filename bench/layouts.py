@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import headrace as hr
-from architectures import ARCHITECTURES
+from architectures import ARCHITECTURES, OTHERS
 
 LAYOUTS: list[dict[str, Any]] = [
     {"mesh": "auto"},
@@ -35,7 +35,7 @@ def compare(name: str) -> None:
     pipes = []
     for options in LAYOUTS:
         torch.manual_seed(0)
-        model, batch = ARCHITECTURES[name](False)
+        model, batch = (ARCHITECTURES | OTHERS)[name](False)
         pipes.append(hr.Pipeline(model, **options))
         pipes[-1].prepare(**batch)
     rounds = [[seconds_of(pipe, batch) for pipe in pipes] for _ in range(11)][2:]
@@ -53,5 +53,5 @@ def compare(name: str) -> None:
 
 
 if __name__ == "__main__":
-    for each in sys.argv[1:] or ARCHITECTURES:
+    for each in sys.argv[1:] or ARCHITECTURES | OTHERS:
         compare(each)

@@ -16,6 +16,7 @@
 #include "headrace/compile/matmul.h"
 #include "headrace/compile/operator_step.h"
 #include "headrace/compile/replay.h"
+#include "headrace/compile/resampling.h"
 #include "headrace/compile/weight_casts.h"
 #include "headrace/dispatch/sharded.h"
 
@@ -122,8 +123,10 @@ std::unique_ptr<Step> make_step(const graph::Graph& graph, const graph::Node& no
   if (std::unique_ptr<Step> matmul = make_matmul(graph, node, is_verbatim)) return matmul;
   if (node.name() == "aten::_to_copy" && graph.values[node.results[0]].is_weight_cast)
     return make_weight_cast(graph, node);
-  std::unique_ptr<Step> step = is_verbatim ? nullptr : make_attention(graph, node);
-  return step ? std::move(step) : std::make_unique<OperatorStep>(graph, node);
+  for (const auto make : {make_attention, make_resampling}) {
+    if (std::unique_ptr<Step> step = is_verbatim ? nullptr : make(graph, node)) return step;
+  }
+  return std::make_unique<OperatorStep>(graph, node);
 }
 
 struct Program::Fused {
