@@ -1,6 +1,7 @@
 #include "headrace/runtime/executor.h"
 
 #include <ATen/ThreadLocalState.h>
+#include <dlfcn.h>
 
 #include <algorithm>
 #include <atomic>
@@ -22,6 +23,15 @@ namespace {
 constexpr double kGraceSeconds = 3;
 // An alarm leaves before the zeros of its rank, but takes another way.
 constexpr std::chrono::milliseconds kAlarmDelay{50};
+
+// After an optimizer's step, this thread's OpenMP workers spin for milliseconds on the cores that
+// the ranks need. Its next parallel operator starts them again. An older runtime cannot stop them.
+void stop_idle_workers() {
+  using Pause = int (*)(int);
+  constexpr int kSoft = 1;
+  static const auto kPause = reinterpret_cast<Pause>(dlsym(RTLD_DEFAULT, "omp_pause_resource_all"));
+  if (kPause != nullptr) kPause(kSoft);
+}
 
 /// Stops one run of the programs for Ctrl-C, or for another process's failure.
 class Interruption {
@@ -199,6 +209,7 @@ void Executor::run(const Job& job, schedule::Timeline& timeline) {
         const auto attached = job.attach_thread ? job.attach_thread() : nullptr;
         note(self.rank(), run_program(self, programs[self.rank()], job.tasks, hooks));
       };
+      if (job.streams.empty() && programs.size() > 1) stop_idle_workers();
       on_ranks(job.streams, work, meanwhile);
     }
   } catch (const RankError&) {
