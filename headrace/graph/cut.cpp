@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <climits>
+#include <set>
 #include <unordered_map>
 #include <utility>
 
 #include "headrace/base/error.h"
+#include "headrace/dispatch/sharded.h"
 
 namespace headrace::graph {
 namespace {
@@ -43,10 +45,29 @@ Cut cut_from(const Capture& capture, const std::vector<int>& starts,
   return cut;
 }
 
+bool moves_parameter(const Capture& capture, const Node& node) {
+  if (!dispatch::is_move(node.op)) return false;
+  const ValueId value = node.operand(0)->value;
+  return value != kBlank && capture.graph.producer(value) == nullptr &&
+         capture.source_of(value).is_parameter;
+}
+
 std::vector<int> possible_starts(const Capture& capture) {
+  // An operator on shards first moves its operands, such as a bias, and no cut may part it from
+  // that.
+  std::set<int> after_moves;
+  const Node* previous = nullptr;
+  for (const Node& node : capture.graph.nodes) {
+    if (!node.is_forward()) continue;
+    if (previous != nullptr && moves_parameter(capture, *previous))
+      after_moves.insert(node.position);
+    previous = &node;
+  }
   std::vector<int> positions;
   for (const Mark& read : first_reads(capture)) {
-    if (positions.empty() || positions.back() != read.position) positions.push_back(read.position);
+    if (positions.empty() ||
+        (positions.back() != read.position && !after_moves.contains(read.position)))
+      positions.push_back(read.position);
   }
   if (!positions.empty()) positions.erase(positions.begin());
   return positions;

@@ -31,7 +31,7 @@ def main(case):
         kind, num_hidden_layers=12, vocab_size=512, use_cache=False, **sizes
     )
     model = hf.AutoModelForCausalLM.from_config(config).to(dtype).eval()
-    tokens = torch.randint(512, (8, 512))
+    tokens = torch.randint(512, (32 // dtype.itemsize, 512))  # about as many bytes in each case
     pipe = hr.Pipeline(model, ranks=2, microbatches=4, **options)
     with torch.autocast("cpu", torch.bfloat16, enabled=autocasts):
         pipe.prepare(input_ids=tokens, labels=tokens)

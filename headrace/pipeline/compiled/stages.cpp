@@ -137,6 +137,13 @@ plan::GraphPlan plan_within_limit(PlanStages plan, plan::Constraints constraints
   return best;
 }
 
+void check_independent(const Call& call, const std::string& obstacle) {
+  if (obstacle.empty()) return;
+  fail<CaptureError>(call.name, ": the model ", obstacle, ", so its micro-batches depend on each ",
+                     "other. Do that outside the model, or call step on the whole batch without ",
+                     "per_microbatch.");
+}
+
 shard::Partitioning request_for(const std::vector<Input>& inputs, const JointInputs* joint,
                                 int microbatches, int ranks) {
   shard::Partitioning request{.microbatches = static_cast<size_t>(microbatches),
@@ -377,19 +384,14 @@ std::shared_ptr<Batch> CompiledStages::bind_separate(const Call& call, graph::Go
     const Call& own = chunk.call != nullptr ? *chunk.call : call;
     const compile::Traced& traced = traces.emplace_back(trace_chunk(own, chunk));
     Compiled& compiled = compiled_for(traced);
-    std::shared_ptr<const Variant>& variant = compiled.variants.at(call.has_even_shares ? 1 : 0);
+    auto& variant = compiled.variants.at(static_cast<size_t>(call.has_even_shares));
     if (!variant) {
       graph::Capture capture = traced.capture();
       compiled.obstacle = graph::classify_updates(capture);
       if (settings_->deferred_batch_norm && is_sharded) check_deferrable(call, capture);
       variant = make_variant(call, std::move(capture), goal, chunks.size(), call.has_even_shares);
     }
-    if (!compiled.obstacle.empty() && is_divided) {
-      fail<CaptureError>(call.name, ": the model ", compiled.obstacle,
-                         ", so its micro-batches depend on each ",
-                         "other. Do that outside the model, or call step on the whole batch "
-                         "without per_microbatch.");
-    }
+    if (is_divided) check_independent(call, compiled.obstacle);
     if (is_dealt) check_dealable(call, traced.capture());
     if (call.trace) check_like_example(call, traced, chunk);
     variants.push_back(variant);

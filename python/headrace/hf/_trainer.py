@@ -129,7 +129,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             training.subject = subject
 
     def _traced_training_step(self) -> TracedStep:
-        own = type(self).training_step
+        kind: Any = type(self)
+        own = kind.training_step
         is_overridden = own is not transformers.Trainer.training_step
 
         def step(batch: Any) -> Any:

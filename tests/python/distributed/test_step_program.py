@@ -115,13 +115,16 @@ def test_a_bucket_keeps_a_gradient_that_it_did_not_expect():
     launch.run("threads", 2, train_with_a_temperature)
 
 
-def train_with_an_empty_shard(_rank, shape, layer):
+def train_with_an_empty_shard(_rank, shape, layer, split="auto"):
     mesh = hr.Mesh(shape, names=("dp", "pp", "tp"))
     model = randomized(nn.Sequential(nn.Linear(4, 1), nn.Tanh(), nn.Linear(1, 1), nn.Linear(1, 2)))
     plain, x, y = copy.deepcopy(model), normal(0, 8, 4), normal(1, 8, 2)
     F.mse_loss(plain(x), y).backward()
     hr.shard_module(model, mesh["tp"], {f"{layer}.*": [hr.Shard(0)]})
-    pipe, rows = hr.Pipeline(model, F.mse_loss, mesh=mesh), slice(mesh["dp"].rank, None, shape[0])
+    pipe, rows = (
+        hr.Pipeline(model, F.mse_loss, mesh=mesh, split=split),
+        slice(mesh["dp"].rank, None, shape[0]),
+    )
     for _ in range(2):
         model.zero_grad()
         pipe.step(x[rows], target=y[rows])
@@ -135,6 +138,12 @@ def train_with_an_empty_shard(_rank, shape, layer):
 @pytest.mark.parametrize("shape", [(1, 1, 2), (2, 1, 2), (1, 2, 2)])
 def test_a_rank_with_an_empty_shard(shape, layer):
     launch.run("threads", math.prod(shape), train_with_an_empty_shard, shape, layer)
+
+
+@pytest.mark.parametrize("layer", [0, 2])
+@pytest.mark.parametrize("start", ["2", "3"])
+def test_an_empty_shard_on_either_side_of_a_cut(layer, start):
+    launch.run("threads", 4, train_with_an_empty_shard, (1, 2, 2), layer, [start])
 
 
 class DividesByWhatItReceives(nn.Module):
