@@ -47,7 +47,7 @@ at::Tensor words_along(int64_t dim, int64_t size, c10::IntArrayRef ranges, const
 
 // An element's word is the scrambled sum of those of its indices. The sums over the last dimensions
 // are made once, and those of the others go through them in blocks that suit a cache.
-at::Tensor uniform_like(const at::Tensor& like, c10::IntArrayRef ranges, c10::ScalarType dtype,
+at::Tensor draw_uniform(const at::Tensor& like, c10::IntArrayRef ranges, c10::ScalarType dtype,
                         std::optional<at::Generator> generator) {
   const dispatch::Bypass bypass;
   const int64_t block = like.is_cpu() ? 32 * 1024 : 16 * 1024 * 1024;
@@ -77,7 +77,7 @@ at::Tensor uniform_like(const at::Tensor& like, c10::IntArrayRef ranges, c10::Sc
 TORCH_LIBRARY_FRAGMENT(headrace, library) {
   library.def(
       "uniform_like(Tensor like, int[] ranges, ScalarType dtype, Generator? generator) -> Tensor");
-  library.impl("uniform_like", c10::DispatchKey::CompositeExplicitAutograd, uniform_like);
+  library.impl("uniform_like", c10::DispatchKey::CompositeExplicitAutograd, draw_uniform);
 }
 
 }  // namespace
