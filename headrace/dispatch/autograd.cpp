@@ -58,19 +58,16 @@ class FunctionNode : public autograd::Node {
   BackwardFunction backward_;
 };
 
+}  // namespace
+
 bool is_own_formula(autograd::Node& node) {
-  if (!node.pre_hooks().empty() || !node.post_hooks().empty() || !node.tensor_pre_hooks().empty() ||
-      !node.retains_grad_hooks().empty()) {
-    return false;
-  }
+  if (has_hooks(node)) return false;
   if (const auto* slices = dynamic_cast<const autograd::CopySlices*>(&node))
     return slices->fn && is_own_formula(*slices->fn);
   // The generated classes have no base in common but `Node`, and their header is slow to compile.
   return std::string_view(typeid(node).name()).starts_with("N5torch8autograd9generated") ||
          dynamic_cast<const autograd::CopyBackwards*>(&node) != nullptr;
 }
-
-}  // namespace
 
 Tensors differentiate(const Tensors& outputs, const Tensors& cotangents, const Tensors& inputs) {
   std::vector<std::vector<std::unique_ptr<autograd::FunctionPreHook>>> hooks(inputs.size());

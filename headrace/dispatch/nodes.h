@@ -23,4 +23,12 @@ auto make_node(Arguments&&... arguments) {
   }
 }
 
+inline bool has_hooks(autograd::Node& node) {
+  return !node.pre_hooks().empty() || !node.post_hooks().empty() ||
+         !node.tensor_pre_hooks().empty() || !node.retains_grad_hooks().empty();
+}
+
+/// Whether it runs nothing but one of autograd's own formulas.
+bool is_own_formula(autograd::Node& node);
+
 }  // namespace headrace::dispatch

@@ -101,8 +101,7 @@ bool can_run_in_halves(Node& node) {
       "AddmmBackward0",       "MmBackward0",     "BmmBackward0",
       "BaddbmmBackward0",     "MvBackward0",     "AddmvBackward0",
       "ConvolutionBackward0", "LinearBackward0", "MatmulBackward0"};
-  return node.pre_hooks().empty() && node.post_hooks().empty() && node.tensor_pre_hooks().empty() &&
-         node.retains_grad_hooks().empty() && std::ranges::count(kNames, node.name()) > 0;
+  return !has_hooks(node) && std::ranges::count(kNames, node.name()) > 0;
 }
 
 // The threads that have recorded a stage.
@@ -191,6 +190,13 @@ class Tape::Graph {
       });
     }
     execute(retain_graph ? pending_ : std::exchange(pending_, {}), routes, retain_graph);
+  }
+
+  [[nodiscard]] bool has_user_code() const {
+    return std::ranges::any_of(own_, [](const NodePointer& node) {
+      return dynamic_cast<Relay*>(node.get()) != nullptr ? has_hooks(*node)
+                                                         : !is_own_formula(*node);
+    });
   }
 
   Tensors weights;
@@ -363,6 +369,8 @@ at::Tensor Tape::admit(const at::Tensor& data, bool requires_grad) {
 void Tape::close(const Tensors& outputs) { graph_->close(outputs); }
 
 const Tensors& Tape::weights() const { return graph_->weights; }
+
+bool Tape::has_user_code() const { return graph_->has_user_code(); }
 
 Tensors Tape::backward(const Tensors& cotangents, const Collect& collect) {
   return graph_->backward(cotangents, collect);

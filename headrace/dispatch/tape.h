@@ -109,6 +109,8 @@ class Tape {
 
   /// All else that gets a gradient: leaves, and stand-ins for tensors computed before the stage.
   [[nodiscard]] const Tensors& weights() const;
+  /// Whether a backward pass would run a hook or a custom function.
+  [[nodiscard]] bool has_user_code() const;
 
   // The next two take a cotangent per output and return a gradient per input, undefined where
   // there is none.

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Apply, Twins, assert_close, rows
+from support import Apply, Twins, assert_close, assert_same_gradients, rows
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -135,6 +135,61 @@ def test_a_recomputation_sees_the_first_runs_attributes(use, per_microbatch):
     for _ in range(2):
         twins.step(rows(), target=rows())
     assert twins.model[1].calls == 2
+
+
+@pytest.mark.parametrize("use", [Reversal.apply, scale_by_hook])
+def test_the_whole_batch_keeps_the_first_runs_hooks(use):
+    calls = []
+    counts = Apply(lambda _layer, x: calls.append(0) or use(x, len(calls)))
+    model, x = nn.Sequential(nn.Linear(6, 6), counts, nn.Linear(6, 6)), rows()
+    expected = torch.autograd.grad(F.mse_loss(model(x), x), model.parameters())
+    calls.clear()
+    options = {"ranks": 2, "microbatches": 1, "compile": False, "checkpoint": "always"}
+    hr.Pipeline(model, F.mse_loss, **options).step(x, target=x)
+    for parameter, gradient in zip(model.parameters(), expected, strict=True):
+        assert_close(parameter.grad, gradient)
+
+
+def scale_by_tensor(x, factor):
+    return scale_by_hook(x, torch.tensor(factor))
+
+
+def test_a_hook_may_fill_a_cache_and_change_between_backward_passes():
+    table, factors = functools.cache(lambda: torch.linspace(1, 2, 6)), [0.7]
+
+    def scale(_layer, x):
+        x = x.clone()
+        x.register_hook(lambda gradient: gradient * table() * factors[0])
+        return x
+
+    twins, x = (
+        Twins(nn.Sequential(nn.Linear(6, 6), Apply(scale), nn.Linear(6, 6)), compile=False),
+        rows(),
+    )
+    for forward in (twins.pipe, twins.reference):
+        loss = forward(x).sum()
+        for factor in (0.7, -0.3):
+            factors[0] = factor
+            loss.backward(retain_graph=True)
+    assert_same_gradients(twins.model, twins.reference)
+
+
+@pytest.mark.parametrize(
+    ("use", "checkpoint"),
+    [
+        *itertools.product([Reversal.apply, scale_by_hook], ["never", "always"]),
+        (scale_by_tensor, "never"),
+    ],
+)
+def test_a_counter_that_feeds_only_the_backward_pass_is_refused(use, checkpoint):
+    calls = itertools.count(100)
+    model = nn.Sequential(
+        nn.Linear(6, 6), Apply(lambda _m, x: use(x, next(calls))), nn.Linear(6, 6)
+    )
+    options = {"ranks": 2, "microbatches": 4, "compile": False, "checkpoint": checkpoint}
+    with pytest.raises(RuntimeError, match="backward function computes otherwise for each micro"):
+        hr.Pipeline(model, F.mse_loss, **options).step(rows(), target=rows())
+    assert all(parameter.grad is None for parameter in model.parameters())
 
 
 def test_a_forward_mode_derivative_is_recomputed():

@@ -146,7 +146,8 @@ void EagerBatch::make_tasks(const StageArguments& arguments) {
           .rows = chunks()[i].rows,
           .seed = chunks()[i].seed,
           .recompute = may_recompute_ && has_backward &&
-                       recomputes(settings().checkpoint, i, chunks().size())};
+                       recomputes(settings().checkpoint, i, chunks().size()),
+          .is_whole_batch = chunks().size() == 1 && !settings().per_microbatch};
       row.push_back(std::make_unique<EagerTask>(context_, options));
     }
     give_inputs(i, arguments.of(i));
@@ -427,6 +428,7 @@ void EagerBatch::backward(const graph::Tensors& cotangents, runtime::Gradients& 
     last_task(i).set_cotangents(std::move(sums));
   }
   context_.retain_graph = dispatch::is_retaining_graph();
+  if (context_.rows) context_.rows->forget_backward();
   run(runtime::Passes::backward, &gradients);
 }
 

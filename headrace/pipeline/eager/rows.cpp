@@ -581,10 +581,14 @@ void RowTracker::finish() {
                       ? "a number depends on the micro-batch"
                       : "a branch or an index depends on the number of rows");
   }
-  // What has changed may be beyond taking back, so the batch must not run again.
-  fail(
-      "Pipeline: a layer computes otherwise for each micro-batch, as one that counts its calls or ",
-      "draws Python's random numbers does, and so differs from the unsplit model. ", kWayOut);
+  fail_to_repeat("a layer");
+}
+
+// What has changed may be beyond taking back, so the batch must not run again.
+void RowTracker::fail_to_repeat(std::string_view code) {
+  fail("Pipeline: ", code,
+       " computes otherwise for each micro-batch, as one that counts its calls or ",
+       "draws Python's random numbers does, and so differs from the unsplit model. ", kWayOut);
 }
 
 }  // namespace headrace::pipeline

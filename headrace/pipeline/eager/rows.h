@@ -8,6 +8,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <tuple>
 #include <unordered_map>
 #include <unordered_set>
 #include <vector>
@@ -16,6 +17,7 @@
 #include "headrace/pipeline/chain.h"
 #include "headrace/pipeline/eager/dry_run.h"
 #include "headrace/pipeline/outputs.h"
+#include "headrace/schedule/schedule.h"
 #include "headrace/shard/split.h"
 
 namespace headrace::pipeline {
@@ -62,6 +64,8 @@ class RowRegistry {
   [[nodiscard]] bool keeps_rows() const;
   /// This one is for the whole batch, whose stages must call what they did for the micro-batches.
   void expect_runs_of(const RowRegistry& microbatches);
+  /// Before another backward pass of the batch, which may rightly run other code.
+  void forget_backward() { backward_numbers_.clear(); }
 
  private:
   friend class RowTracker;
@@ -87,8 +91,9 @@ class RowRegistry {
   std::unordered_set<const void*> read_;  // the storages of other operands that have no rows
   std::set<std::vector<int64_t>> weight_shapes_;  // of all such operands that require grad
   std::map<int, Run> first_runs_;                 // by stage
-  std::unordered_set<const void*> parameters_;    // their storages
-  std::unordered_set<const void*> state_;         // as in `CallDigest`
+  std::map<std::tuple<int, Pass, int64_t>, uint64_t> backward_numbers_;  // by stage and rows too
+  std::unordered_set<const void*> parameters_;                           // their storages
+  std::unordered_set<const void*> state_;                                // as in `CallDigest`
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> received_;
   bool is_whole_batch_ = false;
 };
@@ -123,6 +128,8 @@ class RowTracker {
   void check() const;
   /// Also throws if another micro-batch has made this stage compute otherwise.
   void finish();
+  /// The same for a backward pass.
+  void finish_backward(Pass pass);
 
  private:
   struct Region {
@@ -164,10 +171,12 @@ class RowTracker {
   void check_writes(const graph::Operator& op, const graph::Stack& arguments);
   void observe_gradient_view(const graph::Operator& op, const graph::Stack& stack,
                              dispatch::Proceed proceed);
+  void note_numbers(const graph::Operator& op, const graph::Stack& arguments);
   bool is_weight_gradient(const at::Tensor& tensor);
   void check_rows_stay_apart(const Operands& operands, const at::Tensor& rows,
                              const Operand& result);
   void refuse(std::string cause);
+  [[noreturn]] static void fail_to_repeat(std::string_view code);
 
   RowRegistry& registry_;
   RowRegistry* forward_;
@@ -180,6 +189,7 @@ class RowTracker {
   std::unordered_multimap<const void*, Region> regions_;
   // In a backward pass, the storages of the micro-batch's terms of weights' gradients.
   std::unordered_map<const void*, c10::weak_intrusive_ptr<c10::StorageImpl>> terms_;
+  uint64_t gradient_numbers_ = 0;  // a digest of those that gradients have met
   std::string cause_;
 };
 

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "headrace/dispatch/phantom.h"
+#include "headrace/dispatch/random.h"
 #include "headrace/graph/shapes.h"
 #include "headrace/graph/traits.h"
 #include "headrace/pipeline/eager/rows.h"
@@ -110,6 +111,32 @@ void RowTracker::observe_gradient(const graph::Operator& op, graph::Stack& stack
   if (has_rows && counts(op, arguments, run_.rows))
     refuse("the backward pass's " + op.schema().name() + " computes with the number of rows");
   if (has_rows) check_rows_stay_apart(operands, rows->tensor, result);
+  if (has_rows || has_terms) note_numbers(op, arguments);
+}
+
+// Not those that this pass has made into tensors, since its first run may fill a cache.
+void RowTracker::note_numbers(const graph::Operator& op, const graph::Stack& arguments) {
+  const auto add = [&](uint64_t digest) {
+    if (digest != 0) gradient_numbers_ = dispatch::mix_seed(gradient_numbers_, digest);
+  };
+  add(digest_numbers(op, arguments));
+  const std::scoped_lock lock(forward_->mutex_);
+  for (const at::Tensor& tensor : graph::operands_of(arguments)) {
+    const auto found = forward_->entries_.find(dispatch::memory_of(tensor));
+    if (found != forward_->entries_.end() && !found->second.follows_rows) add(found->second.digest);
+  }
+}
+
+void RowTracker::finish_backward(Pass pass) {
+  const std::scoped_lock lock(forward_->mutex_);
+  const auto forward = forward_->first_runs_.find(stage_);
+  if (gradient_numbers_ == 0 || run_.selects ||
+      (forward != forward_->first_runs_.end() && forward->second.selects))
+    return;
+  const auto first =
+      forward_->backward_numbers_.try_emplace({stage_, pass, run_.rows}, gradient_numbers_);
+  if (first.first->second != gradient_numbers_)
+    fail_to_repeat("a hook or a custom backward function");
 }
 
 void RowTracker::check_rows_stay_apart(const Operands& operands, const at::Tensor& rows,

@@ -153,14 +153,21 @@ runtime::Messages EagerTask::forward(runtime::Messages received) {
   is_random_ = observer_.seeding.next_stream() != first_stream_;
   weights_ = tape_->weights();
   for (const at::Tensor& output : ran.outputs) output_devices_.push_back(output.device());
-  if (recomputation_) {
-    recomputation_->note_outputs(ran.outputs, ran.digest);
-    tape_.reset();
-  }
-  if (std::ranges::none_of(ran.outputs, &at::Tensor::requires_grad)) recomputation_.reset();
+  if (recomputation_) leave_to_recomputation(ran);
   if (!is_last()) return std::move(ran.sent);
   take_output(ran.sent);
   return {};
+}
+
+void EagerTask::leave_to_recomputation(const Ran& ran) {
+  // A second run might give its hooks other numbers, and no other micro-batch would show that.
+  const bool keeps_tape = options_.is_whole_batch && tape_->has_user_code();
+  if (!keeps_tape) {
+    recomputation_->note_outputs(ran.outputs, ran.digest);
+    tape_.reset();
+  }
+  if (keeps_tape || std::ranges::none_of(ran.outputs, &at::Tensor::requires_grad))
+    recomputation_.reset();
 }
 
 void EagerTask::take_output(runtime::Messages& sent) {
@@ -331,22 +338,23 @@ runtime::Messages EagerTask::input_gradients(runtime::Messages received) {
   // Saved tensors that hooks bring back, as a checkpoint's are, would be brought back twice.
   is_whole_ |= observer_.saw_saved_tensor_hooks;
   Tensors gradients;
-  observe_backward([&] {
+  observe_backward(is_whole_ ? Pass::backward : Pass::input_gradient, [&] {
     gradients = is_whole_ ? tape_->backward(cotangents, std::bind_front(&EagerTask::collect, this))
                           : tape_->input_gradients(cotangents);
   });
   return send_back(std::move(gradients));
 }
 
-void EagerTask::observe_backward(c10::function_ref<void()> pass) {
+void EagerTask::observe_backward(Pass pass, c10::function_ref<void()> run) {
   RowRegistry registry;
   RowTracker rows(registry, options_.stage, options_.rows,
                   context_.rows ? &*context_.rows : nullptr);
   if (context_.rows) observer_.rows = &rows;
   const auto stop_tracking = c10::make_scope_exit([this] { observer_.rows = nullptr; });
   const dispatch::Interception interception(observer_);
-  pass();
+  run();
   rows.check();
+  if (context_.rows) rows.finish_backward(pass);
 }
 
 // Missing gradients are undefined.
@@ -374,7 +382,8 @@ void EagerTask::weight_gradients() {
   if (tape_ && !is_whole_) {
     // Earlier stages go on from where I ended, so these streams lie far from theirs.
     observer_.seeding.begin_backward(static_cast<uint64_t>(options_.stage + 1) << 32U);
-    observe_backward([&] { tape_->weight_gradients(std::bind_front(&EagerTask::collect, this)); });
+    observe_backward(Pass::weight_gradient,
+                     [&] { tape_->weight_gradients(std::bind_front(&EagerTask::collect, this)); });
   }
   if (!context_.retain_graph || recomputation_) tape_.reset();
 }

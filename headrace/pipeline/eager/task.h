@@ -70,6 +70,7 @@ class EagerTask final : public runtime::Task {
     int64_t rows = 0;
     uint64_t seed = 0;
     bool recompute = false;
+    bool is_whole_batch = false;
   };
 
   EagerTask(EagerContext& context, const Options& options);
@@ -113,12 +114,13 @@ class EagerTask final : public runtime::Task {
   runtime::Messages run_pass(Pass pass, runtime::Messages received);
   runtime::Messages forward(runtime::Messages received);
   runtime::Messages dry_run(runtime::Messages received);
+  void leave_to_recomputation(const Ran& ran);
   void take_output(runtime::Messages& sent);
   Ran run_layers(runtime::Messages& inputs, RowTracker* rows, Run run);
   Ran pack(const detail::Value& value, const runtime::Messages& inputs, Stash& stash,
            RowTracker* rows) const;
   void check_attributes(RowTracker& rows) const;
-  void observe_backward(c10::function_ref<void()> pass);
+  void observe_backward(Pass pass, c10::function_ref<void()> run);
   [[nodiscard]] bool watch_layers() const;
   void check_unchanged() const;
   void note_loss(const detail::Tensors& outputs);
