@@ -174,8 +174,9 @@ bool sums_columns(const Loop& loop) {
 }
 
 bool is_well_typed(std::span<const Instruction> body) {
+  std::vector<Type> types;
   return std::ranges::all_of(body, [&](const Instruction& instruction) {
-    std::vector<Type> types;
+    types.clear();
     for (const int argument : arguments_of(instruction)) {
       types.push_back(body[static_cast<size_t>(argument)].type);
     }

@@ -24,7 +24,7 @@ class Accumulation final : public Step {
   /// `inside` is the node that it replaces, if any.
   Accumulation(Term added, const Node* inside, Adder add)
       : term_(std::move(added)), inside_(inside), add_(std::move(add)) {
-    reads = inside != nullptr ? inside->inputs() : std::vector{term_.ref.value};
+    reads = inside != nullptr ? inside->inputs() : graph::ValueIds{term_.ref.value};
     term = term_.source;
   }
 

@@ -65,7 +65,7 @@ class RegionMover {
 
  private:
   [[nodiscard]] bool is_own(const Node& node) const {
-    const std::vector<ValueId> outputs = node.outputs();
+    const graph::ValueIds outputs = node.outputs();
     return outputs.size() == 1 && own_.contains(outputs[0]);
   }
 
@@ -80,7 +80,7 @@ class RegionMover {
              capture_.source_of(value).is_parameter;
     };
     const auto is_later_layer = [&](const Node& node) {
-      const std::vector<ValueId> inputs = node.inputs();
+      const graph::ValueIds inputs = node.inputs();
       return !node.backward && !is_own(node) && std::ranges::any_of(inputs, is_weight) &&
              std::ranges::any_of(inputs, [&](ValueId value) { return follows_[value]; });
     };
@@ -104,7 +104,7 @@ class RegionMover {
     is_gradient_ = graph_.descendants({&cotangent_, 1});
     const auto varies = [&](ValueId value) -> bool { return is_gradient_[value]; };
     for (const Node& node : graph_.nodes) {
-      const std::vector<ValueId> outputs = node.outputs();
+      const graph::ValueIds outputs = node.outputs();
       if (!node.backward || std::ranges::none_of(outputs, [&](ValueId v) { return feeds[v]; }))
         continue;
       if (node.has_effect ||

@@ -24,7 +24,8 @@ class StartCollective final : public Step {
     writes = node.outputs();
     const graph::Ref& shard = *node.operand(0);
     Destination& destination = destinations.emplace_back();
-    if (shard.type == type_ && type_.covers(graph.type(shard.value))) destination.donors = reads;
+    if (shard.type == type_ && type_.covers(graph.type(shard.value)))
+      destination.donors = {shard.value};
   }
 
   void run(Machine& machine) const override {

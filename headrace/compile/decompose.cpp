@@ -258,7 +258,7 @@ bool split_mask(graph::Graph& graph, const Node& node) {
 void decompose(graph::Graph& graph) {
   ChannelMoments moments;
   graph.rebuild([&](Node node) {
-    const std::vector<graph::ValueId> outputs = node.outputs();
+    const graph::ValueIds outputs = node.outputs();
     if (!outputs.empty() && has_kernels(graph.type(outputs[0]).device)) {
       for (const auto split : {split_bias, split_group_norm_gradients, split_dropout, split_mask}) {
         if (split(graph, node)) return;

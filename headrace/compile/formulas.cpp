@@ -86,7 +86,7 @@ Rule find_rule(std::string_view name) {
 // The tensors that it makes or, in place, the one that it overwrites whole.
 std::vector<graph::Ref> results_of(const graph::Graph& graph, const graph::Node& node) {
   if (node.op.schema().is_mutable()) {
-    const std::vector<graph::ValueId> outputs = node.outputs();
+    const graph::ValueIds outputs = node.outputs();
     if (outputs.size() != 1 || node.arguments[0].updates.empty()) return {};
     return {{.value = outputs[0], .type = node.operand(0)->type}};
   }

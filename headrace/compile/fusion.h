@@ -20,8 +20,8 @@ struct Group {
 std::vector<Group> fuse(const graph::Graph& graph, std::span<const graph::NodeId> nodes,
                         c10::function_ref<int(graph::ValueId)> count_reads);
 
-/// Whether computing the node again, inside the kernel that reads it, costs next to nothing and
+/// Whether computing a node again, inside the kernel that reads it, costs next to nothing and
 /// gives the same bits.
-bool fuses_cheaply(const graph::Graph& graph, const graph::Node& node);
+bool fuses_cheaply(const std::optional<Formula>& formula);
 
 }  // namespace headrace::compile

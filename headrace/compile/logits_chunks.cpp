@@ -65,7 +65,7 @@ class Chunker {
     if (member.kind < RegionKind::weight_matmul) {
       const Argument list{
           .constant = c10::List<at::Tensor>(graph::Tensors(pieces.size(), graph::placeholder())),
-          .refs = pieces};
+          .refs = {pieces.begin(), pieces.end()}};
       joined = nodes_.make(matrix(rows_, joined.type.sizes[1], type.dtype), "aten::cat", "",
                            {list, {.constant = 0}});
     }

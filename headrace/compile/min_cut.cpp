@@ -6,13 +6,14 @@
 // cut leaves with the sink runs in the late pass, and the values that it crosses are kept.
 #include "headrace/compile/min_cut.h"
 
+#include <c10/util/flat_hash_map.h>
+
 #include <algorithm>
 #include <cmath>
 #include <limits>
 #include <numeric>
 #include <ranges>
 #include <set>
-#include <unordered_map>
 #include <utility>
 
 #include "headrace/base/max_flow.h"
@@ -104,8 +105,8 @@ class Cutter {
  private:
   struct Operation {
     graph::NodeId id;
-    std::vector<int> inputs;  // into `buffers_`
-    std::vector<int> outputs;
+    c10::SmallVector<int, 4> inputs;  // into `buffers_`
+    c10::SmallVector<int, 4> outputs;
     bool is_late = false;
     bool may_move = false;  // to the other pass, at little cost
   };
@@ -122,15 +123,15 @@ class Cutter {
   };
 
   int buffer_of(graph::ValueId id) {
-    const auto [place, is_new] = places_.try_emplace(id, buffers_.size());
+    const auto [place, is_new] = places_.emplace(id, buffers_.size());
     if (is_new) buffers_.push_back({.id = id, .is_available = !roles_[id].arrives_late});
     return place->second;
   }
 
   void add_operator(graph::NodeId id, bool is_late) {
     const graph::Node& node = graph_.nodes[id];
-    const bool fuses = fuses_cheaply(graph_, node);
-    const bool is_in_kernel = fuses || formula_of(graph_, node);
+    const std::optional<Formula> formula = formula_of(graph_, node);
+    const bool fuses = fuses_cheaply(formula);
     Operation operation{.id = id, .is_late = is_late, .may_move = fuses && may_run_twice(node)};
     int depth = 0;
     int layer = 0;
@@ -149,7 +150,7 @@ class Cutter {
       buffer.skips |= !is_late && fuses && buffer.layer < layer && buffer.layer > 0;
       buffer.is_pinned |= is_late && pins && !is_made_late(buffer);
     }
-    const std::vector<graph::ValueId> outputs = node.outputs();
+    const graph::ValueIds outputs = node.outputs();
     const auto leaves = [&](graph::ValueId value) { return roles_[value].leaves; };
     if (is_late ? std::ranges::any_of(outputs, leaves) : shrinks_much(graph_, node)) {
       operation.may_move = false;
@@ -159,7 +160,7 @@ class Cutter {
           .id = output,
           .producer = static_cast<int>(operations_.size()),
           .depth = depth + (fuses ? 0 : 1),
-          .layer = layer + (is_in_kernel ? 0 : 1),
+          .layer = layer + (formula ? 0 : 1),
           .is_available = !is_late || operation.may_move,
           .is_written = !fuses || leaves(output)};
     }
@@ -296,7 +297,7 @@ class Cutter {
   Recomputation recomputation_;
   std::vector<Operation> operations_;
   std::vector<Buffer> buffers_;
-  std::unordered_map<graph::ValueId, int> places_;  // in `buffers_`
+  ska::flat_hash_map<graph::ValueId, int> places_;  // in `buffers_`
 };
 
 }  // namespace

@@ -111,6 +111,8 @@ Operands::Operands(const graph::Node& node, std::vector<graph::Ref> results)
       results_(std::move(results)),
       common_(common_dtype(node, result_type().dtype)),
       type_(computing_type(common_)) {
+  code_.inputs.reserve(node.arguments.size());
+  code_.body.reserve(2 * node.arguments.size());
   span(result_type(), {});
 }
 

@@ -284,7 +284,7 @@ class Partitioner {
         is_ready &= places_[producer(input)].pass != kWeightGradient;
         sums_moved |= has_moved[producer(input)] && node.name() == "aten::sum";
       }
-      has_moved[id] = is_ready && (sums_moved || fuses_cheaply(graph_, node));
+      has_moved[id] = is_ready && (sums_moved || fuses_cheaply(formula_of(graph_, node)));
       if (has_moved[id]) places_[id].pass = kInputGradient;
     }
   }
@@ -305,7 +305,7 @@ class Partitioner {
           is_spared[value] = node.is_deferred && is_activation(value);
       }
       for (size_t id = 0; id < is_near.size(); ++id) {
-        const std::vector<ValueId> inputs = graph_.nodes[id].inputs();
+        const graph::ValueIds inputs = graph_.nodes[id].inputs();
         is_near[id] =
             is_near[id] || std::ranges::any_of(inputs, [&](ValueId v) { return is_spared[v]; });
       }
@@ -336,7 +336,7 @@ class Partitioner {
     results_.insert(capture_.kept.begin(), capture_.kept.end());
     const std::vector<bool> continues_chain = graph_.descendants(chained);
     for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) {
-      const std::vector<ValueId> inputs = graph_.nodes[id].inputs();
+      const graph::ValueIds inputs = graph_.nodes[id].inputs();
       if (places_[id].is_staged &&
           std::ranges::any_of(inputs, [&](ValueId v) { return continues_chain[v]; })) {
         places_[id].is_staged = false;

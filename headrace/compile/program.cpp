@@ -1,6 +1,7 @@
 #include "headrace/compile/program.h"
 
 #include <ATen/Parallel.h>
+#include <c10/util/flat_hash_map.h>
 
 #include <algorithm>
 #include <map>
@@ -24,7 +25,7 @@ namespace headrace::compile {
 namespace {
 
 using Steps = std::vector<std::unique_ptr<Step>>;
-using ReadCounts = std::unordered_map<ValueId, int>;
+using ReadCounts = ska::flat_hash_map<ValueId, int>;
 
 std::vector<ValueId> values_of(const std::vector<Edge>& edges) {
   std::vector<ValueId> values;
@@ -71,9 +72,8 @@ class Lowering {
 
  private:
   void add(std::unique_ptr<Step> step) {
-    const std::vector<ValueId> written = step->writes;
-    steps_.push_back(std::move(step));
-    for (const ValueId value : written) {
+    const Step& added = *steps_.emplace_back(std::move(step));
+    for (const ValueId value : added.writes) {
       while (const auto term = terms_.extract(value)) {
         steps_.push_back(make_accumulation(capture_, *term.mapped()));
       }
@@ -196,7 +196,7 @@ void Program::record_lifetimes() {
 // Going backwards, the first mention of a value is its last use.
 void Program::assign_slots(size_t values) {
   slots_.assign(values, -1);
-  const auto mention = [&](const std::vector<ValueId>& mentioned, std::vector<ValueId>& frees) {
+  const auto mention = [&](std::span<const ValueId> mentioned, graph::ValueIds& frees) {
     for (const ValueId value : mentioned) {
       if (slots_[value] >= 0) continue;
       slots_[value] = static_cast<int>(frame_size_++);
@@ -223,7 +223,9 @@ std::vector<Program> Program::compile(const graph::Capture& capture, std::vector
   at::parallel_for(0, std::ssize(stages), 1, [&](int64_t begin, int64_t end) {
     for (int64_t stage = begin; stage < end; ++stage) {
       const ReadCounts& reads = fused[stage].reads = count_reads(capture.graph, stages[stage]);
-      const auto count = [&](ValueId value) { return reads.contains(value) ? reads.at(value) : 0; };
+      const auto count = [&](ValueId value) {
+        return reads.count(value) > 0 ? reads.at(value) : 0;
+      };
       for (size_t pass = 0; pass < stages[stage].size() && !is_verbatim; ++pass)
         fused[stage].groups.at(pass) = fuse(capture.graph, stages[stage][pass].nodes, count);
     }

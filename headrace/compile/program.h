@@ -45,7 +45,7 @@ class Program {
     std::vector<ValueId> inputs;
     std::vector<std::unique_ptr<Step>> steps;
     std::vector<ValueId> outputs;
-    std::vector<ValueId> frees;  // once the outputs are out
+    graph::ValueIds frees;  // once the outputs are out
   };
 
   struct Fused;

@@ -97,9 +97,9 @@ class Step {
 
   std::vector<Destination> destinations;  // for each of `writes`
   int64_t workspace_bytes = 0;            // that it takes from the arena while it runs
-  std::vector<graph::ValueId> reads;      // once for each way in which it reads them
-  std::vector<graph::ValueId> writes;
-  std::vector<graph::ValueId> frees;     // those that no later step reads
+  graph::ValueIds reads;                  // once for each way in which it reads them
+  graph::ValueIds writes;
+  graph::ValueIds frees;                 // those that no later step reads
   std::vector<GatheredWeight> gathered;  // of those that it reads
   std::optional<size_t> term;            // the source to whose gradient it adds
   bool is_collective = false;

@@ -7,7 +7,6 @@
 #include <c10/util/strides.h>
 
 #include <algorithm>
-#include <map>
 #include <ostream>
 #include <utility>
 
@@ -73,10 +72,11 @@ bool TensorType::is_contiguous() const {
 
 bool TensorType::is_dense() const {
   if (numel() == 0) return true;
-  std::multimap<int64_t, int64_t> sizes_by_stride;
+  c10::SmallVector<std::pair<int64_t, int64_t>, 16> sizes_by_stride;
   for (int64_t d = 0; d < dim(); ++d) {
-    if (sizes[d] > 1) sizes_by_stride.emplace(strides[d], sizes[d]);
+    if (sizes[d] > 1) sizes_by_stride.emplace_back(strides[d], sizes[d]);
   }
+  std::ranges::sort(sizes_by_stride);
   int64_t inner = 1;
   for (const auto& [stride, size] : sizes_by_stride) {
     if (stride != inner) return false;

@@ -14,8 +14,7 @@ bool is_list_of_tensors(const c10::IValue& value) {
 }
 
 // Marks `to` wherever `from` holds a mark.
-void spread(const std::vector<ValueId>& from, const std::vector<ValueId>& to,
-            std::vector<bool>& marked) {
+void spread(const ValueIds& from, const ValueIds& to, std::vector<bool>& marked) {
   if (std::ranges::none_of(from, [&](ValueId value) -> bool { return marked[value]; })) return;
   for (const ValueId value : to) marked[value] = true;
 }
@@ -40,19 +39,21 @@ const Argument* Node::argument(std::string_view name) const {
   return index ? &arguments[*index] : nullptr;
 }
 
-std::vector<ValueId> Node::inputs() const {
-  std::vector<ValueId> values;
-  values.reserve(arguments.size());
+ValueIds Node::inputs() const {
+  ValueIds values;
   for (const Argument& each : arguments) {
-    for (const Ref& ref : each.refs) values.push_back(ref.value);
+    for (const Ref& ref : each.refs) {
+      if (ref.value != kBlank) values.push_back(ref.value);
+    }
   }
-  std::erase(values, kBlank);
   return values;
 }
 
-std::vector<ValueId> Node::outputs() const {
-  std::vector<ValueId> values = results;
-  std::erase(values, kBlank);
+ValueIds Node::outputs() const {
+  ValueIds values;
+  for (const ValueId result : results) {
+    if (result != kBlank) values.push_back(result);
+  }
   for (const Argument& each : arguments) {
     for (const ValueId update : each.updates) {
       if (std::ranges::find(values, update) == values.end()) values.push_back(update);
@@ -78,7 +79,7 @@ ValueId Graph::add_value(const TensorType& type) {
 }
 
 void Graph::add_node(Node node) {
-  const std::vector<ValueId> inputs = node.inputs();
+  const ValueIds inputs = node.inputs();
   for (const ValueId output : node.outputs()) {
     Value& value = values[output];
     value.producer = static_cast<NodeId>(nodes.size());
@@ -125,7 +126,7 @@ const at::Tensor& placeholder() {
 Stack phantom_arguments(const Node& node) {
   Stack arguments;
   for (const Argument& argument : node.arguments) {
-    auto ref = argument.refs.begin();
+    const Ref* ref = argument.refs.begin();
     arguments.push_back(map_tensors(argument.constant, [&](const at::Tensor& tensor) {
       return tensor.is_same(placeholder()) ? dispatch::make_phantom((ref++)->type) : tensor;
     }));

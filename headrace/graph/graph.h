@@ -24,6 +24,9 @@ using Tensors = std::vector<at::Tensor>;
 
 using ValueId = int;
 using NodeId = int;
+/// Each new shape makes, copies and walks whole graphs, so a node's short lists are not on the
+/// heap.
+using ValueIds = c10::SmallVector<ValueId, 8>;
 
 /// In a `Ref`, a tensor whose contents do not matter. Among results, one that is dropped.
 inline constexpr ValueId kBlank = -1;
@@ -48,9 +51,11 @@ struct Ref {
   TensorType type;  // its offset counts from the value's first element
 };
 
+using Refs = c10::SmallVector<Ref, 1>;
+
 struct Argument {
-  c10::IValue constant;   // with `placeholder()` for each tensor of the graph
-  std::vector<Ref> refs;  // those tensors, in order
+  c10::IValue constant;  // with `placeholder()` for each tensor of the graph
+  Refs refs;             // those tensors, in order
   /// If the operator writes to them, the value that each one's buffer becomes.
   std::vector<ValueId> updates;
 
@@ -62,7 +67,7 @@ struct Node {
   std::vector<Argument> arguments;
   /// One per returned tensor. One that is float32 where the operator gives half precision should
   /// not be rounded on the way.
-  std::vector<ValueId> results;
+  ValueIds results;
   std::optional<uint64_t> random;  // which of the micro-batch's random streams it draws from
   bool backward = false;
   /// Of a backward node: it does the forward pass's work, so that the results are not held. A
@@ -84,8 +89,8 @@ struct Node {
   /// Null if the operator has no such argument.
   [[nodiscard]] const Argument* argument(std::string_view name) const;
   /// What it reads, with repeats.
-  [[nodiscard]] std::vector<ValueId> inputs() const;
-  [[nodiscard]] std::vector<ValueId> outputs() const;
+  [[nodiscard]] ValueIds inputs() const;
+  [[nodiscard]] ValueIds outputs() const;
   /// Replaces the values that it reads or writes, as far as `names` has them.
   void rename(const std::map<ValueId, ValueId>& names);
 };

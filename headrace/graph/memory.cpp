@@ -59,7 +59,9 @@ Memory::Block& Memory::block_of(const at::Tensor& tensor) {
   const c10::Storage& storage = tensor.storage();
   const auto found = blocks_.find(storage.unsafeGetStorageImpl());
   if (found != blocks_.end()) return found->second;
-  Block block{.storage = storage.getWeakStorageImpl()};
+  Block block{.storage = storage.getWeakStorageImpl(),
+              .regions = decltype(Block::regions)(&heap_),
+              .tensors = decltype(Block::tensors)(&heap_)};
   return blocks_.emplace(storage.unsafeGetStorageImpl(), std::move(block)).first->second;
 }
 
@@ -227,8 +229,9 @@ std::vector<Survivor> Memory::survivors() const {
   std::vector<Survivor> found;
   for (const auto& [storage, block] : blocks_) {
     if (!block.is_phantom || block.storage.expired()) continue;
-    found.push_back(
-        {.value = block.regions.front().value, .storage = storage, .tensors = block.tensors});
+    found.push_back({.value = block.regions.front().value,
+                     .storage = storage,
+                     .tensors = {block.tensors.begin(), block.tensors.end()}});
   }
   std::ranges::sort(found, {}, &Survivor::value);
   return found;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <list>
+#include <memory_resource>
 #include <optional>
 #include <unordered_map>
 #include <vector>
@@ -55,8 +56,8 @@ class Memory {
  private:
   struct Block {
     c10::weak_intrusive_ptr<c10::StorageImpl> storage;  // keeps its address from being reused
-    std::list<Region> regions;
-    std::vector<dispatch::WeakTensor> tensors;
+    std::pmr::list<Region> regions;
+    std::pmr::vector<dispatch::WeakTensor> tensors;
     bool is_own = false;  // made during the capture
     bool is_phantom = false;
   };
@@ -67,7 +68,8 @@ class Memory {
 
   Capture& capture_;
   Tensors& constants_;
-  std::unordered_map<const c10::StorageImpl*, Block> blocks_;
+  std::pmr::monotonic_buffer_resource heap_;
+  std::pmr::unordered_map<const c10::StorageImpl*, Block> blocks_{&heap_};
   std::unordered_map<size_t, at::Tensor> borrowed_;  // copies of constants over foreign memory
 };
 

@@ -60,7 +60,7 @@ void split_gradient_sums(Capture& capture) {
 
 // One operator gives a convolution's input and weight gradients, which belong to I and to W.
 void split_convolution_gradients(Graph& graph) {
-  graph.rebuild([&](Node node) {
+  graph.rebuild([&](Node&& node) {
     if (node.name() == "aten::convolution_backward" && node.results[0] != kBlank &&
         node.results[1] != kBlank) {
       Node input = node;
@@ -78,7 +78,7 @@ void split_convolution_gradients(Graph& graph) {
 std::optional<Ref> joined_view(const Graph& graph, const Node& node) {
   const bool stacks = node.name() == "aten::stack";
   if ((!stacks && node.name() != "aten::cat") || node.op.schema().is_mutable()) return std::nullopt;
-  const std::vector<Ref>& slices = node.arguments[0].refs;
+  const Refs& slices = node.arguments[0].refs;
   const TensorType& result = graph.type(node.results[0]);
   if (slices.size() < 2 || result.numel() == 0) return std::nullopt;
   const int64_t dim = c10::maybe_wrap_dim(node.arguments[1].constant.toInt(), result.dim());
@@ -139,8 +139,8 @@ void drop_cotangents(Capture& capture, const std::vector<bool>& unused) {
   const std::vector<bool> from_kept = graph.descendants(kept);
   const auto is_zero = [&](ValueId value) { return from_dropped[value] && !from_kept[value]; };
   std::erase_if(capture.gradients, [&](const Term& term) { return is_zero(term.ref.value); });
-  graph.rebuild([&](Node node) {
-    const std::vector<ValueId> outputs = node.outputs();
+  graph.rebuild([&](Node&& node) {
+    const ValueIds outputs = node.outputs();
     if (node.has_effect || std::ranges::none_of(outputs, is_zero)) {
       graph.add_node(std::move(node));
       return;

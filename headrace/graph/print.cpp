@@ -19,7 +19,7 @@ std::string Printer::value(ValueId id) const {
   return names_[id].empty() ? concat('%', id) : concat('%', names_[id]);
 }
 
-std::string Printer::values(const std::vector<ValueId>& ids) const {
+std::string Printer::values(c10::ArrayRef<ValueId> ids) const {
   std::vector<std::string> parts;
   parts.reserve(ids.size());
   for (const ValueId id : ids) parts.push_back(concat(value(id), ": ", capture_.graph.type(id)));
@@ -53,7 +53,7 @@ std::string Printer::node(const Node& node) const {
     size_t next = 0;
     arguments.push_back(argument(each, each.constant, next));
   }
-  const std::vector<ValueId> outputs = node.outputs();
+  const ValueIds outputs = node.outputs();
   return concat(values(outputs), outputs.empty() ? "" : " = ", node.op.operator_name(), '(',
                 join(arguments), ')', node.random ? concat(" random ", *node.random) : "");
 }

@@ -20,7 +20,7 @@ class Printer {
   explicit Printer(const Capture& capture);
 
   [[nodiscard]] std::string value(ValueId id) const;
-  [[nodiscard]] std::string values(const std::vector<ValueId>& ids) const;
+  [[nodiscard]] std::string values(c10::ArrayRef<ValueId> ids) const;
   [[nodiscard]] std::string ref(const Ref& ref) const;
   [[nodiscard]] std::string node(const Node& node) const;
   [[nodiscard]] std::string term(const Term& term) const;

@@ -349,7 +349,7 @@ void Recorder::draw_now(const Node& node) {
     capture_.guards.push_back({.ref = graph().ref(input), .reason = std::string(node.name())});
   }
   run_node(graph(), node, evaluator_, 0);
-  std::vector<ValueId> outputs = node.outputs();
+  ValueIds outputs = node.outputs();
   std::ranges::sort(outputs);
   for (const ValueId output : outputs) memory_.add_literal(output, evaluator_.get(output));
 }

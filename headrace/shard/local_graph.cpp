@@ -182,7 +182,7 @@ class Writer {
   [[nodiscard]] bool leaves_out(const Node& node, const Solution& solution) const {
     if (solution.owner) return solution.owner != part_;
     if (node.random || node.has_effect) return false;
-    const std::vector<ValueId> outputs = node.outputs();
+    const graph::ValueIds outputs = node.outputs();
     const auto is_empty = [&](ValueId output) {
       return state_.layouts[output].kind == Kind::split &&
              type_of_output(node, output).numel() == 0;
@@ -223,7 +223,7 @@ class Writer {
     Node node = solution ? resized(from_.nodes[id], *solution, part_) : from_.nodes[id];
     read_operands(node, solution);
     if (solution && solution->localize) solution->localize(node, part_);
-    const std::vector<ValueId> outputs = node.outputs();
+    const graph::ValueIds outputs = node.outputs();
     for (const ValueId output : outputs)
       names_[output] = local_.graph.add_value(type_of_output(node, output));
     for (ValueId& result : node.results) result = result == graph::kBlank ? result : names_[result];

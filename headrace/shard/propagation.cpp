@@ -98,7 +98,7 @@ class Propagation {
 
   void visit(NodeId id) {
     const Node& node = graph_.nodes[id];
-    const std::vector<ValueId> inputs = node.inputs();
+    const graph::ValueIds inputs = node.inputs();
     const auto any = [&](const auto& holds) { return std::ranges::any_of(inputs, holds); };
     const bool is_late = dispatch::is_collective(node.op) ||
                          any([&](ValueId v) -> bool { return state_.is_late[v]; });
@@ -159,7 +159,7 @@ class Propagation {
         join(refs[i]->value, id);
       }
     }
-    const std::vector<ValueId> outputs = node.outputs();
+    const graph::ValueIds outputs = node.outputs();
     for (size_t i = 0; i < outputs.size(); ++i) state_.layouts[outputs[i]] = solution.outputs[i];
     if (!node.backward && graph::is_one_of(node.op, {"addmm", "mm"}) && !solution.owner)
       matmuls_[node.position] = outputs[0];
@@ -213,7 +213,7 @@ class Propagation {
   // A hint binds nothing. So where the rule gives none, a result of the operand's size takes its.
   void pass_hints_on(NodeId id) {
     const Node& node = graph_.nodes[id];
-    const std::vector<ValueId> outputs = node.outputs();
+    const graph::ValueIds outputs = node.outputs();
     const size_t conditions = state_.conditions.size();
     const std::optional<Solution> solution = solve_for_hints(id);
     state_.conditions.resize(conditions);
@@ -296,7 +296,7 @@ class Propagation {
     const auto is_floating = [&](ValueId v) {
       return c10::isFloatingType(graph_.type(v).dtype) || c10::isComplexType(graph_.type(v).dtype);
     };
-    const std::vector<ValueId> outputs = node.outputs();
+    const graph::ValueIds outputs = node.outputs();
     const std::optional<std::vector<size_t>> linear = linear_operands(id, pending);
     if (!linear || node.random || !std::ranges::all_of(outputs, is_floating)) return std::nullopt;
     Solution solution{.uses = std::vector<Use>(refs.size()),
@@ -333,7 +333,7 @@ class Propagation {
 
   std::optional<Solution> solve_for_readers(NodeId id) {
     const Node& node = graph_.nodes[id];
-    const std::vector<ValueId> outputs = node.outputs();
+    const graph::ValueIds outputs = node.outputs();
     Question question{.id = id, .has_wholes = true};
     for (const ValueId output : outputs) {
       if (is_wanted_whole_[output]) return std::nullopt;

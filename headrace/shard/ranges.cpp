@@ -260,7 +260,7 @@ class RangeSolver {
     if (!solution.outputs[0].split) return std::nullopt;
     solution.localize = [shares](Node& node, size_t part) {
       graph::Argument& operands = node.arguments[0];
-      std::vector<Ref> own;
+      graph::Refs own;
       for (size_t i = 0; i < shares.size(); ++i) {
         if (shares[i][part] > 0) own.push_back(operands.refs[i]);
       }

@@ -195,7 +195,7 @@ class Ordering {
 
   void add_work(NodeId id) {
     const Node& node = graph_.nodes[id];
-    const std::vector<ValueId> inputs = node.inputs();
+    const graph::ValueIds inputs = node.inputs();
     const auto follows_batch = [&](ValueId value) { return graph_.values[value].depends_on_batch; };
     const auto is_weight = [&](ValueId value) {
       return has_parameter_[value] && !follows_batch(value);

@@ -72,7 +72,7 @@ class ExpertRewriter {
         readers_(graph_.values.size()),
         leaves_(graph_.values.size()) {
     for (NodeId id = 0; id < std::ssize(graph_.nodes); ++id) {
-      for (const ValueId input : is_live_[id] ? graph_.nodes[id].inputs() : std::vector<ValueId>())
+      for (const ValueId input : is_live_[id] ? graph_.nodes[id].inputs() : graph::ValueIds())
         readers_[input].push_back(id);
     }
     for (const graph::Output& output : capture.outputs) ++leaves_[output.ref.value];
@@ -123,8 +123,8 @@ class ExpertRewriter {
     add_nodes_between();
     std::set<ValueId> gone;
     NodeId id = 0;
-    graph_.rebuild([&](Node node) {
-      const std::vector<ValueId> outputs = node.outputs();
+    graph_.rebuild([&](Node&& node) {
+      const graph::ValueIds outputs = node.outputs();
       if (offsets_.contains(id)) {
         if (!is_needed_at_home_.contains(outputs[0])) gone.insert(outputs[0]);
         add_on_experts(id, std::move(node));
