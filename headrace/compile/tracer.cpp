@@ -76,6 +76,7 @@ bool guards_hold(const Traced& traced, const std::vector<graph::NamedTensor>& st
   const dispatch::Bypass bypass;
   GatheringEvaluator evaluator(
       capture.graph, [&](graph::ValueId value) { return inputs[capture.source_of(value)]; }, seed);
+  evaluator.evict_activations();
   try {
     return std::ranges::all_of(traced.guards, [&](const graph::Guard& guard) {
       const at::Tensor actual = evaluator.evaluate(guard.ref);
@@ -147,6 +148,7 @@ Traced Tracer::run(Request& request, std::string static_key) {
                 .constants = std::move(trace.constants),
                 .structure = std::move(trace.structure),
                 .weight_read = std::move(trace.weight_read),
+                .computed_bytes = trace.computed_bytes,
                 .guards = std::move(guards)};
   if (base != nullptr)
     std::ranges::copy(entry.backward_constants, std::back_inserter(traced.constants));

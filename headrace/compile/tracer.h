@@ -25,6 +25,7 @@ struct Traced {
   std::shared_ptr<const void> structure;
   std::vector<graph::Survivor> survivors;
   std::string weight_read;
+  int64_t computed_bytes = 0;
   std::vector<graph::Guard> guards;  // with what they expect
 
   [[nodiscard]] const graph::Capture& capture() const { return *known->capture; }

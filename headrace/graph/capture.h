@@ -115,6 +115,7 @@ struct Trace {
   bool drew_numbers = false;  // from a generator of the model's. They are among the constants.
   /// Where the model first read a value that depends on a weight, if it did.
   std::string weight_read;
+  int64_t computed_bytes = 0;  // the peak of the activations that such reads took
 };
 
 /// The model would be no more right if its micro-batches ran eagerly.

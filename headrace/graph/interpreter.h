@@ -2,8 +2,12 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <functional>
+#include <optional>
+#include <set>
 #include <unordered_map>
+#include <vector>
 
 #include "headrace/base/error.h"
 #include "headrace/graph/graph.h"
@@ -42,6 +46,28 @@ at::Tensor read_as(const at::Tensor& buffer, const TensorType& type);
 void run_node(const Graph& graph, const Node& node, Environment& environment, uint64_t seed,
               const std::optional<Operator>& out_form = {});
 
+/// Decides which activations an evaluator lets go of: those that no node of the forward pass has
+/// still to read. The graph may be growing, so the latest of them stay, and more do once one has
+/// been missed.
+class Eviction {
+ public:
+  void begin(const Graph& graph, const std::set<NodeId>& nodes);
+  /// For each of those nodes, once it has run. Returns the values to let go of.
+  std::vector<ValueId> after(const Graph& graph, NodeId node);
+  [[nodiscard]] int64_t peak_bytes() const { return peak_; }
+
+ private:
+  std::vector<bool> is_pending_;  // by node
+  std::vector<int> pending_reads_;
+  std::vector<bool> is_held_;
+  std::deque<ValueId> unread_;  // the oldest first
+  int64_t unread_bytes_ = 0;
+  int64_t largest_ = 0;
+  int64_t window_ = 8;  // times the largest
+  int64_t bytes_ = 0;
+  int64_t peak_ = 0;
+};
+
 /// Computes values on demand, each once, and only the nodes they need.
 class Evaluator : public Environment {
  public:
@@ -49,6 +75,11 @@ class Evaluator : public Environment {
   Evaluator(const Graph& graph, std::function<at::Tensor(ValueId)> input, uint64_t seed);
 
   at::Tensor evaluate(const Ref& ref);
+
+  /// From now on it holds about one layer's activations, and may compute a value twice.
+  void evict_activations() { eviction_.emplace(); }
+  /// The most that those have taken.
+  [[nodiscard]] int64_t peak_bytes() const { return eviction_ ? eviction_->peak_bytes() : 0; }
 
   /// Lets go of all values, or of those that are marked.
   void clear() { values_.clear(); }
@@ -64,6 +95,7 @@ class Evaluator : public Environment {
   std::function<at::Tensor(ValueId)> input_;
   uint64_t seed_;
   std::unordered_map<ValueId, at::Tensor> values_;
+  std::optional<Eviction> eviction_;
 };
 
 }  // namespace headrace::graph

@@ -57,6 +57,7 @@ Recorder::Recorder(Trace& trace, const Subject& subject, const Tracing& tracing,
             return input(capture_.source_of(value));
           },
           tracing.seed) {
+  evaluator_.evict_activations();
   if (tracing.earlier == nullptr) return;
   capture_.graph.nodes.reserve(tracing.earlier->nodes.size());
   capture_.graph.values.reserve(tracing.earlier->values.size());
@@ -179,6 +180,7 @@ at::Tensor Recorder::reveal(const at::Tensor& tensor, const std::string& reason)
   const Ref ref = memory_.read(tensor);
   const dispatch::Bypass bypass;
   const at::Tensor contents = evaluator_.evaluate(ref);
+  trace_.computed_bytes = evaluator_.peak_bytes();
   if (graph().values[ref.value].varies()) {
     capture_.guards.push_back({.ref = ref, .expected = contents.clone(), .reason = reason});
   }
@@ -331,9 +333,9 @@ void Recorder::record(const Operator& op, Stack& stack, bool has_effect) {
   }
   node.position = position();
   if (!backward_) sequence_.push_back(at::sequence_number::peek());
-  if (guard_results) {
+  if (guard_results && !node.outputs().empty()) {
     capture_.guards.push_back(
-        {.ref = graph().ref(node.outputs().at(0)), .reason = concat("the shape of ", node.name())});
+        {.ref = graph().ref(node.outputs()[0]), .reason = concat("the shape of ", node.name())});
   }
   capture_.graph.add_node(std::move(node));
 }
@@ -344,14 +346,15 @@ void Recorder::draw_now(const Node& node) {
   trace_.backward_varies |= backward_;
   for (const ValueId input : node.inputs()) allow_read(input, std::string(node.name()));
   const dispatch::Bypass bypass;
-  for (const ValueId input : node.inputs()) {
-    evaluator_.evaluate(graph().ref(input));
+  Evaluator operands(
+      graph(), [this](ValueId value) { return evaluator_.evaluate(graph().ref(value)); }, 0);
+  for (const ValueId input : node.inputs())
     capture_.guards.push_back({.ref = graph().ref(input), .reason = std::string(node.name())});
-  }
-  run_node(graph(), node, evaluator_, 0);
+  run_node(graph(), node, operands, 0);
+  trace_.computed_bytes = evaluator_.peak_bytes();
   ValueIds outputs = node.outputs();
   std::ranges::sort(outputs);
-  for (const ValueId output : outputs) memory_.add_literal(output, evaluator_.get(output));
+  for (const ValueId output : outputs) memory_.add_literal(output, operands.get(output));
 }
 
 const std::string* Recorder::line_of(const Operator& op) {

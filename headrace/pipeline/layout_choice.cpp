@@ -205,6 +205,10 @@ class LayoutPlanner {
     const auto [stages, replicas, shards] = layout.mesh;
     const Settings settings = settings_for(options_, stages, layout.microbatches);
     Circumstances circumstances = circumstances_of(layout, settings);
+    if (const graph::Trace& trace = traces_.unsharded(); !trace.weight_read.empty()) {
+      circumstances.traced_bytes =
+          bytes_to_trace(trace.capture, trace.computed_bytes, stages, /*are_processes=*/true);
+    }
     graph::Capture capture;
     PlannedStages planned = [&] {
       if (are_separate_) {

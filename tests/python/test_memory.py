@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Apply, mlp, rows
+from support import Apply, Twins, mlp, rows
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
@@ -125,3 +125,34 @@ def test_the_prediction_follows_the_batch_and_eager_stages_have_none():
     eager = hr.Pipeline(mlp(4), F.mse_loss, ranks=2, compile=False)
     eager.step(rows(), target=rows())
     assert eager.plan.peak_bytes == []
+
+
+class Reader(nn.Module):
+    """Scales by a number that it reads, after the given layers. Each adds a much earlier result."""
+
+    def __init__(self, depth, read_after, skip=1):
+        super().__init__()
+        self.layers, self.read_after, self.skip = mlp(depth), read_after, skip
+
+    def forward(self, x):
+        results = [x] * self.skip
+        for i, layer in enumerate(self.layers):
+            x = layer(results[-1]) + results[-self.skip]
+            results.append(x / x.detach().abs().max().item() if i in self.read_after else x)
+        return results[-1]
+
+
+def test_a_trace_that_reads_a_weight_holds_few_activations_and_the_plan_counts_them():
+    x, peaks = rows(4096), []
+    for read_after in ([], [59]):
+        pipe = hr.Pipeline(Reader(60, read_after), F.mse_loss, ranks=1, microbatches=1)
+        pipe.prepare(x, target=x)
+        peaks.append(pipe.plan.peak_bytes[0])
+    assert 2 * x.nbytes < peaks[1] - peaks[0] < 16 * x.nbytes
+
+
+@pytest.mark.parametrize("static", [False, True])
+def test_it_computes_again_what_it_has_let_go_of(static):
+    twins = Twins(Reader(30, range(30), skip=12), static=static)
+    for _ in range(2):
+        twins.step(rows(), target=rows())

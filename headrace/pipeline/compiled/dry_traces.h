@@ -27,6 +27,7 @@ class DryTraces {
     return traces_.at(shards).placements;
   }
   /// Of the batch, or the number of the call's batches.
+  [[nodiscard]] const graph::Trace& unsharded() const { return traces_.at(1).trace; }
   [[nodiscard]] int64_t rows() const;
   [[nodiscard]] const Call& call() const { return call_; }
 

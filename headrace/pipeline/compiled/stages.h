@@ -68,6 +68,7 @@ class CompiledStages final : public Stages {
       c10::function_ref<PlannedStages(const plan::Constraints&, const Circumstances&)> plan);
   [[nodiscard]] std::vector<double> budgets_for(const Call& call, const graph::Capture& capture,
                                                 size_t microbatches);
+  void note_traced_bytes(const compile::Traced& traced);
   /// Returns whether the weights may have changed since a trace that read them.
   bool settle(const Call& call, bool has_read_weights);
   void report(std::vector<std::string> barriers, const std::string& weight_read);
@@ -77,8 +78,9 @@ class CompiledStages final : public Stages {
   // By goal.
   std::array<compile::Tracer, 2> tracers_{compile::Tracer(settings_->is_static),
                                           compile::Tracer(settings_->is_static)};
-  int64_t planned_volume_ = 0;  // the `activation_volume` of the first variant
-  bool reads_weights_ = false;  // the latest trace did
+  int64_t planned_volume_ = 0;         // the `activation_volume` of the first variant
+  bool reads_weights_ = false;         // the latest trace did
+  std::vector<int64_t> traced_bytes_;  // by rank, for that
   // By name:
   std::unordered_map<std::string, c10::Device> homes_;  // from the first capture to read it
   std::map<std::string, std::optional<int64_t>> dims_;  // that have been found for arguments
