@@ -24,10 +24,12 @@ LAYOUTS: list[dict[str, Any]] = [
 
 
 def seconds_of(pipe: hr.Pipeline, batch: dict[str, torch.Tensor]) -> float:
-    for parameter in pipe.parameters():
-        parameter.grad = None
-    start = time.perf_counter()
-    pipe.step(**batch)
+    """Of a step that follows one of its own, as in training, and not another layout's."""
+    for _ in range(2):
+        for parameter in pipe.parameters():
+            parameter.grad = None
+        start = time.perf_counter()
+        pipe.step(**batch)
     return time.perf_counter() - start
 
 

@@ -27,6 +27,9 @@ using graph::ValueId;
 using CollectiveKind = schedule::Collective::Kind;
 
 constexpr double kShortestTimed = 30e-6;
+// An operator's time is its best, alone on the machine. In a step it shares a CPU's cache and
+// memory with the other ranks.
+constexpr double kCpuSlowdown = 1.15;
 
 // The shares of a data sheet's rates that good kernels and NCCL reach.
 constexpr double kMatmulShare = 0.7;
@@ -227,8 +230,11 @@ std::vector<double> node_times(const graph::Capture& capture, const Rates& rates
       const double time =
           group.plan ? kernel_time(graph, *group.plan, rates)
                      : call_time(graph, first, rates) + cache_miss_time(graph, first, terms, rates);
+      const graph::ValueIds outputs = first.outputs();
+      const bool is_on_cpu =
+          !rates.gpu && !outputs.empty() && graph.type(outputs[0]).device.is_cpu();
       for (const NodeId id : group.nodes)
-        times[id] = time / static_cast<double>(group.nodes.size());
+        times[id] = (is_on_cpu ? kCpuSlowdown : 1) * time / static_cast<double>(group.nodes.size());
     }
   }
   return times;
