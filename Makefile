@@ -19,9 +19,9 @@ build: .venv/dev.installed packages build/dev/build.ninja
 	@ln -sfr build/dev/python/bindings/_C.so python/headrace/_C.so
 	@for site in .venv/lib/python*/site-packages; do realpath python > $$site/headrace.pth; done
 
-demo: library-packages build/release/build.ninja
-	$(BIN)/cmake --build --preset release --target train_gpt
-	@build/release/examples/train_gpt $(if $(DEMO_TEXT),"$$DEMO_TEXT",README.md CONTRIBUTING.md docs/*.md)
+demo: library-packages build/demo/build.ninja
+	$(BIN)/cmake --build --preset demo --target train_gpt
+	@build/demo/examples/train_gpt $(if $(DEMO_TEXT),"$$DEMO_TEXT",README.md CONTRIBUTING.md docs/*.md)
 
 test: build
 	$(BIN)/ctest --preset dev

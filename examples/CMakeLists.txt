@@ -1,3 +1,2 @@
 add_executable(train_gpt train_gpt.cpp)
 target_link_libraries(train_gpt PRIVATE Headrace::headrace)
-target_precompile_headers(train_gpt PRIVATE <torch/nn/module.h>)

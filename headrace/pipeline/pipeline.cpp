@@ -49,6 +49,8 @@ checkpoint::Request request_for(const detail::Model& model, const char* caller,
           .optimizer = std::move(optimizer)};
 }
 
+}  // namespace
+
 // A call refers to it, to the model and to the tensors.
 class CallMaker {
  public:
@@ -118,8 +120,6 @@ class CallMaker {
   decltype(PipelineOptions::chunk_spec) chunk_spec_;
   bool is_static_;
 };
-
-}  // namespace
 
 class Pipeline::Adapter {
  public:
