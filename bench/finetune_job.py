@@ -8,6 +8,7 @@ import os
 import signal
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -68,8 +69,10 @@ def with_trainer(is_ours: bool, model: Any, rows: Tensor, folder: Path, steps: S
     trainer.save_model(str(folder / "model"))
 
 
-def with_a_loop(is_ours: bool, model: Any, rows: Tensor, folder: Path, steps: Steps) -> None:
-    autocast = torch.autocast("cpu", torch.bfloat16)
+def with_a_loop(
+    is_ours: bool, model: Any, rows: Tensor, folder: Path, steps: Steps, is_mixed: bool = True
+) -> None:
+    autocast = torch.autocast("cpu", torch.bfloat16, enabled=is_mixed)
     batches = rows.split(ROWS)
     optimizer = torch.optim.AdamW(model.parameters(), RATE, fused=True)
     pipe = hr.Pipeline(model, microbatches=ACCUMULATION) if is_ours else None
@@ -106,7 +109,8 @@ def main(way: str, side: str, name: str, folder: str, count: str, kill_at: str =
     if way == "lora":
         model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
     steps = Steps(int(kill_at))
-    run = with_a_loop if way == "loop" else with_trainer
+    loops = {"loop": with_a_loop, "float32": partial(with_a_loop, is_mixed=False)}
+    run: Any = loops.get(way, with_trainer)
     run(side == "headrace", model.train(), rows, Path(folder), steps)
     if os.environ.get("RANK", "0") == "0":
         print(json.dumps({"losses": steps.losses, "seconds": steps.seconds}))
