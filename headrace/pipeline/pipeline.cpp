@@ -52,8 +52,7 @@ checkpoint::Request request_for(const detail::Model& model, const char* caller,
 }  // namespace
 
 // A call refers to it, to the model and to the tensors.
-// NOLINTNEXTLINE(misc-use-internal-linkage): GCC would warn of the adapter's member in a unity
-// build
+// NOLINTNEXTLINE(misc-use-internal-linkage): GCC warns of that in a unity build
 class CallMaker {
  public:
   CallMaker(const detail::Model& model, const PipelineOptions& options)
