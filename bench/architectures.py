@@ -97,5 +97,5 @@ ARCHITECTURES: dict[str, Callable[[bool], Built]] = {
     "unet": unet,
     "mixture": mixture,
 }
-# Only to check the planner on: its model of time was not fitted to these.
+# Only to check the planner on.
 OTHERS: dict[str, Callable[[bool], Built]] = {"gpt2": gpt2, "t5": t5, "convnext": convnext}
