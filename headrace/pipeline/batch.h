@@ -91,6 +91,12 @@ class Batch {
   [[nodiscard]] const schedule::Timeline& timeline() const { return timeline_; }
 
  protected:
+  /// For other chunks, on the same ranks and streams.
+  Batch(const Batch& like, std::vector<Chunk> chunks)
+      : Batch(like.executor_, like.settings_, std::move(chunks)) {
+    streams_ = like.streams_;
+  }
+
   /// On its streams.
   void execute(runtime::Executor::Job job);
   /// After that, across processes. Returns each rank's message, and completes the timeline.

@@ -34,6 +34,12 @@ struct Layer {
   std::function<void(const std::string&, const at::Tensor&)> rebind_buffer;
 };
 
+/// Code can count the rows only if it does both, in any of its passes.
+struct SizeUse {
+  bool measures = true;  // a tensor
+  bool computes = true;  // with a number, or branches on one
+};
+
 /// Ranks call its functions at the same time, and a backward pass may do so after the call.
 struct Chain {
   std::vector<Layer> layers;
@@ -48,9 +54,9 @@ struct Chain {
   std::function<std::string(size_t begin)> changed;
   /// If set, returns what puts those layers' attributes and their containers back as they are now.
   std::function<std::function<void()>(size_t begin, size_t end)> save_attributes;
-  /// Calls a function that runs some layers. Returns whether their code may have computed with the
-  /// size of a tensor, or branched on one. If it is not set, any code may.
-  std::function<bool(const std::function<void()>&)> uses_sizes;
+  /// Calls a function that runs some layers, forward or backward, and tells what their code may
+  /// have done. If it is not set, any code may do both.
+  std::function<SizeUse(const std::function<void()>&)> uses_sizes;
   /// The loss, or a sum and a count.
   std::function<Tensors(Value output, Tensors targets)> loss;
   /// A value's structure as bytes for another process, and back. The first may throw.

@@ -111,7 +111,9 @@ detail::Chain to_chain(py::handle source) {
   }
   chain.uses_sizes = [judge = share(source.attr("uses_sizes"))](const std::function<void()>& run) {
     const py::gil_scoped_acquire gil;
-    return borrow(judge)(code_entered_by(run)).cast<bool>();
+    const auto [measures, computes] =
+        borrow(judge)(code_entered_by(run)).cast<std::pair<bool, bool>>();
+    return detail::SizeUse{.measures = measures, .computes = computes};
   };
   chain.loss = [loss = method_of<Tensors>(source, "loss")](const detail::Value& output,
                                                            const Tensors& targets) {

@@ -1,4 +1,4 @@
-"""Spares eager layers a dry run of the whole batch where their code cannot tell it from a part."""
+"""Spares eager layers a run on other rows where their code cannot tell how many there are."""
 
 import dis
 import functools
@@ -27,11 +27,11 @@ def _computes(code: CodeType) -> bool:
     return not {"abs", "get", "max", "min"}.isdisjoint(code.co_names)
 
 
-def uses_sizes(entered: Mapping[CodeType, Mapping[str, Any]]) -> bool:
-    """From the code that has run, with its globals."""
+def uses_sizes(entered: Mapping[CodeType, Mapping[str, Any]]) -> tuple[bool, bool]:
+    """From the code that has run, with its globals: whether it measures and whether it computes."""
     own = [
         code
         for code, names in entered.items()
         if str(names.get("__name__")).partition(".")[0] not in _LIBRARIES
     ]
-    return any(not _MEASURES.isdisjoint(code.co_names) for code in own) and any(map(_computes, own))
+    return any(not _MEASURES.isdisjoint(code.co_names) for code in own), any(map(_computes, own))

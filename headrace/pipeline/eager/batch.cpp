@@ -1,5 +1,7 @@
 #include "headrace/pipeline/eager/batch.h"
 
+#include <ATen/ops/cat.h>
+#include <ATen/ops/ones_like.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/util/ScopeExit.h>
@@ -12,6 +14,7 @@
 #include "headrace/dispatch/autograd.h"
 #include "headrace/pipeline/eager/updates.h"
 #include "headrace/pipeline/outputs.h"
+#include "headrace/pipeline/verification.h"
 #include "headrace/runtime/buckets.h"
 #include "headrace/runtime/records.h"
 
@@ -46,12 +49,35 @@ EagerBatch::EagerBatch(std::shared_ptr<runtime::Executor> executor,
   if (coordinator() != nullptr) context_.serializer.emplace(context_.chain, coordinator()->rank());
 }
 
+EagerBatch::EagerBatch(const EagerBatch& like, Chunk chunk)
+    : Batch(like, {std::move(chunk)}),
+      context_{.chain = like.context_.chain,
+               .layout = like.context_.layout,
+               .stages = like.context_.stages,
+               .replicas = like.context_.replicas,
+               .forward_state = like.context_.forward_state,
+               .access = like.context_.access},
+      weights_(like.weights_),
+      dims_(like.dims_),
+      may_recompute_(false) {
+  if (coordinator() != nullptr) context_.serializer.emplace(context_.chain, coordinator()->rank());
+  context_.rows.emplace(context_.chain, /*allows_mixing=*/false)
+      .expect_runs_of(like.context_.rows.value());
+}
+
 EagerBatch::~EagerBatch() { buffers_.restore(); }
 
 void EagerBatch::keep_exact(Whole whole) {
-  context_.watches_code = whole.watches_code;
+  context_.checked = whole.checked.get();
+  dims_ = whole.dims;
   whole_ = std::move(whole);
-  context_.rows.emplace(context_.chain);
+  context_.rows.emplace(context_.chain, /*allows_mixing=*/false);
+}
+
+void EagerBatch::compare_with(const EagerBatch* trial, std::vector<std::optional<int64_t>> dims) {
+  dims_ = std::move(dims);
+  context_.rows.emplace(context_.chain, /*allows_mixing=*/true);
+  if (trial != nullptr) context_.rows->expect_runs_of(trial->context_.rows.value());
 }
 
 void EagerBatch::dry_run(const RowRegistry& microbatches, bool keeps_rows) {
@@ -63,15 +89,81 @@ void EagerBatch::dry_run(const RowRegistry& microbatches, bool keeps_rows) {
   if (coordinator()) share({}, {});
 }
 
-void EagerBatch::check_counting() const {
-  if (!whole_ || !whole_->check_counting) return;
+void EagerBatch::run_trial(graph::Goal goal) {
+  if (goal == graph::Goal::loss) {
+    runtime::GradientBuffers buffers;
+    runtime::Gradients unused(buffers);
+    step(1, unused);
+    return;
+  }
+  run(runtime::Passes::forward, nullptr);
+  if (coordinator()) {
+    share({}, {});
+  } else if (std::ranges::any_of(all_tasks(), &EagerTask::has_user_code)) {
+    run_backward_on_ones({});
+  }
+}
+
+// With no `used_outputs`, all are.
+void EagerBatch::run_backward_on_ones(const std::vector<bool>& used_outputs) {
+  graph::Tensors cotangents;
+  for (const at::Tensor& output : last_task(0).take_output().tensors) {
+    const bool is_used = used_outputs.empty() || used_outputs.at(cotangents.size());
+    const bool is_real = output.is_floating_point() || output.is_complex();
+    cotangents.push_back(is_used && is_real ? at::ones_like(output) : at::Tensor());
+  }
+  last_task(0).set_cotangents(std::move(cotangents));
+  runtime::GradientBuffers buffers;
+  runtime::Gradients unused(buffers);
+  run(runtime::Passes::backward, &unused);
+  if (coordinator()) share({}, {});
+}
+
+bool EagerBatch::checks_forward() const {
+  return context_.checked != nullptr && !context_.checked->forward;
+}
+
+void EagerBatch::check_counting(bool has_backward) const {
+  if (!whole_ || context_.checked == nullptr) return;
+  Checked& checked = *context_.checked;
+  const RowRegistry& rows = context_.rows.value();
   // One row cannot show whether the rows are mixed.
-  bool is_due = elsewhere_.may_count_rows || context_.rows.value().may_count_rows() ||
-                std::ranges::max(whole_->rows) == 1;
-  if (whole_->owners.back() > 0)
-    is_due = coordinator()->sum_over_replicas({is_due ? 1.0 : 0.0})[0] > 0;
-  whole_->check_counting(is_due ? &context_.rows.value() : nullptr,
-                         elsewhere_.keeps_rows || (is_due && context_.rows.value().keeps_rows()));
+  const bool may_count =
+      elsewhere_.may_count_rows || rows.may_count_rows() || std::ranges::max(whole_->rows) == 1;
+  std::vector<double> due{!checked.forward && may_count ? 1.0 : 0.0,
+                          has_backward && may_count_in_backward() ? 1.0 : 0.0};
+  if (whole_->owners.back() > 0 && !(checked.forward && checked.backward))
+    due = coordinator()->sum_over_replicas(due);
+  if (due[0] > 0) whole_->check_forward(rows, elsewhere_.keeps_rows || rows.keeps_rows());
+  checked.forward |= due[0] > 0;
+  if (due[1] > 0) check_backward();
+  checked.has_run = true;
+}
+
+// Whether that is still to be checked.
+bool EagerBatch::may_count_in_backward() const {
+  const Checked* checked = context_.checked;
+  if (checked == nullptr || checked->backward) return false;
+  return elsewhere_.may_count_in_backward ||
+         (checked->measures && checked->computes &&
+          std::ranges::any_of(all_tasks(), &EagerTask::has_user_code));
+}
+
+// A backward pass needs its activations, so the whole batch will not do. This takes the first
+// micro-batch twice over.
+void EagerBatch::check_backward() const {
+  const c10::AutoGradMode grad_mode(true);
+  const Chunk& first = chunks()[0];
+  Chunk twice{.rows = 2 * first.rows, .seed = first.seed};
+  for (size_t i = 0; i < first.views.size(); ++i) {
+    const at::Tensor copy = independent_copy(first.views[i]);
+    twice.views.push_back(i < dims_.size() && dims_[i] ? at::cat({copy, copy}, *dims_[i]) : copy);
+  }
+  twice.arguments = twice.views;
+  EagerBatch batch(*this, std::move(twice));
+  batch.run(runtime::Passes::forward, nullptr);
+  batch.run_backward_on_ones(last_task(0).used_outputs());
+  context_.checked->backward = true;
 }
 
 void EagerBatch::keep_apart(std::vector<detail::Chain> chains) {
@@ -147,7 +239,8 @@ void EagerBatch::make_tasks(const StageArguments& arguments) {
           .seed = chunks()[i].seed,
           .recompute = may_recompute_ && has_backward &&
                        recomputes(settings().checkpoint, i, chunks().size()),
-          .is_whole_batch = chunks().size() == 1 && !settings().per_microbatch};
+          .is_whole_batch = (chunks().size() == 1 || chunks()[i].call != nullptr) &&
+                            !settings().per_microbatch};
       row.push_back(std::make_unique<EagerTask>(context_, options));
     }
     give_inputs(i, arguments.of(i));
@@ -167,7 +260,7 @@ void EagerBatch::give_inputs(size_t microbatch, const graph::Tensors& passed) {
   const auto give = [&](EagerTask& to, ptrdiff_t begin, ptrdiff_t end) {
     to.add_inputs({passed.begin() + begin, passed.begin() + end},
                   {origins.begin() + begin, origins.begin() + end},
-                  whole_ ? std::span(whole_->dims) : std::span<const std::optional<int64_t>>());
+                  std::span(dims_).first(begin == 0 ? dims_.size() : 0));
   };
   give(task(microbatch, 0), 0, arguments);
   if (context_.weigh) give(last_task(microbatch), arguments, std::ssize(passed));
@@ -203,7 +296,8 @@ std::pair<EagerReport, graph::Tensors> EagerBatch::share(EagerReport own, graph:
   own.is_random = is_random();
   own.uses_half_precision = uses_half_precision();
   own.may_count_rows = context_.rows && context_.rows->may_count_rows();
-  own.keeps_rows = whole_ && whole_->check_counting && context_.rows.value().keeps_rows();
+  own.may_count_in_backward = may_count_in_backward();
+  own.keeps_rows = checks_forward() && context_.rows.value().keeps_rows();
   elsewhere_.keeps_rows = false;
   own.written = std::exchange(written_, {});
   for (const auto& [microbatch, argument] : own.written)
@@ -221,6 +315,7 @@ std::pair<EagerReport, graph::Tensors> EagerBatch::share(EagerReport own, graph:
     elsewhere_.uses_half_precision |= report.uses_half_precision;
     elsewhere_.keeps_rows |= report.keeps_rows;
     elsewhere_.may_count_rows |= report.may_count_rows;
+    elsewhere_.may_count_in_backward |= report.may_count_in_backward;
   }
   comm::Message& last = gathered[context_.layout->plan.stages.back().rank];
   return {runtime::decode<EagerReport>(last.text), std::move(last.tensors)};
@@ -338,7 +433,7 @@ Loss EagerBatch::step_whole(double scale, runtime::Gradients& gradients) {
   }
   loss.reset();  // which holds the outputs
   if (coordinator()) value = share({}, std::move(value)).second;
-  check_counting();
+  check_counting(/*has_backward=*/true);
   return {.value = value.at(0)};
 }
 
@@ -383,7 +478,7 @@ Gathered EagerBatch::forward_apart() {
 
 Gathered EagerBatch::forward() {
   Gathered gathered = forward_apart();
-  check_counting();
+  check_counting(/*has_backward=*/false);
   gathered.knows_rows = whole_.has_value();
   if (!whole_) gathered.follows_batch = find_followers(gathered.microbatches);
   return gathered;
@@ -404,6 +499,7 @@ std::vector<graph::NamedTensor> EagerBatch::commit() {
   for (const BufferSnapshot::Entry& entry : changed.entries())
     written.push_back({.name = entry.name, .tensor = entry.tensor});
   buffers_ = {};
+  if (context_.rows) context_.rows->rollback.commit();
   return written;
 }
 
@@ -428,8 +524,15 @@ void EagerBatch::backward(const graph::Tensors& cotangents, runtime::Gradients& 
     last_task(i).set_cotangents(std::move(sums));
   }
   context_.retain_graph = dispatch::is_retaining_graph();
-  if (context_.rows) context_.rows->forget_backward();
+  if (!context_.rows) {
+    run(runtime::Passes::backward, &gradients);
+    return;
+  }
+  // A trial has had a cotangent for each output.
+  if (!std::ranges::all_of(cotangents, &at::Tensor::defined)) context_.rows->forget_backward();
+  const auto forget = c10::make_scope_exit([this] { context_.rows->forget_backward(); });
   run(runtime::Passes::backward, &gradients);
+  if (may_count_in_backward()) check_backward();
 }
 
 bool EagerBatch::is_random() const {

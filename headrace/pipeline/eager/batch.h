@@ -51,13 +51,16 @@ class EagerBatch final : public Batch {
     LossTraces* traces = nullptr;
     std::vector<std::string>* barriers = nullptr;  // to which a step adds its loss's
     std::function<std::string()> locate;           // as in `Subject`
-    /// If set, it is called after the stages have run: with null, unless they might count the rows.
-    std::function<void(const RowRegistry*, bool keeps_rows)> check_counting;
-    bool watches_code = false;  // as in `EagerContext`
+    std::shared_ptr<Checked> checked;
+    /// Called after the stages have run, if they might count the rows.
+    std::function<void(const RowRegistry&, bool keeps_rows)> check_forward;
   };
   void keep_exact(Whole whole);
   /// Likewise. Its one chunk is the whole batch, or each has a chain of its own.
   void keep_apart(std::vector<detail::Chain> chains = {});
+  /// Likewise, after that. Its one chunk has its rows along `dims`, and must compute what `trial`
+  /// has, unless that is null.
+  void compare_with(const EagerBatch* trial, std::vector<std::optional<int64_t>> dims);
   /// Likewise. Lets each stage use the state that lives on other devices.
   void replicate(const graph::Subject& subject);
   /// Likewise, across processes.
@@ -66,10 +69,19 @@ class EagerBatch final : public Batch {
   /// Its one chunk is the whole batch. Runs the forward pass only to see that the layers call what
   /// they did for the micro-batches.
   void dry_run(const RowRegistry& microbatches, bool keeps_rows);
+  /// Runs the passes that a call with this goal would, and drops the results.
+  void run_trial(graph::Goal goal);
 
  private:
+  /// For `chunk`, which must compute with the numbers that `like` has.
+  EagerBatch(const EagerBatch& like, Chunk chunk);
+
   Loss step_whole(double scale, runtime::Gradients& gradients);
-  void check_counting() const;
+  [[nodiscard]] bool checks_forward() const;
+  void check_counting(bool has_backward) const;
+  [[nodiscard]] bool may_count_in_backward() const;
+  void check_backward() const;
+  void run_backward_on_ones(const std::vector<bool>& used_outputs);
   void connect_stages();
   void watch_buffers();
   void make_tasks(const StageArguments& arguments);
@@ -87,6 +99,7 @@ class EagerBatch final : public Batch {
   EagerContext context_;
   graph::Tensors weights_;
   std::optional<Whole> whole_;
+  std::vector<std::optional<int64_t>> dims_;  // of the arguments, if their rows are followed
   bool may_recompute_ = true;
   EagerReport elsewhere_;                           // what the stages of other processes have done
   std::vector<std::pair<size_t, size_t>> written_;  // arguments, until they have been told

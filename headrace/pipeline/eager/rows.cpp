@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "headrace/dispatch/random.h"
+#include "headrace/graph/rewrites.h"
 #include "headrace/graph/shapes.h"
 #include "headrace/graph/signature.h"
 #include "headrace/graph/traits.h"
@@ -27,11 +28,6 @@ using graph::Tensors;
 using graph::TensorType;
 using Kind = RowNote::Kind;
 
-constexpr std::string_view kPreface = "Pipeline: in the model's layers, ";
-constexpr std::string_view kVerdict = ", so eager stages cannot split the batch. ";
-constexpr std::string_view kWayOut =
-    "Pass per_microbatch=True to make each micro-batch a batch of its own, or use compile=True.";
-constexpr std::string_view kForeignRead = "a tensor from another stage or micro-batch is read";
 constexpr size_t kMostRecipes = 4096;
 
 bool follows_rows(Kind kind) { return kind >= Kind::rows; }
@@ -124,53 +120,6 @@ graph::Role observed_role(const Operator& op) {
 
 }  // namespace
 
-void refuse_mixing(const std::string& cause) { fail(kPreface, cause, kVerdict, kWayOut); }
-
-std::optional<std::string> mixing_in(const std::exception& error) {
-  const std::string_view text = error.what();
-  const size_t begin = text.find(kPreface);
-  const size_t end = text.find(kVerdict);
-  if (begin == std::string_view::npos || end == std::string_view::npos) return std::nullopt;
-  return std::string(text.substr(begin + kPreface.size(), end - begin - kPreface.size()));
-}
-
-void RowRegistry::check_reads(const at::Tensor& tensor) {
-  if (!tensor.defined() || !dispatch::is_plain(tensor)) return;
-  const std::scoped_lock lock(mutex_);
-  const auto found = entries_.find(memory_of(tensor));
-  if (found != entries_.end() && found->second.follows_rows)
-    refuse_mixing(std::string(kForeignRead));
-}
-
-RowRegistry::RowRegistry(const detail::Chain& chain) {
-  for (const detail::Layer& layer : chain.layers) {
-    for (const auto& [name, tensor] : layer.parameters) {
-      if (dispatch::is_plain(tensor)) parameters_.insert(memory_of(tensor));
-      state_.insert(tensor.unsafeGetTensorImpl());
-    }
-    for (const auto& [name, tensor] : layer.buffers ? layer.buffers() : detail::NamedTensors())
-      state_.insert(tensor.unsafeGetTensorImpl());
-  }
-}
-
-bool RowRegistry::may_count_rows() const {
-  return std::ranges::any_of(first_runs_, [](const auto& run) { return run.second.may_count; });
-}
-
-bool RowRegistry::keeps_rows() const {
-  const auto is_alive = [](const auto& storage) { return !storage.expired(); };
-  return std::ranges::any_of(received_, is_alive) ||
-         std::ranges::any_of(entries_, [&](const auto& entry) {
-           return entry.second.follows_rows && is_alive(entry.second.storage);
-         });
-}
-
-void RowRegistry::expect_runs_of(const RowRegistry& microbatches) {
-  first_runs_ = microbatches.first_runs_;
-  state_ = microbatches.state_;
-  is_whole_batch_ = true;
-}
-
 void RowTracker::refuse(std::string cause) {
   if (cause_.empty()) cause_ = std::move(cause);
 }
@@ -245,16 +194,28 @@ void RowTracker::assign(const at::Tensor& tensor, const RowNote& note, std::stri
 
 void RowTracker::observe(const Operator& op, Stack& stack, dispatch::Proceed proceed) {
   const bool is_outermost = depth_ == 0 && forward_ == nullptr;
-  const bool varies =
-      is_outermost && std::ranges::any_of(graph::operands_of(stack), [&](const at::Tensor& each) {
-        return each.requires_grad() || follows(each);
-      });
+  bool varies = false;
+  for (const at::Tensor& tensor : is_outermost ? graph::operands_of(stack) : Tensors()) {
+    const Operand operand = find(tensor);
+    varies |= tensor.requires_grad() || follows_rows(operand.note.kind);
+    note_shape(operand);
+  }
   const bool is_digested = varies || (is_outermost && is_one_of(op, {"narrow", "select", "slice"}));
   const Stack arguments = is_digested ? stack : Stack();
   ++depth_;
   const auto ascend = c10::make_scope_exit([this] { --depth_; });
   follow(op, stack, proceed);
   if (is_digested) calls_.add_call(op, arguments, stack, /*is_optional=*/!varies);
+}
+
+// Where the rows may mix, what they have gone into still counts as theirs.
+void RowTracker::note_shape(const Operand& operand) {
+  if (!follows_rows(operand.note.kind) || (operand.tensor.dim() == 0 && !allows_mixing())) return;
+  if (operand.note.kind != Kind::mixed) {
+    own_rows_.add(operand.tensor, operand.note);
+  } else if (allows_mixing()) {
+    own_rows_.add(operand.tensor, {.kind = Kind::unlocated});
+  }
 }
 
 void RowTracker::follow(const Operator& op, Stack& stack, dispatch::Proceed proceed) {
@@ -333,17 +294,27 @@ void RowTracker::observe_view(const Operator& op, const Stack& stack, dispatch::
   }
 }
 
-// Before the write, which could not be taken back.
+// Before the operator runs.
 void RowTracker::check_writes(const Operator& op, const Stack& arguments) {
-  for (size_t i = 0; op.schema().is_mutable() && i < arguments.size(); ++i) {
+  const auto outlives_call = [&](const at::Tensor& tensor) {
+    if (find(tensor).note.kind != Kind::fixed) return false;
+    const std::scoped_lock lock(registry_.mutex_);
+    return !registry_.entries_.contains(memory_of(tensor));
+  };
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (arguments[i].isGenerator()) registry_.rollback.save(arguments[i].toGenerator());
     if (!graph::writes_argument(op, i)) continue;
     for (const at::Tensor& tensor : graph::operands_of({arguments[i]})) {
-      if (find(tensor).note.kind != Kind::fixed) continue;
-      const std::scoped_lock lock(registry_.mutex_);
-      if (registry_.entries_.contains(memory_of(tensor))) continue;
+      if (!outlives_call(tensor)) continue;
       refuse(op.schema().name() + " updates a buffer or another tensor that outlives the call");
       check();
+      registry_.rollback.save(tensor);
     }
+  }
+  // No schema says that these are written to.
+  if (const auto running = graph::running_statistics(op, arguments)) {
+    registry_.rollback.save(running->mean);
+    registry_.rollback.save(running->variance);
   }
 }
 
@@ -364,6 +335,7 @@ uint64_t RowTracker::check_fixed(const Operator& op, const Stack& arguments,
     const auto found = registry_.entries_.find(memory_of(tensor));
     if (found == registry_.entries_.end()) {
       registry_.read_.insert(memory_of(tensor));
+      run_.reads_earlier_rows |= registry_.earlier_rows_.contains(memory_of(tensor));
       continue;
     }
     if (found->second.follows_rows) refuse(std::string(kForeignRead));
@@ -558,37 +530,23 @@ RowNote RowTracker::note_of(const at::Tensor& tensor) {
   if (!dispatch::is_plain(tensor)) return {.kind = Kind::unlocated};
   const Operand found = find(tensor);
   if (found.note.kind == Kind::mixed) refuse(found.cause);
+  note_shape(found);
   return found.note;
 }
 
+void RowTracker::note_outputs(const Tensors& outputs) {
+  for (const at::Tensor& output : registry_.allows_mixing() ? outputs : Tensors())
+    run_.outputs += runtime::checksum_of(output);
+}
+
 void RowTracker::check() const {
-  if (!cause_.empty()) refuse_mixing(cause_);
+  if (!cause_.empty() && !allows_mixing()) refuse_mixing(cause_);
 }
 
 void RowTracker::finish() {
   check();
   run_.calls = calls_.value();
-  const std::scoped_lock lock(registry_.mutex_);
-  const RowRegistry::Run& first = registry_.first_runs_.try_emplace(stage_, run_).first->second;
-  const bool has_other_calls =
-      first.calls != run_.calls && !first.selects_nothing && !run_.selects_nothing;
-  const bool selects = first.selects || run_.selects;
-  const bool has_other_sizes =
-      registry_.is_whole_batch_ && !selects && first.rows > 1 && first.sizes != run_.sizes;
-  if (first.numbers == run_.numbers && !has_other_calls && !has_other_sizes) return;
-  if (first.rows != run_.rows || selects) {
-    refuse_mixing(first.numbers != run_.numbers
-                      ? "a number depends on the micro-batch"
-                      : "a branch or an index depends on the number of rows");
-  }
-  fail_to_repeat("a layer");
-}
-
-// What has changed may be beyond taking back, so the batch must not run again.
-void RowTracker::fail_to_repeat(std::string_view code) {
-  fail("Pipeline: ", code,
-       " computes otherwise for each micro-batch, as one that counts its calls or ",
-       "draws Python's random numbers does, and so differs from the unsplit model. ", kWayOut);
+  registry_.compare_forward(stage_, run_);
 }
 
 }  // namespace headrace::pipeline

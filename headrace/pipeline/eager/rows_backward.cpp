@@ -32,21 +32,52 @@ bool is_linear_in(const graph::Operator& op, const graph::Stack& arguments,
                                "index_select", "mean", "neg", "sum", "tril", "triu"});
 }
 
-// Whether it multiplies or divides by that number.
-bool counts(const graph::Operator& op, const graph::Stack& arguments, int64_t rows) {
-  if (rows < 2 || !graph::is_one_of(op, {"div", "div_", "mul", "mul_"})) return false;
-  const c10::IValue& other = arguments[1];
-  if (other.isTensor() && graph::is_operand(other.toTensor())) return false;
-  const dispatch::Bypass bypass;
-  const c10::Scalar number = other.isTensor() ? other.toTensor().item() : other.toScalar();
-  return number.equal(rows) || number.equal(1 / static_cast<double>(rows));
+bool is_located(const RowNote& note) {
+  return note.kind == RowNote::Kind::rows || note.kind == RowNote::Kind::indices;
+}
+
+std::pair<bool, std::vector<int64_t>> shape_of(const at::Tensor& tensor) {
+  return {c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/false), tensor.sizes().vec()};
 }
 
 }  // namespace
 
-bool RowRegistry::has_weight_like(const at::Tensor& tensor) {
-  const std::scoped_lock lock(mutex_);
-  return weight_shapes_.contains(tensor.sizes().vec());
+void ForwardRows::add(const at::Tensor& tensor, const RowNote& note) {
+  Shape& shape = shapes.try_emplace(shape_of(tensor), note).first->second;
+  if (!is_located(shape.note)) shape.note = note;
+  shape.is_ambiguous |= is_located(note) && (note.dim != shape.note.dim ||
+                                             note.inner != shape.note.inner);
+}
+
+const ForwardRows::Shape* ForwardRows::find(const at::Tensor& tensor) const {
+  const auto found = shapes.find(shape_of(tensor));
+  return found != shapes.end() ? &found->second : nullptr;
+}
+
+ForwardRows RowTracker::take_forward_rows() {
+  own_rows_.selects = run_.selects;
+  own_rows_.selects_nothing = run_.selects_nothing;
+  return std::move(own_rows_);
+}
+
+RowTracker::RowTracker(RowRegistry& registry, int stage, int64_t rows, RowRegistry& forward,
+                       const ForwardRows& forward_rows)
+    : RowTracker(registry, stage, rows) {
+  forward_ = &forward;
+  forward_rows_ = &forward_rows;
+  run_.selects = forward_rows.selects;
+  run_.selects_nothing = forward_rows.selects_nothing;
+}
+
+// Where the forward pass has seen no such shape, the rows come first if there are as many.
+void RowTracker::locate_gradient(const at::Tensor& tensor) {
+  const bool is_weight = tensor.is_leaf() && tensor.requires_grad();
+  if (is_weight || find(tensor).note.kind != RowNote::Kind::fixed) return;
+  if (const ForwardRows::Shape* shape = forward_rows_->find(tensor)) {
+    add_region(tensor, shape->note);
+  } else if (tensor.dim() > 0 && tensor.size(0) == run_.rows && run_.rows > 1) {
+    add_region(tensor, {.kind = RowNote::Kind::rows, .count = run_.rows});
+  }
 }
 
 // Nothing says so, but it has the shape of a weight and the forward pass has not seen it.
@@ -63,18 +94,18 @@ bool RowTracker::is_weight_gradient(const at::Tensor& tensor) {
 
 void RowTracker::observe_gradient_view(const graph::Operator& op, const graph::Stack& stack,
                                        dispatch::Proceed proceed) {
-  const bool takes_rows = graph::is_one_of(op, {"select", "slice"}) && stack[1].toInt() == 0 &&
-                          stack[0].toTensor().size(0) == run_.rows &&
-                          !stack[0].toTensor().requires_grad();
-  const int64_t before = takes_rows ? stack[0].toTensor().numel() : 0;
+  const bool may_take_rows = graph::is_one_of(op, {"select", "slice"}) &&
+                             !stack[0].toTensor().requires_grad() &&
+                             is_located(find(stack[0].toTensor()).note);
   proceed();
-  if (takes_rows && stack[0].toTensor().numel() < before)
+  if (may_take_rows && find(stack[0].toTensor()).note.kind == RowNote::Kind::mixed)
     refuse("a view in the backward pass takes some of the rows of the batch");
 }
 
 // A sum over the rows is a weight's gradient, unless it goes back into the rows.
 void RowTracker::observe_gradient(const graph::Operator& op, graph::Stack& stack,
                                   dispatch::Proceed proceed) {
+  for (const at::Tensor& tensor : graph::operands_of(stack)) locate_gradient(tensor);
   if (!dispatch::has_own_kernel(op) || graph::role_of(op) == graph::Role::metadata) {
     observe_gradient_view(op, stack, proceed);
     return;
@@ -84,12 +115,14 @@ void RowTracker::observe_gradient(const graph::Operator& op, graph::Stack& stack
   std::vector<bool> is_term;
   for (const at::Tensor& tensor : graph::operands_of(arguments)) {
     is_term.push_back(is_weight_gradient(tensor));
-    const bool is_weight = tensor.is_leaf() && tensor.requires_grad();
-    if (tensor.dim() > 0 && tensor.size(0) == run_.rows && run_.rows > 1 && !is_weight &&
-        find(tensor).note.kind == RowNote::Kind::fixed) {
-      add_region(tensor, {.kind = RowNote::Kind::rows, .count = run_.rows});
+    const Operand& operand = operands.emplace_back(find(tensor));
+    const ForwardRows::Shape* shape = forward_rows_->find(tensor);
+    if (shape != nullptr && shape->is_ambiguous && is_located(operand.note) &&
+        !op.hasTag(at::Tag::pointwise) && !graph::ignores_contents(op, 0) &&
+        !graph::is_one_of(op, {"_to_copy"})) {
+      refuse(concat("the backward pass's ", op.schema().name(), " may mix the rows of the batch, ",
+                    "which could lie along several dimensions of ", tensor.sizes()));
     }
-    operands.push_back(find(tensor));
   }
   observe(op, stack, proceed);
   const bool has_tensor = !stack.empty() && stack[0].isTensor() && stack[0].toTensor().defined() &&
@@ -108,10 +141,9 @@ void RowTracker::observe_gradient(const graph::Operator& op, graph::Stack& stack
     const c10::Storage& storage = result.tensor.storage();
     terms_.try_emplace(storage.unsafeGetStorageImpl(), storage.getWeakStorageImpl());
   }
-  if (has_rows && counts(op, arguments, run_.rows))
-    refuse("the backward pass's " + op.schema().name() + " computes with the number of rows");
   if (has_rows) check_rows_stay_apart(operands, rows->tensor, result);
-  if (has_rows || has_terms) note_numbers(op, arguments);
+  const auto has_gradient = [&](const Operand& each) { return follows(each.tensor); };
+  if (has_terms || std::ranges::any_of(operands, has_gradient)) note_numbers(op, arguments);
 }
 
 // Not those that this pass has made into tensors, since its first run may fill a cache.
@@ -120,6 +152,10 @@ void RowTracker::note_numbers(const graph::Operator& op, const graph::Stack& arg
     if (digest != 0) gradient_numbers_ = dispatch::mix_seed(gradient_numbers_, digest);
   };
   add(digest_numbers(op, arguments));
+  // Which others a composite calls may depend on the sizes. A nested backward pass adds to a
+  // gradient only from the second micro-batch on.
+  if (op.hasTag(at::Tag::pointwise) && !graph::is_one_of(op, {"add", "add_", "clone"}))
+    add(std::hash<graph::Operator>()(op));
   const std::scoped_lock lock(forward_->mutex_);
   for (const at::Tensor& tensor : graph::operands_of(arguments)) {
     const auto found = forward_->entries_.find(dispatch::memory_of(tensor));
@@ -128,15 +164,9 @@ void RowTracker::note_numbers(const graph::Operator& op, const graph::Stack& arg
 }
 
 void RowTracker::finish_backward(Pass pass) {
-  const std::scoped_lock lock(forward_->mutex_);
-  const auto forward = forward_->first_runs_.find(stage_);
-  if (gradient_numbers_ == 0 || run_.selects ||
-      (forward != forward_->first_runs_.end() && forward->second.selects))
-    return;
-  const auto first =
-      forward_->backward_numbers_.try_emplace({stage_, pass, run_.rows}, gradient_numbers_);
-  if (first.first->second != gradient_numbers_)
-    fail_to_repeat("a hook or a custom backward function");
+  check();
+  run_.numbers = gradient_numbers_;
+  forward_->compare_backward(stage_, pass, run_);
 }
 
 void RowTracker::check_rows_stay_apart(const Operands& operands, const at::Tensor& rows,

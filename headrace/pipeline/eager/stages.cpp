@@ -116,6 +116,42 @@ void EagerStages::dry_run(const Call& call, const std::vector<Input>& inputs,
   batch->dry_run(microbatches, keeps_rows);
 }
 
+std::shared_ptr<EagerBatch> EagerStages::bind_unsplit(const Call& call,
+                                                      const std::vector<Input>& inputs,
+                                                      graph::Goal goal, uint64_t seed) {
+  const auto batch = make_batch(call, chain_of(call),
+                                {whole_chunk(call.name, inputs, seed_of_part(seed, 0))}, goal);
+  batch->keep_apart();
+  return batch;
+}
+
+// The run that found the mixing has been taken back, but for what the layers keep outside their
+// modules. A trial shows whether that matters, since the next run then computes otherwise.
+std::shared_ptr<EagerBatch> EagerStages::bind_mixed(const Call& call,
+                                                    const std::vector<Input>& inputs,
+                                                    graph::Goal goal, uint64_t seed,
+                                                    Mixing& mixing) {
+  std::shared_ptr<EagerBatch> trial;
+  std::vector<std::optional<int64_t>> dims;
+  if (!std::exchange(mixing.has_run, true)) {
+    std::vector<Input> copies = inputs;
+    for (Input& input : copies) input.tensor = independent_copy(input.tensor);
+    for (const Input& input : inputs) dims.push_back(input.dim);
+    dims.resize(dims.size() - chain_of(call).targets);
+    trial = bind_unsplit(call, copies, goal, seed);
+    trial->set_streams(comm::Streams(accelerators_of(call, *settings_)));
+    trial->compare_with(nullptr, dims);
+    trial->run_trial(goal);
+    trial->fetched_weights.reset();
+    call.subject.rewind();
+  }
+  std::shared_ptr<EagerBatch> batch = bind_unsplit(call, inputs, goal, seed);
+  if (trial) batch->compare_with(trial.get(), std::move(dims));
+  plan_.value().barriers = {mixing.cause +
+                            ". Cost: the batch runs as one micro-batch, with no overlap."};
+  return batch;
+}
+
 std::shared_ptr<Batch> EagerStages::bind_whole(const Call& call, graph::Goal goal, uint64_t seed,
                                                const runtime::Messages& replicas_inputs) {
   detail::Chain chain = chain_of(call);
@@ -129,15 +165,9 @@ std::shared_ptr<Batch> EagerStages::bind_whole(const Call& call, graph::Goal goa
   const auto divide = [&](int64_t own) {
     return even_rows(own, std::clamp<int64_t>(own - 1, 1, settings_->microbatches));
   };
-  if (!joint && (mixing != mixing_.end() || divide(rows).size() == 1)) {
-    const auto batch = make_batch(call, std::move(chain),
-                                  {whole_chunk(call.name, inputs, seed_of_part(seed, 0))}, goal);
-    batch->keep_apart();
-    if (mixing != mixing_.end())
-      plan_.value().barriers = {mixing->second +
-                                ". Cost: the batch runs as one micro-batch, with no overlap."};
-    return batch;
-  }
+  if (!joint && mixing != mixing_.end())
+    return bind_mixed(call, inputs, goal, seed, mixing->second);
+  if (!joint && divide(rows).size() == 1) return bind_unsplit(call, inputs, goal, seed);
   EagerBatch::Whole whole{
       .are_apart = joint && joint->are_apart, .seed = seed, .traces = &loss_traces_};
   std::tie(whole.rows, whole.owners) =
@@ -149,17 +179,14 @@ std::shared_ptr<Batch> EagerStages::bind_whole(const Call& call, graph::Goal goa
       whole.owners.begin();
   for (size_t i = 0; i < chunks.size(); ++i) chunks[i].seed = seed_of_part(seed, first + i);
   const int64_t all_rows = std::reduce(whole.rows.begin(), whole.rows.end());
-  const std::string kind = concat(kind_of_call(call), ' ', join(whole.rows));
-  const auto known = has_passed_.find(kind);
-  whole.watches_code = known == has_passed_.end();
-  if (whole.watches_code || !known->second) {
-    whole.check_counting = [this, &call, kind, all_rows, dims = whole.dims,
-                            all = joint ? joint->inputs : inputs](const RowRegistry* counting,
-                                                                  bool keeps_rows) {
-      if (counting != nullptr) dry_run(call, all, dims, all_rows, *counting, keeps_rows);
-      has_passed_[kind] = counting != nullptr;
-    };
-  }
+  auto& checked = checked_[concat(kind_of_call(call), ' ', join(whole.rows))];
+  if (!checked) checked = std::make_shared<Checked>();
+  whole.checked = checked;
+  whole.check_forward = [this, &call, all_rows, dims = whole.dims,
+                         all = joint ? joint->inputs : inputs](const RowRegistry& microbatches,
+                                                               bool keeps_rows) {
+    dry_run(call, all, dims, all_rows, microbatches, keeps_rows);
+  };
   const auto batch = make_batch(call, std::move(chain), std::move(chunks), goal);
   whole.locate = call.subject.locate;
   whole.barriers = &plan_.value().barriers;

@@ -24,11 +24,20 @@ class EagerStages final : public Stages {
 
   /// From now on, calls like this one run as one micro-batch.
   void keep_whole(const Call& call, std::string cause) {
-    mixing_[call.outline()] = std::move(cause);
+    mixing_[call.outline()] = {.cause = std::move(cause)};
   }
   void split_again(const Call& call) { mixing_.erase(call.outline()); }
 
  private:
+  struct Mixing {
+    std::string cause;
+    bool has_run = false;  // as one micro-batch
+  };
+
+  std::shared_ptr<EagerBatch> bind_mixed(const Call& call, const std::vector<Input>& inputs,
+                                         graph::Goal goal, uint64_t seed, Mixing& mixing);
+  std::shared_ptr<EagerBatch> bind_unsplit(const Call& call, const std::vector<Input>& inputs,
+                                           graph::Goal goal, uint64_t seed);
   void lay_out(const Call& call, const detail::Chain& chain);
   std::shared_ptr<EagerBatch> make_batch(const Call& call, detail::Chain chain,
                                          std::vector<Chunk> chunks,
@@ -40,9 +49,9 @@ class EagerStages final : public Stages {
   std::shared_ptr<const EagerLayout> layout_;
   std::optional<Plan> plan_;  // with the latest call's barriers
   LossTraces loss_traces_{.tracer = compile::Tracer(/*is_static=*/false)};
-  std::map<std::string, std::string> mixing_;  // causes, by the modules' types and training flags
-  /// By those and the micro-batches' rows: whether a dry run has, or none was needed so far.
-  std::map<std::string, bool> has_passed_;
+  std::map<std::string, Mixing> mixing_;  // by the modules' types and training flags
+  /// By those and the micro-batches' rows.
+  std::map<std::string, std::shared_ptr<Checked>> checked_;
 };
 
 }  // namespace headrace::pipeline

@@ -130,6 +130,7 @@ runtime::Messages EagerTask::forward(runtime::Messages received) {
     observer_.rows = nullptr;
     observer_.is_first_forward = false;
   });
+  const bool is_split = rows && !context_.rows->allows_mixing();
   // The first micro-batch may fill a cache. What the second changes would happen once unsplit.
   const bool is_watched = rows && options_.microbatch == 1 && watch_layers();
   Ran ran;
@@ -137,17 +138,18 @@ runtime::Messages EagerTask::forward(runtime::Messages received) {
     ran =
         run_layers(received, observer_.rows, options_.recompute ? Run::checkpointing : Run::plain);
   };
-  const bool watches_code = rows && options_.microbatch == 0 && context_.watches_code;
+  const bool watches_code =
+      options_.microbatch == 0 && context_.checked != nullptr && !context_.checked->has_run;
   try {
-    const auto& uses_sizes = context_.chain.uses_sizes;
-    if (!watches_code || !uses_sizes) run();
-    if (watches_code && (!uses_sizes || uses_sizes(run))) rows->suspect_counting();
+    if (!watches_code) run();
+    if (watches_code && watch_code(run)) rows.value().suspect_counting();
   } catch (...) {
-    if (rows) blame_microbatch(*rows, comm::describe(std::current_exception()));
+    if (is_split) blame_microbatch(*rows, comm::describe(std::current_exception()));
     throw;
   }
-  if (rows) rows->finish();
-  if (rows && options_.microbatch == 0) check_attributes(*rows);
+  has_user_code_ = tape_->has_user_code();
+  if (rows) finish_tracking(*rows, ran.outputs);
+  if (is_split && options_.microbatch == 0) check_attributes(*rows);
   if (is_watched) check_unchanged();
   check_writes_are_private(received);
   is_random_ = observer_.seeding.next_stream() != first_stream_;
@@ -159,9 +161,15 @@ runtime::Messages EagerTask::forward(runtime::Messages received) {
   return {};
 }
 
+void EagerTask::finish_tracking(RowTracker& rows, const Tensors& outputs) {
+  rows.note_outputs(outputs);
+  rows.finish();
+  if (has_user_code_) forward_rows_ = rows.take_forward_rows();
+}
+
 void EagerTask::leave_to_recomputation(const Ran& ran) {
   // A second run might give its hooks other numbers, and no other micro-batch would show that.
-  const bool keeps_tape = options_.is_whole_batch && tape_->has_user_code();
+  const bool keeps_tape = options_.is_whole_batch && has_user_code_;
   if (!keeps_tape) {
     recomputation_->note_outputs(ran.outputs, ran.digest);
     tape_.reset();
@@ -253,6 +261,19 @@ void EagerTask::check_attributes(RowTracker& rows) const {
   }
 }
 
+// Returns whether the code that `run` has entered may count the rows on its own.
+bool EagerTask::watch_code(const std::function<void()>& run) const {
+  detail::SizeUse use;
+  if (context_.chain.uses_sizes) {
+    use = context_.chain.uses_sizes(run);
+  } else {
+    run();
+  }
+  if (use.measures) context_.checked->measures = true;
+  if (use.computes) context_.checked->computes = true;
+  return use.measures && use.computes;
+}
+
 bool EagerTask::watch_layers() const {
   if (!context_.chain.watch) return false;
   const std::vector<size_t>& bounds = context_.layout->bounds;
@@ -329,8 +350,15 @@ runtime::Messages EagerTask::input_gradients(runtime::Messages received) {
   for (comm::Message& message : received)
     std::ranges::move(message.tensors, std::back_inserter(cotangents));
   for (size_t i = 0; i < cotangents.size(); ++i) {
-    cotangents[i] = dispatch::bring_to(cotangents[i], output_devices_.at(i));
+    at::Tensor& cotangent = cotangents[i];
+    cotangent = dispatch::bring_to(cotangent, output_devices_.at(i));
+    // One that has been expanded would not show its rows.
+    if (context_.rows && has_user_code_ && cotangent.defined() && dispatch::is_plain(cotangent) &&
+        std::ranges::count(cotangent.strides(), 0) > 0)
+      cotangent = cotangent.contiguous();
   }
+  used_outputs_.clear();
+  for (const at::Tensor& cotangent : cotangents) used_outputs_.push_back(cotangent.defined());
   observer_.seeding.begin_backward(received.empty() ? observer_.seeding.next_stream()
                                                     : Metadata::of(received[0]).next_stream);
   if (!tape_) return send_back({});
@@ -347,14 +375,20 @@ runtime::Messages EagerTask::input_gradients(runtime::Messages received) {
 
 void EagerTask::observe_backward(Pass pass, c10::function_ref<void()> run) {
   RowRegistry registry;
-  RowTracker rows(registry, options_.stage, options_.rows,
-                  context_.rows ? &*context_.rows : nullptr);
-  if (context_.rows) observer_.rows = &rows;
+  std::optional<RowTracker> rows;
+  if (context_.rows && has_user_code_) {
+    observer_.rows =
+        &rows.emplace(registry, options_.stage, options_.rows, *context_.rows, forward_rows_);
+  }
   const auto stop_tracking = c10::make_scope_exit([this] { observer_.rows = nullptr; });
   const dispatch::Interception interception(observer_);
-  run();
-  rows.check();
-  if (context_.rows) rows.finish_backward(pass);
+  if (options_.microbatch == 0 && has_user_code_ && context_.checked != nullptr &&
+      !context_.checked->backward) {
+    watch_code(run);
+  } else {
+    run();
+  }
+  if (rows) rows->finish_backward(pass);
 }
 
 // Missing gradients are undefined.

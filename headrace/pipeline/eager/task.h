@@ -3,6 +3,7 @@
 
 #include <ATen/ThreadLocalState.h>
 
+#include <atomic>
 #include <functional>
 #include <optional>
 #include <shared_mutex>
@@ -19,6 +20,15 @@
 namespace headrace::pipeline {
 
 class WholeLoss;
+
+/// What has been seen of the calls of one kind, with the same rows.
+struct Checked {
+  bool has_run = false;
+  bool forward = false;  // these two: a run on other rows has computed the same
+  bool backward = false;
+  std::atomic<bool> measures = false;  // these two as in `SizeUse`, for this process's stages
+  std::atomic<bool> computes = false;
+};
 
 /// What all tasks of a batch share.
 struct EagerContext {
@@ -45,7 +55,7 @@ struct EagerContext {
   bool divides_losses = false;  // a (sum, count) stands for its own quotient
   WholeLoss* whole_loss = nullptr;
   std::optional<RowRegistry> rows;  // if the micro-batches must compute what the whole batch would
-  bool watches_code = false;        // for the uses of sizes, in the first micro-batch
+  Checked* checked = nullptr;       // if the batch is split
   bool is_dry_run = false;          // of the whole batch, to see what its layers call
   bool needs_values = false;        // there, since they keep some of what they compute
   /// If set, it is given each forward pass to run.
@@ -70,7 +80,7 @@ class EagerTask final : public runtime::Task {
     int64_t rows = 0;
     uint64_t seed = 0;
     bool recompute = false;
-    bool is_whole_batch = false;
+    bool is_whole_batch = false;  // or one of `accumulate`'s
   };
 
   EagerTask(EagerContext& context, const Options& options);
@@ -93,6 +103,10 @@ class EagerTask final : public runtime::Task {
   /// As `Tape::weights`, after F.
   [[nodiscard]] const detail::Tensors& weights() const { return weights_; }
   [[nodiscard]] bool is_random() const { return is_random_; }
+  /// As `Tape::has_user_code`, after F.
+  [[nodiscard]] bool has_user_code() const { return has_user_code_; }
+  /// After I, by output: whether it had a cotangent.
+  [[nodiscard]] const std::vector<bool>& used_outputs() const { return used_outputs_; }
 
   // For the last stage:
 
@@ -114,6 +128,7 @@ class EagerTask final : public runtime::Task {
   runtime::Messages run_pass(Pass pass, runtime::Messages received);
   runtime::Messages forward(runtime::Messages received);
   runtime::Messages dry_run(runtime::Messages received);
+  void finish_tracking(RowTracker& rows, const detail::Tensors& outputs);
   void leave_to_recomputation(const Ran& ran);
   void take_output(runtime::Messages& sent);
   Ran run_layers(runtime::Messages& inputs, RowTracker* rows, Run run);
@@ -121,6 +136,7 @@ class EagerTask final : public runtime::Task {
            RowTracker* rows) const;
   void check_attributes(RowTracker& rows) const;
   void observe_backward(Pass pass, c10::function_ref<void()> run);
+  bool watch_code(const std::function<void()>& run) const;
   [[nodiscard]] bool watch_layers() const;
   void check_unchanged() const;
   void note_loss(const detail::Tensors& outputs);
@@ -137,11 +153,14 @@ class EagerTask final : public runtime::Task {
   StageObserver observer_;
   bool is_whole_ = false;
   bool is_random_ = false;
+  bool has_user_code_ = false;
   bool awaits_loss_ = false;  // so that its backward pass is still to come
   runtime::Messages own_inputs_;
   detail::Tensors origins_;
   std::vector<size_t> received_counts_;  // of tensors, by sender
   std::vector<c10::Device> output_devices_;
+  std::vector<bool> used_outputs_;
+  ForwardRows forward_rows_;  // if it has user code
   uint64_t first_stream_ = 0;
   std::optional<dispatch::Tape> tape_;
   std::optional<Recomputation> recomputation_;

@@ -1,0 +1,190 @@
+"""Hooks, custom functions and state outside the modules, in eager stages: exact or refused."""
+
+import copy
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import Apply, Twins, around, assert_close, assert_same_gradients
+from torch import nn
+
+import headrace as hr
+
+OPTIONS = {"compile": False, "ranks": 2, "microbatches": 2, "split": ["2"]}
+REFUSAL = "computes otherwise for each micro-batch"
+
+
+def sequences(count=16, length=5):
+    return torch.randn(count, length, 6)
+
+
+def hooked(h, hook):
+    h = h.clone()
+    h.register_hook(hook)
+    return h
+
+
+def selected(h, function):
+    mask, result = h[:, 0, 0] > 0, h.clone()
+    result[mask] = function(h[mask])
+    return result
+
+
+# Each shows `function` the rows in another place.
+LAYOUTS = {
+    "rows first": lambda h, function: function(h),
+    "flat": lambda h, function: function(h.flatten(0, 1)).view_as(h),
+    "sequence first": lambda h, function: function(h.transpose(0, 1)).transpose(0, 1),
+    "selected": selected,
+}
+MIXING = {
+    "a norm": lambda g: g / g.norm(),
+    "a norm of a view": lambda g: g / g.reshape(-1).norm(),
+    "the number of elements": lambda g: g / g.numel(),
+    "a root of that": lambda g: g * g.numel() ** -0.5,
+}
+APART = {
+    "a reversal": lambda g: g * -0.5,
+    "the width": lambda g: g * g.shape[-1] ** -0.5,
+    "a mean over the width": lambda g: g - g.mean(-1, keepdim=True),
+}
+
+
+def with_hook(layout, hook):
+    return around(lambda _m, h: LAYOUTS[layout](h, lambda part: hooked(part, hook)))
+
+
+@pytest.mark.parametrize("count", [16, 15])
+@pytest.mark.parametrize("hook", [*MIXING, *APART])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_hook_costs_the_overlap_only_if_it_mixes_rows(layout, hook, count):
+    twins = Twins(with_hook(layout, (MIXING | APART)[hook]), **OPTIONS)
+    for _ in range(2):
+        twins.step(sequences(count), target=sequences(count))
+    assert bool(twins.pipe.plan.barriers) == (hook in MIXING)
+
+
+def test_a_hook_that_branches_on_the_number_of_rows_gets_the_whole_batch():
+    twins = Twins(with_hook("rows first", lambda g: -g if len(g) > 8 else g), **OPTIONS)
+    assert twins.step(sequences(), target=sequences()).pipe.plan.barriers
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_gradient_whose_shape_does_not_show_its_rows_is_exact(dim):
+    model = with_hook("sequence first", lambda g: g - g.mean(dim, keepdim=True))
+    Twins(model, **OPTIONS).step(sequences(length=8), target=sequences(length=8))
+
+
+class Spread(torch.autograd.Function):
+    """Its backward pass computes with a size that only its forward pass has read."""
+
+    @staticmethod
+    def forward(ctx, h):
+        ctx.count = h.size(0)
+        return h.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.count**0.5
+
+
+def test_a_custom_function_that_counts_rows_is_exact_across_processes():
+    model, x, y = around(lambda _m, h: Spread.apply(h)), sequences(), sequences()
+    reference = copy.deepcopy(model)
+    F.mse_loss(reference(x), y).backward()
+
+    def main(_rank):
+        pipe = hr.Pipeline(copy.deepcopy(model), F.mse_loss, **OPTIONS)
+        pipe.step(x, target=y)
+        for name, parameter in pipe.named_parameters():
+            assert_close(parameter.grad, reference.get_parameter(name).grad, name)
+
+    hr.spawn(2, main)
+
+
+@pytest.mark.parametrize("hook", [*MIXING, *APART])
+def test_the_backward_pass_of_an_output_is_exact_or_refused(hook):
+    model = nn.Sequential(*around(lambda _m, h: h), Apply(lambda _m, h: hooked(h, hooks[hook])))
+    hooks, twins, x = MIXING | APART, Twins(model, **OPTIONS), sequences()
+    loss = twins.pipe(x).sum()
+    if hook in MIXING:
+        with pytest.raises(RuntimeError, match="cannot split the batch"):
+            loss.backward()
+        return
+    loss.backward()
+    twins.reference(x).sum().backward()
+    assert_same_gradients(twins.model, twins.reference)
+
+
+USES = {
+    "forward": lambda h, number: h * number,
+    "backward": lambda h, number: hooked(h, lambda g: g * number),
+}
+
+
+@pytest.mark.parametrize("count", [16, 15])
+@pytest.mark.parametrize("mixes", [False, True])
+@pytest.mark.parametrize("use", USES)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_counter_outside_the_modules_is_refused(layout, use, mixes, count):
+    calls = itertools.count(2)
+
+    def layer(_m, h):
+        result = LAYOUTS[layout](h, lambda part: USES[use](part, next(calls)))
+        return result - h.mean(0) if mixes else result
+
+    model = around(layer)
+    with pytest.raises(hr.Error, match=REFUSAL):
+        hr.Pipeline(model, F.mse_loss, **OPTIONS).step(sequences(count), target=sequences(count))
+    assert all(parameter.grad is None for parameter in model.parameters())
+
+
+def test_a_counter_that_feeds_a_hook_advances_once_for_each_accumulated_batch():
+    def make():
+        calls = itertools.count(2)
+        torch.manual_seed(0)
+        return around(lambda _m, h: USES["backward"](h, next(calls)))
+
+    model, reference = make(), make()
+    batches = [{"input": sequences(8), "target": sequences(8)} for _ in range(3)]
+    hr.Pipeline(model, F.mse_loss, checkpoint="always", **OPTIONS).accumulate(batches)
+    for batch in batches:
+        F.mse_loss(reference(batch["input"]), batch["target"]).backward()
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.parametrize("matters", [False, True])
+def test_a_result_that_is_carried_outside_the_modules_is_refused_if_it_matters(matters):
+    def make():
+        state = {"mean": torch.zeros(6)}
+
+        def layer(_m, h):
+            state["mean"] = 0.9 * state["mean"] + 0.1 * h.detach().mean((0, 1))
+            return h - state["mean"] if matters else h
+
+        return layer
+
+    twins = Twins(around(make()), **OPTIONS)
+    twins.reference[1].function = make()
+    if not matters:
+        twins.step(sequences(), target=sequences())
+        return
+    with pytest.raises(hr.Error, match=REFUSAL):
+        twins.pipe.step(sequences(), target=sequences())
+
+
+def test_tensors_and_generators_outside_the_modules_change_once():
+    def make():
+        decay, generator = torch.ones(2, 6), torch.Generator().manual_seed(1)
+        mean, variance = torch.zeros(5), torch.ones(5)
+
+        def layer(_m, h):
+            h = F.batch_norm(h + torch.rand(h.shape, generator=generator), mean, variance, None, None, True)
+            return h * decay[0].mul_(0.5).clone() + decay[1].add_(1) + mean.sum()
+
+        return layer
+
+    twins = Twins(around(make()), **OPTIONS)
+    twins.reference[1].function = make()
+    twins.step(sequences(), target=sequences()).step(sequences(), target=sequences())
