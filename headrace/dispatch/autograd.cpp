@@ -168,6 +168,12 @@ std::optional<uint64_t> running_backward_node() {
   return node ? std::optional(node->sequence_nr()) : std::nullopt;
 }
 
+at::Tensor running_accumulation() {
+  const auto node = autograd::get_current_node();
+  const auto* leaf = dynamic_cast<const autograd::AccumulateGrad*>(node.get());
+  return leaf != nullptr ? leaf->variable : at::Tensor();
+}
+
 bool is_retaining_graph() { return autograd::get_current_graph_task_keep_graph(); }
 
 void forget_accumulator(const at::Tensor& leaf) {

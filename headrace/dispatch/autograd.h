@@ -62,6 +62,8 @@ bool needs_autograd(const at::Tensor& tensor, bool is_laid_out = false);
 
 /// The number of the backward node that this thread is running, if any.
 std::optional<uint64_t> running_backward_node();
+/// The leaf to whose `.grad` that node adds, or an undefined tensor.
+at::Tensor running_accumulation();
 
 /// Whether the backward pass that this thread is running was asked to retain its graph.
 bool is_retaining_graph();

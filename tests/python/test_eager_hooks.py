@@ -1,6 +1,7 @@
 """Hooks, custom functions and state outside the modules, in eager stages: exact or refused."""
 
 import copy
+import functools
 import itertools
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from support import Apply, Twins, around, assert_close, assert_same_gradients
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import headrace as hr
 
@@ -31,6 +33,12 @@ def selected(h, function):
     return result
 
 
+def centred_by_numpy(h):
+    result, array = torch.empty(h.shape), h.detach().numpy()
+    result.numpy()[:] = array - array.mean()
+    return result
+
+
 # Each shows `function` the rows in another place.
 LAYOUTS = {
     "rows first": lambda h, function: function(h),
@@ -43,9 +51,15 @@ MIXING = {
     "a norm of a view": lambda g: g / g.reshape(-1).norm(),
     "the number of elements": lambda g: g / g.numel(),
     "a root of that": lambda g: g * g.numel() ** -0.5,
+    "that in a method": lambda g: g.div(g.numel()),
+    "that in a tensor": lambda g: g.div(g.new_tensor(g.numel())),
+    "a sum that is spread out": lambda g: g.sum().expand_as(g),
+    "an array": lambda g: torch.from_numpy(g.numpy() - g.numpy().mean()),
+    "a tensor that NumPy fills": centred_by_numpy,
 }
 APART = {
     "a reversal": lambda g: g * -0.5,
+    "a literal": lambda g: g * torch.tensor([1.0, 2, 3, 4, 5, 6]),
     "the width": lambda g: g * g.shape[-1] ** -0.5,
     "a mean over the width": lambda g: g - g.mean(-1, keepdim=True),
 }
@@ -180,7 +194,9 @@ def test_tensors_and_generators_outside_the_modules_change_once():
         mean, variance = torch.zeros(5), torch.ones(5)
 
         def layer(_m, h):
-            h = F.batch_norm(h + torch.rand(h.shape, generator=generator), mean, variance, None, None, True)
+            h = F.batch_norm(
+                h + torch.rand(h.shape, generator=generator), mean, variance, None, None, True
+            )
             return h * decay[0].mul_(0.5).clone() + decay[1].add_(1) + mean.sum()
 
         return layer
@@ -188,3 +204,113 @@ def test_tensors_and_generators_outside_the_modules_change_once():
     twins = Twins(around(make()), **OPTIONS)
     twins.reference[1].function = make()
     twins.step(sequences(), target=sequences()).step(sequences(), target=sequences())
+
+
+class Shift(torch.autograd.Function):
+    """Gives its bias the gradient that `reduce` makes."""
+
+    @staticmethod
+    def forward(ctx, h, bias, reduce):
+        ctx.reduce = reduce
+        return h + bias
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, ctx.reduce(gradient, (0, 1)), None
+
+
+@pytest.mark.parametrize("reduce", [torch.sum, torch.mean, torch.amax])
+def test_only_a_sum_over_the_rows_is_a_term_of_a_weights_gradient(reduce):
+    model = around(lambda m, h: Shift.apply(h, m.bias, reduce), bias=nn.Parameter(torch.zeros(6)))
+    twins = Twins(model, **OPTIONS).step(sequences(), target=sequences())
+    assert bool(twins.pipe.plan.barriers) == (reduce is not torch.sum)
+
+
+def test_a_layer_whose_result_numpy_fills_gets_the_whole_batch():
+    twins = Twins(around(lambda _m, h: h * centred_by_numpy(h)), **OPTIONS)
+    assert twins.step(sequences(), target=sequences()).pipe.plan.barriers
+
+
+def adds_up_a_gradient():
+    total = torch.zeros(6)
+
+    def hook(gradient):
+        total.add_(gradient.sum((0, 1)) / gradient.size(-1))
+
+    return lambda h: hooked(h, hook), lambda: total
+
+
+def checkpoints_a_closure():
+    scale = torch.ones(6, requires_grad=True)
+    part = functools.partial(checkpoint, lambda h: h * scale / h.size(-1), use_reentrant=True)
+    return part, lambda: scale.grad
+
+
+def averages_the_norm():
+    average = torch.ones(())
+
+    def hook(gradient):
+        return gradient / average.mul_(0.9).add_(gradient.norm())
+
+    return lambda h: hooked(h, hook), lambda: average
+
+
+def draws_in_a_hook():
+    generator = torch.Generator().manual_seed(1)
+    part = functools.partial(hooked, hook=lambda g: g * torch.rand(g.shape, generator=generator))
+    return part, lambda: generator.get_state().float()
+
+
+def fills_a_cache():
+    table = functools.cache(lambda: torch.arange(6.0) * 0.5)
+    return lambda h: h + table(), table
+
+
+@pytest.mark.parametrize("mixes", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [adds_up_a_gradient, checkpoints_a_closure, averages_the_norm, draws_in_a_hook, fills_a_cache],
+)
+def test_the_runs_that_check_the_layers_leave_nothing_behind(make, mixes):
+    (own, own_state), (plain, plain_state) = make(), make()
+    twins = Twins(around(lambda _m, h: own(h) - h.mean(0) if mixes else own(h)), **OPTIONS)
+    twins.reference[1].function = lambda _m, h: plain(h) - h.mean(0) if mixes else plain(h)
+    twins.step(sequences(), target=sequences()).step(sequences(), target=sequences())
+    assert_close(own_state(), plain_state(), "the state outside the modules")
+    assert bool(twins.pipe.plan.barriers) == (mixes or make in (averages_the_norm, draws_in_a_hook))
+
+
+@pytest.mark.parametrize("use", ["forward", "backward"])
+def test_a_tensor_outside_the_modules_that_each_run_replaces_is_refused(use):
+    state = {"scale": torch.ones(())}
+
+    def scaled(h):
+        result = h * state["scale"]
+        state["scale"] = state["scale"] + (h.norm() if use == "backward" else 1)
+        return result
+
+    def layer(_m, h):
+        return (scaled(h) if use == "forward" else hooked(h, scaled)) - h.mean(0)
+
+    with pytest.raises(hr.Error, match=REFUSAL):
+        hr.Pipeline(around(layer), F.mse_loss, **OPTIONS).step(sequences(), target=sequences())
+
+
+def test_a_hook_may_read_the_gradient_of_an_output_that_is_one_micro_batch():
+    model = around(lambda _m, h: hooked(h - h.mean(0), lambda g: g / g.norm().item()))
+    twins, x = Twins(model, **OPTIONS), sequences()
+    for forward in (twins.pipe, twins.reference):
+        forward(x).square().sum().backward()
+    assert_same_gradients(twins.model, twins.reference)
+
+
+def test_a_tensor_that_is_filled_once_under_an_outside_flag_is_refused():
+    table, source, filled = torch.zeros(6), torch.randn(6), []
+
+    def layer(_m, h):
+        if not filled:
+            filled.append(table.copy_(source))
+        return h + table
+
+    with pytest.raises(hr.Error, match=REFUSAL):
+        hr.Pipeline(around(layer), F.mse_loss, **OPTIONS).step(sequences(), target=sequences())

@@ -61,7 +61,7 @@ EagerBatch::EagerBatch(const EagerBatch& like, Chunk chunk)
       dims_(like.dims_),
       may_recompute_(false) {
   if (coordinator() != nullptr) context_.serializer.emplace(context_.chain, coordinator()->rank());
-  context_.rows.emplace(context_.chain, /*allows_mixing=*/false)
+  context_.rows.emplace(context_.chain, /*allows_mixing=*/true)
       .expect_runs_of(like.context_.rows.value());
 }
 
@@ -100,7 +100,13 @@ void EagerBatch::run_trial(graph::Goal goal) {
   if (coordinator()) {
     share({}, {});
   } else if (std::ranges::any_of(all_tasks(), &EagerTask::has_user_code)) {
-    run_backward_on_ones({});
+    context_.rows.value().has_made_up_cotangents = true;
+    try {
+      run_backward_on_ones({});
+    } catch (const std::exception& error) {
+      if (!mixing_in(error)) throw;
+      context_.rows.value().forget_backward();
+    }
   }
 }
 
@@ -239,8 +245,8 @@ void EagerBatch::make_tasks(const StageArguments& arguments) {
           .seed = chunks()[i].seed,
           .recompute = may_recompute_ && has_backward &&
                        recomputes(settings().checkpoint, i, chunks().size()),
-          .is_whole_batch = (chunks().size() == 1 || chunks()[i].call != nullptr) &&
-                            !settings().per_microbatch};
+          .is_whole_batch =
+              (chunks().size() == 1 || chunks()[i].call != nullptr) && !settings().per_microbatch};
       row.push_back(std::make_unique<EagerTask>(context_, options));
     }
     give_inputs(i, arguments.of(i));
@@ -342,6 +348,8 @@ void EagerBatch::run(runtime::Passes passes, runtime::Gradients* gradients) {
   context_.buckets = buckets.get();
   if (buckets) expect_terms(passes, gradients);
   context_.backward_state = at::ThreadLocalState();
+  for (size_t i = 0; context_.rows && i < weights_.size(); ++i)
+    context_.rows->rollback.sheltered.insert(weights_[i].unsafeGetTensorImpl());
   const dispatch::GradientShelter shelter(gradients != nullptr ? weights_ : graph::Tensors());
   execute({.schedule = context_.layout->plan.schedule,
            .tasks = tasks_,
@@ -533,6 +541,7 @@ void EagerBatch::backward(const graph::Tensors& cotangents, runtime::Gradients& 
   const auto forget = c10::make_scope_exit([this] { context_.rows->forget_backward(); });
   run(runtime::Passes::backward, &gradients);
   if (may_count_in_backward()) check_backward();
+  context_.rows->rollback.commit();
 }
 
 bool EagerBatch::is_random() const {

@@ -18,9 +18,9 @@ constexpr std::string_view kWayOut =
 
 // What has changed may be beyond taking back, so the batch must not run again.
 [[noreturn]] void fail_to_repeat(std::string_view code) {
-  fail("Pipeline: ", code, " computes otherwise for each micro-batch, as one does that keeps a ",
-       "counter or a result outside its modules, or draws Python's random numbers. So it differs ",
-       "from the unsplit model. ", kWayOut);
+  fail("Pipeline: ", code, " computes otherwise for each micro-batch, as one does that draws ",
+       "Python's random numbers, or keeps a counter, a flag or a result outside its modules' ",
+       "buffers and attributes. So it differs from the unsplit model. ", kWayOut);
 }
 
 }  // namespace
@@ -72,10 +72,23 @@ void RowRegistry::expect_runs_of(const RowRegistry& earlier) {
   backward_runs_ = earlier.backward_runs_;
   state_ = earlier.state_;
   follows_other_run_ = true;
-  if (!allows_mixing_) return;
+  left_gradients_ = earlier.left_gradients_;
   for (const auto& [storage, entry] : earlier.entries_) {
-    if (entry.follows_rows && !earlier.rollback.has_saved(storage))
-      earlier_rows_.emplace(storage, entry);
+    if (entry.storage.expired() || earlier.rollback.has_saved(storage)) continue;
+    earlier_run_.emplace(storage, entry);
+    // A cache counts by the numbers that it was made from, whichever run has filled it.
+    if (!entry.follows_rows) entries_.emplace(storage, entry);
+  }
+}
+
+void RowRegistry::keep_results(int stage, Pass pass, const RowRegistry& backward) {
+  const std::scoped_lock lock(mutex_);
+  Entries& left = left_gradients_[{stage, pass}];
+  std::erase_if(left, [](const auto& each) { return each.second.storage.expired(); });
+  for (const auto& [storage, entry] : backward.entries_) {
+    if (entry.storage.expired() || rollback.has_saved(storage)) continue;
+    if (entry.follows_rows) left.emplace(storage, entry);
+    if (!entry.follows_rows && entry.digest != 0) entries_.emplace(storage, entry);
   }
 }
 
@@ -84,9 +97,16 @@ bool RowRegistry::has_weight_like(const at::Tensor& tensor) {
   return weight_shapes_.contains(tensor.sizes().vec());
 }
 
+bool RowRegistry::has_weight_of_size(int64_t elements) {
+  const std::scoped_lock lock(mutex_);
+  return std::ranges::any_of(weight_shapes_, [&](const std::vector<int64_t>& sizes) {
+    return c10::multiply_integers(sizes) == elements;
+  });
+}
+
 // Whether their rows might explain it. Otherwise something has changed between them.
 bool RowRegistry::may_differ(const Run& first, const Run& run) const {
-  return !allows_mixing_ && (first.rows != run.rows || first.selects || run.selects);
+  return first.rows != run.rows || (!allows_mixing_ && (first.selects || run.selects));
 }
 
 void RowRegistry::compare_forward(int stage, const Run& run) {
@@ -96,8 +116,11 @@ void RowRegistry::compare_forward(int stage, const Run& run) {
       first.calls != run.calls && !first.selects_nothing && !run.selects_nothing;
   const bool has_other_sizes = follows_other_run_ && !first.selects && !run.selects &&
                                first.rows > 1 && first.sizes != run.sizes;
-  const bool carries_rows = run.reads_earlier_rows && first.outputs != run.outputs;
-  if (first.numbers == run.numbers && !has_other_calls && !has_other_sizes && !carries_rows) return;
+  const bool carries_state =
+      first.writes != run.writes ||
+      (run.reads_earlier_run && first.rows == run.rows && first.outputs != run.outputs);
+  if (first.numbers == run.numbers && !has_other_calls && !has_other_sizes && !carries_state)
+    return;
   if (!may_differ(first, run)) fail_to_repeat("a layer");
   refuse_mixing(first.numbers != run.numbers
                     ? "a number depends on the micro-batch"

@@ -32,7 +32,7 @@ inline constexpr std::string_view kForeignRead =
 class RowRegistry {
  public:
   RowRegistry() = default;
-  /// If it `allows_mixing`, the call has one micro-batch, and is only compared with another run.
+  /// If it `allows_mixing`, the call has one micro-batch, and is only compared with other runs.
   RowRegistry(const detail::Chain& chain, bool allows_mixing);
 
   [[nodiscard]] bool allows_mixing() const { return allows_mixing_; }
@@ -52,6 +52,8 @@ class RowRegistry {
   void forget_backward() { backward_runs_.clear(); }
 
   Rollback rollback;
+  /// Its cotangents are made up, so a backward pass that would read a value throws as for mixing.
+  bool has_made_up_cotangents = false;
 
  private:
   friend class RowTracker;
@@ -60,6 +62,7 @@ class RowRegistry {
     bool follows_rows = false;
     uint64_t digest = 0;  // of the numbers that it was made from
   };
+  using Entries = std::unordered_map<const void*, Entry>;
   /// One pass of one micro-batch in one stage.
   struct Run {
     int64_t rows = 0;
@@ -67,21 +70,26 @@ class RowRegistry {
     uint64_t calls = 0;
     uint64_t sizes = 0;   // of the operands, for one row
     std::string outputs;  // their checksums, if it allows mixing
+    int writes = 0;       // to tensors that outlive the call
     bool selects = false;
     bool selects_nothing = false;  // somewhere, for which its code may rightly call less
     bool may_count = false;
-    bool reads_earlier_rows = false;
+    bool reads_earlier_run = false;
   };
 
   bool has_weight_like(const at::Tensor& tensor);
+  bool has_weight_of_size(int64_t elements);
   /// Both throw if the stage has computed otherwise in its first run.
   void compare_forward(int stage, const Run& run);
   void compare_backward(int stage, Pass pass, const Run& run);
+  /// Takes over the tensors that such a pass has made, and that are still alive.
+  void keep_results(int stage, Pass pass, const RowRegistry& backward);
   [[nodiscard]] bool may_differ(const Run& first, const Run& run) const;
 
   std::mutex mutex_;
-  std::unordered_map<const void*, Entry> entries_;
-  std::unordered_map<const void*, Entry> earlier_rows_;  // what an earlier run has left
+  Entries entries_;
+  Entries earlier_run_;                                     // what that has left
+  std::map<std::pair<int, Pass>, Entries> left_gradients_;  // what backward passes have
   std::unordered_set<const void*> read_;  // the storages of other operands that have no rows
   std::set<std::vector<int64_t>> weight_shapes_;  // of all such operands that require grad
   std::map<int, Run> first_runs_;                 // by stage

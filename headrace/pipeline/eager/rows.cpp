@@ -145,7 +145,8 @@ void RowTracker::add_region(const at::Tensor& tensor, const RowNote& note) {
                           .end = begin + type.extent_bytes(),
                           .kind = is_located(note.kind) && step == 0 ? Kind::uniform : note.kind,
                           .step = step,
-                          .count = note.count});
+                          .count = note.count,
+                          .was_resizable = tensor.storage().resizable()});
 }
 
 RowTracker::Operand RowTracker::find(const at::Tensor& tensor) {
@@ -205,6 +206,9 @@ void RowTracker::observe(const Operator& op, Stack& stack, dispatch::Proceed pro
   ++depth_;
   const auto ascend = c10::make_scope_exit([this] { --depth_; });
   follow(op, stack, proceed);
+  for (const at::Tensor& result : varies ? graph::operands_of(stack) : Tensors()) {
+    if (dispatch::is_plain(result) && !result.requires_grad()) note_shape(find(result));
+  }
   if (is_digested) calls_.add_call(op, arguments, stack, /*is_optional=*/!varies);
 }
 
@@ -309,6 +313,7 @@ void RowTracker::check_writes(const Operator& op, const Stack& arguments) {
       refuse(op.schema().name() + " updates a buffer or another tensor that outlives the call");
       check();
       registry_.rollback.save(tensor);
+      ++run_.writes;
     }
   }
   // No schema says that these are written to.
@@ -332,10 +337,12 @@ uint64_t RowTracker::check_fixed(const Operator& op, const Stack& arguments,
     // A sum of as many ones as there are rows counts them.
     if (operand.note.kind == Kind::uniform && is_one_of(op, {"count_nonzero", "sum"}))
       digest = dispatch::mix_seed(digest, tensor.numel());
+    run_.reads_earlier_run |= registry_.earlier_run_.contains(memory_of(tensor));
     const auto found = registry_.entries_.find(memory_of(tensor));
     if (found == registry_.entries_.end()) {
+      if (const uint64_t own = forward_ != nullptr ? forward_digest(tensor) : 0)
+        digest = dispatch::mix_seed(digest, own);
       registry_.read_.insert(memory_of(tensor));
-      run_.reads_earlier_rows |= registry_.earlier_rows_.contains(memory_of(tensor));
       continue;
     }
     if (found->second.follows_rows) refuse(std::string(kForeignRead));
@@ -543,7 +550,17 @@ void RowTracker::check() const {
   if (!cause_.empty() && !allows_mixing()) refuse_mixing(cause_);
 }
 
+// numpy() calls no operator, but leaves a storage that cannot be resized.
+void RowTracker::check_raw_memory() {
+  for (const auto& [memory, region] : regions_) {
+    if (follows_rows(region.kind) && region.was_resizable &&
+        !region.storage._unsafe_get_target()->resizable())
+      refuse("NumPy reads the rows, and so may mix them");
+  }
+}
+
 void RowTracker::finish() {
+  check_raw_memory();
   check();
   run_.calls = calls_.value();
   registry_.compare_forward(stage_, run_);

@@ -58,7 +58,7 @@ class RowTracker {
   RowTracker(RowRegistry& registry, int stage, int64_t rows)
       : registry_(registry), stage_(stage), run_{.rows = rows}, calls_(registry.state_) {}
   /// For a backward pass, which has a registry of its own. It refers to all three.
-  RowTracker(RowRegistry& registry, int stage, int64_t rows, RowRegistry& forward,
+  RowTracker(RowRegistry& registry, int stage, Pass pass, int64_t rows, RowRegistry& forward,
              const ForwardRows& forward_rows);
 
   /// An input of the stage.
@@ -82,7 +82,9 @@ class RowTracker {
   /// Also throws if another micro-batch has made this stage compute otherwise.
   void finish();
   /// The same for a backward pass.
-  void finish_backward(Pass pass);
+  void finish_backward();
+  /// Whether it has multiplied a gradient by a number, or the like.
+  [[nodiscard]] bool has_gradient_numbers() const { return run_.may_count; }
   /// After `finish`.
   ForwardRows take_forward_rows();
 
@@ -94,6 +96,7 @@ class RowTracker {
     RowNote::Kind kind = RowNote::Kind::fixed;
     int64_t step = 0;  // from one row to the next
     int64_t count = 0;
+    bool was_resizable = false;
     std::string cause;  // if it is mixed
   };
   struct Operand {
@@ -128,10 +131,19 @@ class RowTracker {
   void locate_gradient(const at::Tensor& tensor);
   void observe_gradient_view(const graph::Operator& op, const graph::Stack& stack,
                              dispatch::Proceed proceed);
+  void check_gradient_effects(const graph::Operator& op, const graph::Stack& arguments,
+                              const Operands& operands, bool has_gradients);
+  void check_shapes(const graph::Operator& op, const Operands& operands);
+  void check_terms(const graph::Operator& op, const graph::Stack& arguments,
+                   const Operands& operands, const std::vector<bool>& is_term,
+                   const Operand& result);
+  void follow_carried(const Operands& operands, const Operand& result);
   void note_numbers(const graph::Operator& op, const graph::Stack& arguments);
+  uint64_t forward_digest(const at::Tensor& tensor);
   bool is_weight_gradient(const at::Tensor& tensor);
   void check_rows_stay_apart(const Operands& operands, const at::Tensor& rows,
                              const Operand& result);
+  void check_raw_memory();
   void refuse(std::string cause);
   [[nodiscard]] bool allows_mixing() const {
     return (forward_ != nullptr ? *forward_ : registry_).allows_mixing();
@@ -144,12 +156,16 @@ class RowTracker {
   RowRegistry::Run run_;
   CallDigest calls_;
   ForwardRows own_rows_;  // in a forward pass
-  int depth_ = 0;  // of the operators that are running
+  int depth_ = 0;         // of the operators that are running
   shard::Axes axes_;
   bool is_in_composite_ = false;
   std::unordered_multimap<const void*, Region> regions_;
-  // In a backward pass, the storages of the micro-batch's terms of weights' gradients.
-  std::unordered_map<const void*, c10::weak_intrusive_ptr<c10::StorageImpl>> terms_;
+  // In a backward pass, the storages of the micro-batch's terms of weights' gradients, and of what
+  // has come from an earlier one's gradients.
+  using Storages = std::unordered_map<const void*, c10::weak_intrusive_ptr<c10::StorageImpl>>;
+  Storages terms_;
+  Storages carried_;
+  Pass pass_ = Pass::forward;
   uint64_t gradient_numbers_ = 0;  // a digest of those and the operators that gradients have met
   std::string cause_;
 };

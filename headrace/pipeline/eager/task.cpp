@@ -378,7 +378,7 @@ void EagerTask::observe_backward(Pass pass, c10::function_ref<void()> run) {
   std::optional<RowTracker> rows;
   if (context_.rows && has_user_code_) {
     observer_.rows =
-        &rows.emplace(registry, options_.stage, options_.rows, *context_.rows, forward_rows_);
+        &rows.emplace(registry, options_.stage, pass, options_.rows, *context_.rows, forward_rows_);
   }
   const auto stop_tracking = c10::make_scope_exit([this] { observer_.rows = nullptr; });
   const dispatch::Interception interception(observer_);
@@ -388,7 +388,10 @@ void EagerTask::observe_backward(Pass pass, c10::function_ref<void()> run) {
   } else {
     run();
   }
-  if (rows) rows->finish_backward(pass);
+  if (!rows) return;
+  if (context_.checked != nullptr && rows->has_gradient_numbers())
+    context_.checked->computes = true;
+  rows->finish_backward();
 }
 
 // Missing gradients are undefined.
