@@ -131,9 +131,7 @@ void Arena::begin_step(int64_t planned, int64_t unplanned) {
   state.recently_used = state.recent_steps = 0;
 }
 
-at::Tensor Arena::allocate(const dispatch::TensorType& type, int64_t offset) {
-  if (!type.device.is_cpu()) return dispatch::allocate(type);
-  const int64_t bytes = type.extent_bytes();
+c10::DataPtr Arena::allocate_bytes(int64_t bytes, int64_t offset) {
   auto own = std::make_unique<State::Allocation>(state_);
   {
     const std::scoped_lock lock(state_->mutex);
@@ -141,9 +139,14 @@ at::Tensor Arena::allocate(const dispatch::TensorType& type, int64_t offset) {
     own->block = state_->block;
   }
   char* const data = own->block->memory + own->range.begin;
-  c10::DataPtr memory(data, own.release(), &State::give_back, c10::kCPU);
+  return {data, own.release(), &State::give_back, c10::kCPU};
+}
+
+at::Tensor Arena::allocate(const dispatch::TensorType& type, int64_t offset) {
+  if (!type.device.is_cpu()) return dispatch::allocate(type);
+  const int64_t bytes = type.extent_bytes();
   return dispatch::tensor_over(
-      c10::Storage(c10::Storage::use_byte_size_t(), bytes, std::move(memory),
+      c10::Storage(c10::Storage::use_byte_size_t(), bytes, allocate_bytes(bytes, offset),
                    c10::GetCPUAllocator(), /*resizable=*/true),
       type);
 }

@@ -30,6 +30,9 @@ class Arena {
   /// what their streams still read.
   at::Tensor allocate(const dispatch::TensorType& type, int64_t offset = kAnywhere);
 
+  /// The same, as memory of the CPU's.
+  c10::DataPtr allocate_bytes(int64_t bytes, int64_t offset = kAnywhere);
+
   /// How far it has been used since memory last went back.
   [[nodiscard]] int64_t bytes() const;
 

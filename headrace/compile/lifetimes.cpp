@@ -70,8 +70,7 @@ void LifetimeRecorder::end_pass(std::span<const ValueId> sent, std::span<const V
     for (const ValueId value : values) {
       const int buffer = lifetimes_.buffer_of[value];
       owners_[value] = std::max(owners_[value], owner);
-      if (buffer >= 0 && lifetimes_.buffers[buffer].home == Home::planned)
-        lifetimes_.buffers[buffer].home = Home::unplanned;
+      if (buffer >= 0) lifetimes_.buffers[buffer].home = Home::unplanned;
     }
   }
   free(frees);

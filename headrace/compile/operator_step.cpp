@@ -71,7 +71,7 @@ OperatorStep::OperatorStep(const graph::Graph& graph, const graph::Node& node)
     : graph_(graph), node_(node) {
   reads = node.inputs();
   writes = node.outputs();
-  destinations.assign(writes.size(), {.home = Home::aten});
+  destinations.assign(writes.size(), {.home = Home::unplanned});
   for (const graph::Argument& argument : node.arguments) {
     for (size_t i = 0; i < argument.updates.size(); ++i) {
       Destination& destination =

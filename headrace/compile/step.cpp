@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "headrace/compile/arena_allocator.h"
 #include "headrace/graph/passes.h"
 
 namespace headrace::compile {
@@ -23,12 +24,16 @@ void Machine::run(const Step& step) {
   running_ = &step;
   for (const GatheredWeight& weight : step.gathered)
     set(weight.value, context_.replicas->gather(weight));
-  step.run(*this);
+  {
+    const ArenaGuard guard(context_.arena);
+    step.run(*this);
+  }
   for (const GatheredWeight& weight : step.gathered) take(weight.value);
   for (const graph::ValueId value : step.frees) frame_[slots_[value]].reset();
 }
 
 Accumulator& Machine::accumulator(size_t source) {
+  const ArenaGuard outlives_step(nullptr);
   Accumulator* const own = context_.accumulators[source];
   return own != nullptr ? *own : context_.replicas->accumulator(source);
 }
@@ -37,6 +42,7 @@ void Machine::note_term(size_t source) {
   if (held_terms_ != nullptr) {
     held_terms_->push_back(source);
   } else if (context_.replicas != nullptr) {
+    const ArenaGuard outlives_step(nullptr);
     context_.replicas->note_term(source);
   }
 }

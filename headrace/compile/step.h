@@ -68,7 +68,6 @@ struct Context {
 enum class Home : std::uint8_t {
   planned,    // the arena, at an offset that a memory plan may fix
   unplanned,  // the arena, wherever there is room
-  aten,       // the operator that returns it
 };
 
 class Machine;

@@ -58,7 +58,7 @@ class Placer {
 
   RankMemory finish() && {
     memory_.unplanned_bytes = unplanned_.most;
-    memory_.use.activations = memory_.planned_bytes + unplanned_.most + aten_.most;
+    memory_.use.activations = memory_.planned_bytes + unplanned_.most;
     return std::move(memory_);
   }
 
@@ -78,7 +78,7 @@ class Placer {
   void apply(const Lifetimes::Buffer& buffer, bool frees, int64_t& offset) {
     const int64_t room = compile::Arena::room_for(buffer.bytes);
     if (buffer.home != Home::planned) {
-      (buffer.home == Home::aten ? aten_ : unplanned_).add(frees ? -room : room);
+      unplanned_.add(frees ? -room : room);
     } else if (frees) {
       free_.give_back({.begin = offset, .end = offset + room});
     } else {
@@ -92,7 +92,6 @@ class Placer {
   RankMemory memory_;
   FreeRanges free_{std::numeric_limits<int64_t>::max()};
   Tally unplanned_;
-  Tally aten_;
 };
 
 // What a rank holds all through a step, but for shards that it gathers. Its stages and
