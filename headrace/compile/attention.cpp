@@ -24,10 +24,6 @@ constexpr int64_t kMostKeyElements = 65'536;
 // Tiles are at least so wide.
 constexpr int64_t kLeastWidth = 16;
 
-const graph::Ref& tensor_named(const graph::Node& node, std::string_view name) {
-  return node.argument(name)->refs.at(0);
-}
-
 // Of a tensor whose dimensions are batch, head and position, and then perhaps width. With fewer
 // heads than the queries have, neighbours share one.
 linalg::Output head_of(const at::Tensor& tensor, int64_t heads, int64_t index) {
@@ -74,11 +70,11 @@ bool suits_heads(const graph::Graph& graph, const graph::Node& node) {
   for (const graph::ValueId result : node.results) {
     if (result == graph::kBlank || !has_heads(graph.type(result))) return false;
   }
-  const c10::DimVector& query = tensor_named(node, "query").type.sizes;
-  const c10::DimVector& key = tensor_named(node, "key").type.sizes;
+  const c10::DimVector& query = node.operand_named("query").type.sizes;
+  const c10::DimVector& key = node.operand_named("key").type.sizes;
   return (mask->refs.empty() || is_mask_for(mask->refs[0].type, key[2])) &&
          node.argument("dropout_p")->constant.toDouble() == 0 && query[0] == key[0] &&
-         query[1] % key[1] == 0 && key == tensor_named(node, "value").type.sizes &&
+         query[1] % key[1] == 0 && key == node.operand_named("value").type.sizes &&
          key[3] >= kLeastWidth && key[2] * key[3] <= kMostKeyElements;
 }
 
@@ -87,9 +83,9 @@ class AttentionStep final : public OperatorStep {
   AttentionStep(const graph::Graph& graph, const graph::Node& node)
       : OperatorStep(graph, node), is_backward_(node.name() == kAttentionBackward) {
     for (const std::string_view name : {"query", "key", "value", "out", "logsumexp", "grad_out"}) {
-      if (node.argument(name) != nullptr) operands_.push_back(&tensor_named(node, name));
+      if (node.argument(name) != nullptr) operands_.push_back(&node.operand_named(name));
     }
-    if (!node.argument("attn_mask")->refs.empty()) mask_ = &tensor_named(node, "attn_mask");
+    if (!node.argument("attn_mask")->refs.empty()) mask_ = &node.operand_named("attn_mask");
     const c10::DimVector& query = operands_[0]->type.sizes;
     const double scale = node.argument("scale")->constant.toOptional<double>().value_or(
         1 / std::sqrt(static_cast<double>(query[3])));

@@ -52,7 +52,7 @@ class RegionMover {
     graph_.rebuild([&](Node node) {
       const bool waits = std::ranges::any_of(node.inputs(), [&](ValueId v) { return follows_[v]; });
       if (is_own(node)) {
-        if (scaled_.contains(node.outputs()[0])) scale(node);
+        if (scaled_.contains(node.output())) scale(node);
       } else if (!waits || (live[count] && count >= place)) {
         graph_.add_node(std::move(node));
       } else if (live[count]) {
@@ -174,7 +174,7 @@ class RegionMover {
   }
 
   void scale(const Node& node) {
-    const ValueId value = node.outputs()[0];
+    const ValueId value = node.output();
     graph::Ref factor = graph_.ref(cotangent_);
     factor.type.sizes = factor.type.strides = {};
     Replacement(graph_, node)

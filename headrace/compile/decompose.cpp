@@ -240,7 +240,7 @@ bool split_dropout(graph::Graph& graph, const Node& node) {
 bool split_mask(graph::Graph& graph, const Node& node) {
   if (node.name() != "aten::bernoulli_" || node.op.schema().overload_name() != "float")
     return false;
-  const graph::ValueId result = node.outputs().at(0);
+  const graph::ValueId result = node.output();
   graph::TensorType type = graph.type(result);
   if (!type.device.is_cpu() || !c10::isFloatingType(type.dtype) || !type.is_dense() ||
       node.operand(0)->type != type) {

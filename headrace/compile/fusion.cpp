@@ -253,7 +253,7 @@ std::vector<Group> fuse(const graph::Graph& graph, std::span<const graph::NodeId
   std::vector<graph::NodeId> others;
   for (const graph::NodeId id : nodes) {
     const graph::Node& node = graph.nodes[id];
-    const bool is_loose = node.backward && node.name() == "aten::mm" && !is_read[node.outputs()[0]];
+    const bool is_loose = node.backward && node.name() == "aten::mm" && !is_read[node.output()];
     (is_loose ? loose : others).push_back(id);
   }
   return with_matmuls(graph, Fuser(graph, others, count_reads).run(), loose);

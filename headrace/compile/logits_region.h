@@ -47,7 +47,7 @@ struct LogitsRegion {
     /// It reads no logits, but feeds a member. The graph keeps it for any other readers.
     bool is_copy = false;
 
-    [[nodiscard]] graph::ValueId result() const { return node.outputs()[0]; }
+    [[nodiscard]] graph::ValueId result() const { return node.output(); }
   };
 
   /// A result that has a row, or one number, for each row of the logits.

@@ -155,7 +155,7 @@ bool Matmul::is(const graph::Node& node) {
 bool Matmul::is_added(const graph::Graph& graph, const graph::Node& node) {
   const auto is_one = [&](size_t i) { return node.arguments[i].constant.toScalar().equal(1); };
   return node.name() == "aten::addmm_" && is_one(3) && is_one(4) &&
-         node.operand(0)->type == graph.type(node.outputs()[0]);
+         node.operand(0)->type == graph.type(node.output());
 }
 
 Matmul::Matmul(const graph::Node& node, graph::TensorType target, bool is_verbatim)
@@ -205,7 +205,7 @@ void GroupedMatmul::run(Machine& machine, const at::Tensor& tensor, bool accumul
 std::unique_ptr<Step> make_matmul(const graph::Graph& graph, const graph::Node& node,
                                   bool is_verbatim) {
   if (node.outputs().empty()) return nullptr;
-  const graph::TensorType& result = graph.type(node.outputs()[0]);
+  const graph::TensorType& result = graph.type(node.output());
   if (Matmul::is(node) || Matmul::is_added(graph, node))
     return std::make_unique<MatmulStep<Matmul>>(graph, node, Matmul(node, result, is_verbatim));
   if (is_verbatim) return nullptr;

@@ -192,10 +192,7 @@ void Tracer::admit(Entry fresh) {
 
 // The latest two always stay, so that training and evaluation may take turns at any size.
 void Tracer::evict() {
-  const graph::Capture& latest = *entries_.front().traced;
-  size_t bytes = 0;
-  for (const graph::Source& source : latest.sources)
-    bytes += source.is_parameter ? latest.graph.type(source.value).extent_bytes() : 0;
+  const auto bytes = static_cast<size_t>(entries_.front().traced->parameter_bytes());
   const size_t most_recurring = std::max(kMostNodesSeenOnce, bytes / kWeightBytesPerNode);
   size_t count = 0;
   size_t nodes = 0;

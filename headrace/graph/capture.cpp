@@ -292,6 +292,13 @@ bool Capture::is_random() const {
   return std::ranges::any_of(graph.nodes, [](const Node& node) { return node.random.has_value(); });
 }
 
+int64_t Capture::parameter_bytes() const {
+  int64_t bytes = 0;
+  for (const Source& source : sources)
+    bytes += source.is_parameter ? graph.type(source.value).extent_bytes() : 0;
+  return bytes;
+}
+
 const at::Tensor& Inputs::operator[](const Source& source) const {
   if (source.kind == Source::Kind::argument) return arguments[source.index];
   return source.kind == Source::Kind::state ? state[source.index].tensor : constants[source.index];

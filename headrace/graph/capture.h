@@ -92,6 +92,7 @@ struct Capture {
 
   [[nodiscard]] const Source& source_of(ValueId value) const;
   [[nodiscard]] bool is_random() const;
+  [[nodiscard]] int64_t parameter_bytes() const;
 };
 
 /// The tensors behind a capture's sources in one call.

@@ -9,10 +9,6 @@ namespace {
 constexpr double kCallSeconds = 1e-6;
 constexpr double kMultiplyAddsPerSecond = 30e9;
 
-const TensorType& type_of(const Node& node, std::string_view argument) {
-  return node.argument(argument)->refs.at(0).type;
-}
-
 double elements(const TensorType& type) { return static_cast<double>(type.numel()); }
 
 double product(const Graph& /*graph*/, const Node& node) {
@@ -24,17 +20,18 @@ double product(const Graph& /*graph*/, const Node& node) {
 // Each weight meets each position of the output, or of the input if transposed.
 double convolution(const Graph& graph, const Node& node) {
   const bool backward = node.name().ends_with("backward");
-  const TensorType& weight = type_of(node, "weight");
-  const TensorType& output = backward ? node.operand(0)->type : graph.type(node.outputs().at(0));
+  const TensorType& weight = node.operand_named("weight").type;
+  const TensorType& output = backward ? node.operand(0)->type : graph.type(node.output());
   const bool transposed = node.argument("transposed")->constant.toBool();
-  const double positions = elements(transposed ? type_of(node, "input") : output);
+  const double positions = elements(transposed ? node.operand_named("input").type : output);
   return positions * elements(weight) / static_cast<double>(std::max<int64_t>(weight.sizes[0], 1));
 }
 
 // Two products forward and five backward.
 double attention(const Graph& /*graph*/, const Node& node) {
-  const TensorType& key = type_of(node, "key");
-  return elements(type_of(node, "query")) * static_cast<double>(key.sizes[key.dim() - 2]) *
+  const TensorType& key = node.operand_named("key").type;
+  return elements(node.operand_named("query").type) *
+         static_cast<double>(key.sizes[key.dim() - 2]) *
          (node.name().ends_with("backward") ? 5 : 2);
 }
 

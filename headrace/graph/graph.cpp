@@ -4,6 +4,7 @@
 #include <ranges>
 #include <utility>
 
+#include "headrace/base/error.h"
 #include "headrace/dispatch/phantom.h"
 
 namespace headrace::graph {
@@ -39,6 +40,13 @@ const Argument* Node::argument(std::string_view name) const {
   return index ? &arguments[*index] : nullptr;
 }
 
+const Ref& Node::operand_named(std::string_view name) const {
+  const Argument* found = argument(name);
+  if (found == nullptr || found->refs.empty())
+    fail(this->name(), " has no tensor named ", name, '.');
+  return found->refs[0];
+}
+
 ValueIds Node::inputs() const {
   ValueIds values;
   for (const Argument& each : arguments) {
@@ -60,6 +68,13 @@ ValueIds Node::outputs() const {
     }
   }
   return values;
+}
+
+ValueId Node::output() const {
+  if (!results.empty() && results[0] != kBlank) return results[0];
+  const ValueIds all = outputs();
+  if (all.empty()) fail(name(), " has no result.");
+  return all[0];
 }
 
 void Node::rename(const std::map<ValueId, ValueId>& names) {

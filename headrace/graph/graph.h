@@ -88,9 +88,13 @@ struct Node {
   [[nodiscard]] const Ref* operand(size_t index) const;
   /// Null if the operator has no such argument.
   [[nodiscard]] const Argument* argument(std::string_view name) const;
+  /// The first tensor of that argument. Throws `Error` if it has none.
+  [[nodiscard]] const Ref& operand_named(std::string_view name) const;
   /// What it reads, with repeats.
   [[nodiscard]] ValueIds inputs() const;
   [[nodiscard]] ValueIds outputs() const;
+  /// The first of those. Throws `Error` if it has none.
+  [[nodiscard]] ValueId output() const;
   /// Replaces the values that it reads or writes, as far as `names` has them.
   void rename(const std::map<ValueId, ValueId>& names);
 };

@@ -333,9 +333,9 @@ void Recorder::record(const Operator& op, Stack& stack, bool has_effect) {
   }
   node.position = position();
   if (!backward_) sequence_.push_back(at::sequence_number::peek());
-  if (guard_results && !node.outputs().empty()) {
+  if (guard_results) {
     capture_.guards.push_back(
-        {.ref = graph().ref(node.outputs()[0]), .reason = concat("the shape of ", node.name())});
+        {.ref = graph().ref(node.output()), .reason = concat("the shape of ", node.name())});
   }
   capture_.graph.add_node(std::move(node));
 }

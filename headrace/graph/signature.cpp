@@ -24,8 +24,7 @@ std::optional<double> number_of(const Graph& graph, const Node& node) {
   }
   // With these, an integer gives what the same number in floating point does.
   const c10::ScalarType dtype = node.operand(0)->type.dtype;
-  if (!c10::isFloatingType(dtype) || graph.type(node.outputs().at(0)).dtype != dtype)
-    return std::nullopt;
+  if (!c10::isFloatingType(dtype) || graph.type(node.output()).dtype != dtype) return std::nullopt;
   if (!is_wrapped) return number.toScalar().toDouble();
   const at::Tensor& tensor = number.toTensor();
   if (tensor.scalar_type() == c10::kDouble) return *tensor.const_data_ptr<double>();

@@ -88,8 +88,10 @@ class LayoutPlanner {
  public:
   /// It makes all the traces that depend on no timing, so that each rank's model runs as often.
   LayoutPlanner(const Call& call, graph::Goal goal, const PipelineOptions& options,
-                const Cluster& cluster, const AxisSizes& fixed, c10::Device device)
+                const Cluster& cluster, const AxisSizes& fixed, c10::Device device,
+                bool are_processes)
       : goal_(goal),
+        are_processes_(are_processes),
         options_(options),
         are_separate_(options.per_microbatch || !call.batches.empty()),
         traces_(call, goal, device, are_separate_),
@@ -207,7 +209,7 @@ class LayoutPlanner {
     Circumstances circumstances = circumstances_of(layout, settings);
     if (const graph::Trace& trace = traces_.unsharded(); !trace.weight_read.empty()) {
       circumstances.traced_bytes =
-          bytes_to_trace(trace.capture, trace.computed_bytes, stages, /*are_processes=*/true);
+          bytes_to_trace(trace.capture, trace.computed_bytes, stages, are_processes_);
     }
     graph::Capture capture;
     PlannedStages planned = [&] {
@@ -233,6 +235,7 @@ class LayoutPlanner {
   }
 
   graph::Goal goal_;
+  bool are_processes_;
   const PipelineOptions& options_;
   bool are_separate_;
   DryTraces traces_;
@@ -315,7 +318,7 @@ Decision choose_layout(const Call& call, graph::Goal goal, const PipelineOptions
   std::optional<LayoutPlanner> planner;
   try {
     const auto busy = coordinator != nullptr ? coordinator->pipeline_peers().keep_busy() : nullptr;
-    planner.emplace(call, goal, options, cluster, fixed, device);
+    planner.emplace(call, goal, options, cluster, fixed, device, coordinator != nullptr);
   } catch (const CaptureError&) {
     if (coordinator != nullptr &&
         (options.fully_shard == true || !fixed_axes(call.name, options).empty()))
@@ -369,7 +372,7 @@ Plan plan_for_cluster(const Call& call, const Cluster& given, const PipelineOpti
   const auto cores = share_cores(is_here ? cluster.gpus : 1);
   const graph::DryRun dry_run(/*is_for_gpu=*/cluster.kind != "cpu");
   LayoutPlanner planner(call, graph::Goal::loss, options, cluster, fixed_axes(call.name, options),
-                        c10::kCPU);
+                        c10::kCPU, /*are_processes=*/true);
   const bool has_mesh = options.mesh || options.ranks == cluster.ranks();
   plan::ChosenLayout chosen =
       planner.choose(!has_mesh || (cluster.memory > 0 && !options.memory_limit));

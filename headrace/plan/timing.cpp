@@ -66,7 +66,7 @@ double kernel_time(const graph::Graph& graph, const compile::KernelPlan& plan, c
 }
 
 double time_from_rates(const graph::Graph& graph, const Node& node, const Rates& rates) {
-  const c10::Device device = graph.type(node.outputs()[0]).device;
+  const c10::Device device = graph.type(node.output()).device;
   const Throughput own = rates.gpu ? *rates.gpu : measure_throughput(device);
   double flops = 2 * graph::multiply_adds(graph, node);
   if (node.name().starts_with("aten::_scaled_dot_product"))
@@ -84,7 +84,7 @@ std::string timing_key(const graph::Graph& graph, const Node& node) {
   key.add_text(concat(node.op.operator_name()));
   for (const c10::IValue& argument : graph::phantom_arguments(node))
     key.add(argument, /*with_numbers=*/false);
-  key.add(graph.type(node.outputs()[0]));
+  key.add(graph.type(node.output()));
   key.add(at::get_num_threads());
   return std::move(key).take();
 }
@@ -113,7 +113,7 @@ double time_on_zeros(const graph::Graph& graph, const Node& node) {
     for (const ValueId input : step->reads)
       machine.set(input, dispatch::allocate(graph.type(input)).zero_());
     if (compile::GroupedMatmul::is(node)) fill_groups_evenly(node, machine.read(*node.operand(2)));
-    return best_time(graph.type(node.outputs()[0]).device, [&] {
+    return best_time(graph.type(node.output()).device, [&] {
       for (const ValueId output : step->writes) machine.take(output);
       machine.run(*step);
     });
@@ -138,7 +138,7 @@ double call_time(const graph::Graph& graph, const Node& node, const Rates& rates
   if (dispatch::is_collective(node.op) || (is_for_experts && node.has_effect))
     return collective_time(graph, node, rates);
   if (node.outputs().empty()) return kernel_rates(c10::kCPU, rates).call_seconds;
-  if (graph.values[node.outputs()[0]].is_weight_cast) return 0;
+  if (graph.values[node.output()].is_weight_cast) return 0;
   // A GPU's kernel has rules for the sizes of groups, and enforces them fatally.
   const bool needs_groups = node.name() == "aten::_grouped_mm" && !compile::GroupedMatmul::is(node);
   if (rates.gpu || is_for_experts || needs_groups ||
