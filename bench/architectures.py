@@ -91,6 +91,39 @@ def convnext(is_large: bool) -> Built:
     return hf.ConvNextForImageClassification(config), batch
 
 
+def whisper(is_large: bool) -> Built:
+    own = {"d_model": 512 if is_large else 256, "encoder_ffn_dim": 1024, "decoder_ffn_dim": 1024}
+    own |= {"encoder_attention_heads": 4, "decoder_attention_heads": 4, "max_source_positions": 200}
+    own |= dict.fromkeys(("pad_token_id", "bos_token_id", "decoder_start_token_id"), 0)
+    config = hf.WhisperConfig(vocab_size=8192, eos_token_id=1, use_cache=False, **own)
+    labels = torch.randint(8192, (ROWS, 48))
+    batch = {"input_features": torch.randn(ROWS, 80, 400), "labels": labels}
+    return hf.WhisperForConditionalGeneration(config), batch
+
+
+def swin(is_large: bool) -> Built:
+    config = hf.SwinConfig(
+        image_size=112, depths=[2, 2, 6 if is_large else 2], num_heads=[3, 6, 12]
+    )
+    batch = {"pixel_values": torch.randn(ROWS, 3, 112, 112), "labels": torch.randint(2, (ROWS,))}
+    return hf.SwinForImageClassification(config), batch
+
+
+def qwen(is_large: bool) -> Built:
+    own = sizes(is_large) | {"hidden_size": 768 if is_large else 384, "num_attention_heads": 6}
+    config = hf.Qwen3Config(
+        vocab_size=16384, num_key_value_heads=2, head_dim=64, use_cache=False, **own
+    )
+    tokens = torch.randint(16384, (ROWS, 192))
+    return hf.Qwen3ForCausalLM(config), {"input_ids": tokens, "labels": tokens}
+
+
+def poolformer(is_large: bool) -> Built:
+    config = hf.PoolFormerConfig(depths=[4, 4, 12, 4] if is_large else [2, 2, 2, 2])
+    batch = {"pixel_values": torch.randn(ROWS, 3, 128, 128), "labels": torch.randint(2, (ROWS,))}
+    return hf.PoolFormerForImageClassification(config), batch
+
+
 ARCHITECTURES: dict[str, Callable[[bool], Built]] = {
     "encoder": encoder,
     "vit": vit,
@@ -99,3 +132,5 @@ ARCHITECTURES: dict[str, Callable[[bool], Built]] = {
 }
 # Only to check the planner on.
 OTHERS: dict[str, Callable[[bool], Built]] = {"gpt2": gpt2, "t5": t5, "convnext": convnext}
+# The planner's models of time and memory were not developed on these.
+OTHERS |= {"whisper": whisper, "swin": swin, "qwen": qwen, "poolformer": poolformer}

@@ -6,14 +6,16 @@
 
 namespace headrace {
 
-std::optional<FreeRanges::Range> FreeRanges::best_fit(int64_t bytes, int64_t floor) const {
+std::optional<FreeRanges::Range> FreeRanges::best_fit(int64_t bytes, int64_t floor,
+                                                      int64_t ceiling) const {
   std::optional<Range> best;
   auto range = std::ranges::upper_bound(ranges_, floor, {}, &Range::end);
-  for (; range != ranges_.end(); ++range) {
+  for (; range != ranges_.end() && range->begin < ceiling; ++range) {
     const int64_t begin = std::max(range->begin, floor);
-    const int64_t room = range->end - begin;
+    const int64_t end = std::min(range->end, ceiling);
+    const int64_t room = end - begin;
     if (room < bytes || (best && room >= best->end - best->begin)) continue;
-    best = {.begin = begin, .end = range->end};
+    best = {.begin = begin, .end = end};
     if (room == bytes) break;
   }
   return best;

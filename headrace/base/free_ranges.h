@@ -18,7 +18,8 @@ class FreeRanges {
   explicit FreeRanges(int64_t size) : ranges_{{.begin = 0, .end = size}} {}
 
   /// The shortest that has room at `floor` or above, cut off there.
-  [[nodiscard]] std::optional<Range> best_fit(int64_t bytes, int64_t floor = 0) const;
+  [[nodiscard]] std::optional<Range> best_fit(int64_t bytes, int64_t floor = 0,
+                                              int64_t ceiling = INT64_MAX) const;
   /// Does nothing and returns false unless all of it is free.
   bool take(Range range);
   void give_back(Range range);

@@ -131,10 +131,14 @@ void Arena::begin_step(int64_t planned, int64_t unplanned) {
   state.recently_used = state.recent_steps = 0;
 }
 
-c10::DataPtr Arena::allocate_bytes(int64_t bytes, int64_t offset) {
+c10::DataPtr Arena::allocate_bytes(int64_t bytes, int64_t offset, int64_t within) {
   auto own = std::make_unique<State::Allocation>(state_);
   {
     const std::scoped_lock lock(state_->mutex);
+    if (within > 0 && offset != kAnywhere && state_->block) {
+      const auto fit = state_->block->free.best_fit(room_for(bytes), offset, offset + within);
+      offset = fit ? fit->begin : kAnywhere;
+    }
     own->range = state_->take(room_for(bytes), offset);
     own->block = state_->block;
   }

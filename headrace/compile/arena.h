@@ -30,8 +30,8 @@ class Arena {
   /// what their streams still read.
   at::Tensor allocate(const dispatch::TensorType& type, int64_t offset = kAnywhere);
 
-  /// The same, as memory of the CPU's.
-  c10::DataPtr allocate_bytes(int64_t bytes, int64_t offset = kAnywhere);
+  /// The same, as memory of the CPU's, anywhere within so many bytes from `offset` if it fits.
+  c10::DataPtr allocate_bytes(int64_t bytes, int64_t offset = kAnywhere, int64_t within = 0);
 
   /// How far it has been used since memory last went back.
   [[nodiscard]] int64_t bytes() const;

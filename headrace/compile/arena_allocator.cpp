@@ -2,6 +2,7 @@
 
 #include <c10/core/CPUAllocator.h>
 
+#include <algorithm>
 #include <mutex>
 #include <unordered_map>
 #include <utility>
@@ -9,10 +10,7 @@
 namespace headrace::compile {
 namespace {
 
-// The C library keeps smaller blocks for reuse.
-constexpr size_t kLeastBytes = 32U << 10U;
-
-thread_local Arena* current_arena = nullptr;
+thread_local ArenaGuard* current_guard = nullptr;
 
 // oneDNN frees by address alone, so the arena's blocks are looked up by theirs.
 class ArenaAllocator final : public c10::Allocator {
@@ -24,9 +22,11 @@ class ArenaAllocator final : public c10::Allocator {
   }
 
   c10::DataPtr allocate(size_t bytes) override {
-    if (current_arena == nullptr || bytes < kLeastBytes) return wrapped_->allocate(bytes);
-    c10::DataPtr block = current_arena->allocate_bytes(static_cast<int64_t>(bytes));
+    c10::DataPtr block = current_guard != nullptr
+                             ? current_guard->allocate(static_cast<int64_t>(bytes))
+                             : c10::DataPtr();
     void* const data = block.get();
+    if (data == nullptr) return wrapped_->allocate(bytes);
     const std::scoped_lock lock(mutex_);
     blocks_.emplace(data, std::move(block));
     return {data, data, &release, c10::kCPU};
@@ -56,10 +56,38 @@ class ArenaAllocator final : public c10::Allocator {
 
 }  // namespace
 
-ArenaGuard::ArenaGuard(Arena* arena) : outer_(std::exchange(current_arena, arena)) {
+ArenaGuard::ArenaGuard(Arena* arena, std::span<Reservation> reservations,
+                       const Reservation* workspace)
+    : arena_(arena),
+      reservations_(reservations),
+      workspace_(workspace),
+      outer_(std::exchange(current_guard, this)) {
   ArenaAllocator::installed();
 }
 
-ArenaGuard::~ArenaGuard() { current_arena = outer_; }
+ArenaGuard::~ArenaGuard() { current_guard = outer_; }
+
+int ArenaGuard::allocation_at(const void* data) const {
+  const auto last = std::find(allocations_.rbegin(), allocations_.rend(), data);
+  return static_cast<int>(allocations_.rend() - last) - 1;
+}
+
+c10::DataPtr ArenaGuard::allocate(int64_t bytes) {
+  if (arena_ == nullptr || bytes < kLeastBytes) return {};
+  const auto own = std::ranges::find_if(reservations_, [&](const Reservation& each) {
+    return each.bytes == bytes && each.data == nullptr &&
+           (each.allocation == kUnknown || each.allocation == std::ssize(allocations_));
+  });
+  c10::DataPtr block;
+  if (own != reservations_.end()) {
+    block = arena_->allocate_bytes(bytes, own->offset);
+    own->data = block.get();
+  } else {
+    const Reservation spare = workspace_ != nullptr ? *workspace_ : Reservation();
+    block = arena_->allocate_bytes(bytes, spare.offset, spare.bytes);
+  }
+  allocations_.push_back(block.get());
+  return block;
+}
 
 }  // namespace headrace::compile

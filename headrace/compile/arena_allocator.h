@@ -2,6 +2,11 @@
 // such large blocks back to the system, and each step would fault their pages in again.
 #pragma once
 
+#include <c10/util/SmallVector.h>
+
+#include <cstdint>
+#include <span>
+
 #include "headrace/compile/arena.h"
 
 namespace headrace::compile {
@@ -10,14 +15,36 @@ namespace headrace::compile {
 /// everything else.
 class ArenaGuard {
  public:
-  /// With null, allocations are PyTorch's own again.
-  explicit ArenaGuard(Arena* arena);
+  /// Smaller blocks are left to the C library, which keeps those for reuse.
+  static constexpr int64_t kLeastBytes = 32U << 10U;
+  static constexpr int kUnknown = -1;
+
+  /// The place that a memory plan has for one of an operator's results, or for its workspace.
+  struct Reservation {
+    int64_t bytes = 0;
+    int64_t offset = Arena::kAnywhere;
+    int allocation = kUnknown;   // which of them gets it, or else the first of that size
+    const void* data = nullptr;  // once one has
+  };
+
+  /// With null, allocations are PyTorch's own again. It refers to all three.
+  explicit ArenaGuard(Arena* arena, std::span<Reservation> reservations = {},
+                      const Reservation* workspace = nullptr);
   ArenaGuard(const ArenaGuard&) = delete;
   ArenaGuard& operator=(const ArenaGuard&) = delete;
   ~ArenaGuard();
 
+  /// The number of the last allocation at that address, or `kUnknown`.
+  [[nodiscard]] int allocation_at(const void* data) const;
+  /// Null if that is left to PyTorch.
+  c10::DataPtr allocate(int64_t bytes);
+
  private:
-  Arena* outer_;
+  Arena* arena_;
+  std::span<Reservation> reservations_;
+  const Reservation* workspace_;
+  c10::SmallVector<const void*, 8> allocations_;
+  ArenaGuard* outer_;
 };
 
 }  // namespace headrace::compile

@@ -57,7 +57,10 @@ void LifetimeRecorder::run(Step& step) {
         allocate({.bytes = graph_.type(value).extent_bytes(), .home = destination.home});
   }
   if (step.workspace_bytes > 0) {
-    const int workspace = allocate({.bytes = step.workspace_bytes, .home = Home::unplanned});
+    const bool is_planned = step.workspace_of != nullptr;
+    const int workspace = allocate(
+        {.bytes = step.workspace_bytes, .home = is_planned ? Home::planned : Home::unplanned});
+    if (is_planned) step.workspace_buffer = workspace;
     lifetimes_.events.at(pass_).push_back({.buffer = workspace, .frees = true});
   }
   free(step.frees);

@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "headrace/compile/arena_allocator.h"
 #include "headrace/graph/traits.h"
 
 namespace headrace::compile {
@@ -65,13 +66,32 @@ bool is_copy(const graph::Node& node, const graph::TensorType& result) {
          node.operand(0)->type.device.is_cpu() && result.device.is_cpu() && result.is_dense();
 }
 
+// oneDNN copies a convolution's tensors into layouts of its own, but for activations whose channels
+// come last. It copies the weight twice.
+int64_t estimate_workspace(const graph::Graph& graph, const graph::Node& node) {
+  if (!graph::is_one_of(node.op, {"convolution", "convolution_backward"})) return 0;
+  const graph::TensorType& input = node.operand_named("input").type;
+  const graph::TensorType& weight = node.operand_named("weight").type;
+  if (!input.device.is_cpu()) return 0;
+  const graph::TensorType& output =
+      node.name() == "aten::convolution" ? graph.type(node.output()) : node.operand(0)->type;
+  if (input.dim() > 3 && input.strides[1] == 1 && !input.is_contiguous())
+    return (2 * weight.extent_bytes()) + (output.strides[1] == 1 ? 0 : output.extent_bytes());
+  return input.extent_bytes() + weight.extent_bytes() + output.extent_bytes();
+}
+
 }  // namespace
 
 OperatorStep::OperatorStep(const graph::Graph& graph, const graph::Node& node)
-    : graph_(graph), node_(node) {
+    : graph_(graph), node_(node), allocations_(node.results.size()) {
   reads = node.inputs();
   writes = node.outputs();
-  destinations.assign(writes.size(), {.home = Home::unplanned});
+  // Only ATen's results are sure to be complete and unshared, so that they can be moved.
+  destinations.assign(writes.size(),
+                      {.home = dispatch::is_aten(node.op) ? Home::planned : Home::unplanned});
+  workspace_bytes = estimate_workspace(graph, node);
+  if (workspace_bytes > 0) workspace_of = &node;
+  for (std::atomic<int>& allocation : allocations_) allocation = ArenaGuard::kUnknown;
   for (const graph::Argument& argument : node.arguments) {
     for (size_t i = 0; i < argument.updates.size(); ++i) {
       Destination& destination =
@@ -87,7 +107,6 @@ OperatorStep::OperatorStep(const graph::Graph& graph, const graph::Node& node)
                   can_be_given(node, graph.type(writes[0]));
   out_form_ = out_form_of(node.op);
   if (out_form_ && !can_be_given(node, graph.type(writes[0]))) out_form_.reset();
-  if (is_copy_ || is_embedding_ || out_form_) destinations[0].home = Home::planned;
 }
 
 // A capture that fails cannot be taken back, so it gets only what is known to need no host.
@@ -146,9 +165,39 @@ bool OperatorStep::can_be_captured() const {
                                      "zero_"});
 }
 
+// Nothing says which of a kernel's allocations becomes a result. Where the guess was wrong, the
+// result is copied to its place, and the next run knows better.
+void OperatorStep::run_with_own_results(Machine& machine) const {
+  const ArenaGuard::Reservation workspace{Arena::room_for(workspace_bytes),
+                                          machine.offset_of_buffer(workspace_buffer)};
+  std::vector<ArenaGuard::Reservation> reservations(node_.results.size());
+  for (size_t i = 0; i < reservations.size(); ++i) {
+    const graph::ValueId value = node_.results[i];
+    if (value == graph::kBlank || !graph_.type(value).device.is_cpu()) continue;
+    // One with no place of its own must still stay out of the workspace.
+    if (machine.offset_of(value) == Arena::kAnywhere && workspace.offset == Arena::kAnywhere)
+      continue;
+    reservations[i] = {graph_.type(value).extent_bytes(), machine.offset_of(value),
+                       allocations_[i]};
+  }
+  const ArenaGuard guard(machine.context().arena, reservations, &workspace);
+  graph::run_node(graph_, node_, machine, machine.context().seed);
+  for (size_t i = 0; i < reservations.size(); ++i) {
+    if (reservations[i].bytes < ArenaGuard::kLeastBytes) continue;
+    const graph::ValueId value = node_.results[i];
+    const void* data = machine.get(value).const_data_ptr();
+    allocations_[i] = guard.allocation_at(data);
+    if (data == reservations[i].data) continue;
+    at::Tensor placed = machine.allocate(value, graph_.type(value));
+    dispatch::bytes_of(placed).copy_(dispatch::bytes_of(machine.get(value)));
+    machine.set(value, std::move(placed));
+  }
+}
+
 void OperatorStep::run(Machine& machine) const {
   if (!is_copy_ && !is_embedding_) {
-    graph::run_node(graph_, node_, machine, machine.context().seed, out_form_);
+    out_form_ ? graph::run_node(graph_, node_, machine, machine.context().seed, out_form_)
+              : run_with_own_results(machine);
     return;
   }
   at::Tensor result = machine.allocate(writes[0], graph_.type(writes[0]));

@@ -1,6 +1,7 @@
 // A step that calls one node's operator.
 #pragma once
 
+#include <atomic>
 #include <optional>
 #include <string>
 
@@ -27,8 +28,11 @@ class OperatorStep : public Step {
  protected:
   const graph::Graph& graph_;
   const graph::Node& node_;
+  mutable std::vector<std::atomic<int>> allocations_;  // by result, as in `ArenaGuard`
 
  private:
+  void run_with_own_results(Machine& machine) const;
+
   // Each lets its result lie in the arena.
   bool is_copy_ = false;
   bool is_embedding_ = false;

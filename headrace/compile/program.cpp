@@ -193,6 +193,17 @@ void Program::record_lifetimes() {
   lifetimes_ = std::move(recorder).finish();
 }
 
+void Program::measure_workspaces(
+    c10::function_ref<int64_t(const graph::Graph&, const graph::Node&, int64_t)> measure) {
+  for (const Pass& pass : passes_) {
+    for (const std::unique_ptr<Step>& step : pass.steps) {
+      if (step->workspace_of == nullptr) continue;
+      step->workspace_bytes = measure(*graph_, *step->workspace_of, step->workspace_bytes);
+      lifetimes_.buffers[step->workspace_buffer].bytes = step->workspace_bytes;
+    }
+  }
+}
+
 // Going backwards, the first mention of a value is its last use.
 void Program::assign_slots(size_t values) {
   slots_.assign(values, -1);

@@ -32,6 +32,10 @@ class Program {
   }
 
   [[nodiscard]] const Lifetimes& lifetimes() const { return lifetimes_; }
+  /// Replaces each workspace's size that is only an estimate.
+  void measure_workspaces(
+      c10::function_ref<int64_t(const graph::Graph&, const graph::Node&, int64_t estimate)>
+          measure);
 
   /// `inputs` are the section's sources and then what it receives. Returns what it sends and then
   /// its results. Start with an empty frame, run the passes in order, and hold a `Bypass`.

@@ -59,10 +59,12 @@ bool Machine::can_reuse(graph::ValueId value) {
          get(value).storage().resizable();
 }
 
+int64_t Machine::offset_of(graph::ValueId value) const {
+  return offset_of_buffer(buffer_of_[value]);
+}
+
 at::Tensor Machine::allocate(graph::ValueId value, const graph::TensorType& type) {
-  const bool has_offset = !context_.offsets.empty() && buffer_of_[value] >= 0;
-  return context_.arena->allocate(
-      type, has_offset ? context_.offsets[buffer_of_[value]] : Arena::kAnywhere);
+  return context_.arena->allocate(type, offset_of(value));
 }
 
 at::Tensor Machine::writable(graph::ValueId value, graph::ValueId old,

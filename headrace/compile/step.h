@@ -96,7 +96,11 @@ class Step {
 
   std::vector<Destination> destinations;  // for each of `writes`
   int64_t workspace_bytes = 0;            // that it takes from the arena while it runs
-  graph::ValueIds reads;                  // once for each way in which it reads them
+  /// If that is ATen's own for this node, and so an estimate until it is measured. It then has a
+  /// place in the plan, as this buffer.
+  const graph::Node* workspace_of = nullptr;
+  int workspace_buffer = -1;
+  graph::ValueIds reads;  // once for each way in which it reads them
   graph::ValueIds writes;
   graph::ValueIds frees;                 // those that no later step reads
   std::vector<GatheredWeight> gathered;  // of those that it reads
@@ -119,6 +123,11 @@ class Machine final : public graph::Environment {
   at::Tensor allocate(graph::ValueId value, const graph::TensorType& type) override;
   at::Tensor writable(graph::ValueId value, graph::ValueId old,
                       const graph::TensorType& type) override;
+  /// In the arena, or `Arena::kAnywhere`.
+  [[nodiscard]] int64_t offset_of(graph::ValueId value) const;
+  [[nodiscard]] int64_t offset_of_buffer(int buffer) const {
+    return !context_.offsets.empty() && buffer >= 0 ? context_.offsets[buffer] : Arena::kAnywhere;
+  }
   at::Tensor read(const graph::Ref& ref) { return graph::read_as(get(ref.value), ref.type); }
   /// Whether the running step may overwrite the value: nothing else can read it any more.
   bool can_reuse(graph::ValueId value);

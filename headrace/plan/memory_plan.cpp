@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "headrace/base/free_ranges.h"
+#include "headrace/schedule/simulate.h"
 
 namespace headrace::plan {
 namespace {
@@ -26,12 +27,15 @@ struct Tally {
 // Goes through the rank's actions as the step will.
 class Placer {
  public:
-  explicit Placer(std::span<const MicrobatchStages> microbatches) : microbatches_(microbatches) {
+  Placer(std::span<const MicrobatchStages> microbatches, const StartTimes& times)
+      : microbatches_(microbatches), times_(times) {
     for (const MicrobatchStages& each : microbatches)
       memory_.offsets.emplace_back(each.programs.size());
   }
 
   void run(const Action& action) {
+    for (const double now = times_.of(action); !waiting_.empty() && waiting_.begin()->first <= now;)
+      unplanned_.add(-waiting_.extract(waiting_.begin()).mapped());
     const bool recomputes = microbatches_[action.microbatch].recomputes;
     const Lifetimes& lifetimes =
         microbatches_[action.microbatch].programs[action.stage]->lifetimes();
@@ -49,10 +53,14 @@ class Placer {
     if (action.pass == Pass::forward) {
       recomputes ? keep_only_inputs(lifetimes, std::span(all).last(count))
                  : replay(compile::kForward);
+      send(action, compile::kForward);
       return;
     }
     if (action.pass != Pass::weight_gradient && recomputes) replay(compile::kForward);
-    if (action.pass != Pass::weight_gradient) replay(compile::kInputGradient);
+    if (action.pass != Pass::weight_gradient) {
+      replay(compile::kInputGradient);
+      send(action, compile::kInputGradient);
+    }
     if (action.pass != Pass::input_gradient) replay(compile::kWeightGradient);
   }
 
@@ -63,6 +71,18 @@ class Placer {
   }
 
  private:
+  // A message is its sender's until the action that reads it starts.
+  void send(const Action& action, size_t pass) {
+    const MicrobatchStages& microbatch = microbatches_[action.microbatch];
+    for (const compile::Edge& edge : microbatch.programs[action.stage]->section(pass).sends) {
+      int64_t bytes = 0;
+      for (const graph::ValueId value : edge.values)
+        bytes += compile::Arena::room_for(microbatch.capture->graph.type(value).extent_bytes());
+      unplanned_.add(bytes);
+      waiting_.emplace(times_.of({edge.stage, action.pass, action.microbatch}), bytes);
+    }
+  }
+
   void keep_only_inputs(const Lifetimes& lifetimes, std::span<int64_t> offsets) {
     std::vector<bool> is_live(offsets.size());
     for (const Lifetimes::Event& event : lifetimes.events[compile::kForward]) {
@@ -89,6 +109,8 @@ class Placer {
   }
 
   std::span<const MicrobatchStages> microbatches_;
+  const StartTimes& times_;
+  std::multimap<double, int64_t> waiting_;  // messages' bytes, by when they are read
   RankMemory memory_;
   FreeRanges free_{std::numeric_limits<int64_t>::max()};
   Tally unplanned_;
@@ -164,12 +186,32 @@ int64_t gradient_bytes(const graph::TensorType& tensor) {
   return sum.extent_bytes() + (sum.dtype == tensor.dtype ? 0 : tensor.extent_bytes());
 }
 
-RankMemory plan_memory(std::span<const Action> actions,
+StartTimes::StartTimes(const Schedule& schedule)
+    : schedule_(schedule),
+      starts_(3 * static_cast<size_t>(schedule.stages()) * schedule.microbatches()) {
+  const schedule::Timeline timeline =
+      schedule::simulate(schedule, schedule::even_costs(schedule.ranks(), schedule.stages()));
+  for (int rank = 0; rank < schedule.ranks(); ++rank) {
+    auto interval = timeline.ranks[rank].intervals.begin();
+    for (const Action& action : schedule.actions(rank))
+      starts_[index_of(action)] = interval++->start;
+  }
+}
+
+size_t StartTimes::index_of(const Action& action) const {
+  size_t pass = action.pass == Pass::forward ? compile::kForward : compile::kInputGradient;
+  if (action.pass == Pass::weight_gradient) pass = compile::kWeightGradient;
+  return (3 *
+          ((static_cast<size_t>(action.stage) * schedule_.microbatches()) + action.microbatch)) +
+         pass;
+}
+
+RankMemory plan_memory(const StartTimes& times, int rank,
                        std::span<const MicrobatchStages> microbatches, bool has_backward) {
-  Placer placer(microbatches);
+  Placer placer(microbatches, times);
   LastingBytes lasting;
   std::set<const compile::Program*> seen;
-  for (const Action& action : actions) {
+  for (const Action& action : times.schedule().actions(rank)) {
     if (action.microbatch >= std::ssize(microbatches)) continue;
     if (has_backward || action.pass == Pass::forward) placer.run(action);
     if (action.pass != Pass::forward) continue;

@@ -1,22 +1,17 @@
 #include "headrace/plan/timing.h"
 
-#include <ATen/Parallel.h>
-
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <numeric>
 #include <set>
 
-#include "headrace/base/progress.h"
 #include "headrace/compile/fusion.h"
 #include "headrace/compile/matmul.h"
-#include "headrace/compile/program.h"
-#include "headrace/dispatch/random.h"
+#include "headrace/compile/min_cut.h"
 #include "headrace/dispatch/sharded.h"
 #include "headrace/graph/passes.h"
-#include "headrace/graph/signature.h"
 #include "headrace/graph/traits.h"
+#include "headrace/plan/operator_measurements.h"
 
 namespace headrace::plan {
 namespace {
@@ -78,50 +73,6 @@ double time_from_rates(const graph::Graph& graph, const Node& node, const Rates&
                   graph::bytes_moved(graph, node) / own.bytes);
 }
 
-// The same in every process.
-std::string timing_key(const graph::Graph& graph, const Node& node) {
-  graph::Signature key;
-  key.add_text(concat(node.op.operator_name()));
-  for (const c10::IValue& argument : graph::phantom_arguments(node))
-    key.add(argument, /*with_numbers=*/false);
-  key.add(graph.type(node.output()));
-  key.add(at::get_num_threads());
-  return std::move(key).take();
-}
-
-// Zeros would leave every group of a grouped matmul empty.
-void fill_groups_evenly(const Node& node, const at::Tensor& ends) {
-  const int64_t size = node.operand(0)->type.sizes[node.operand(1)->type.dim() == 3 ? 0 : 1];
-  for (int64_t i = 0; i < ends.size(0); ++i) ends[i].fill_((i + 1) * size / ends.size(0));
-}
-
-// Of the step that will run the node. 0 if that fails.
-double time_on_zeros(const graph::Graph& graph, const Node& node) {
-  Progress::note("timing operators");
-  const dispatch::Bypass bypass;
-  const auto turn = dispatch::lock_generator();  // another rank may still be tracing
-  const dispatch::GeneratorRewind rewind(dispatch::default_generator());
-  const std::unique_ptr<compile::Step> step =
-      compile::make_step(graph, node, /*is_verbatim=*/false);
-  std::vector<int> slots(graph.values.size());
-  std::iota(slots.begin(), slots.end(), 0);
-  compile::Frame frame(slots.size());
-  compile::Arena arena;
-  const compile::Context context{.arena = &arena};
-  compile::Machine machine(slots, {}, frame, context);
-  try {
-    for (const ValueId input : step->reads)
-      machine.set(input, dispatch::allocate(graph.type(input)).zero_());
-    if (compile::GroupedMatmul::is(node)) fill_groups_evenly(node, machine.read(*node.operand(2)));
-    return best_time(graph.type(node.output()).device, [&] {
-      for (const ValueId output : step->writes) machine.take(output);
-      machine.run(*step);
-    });
-  } catch (const std::exception&) {
-    return 0;
-  }
-}
-
 double collective_time(const graph::Graph& graph, const Node& node, const Rates& rates) {
   const auto bytes = static_cast<double>(
       std::max(node.operand(0)->type.extent_bytes(), graph.type(node.results[0]).extent_bytes()));
@@ -149,7 +100,7 @@ double call_time(const graph::Graph& graph, const Node& node, const Rates& rates
   if (node.has_effect || graph::rejects_zeros(node.op) ||
       node.name() == "aten::embedding_dense_backward")
     return estimate;
-  const double time = measured(timing_key(graph, node), [&] { return time_on_zeros(graph, node); });
+  const double time = measure_time(graph, node);
   if (time > kShortestTimed) return time;
   return time == 0 ? estimate : std::min(estimate, kShortestTimed);
 }

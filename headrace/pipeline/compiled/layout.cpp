@@ -119,11 +119,12 @@ std::shared_ptr<const MemoryPlan> MemoryPlans::of(const std::vector<const Varian
   auto made = std::make_shared<MemoryPlan>();
   made->ranks.resize(schedule.ranks());
   made->replays.resize(schedule.ranks());
+  const plan::StartTimes times(schedule);
   const int first = only_rank_.value_or(0);
   at::parallel_for(
       first, only_rank_ ? first + 1 : schedule.ranks(), 1, [&](int64_t begin, int64_t end) {
         for (auto rank = static_cast<int>(begin); rank < end; ++rank)
-          made->ranks[rank] = plan::plan_memory(schedule.actions(rank), microbatches, has_backward);
+          made->ranks[rank] = plan::plan_memory(times, rank, microbatches, has_backward);
       });
   // Gathered weights have no fixed addresses, and experts' rows no fixed shapes.
   const bool gathers =

@@ -10,6 +10,7 @@
 #include "headrace/compile/decompose.h"
 #include "headrace/dispatch/sharded.h"
 #include "headrace/graph/passes.h"
+#include "headrace/plan/operator_measurements.h"
 #include "headrace/runtime/experts.h"
 
 namespace headrace::pipeline {
@@ -143,6 +144,7 @@ Variant::Variant(graph::Capture capture, const graph::Cut& cut, Options options)
     if (options_.can_run && dumping(Dump::graph)) {
       dump(concat("stage ", stages_.size()), program.text(graph::Printer(capture_)));
     }
+    program.measure_workspaces(plan::measure_workspace);
     Stage& stage = stages_.emplace_back(Stage{.program = std::move(program)});
     for (size_t pass = 0; pass < stage.senders.size(); ++pass) {
       stage.senders[pass] = stages_of(stage.program.section(pass).receives);
