@@ -50,6 +50,7 @@ bench: build
 	$(if $(filter interfaces,$(BENCH)),$(BIN)/cmake --build --preset dev --target bench_interfaces)
 	$(if $(filter interfaces,$(BENCH)),build/dev/bench/bench_interfaces)
 	$(if $(filter layouts,$(BENCH)),$(BIN)/torchrun --nproc-per-node 2 bench/layouts.py)
+	$(if $(filter peaks,$(BENCH)),$(BIN)/python bench/peaks.py)
 	$(if $(filter finetune,$(BENCH)),$(BIN)/python bench/finetune.py)
 
 # It sets nothing up, and uses PYTHON as it is.

@@ -78,9 +78,11 @@ double collective_time(const graph::Graph& graph, const Node& node, const Rates&
       std::max(node.operand(0)->type.extent_bytes(), graph.type(node.results[0]).extent_bytes()));
   if (!dispatch::is_collective(node.op))
     return rates.experts.seconds(CollectiveKind::all_to_all, bytes);
-  return rates.shards.seconds(
-      node.name().ends_with("all_reduce") ? CollectiveKind::all_reduce : CollectiveKind::all_gather,
-      bytes);
+  if (node.name().ends_with("all_reduce"))
+    return rates.shards.seconds(CollectiveKind::all_reduce, bytes);
+  // The others copy their blocks out of the operand and into the result.
+  return rates.shards.seconds(CollectiveKind::all_gather, bytes) +
+         memory_time(2 * graph::bytes_moved(graph, node), node.operand(0)->type.device, rates);
 }
 
 // A time too short to measure is estimated.

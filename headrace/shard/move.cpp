@@ -48,6 +48,19 @@ at::Tensor index_of(const std::vector<layout::Run>& runs, int64_t layout::Run::*
   return at::from_blob(indices.data(), {std::ssize(indices)}, c10::kLong).clone();
 }
 
+// At both ends, which must take the block's elements in one order.
+bool is_evenly_spaced(const std::vector<layout::Run>& runs) {
+  for (size_t i = 1; i < runs.size(); ++i) {
+    for (const auto start : {&layout::Run::source, &layout::Run::target}) {
+      const int64_t spacing = runs[i].*start - runs[i - 1].*start;
+      if (runs[i].length != runs[0].length || spacing < runs[0].length ||
+          spacing != runs[1].*start - runs[0].*start)
+        return false;
+    }
+  }
+  return true;
+}
+
 std::vector<int> axes_among(layout::Axes axes, size_t count) {
   std::vector<int> list;
   for (int axis = 0; axis < static_cast<int>(count); ++axis) {
@@ -118,6 +131,19 @@ TORCH_LIBRARY_FRAGMENT(headrace_collectives, library) {
 
 Selection::Selection(const layout::Block& block, int64_t layout::Run::* start) {
   const auto is_broken = [](const auto& runs) { return runs.size() > 1; };
+  is_box_ = std::ranges::none_of(block, is_broken);
+  is_view_ = std::ranges::all_of(block, is_evenly_spaced);
+  for (size_t dim = 0; is_view_ && dim < block.size(); ++dim) {
+    const layout::Run& first = block[dim].front();
+    const layout::Run& last = block[dim].back();
+    ranges_.emplace_back(layout::Range{first.*start, last.*start + last.length - first.*start});
+    if (is_broken(block[dim])) {
+      windows_.push_back({std::ssize(sizes_), first.length, block[dim][1].*start - first.*start});
+      sizes_.push_back(std::ssize(block[dim]));
+    }
+    sizes_.push_back(first.length);
+  }
+  if (is_view_) return;
   auto later = std::ranges::count_if(block, is_broken);
   // Indices that are not neighbours put their dimensions first.
   const auto first = std::ranges::find_if(block, is_broken);
@@ -136,7 +162,6 @@ Selection::Selection(const layout::Block& block, int64_t layout::Run::* start) {
     const dispatch::Bypass bypass;
     indices_.push_back(index_of(runs, start).view(shape));
     ranges_.emplace_back();
-    is_box_ = false;
   }
 }
 
@@ -146,16 +171,18 @@ at::Tensor Selection::narrowed(at::Tensor local_shard) const {
     if (range && range->length != local_shard.size(dim))
       local_shard = local_shard.slice(dim, range->start, range->end());
   }
+  for (const auto& [dim, length, spacing] : windows_)
+    local_shard = local_shard.unfold(dim, length, spacing).movedim(-1, dim + 1);
   return local_shard;
 }
 
 at::Tensor Selection::read(const at::Tensor& local_shard) const {
-  return is_box_ ? narrowed(local_shard) : narrowed(local_shard).index(indices_);
+  return is_view_ ? narrowed(local_shard) : narrowed(local_shard).index(indices_);
 }
 
 void Selection::write(const at::Tensor& local_shard, const at::Tensor& block) const {
   at::Tensor target = narrowed(local_shard);
-  if (!is_box_) {
+  if (!is_view_) {
     target.index_put_(indices_, block.to(local_shard.scalar_type()));
   } else if (!target.is_set_to(block)) {
     target.copy_(block);

@@ -20,7 +20,7 @@ class Selection {
  public:
   Selection(const layout::Block& block, int64_t layout::Run::* start);
 
-  /// Whether `read` gives a view.
+  /// Whether `read` gives a view with the same dimensions.
   [[nodiscard]] bool is_box() const { return is_box_; }
   [[nodiscard]] at::Tensor read(const at::Tensor& local_shard) const;
   void write(const at::Tensor& local_shard, const at::Tensor& block) const;
@@ -30,10 +30,19 @@ class Selection {
  private:
   [[nodiscard]] at::Tensor narrowed(at::Tensor local_shard) const;
 
+  /// Evenly spaced runs of one length, which a view gives as two dimensions.
+  struct Windows {
+    int64_t dim = 0;
+    int64_t length = 0;
+    int64_t spacing = 0;
+  };
+
   std::vector<std::optional<layout::Range>> ranges_;
+  std::vector<Windows> windows_;
   c10::List<std::optional<at::Tensor>> indices_;  // for the dimensions that have no one range
   Sizes sizes_;
   bool is_box_ = true;
+  bool is_view_ = true;
 };
 
 /// It does not need its grid, so a graph may keep it.
