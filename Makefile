@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
-BENCH ?= pipeline parallelism fully_sharded scaling fusion sharding step tracing interfaces layouts finetune
+BENCH ?= pipeline parallelism fully_sharded scaling fusion sharding step tracing interfaces layouts peaks finetune
 BENCH_FOLDER = $(if $(FOLDER),--folder "$(FOLDER)")
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 

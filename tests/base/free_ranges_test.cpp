@@ -52,5 +52,13 @@ TEST(FreeRanges, FindsTheShortestFitAndJoinsNeighbours) {
   }
 }
 
+TEST(FreeRanges, FitsBelowACeiling) {
+  FreeRanges free(100);
+  ASSERT_TRUE(free.take({.begin = 20, .end = 30}));
+  EXPECT_EQ(free.best_fit(10, 0, 42).value_or(Range()).begin, 30);
+  EXPECT_EQ(free.best_fit(15, 2, 42).value_or(Range()).begin, 2);
+  EXPECT_FALSE(free.best_fit(19, 2, 42));
+}
+
 }  // namespace
 }  // namespace headrace

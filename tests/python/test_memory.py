@@ -106,11 +106,11 @@ def test_the_peak_beside_plain_pytorchs(case, share):
     assert ours <= share * plain
 
 
-@pytest.mark.parametrize("case", ["llama", "autocast", "recomputed", "gpt2"])
+@pytest.mark.parametrize("case", ["llama", "autocast", "recomputed", "gpt2", "convnext"])
 def test_the_plan_predicts_the_peak(case):
     memory = measure("planned_memory.py", case)
     assert memory["predicted"] == pytest.approx(memory["measured"], rel=0.05)
-    if case in ("llama", "gpt2"):  # oneDNN's matmuls have workspaces
+    if case in ("llama", "gpt2", "convnext"):  # oneDNN's matmuls have workspaces
         assert memory["new"] < 0.01 * memory["measured"]
 
 
