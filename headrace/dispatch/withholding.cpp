@@ -31,7 +31,7 @@ const at::Tensor* original_of(const at::Tensor& tensor) {
 // `numpy()` fixes the size of a storage. One over memory from elsewhere has no allocator.
 bool may_have_array(c10::StorageImpl& storage) {
   return storage.device().is_cpu() && !storage.resizable() && storage.allocator() != nullptr &&
-         storage._mutable_data_ptr_no_checks().get_deleter() == storage.allocator()->raw_deleter();
+         storage.allocator()->is_simple_data_ptr(storage._mutable_data_ptr_no_checks());
 }
 
 }  // namespace
