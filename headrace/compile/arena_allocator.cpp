@@ -68,8 +68,9 @@ ArenaGuard::ArenaGuard(Arena* arena, std::span<Reservation> reservations,
 ArenaGuard::~ArenaGuard() { current_guard = outer_; }
 
 int ArenaGuard::allocation_at(const void* data) const {
-  const auto last = std::find(allocations_.rbegin(), allocations_.rend(), data);
-  return static_cast<int>(allocations_.rend() - last) - 1;
+  int last = static_cast<int>(allocations_.size()) - 1;
+  while (last != kUnknown && allocations_[last] != data) --last;
+  return last;
 }
 
 c10::DataPtr ArenaGuard::allocate(int64_t bytes) {

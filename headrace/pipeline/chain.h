@@ -34,10 +34,13 @@ struct Layer {
   std::function<void(const std::string&, const at::Tensor&)> rebind_buffer;
 };
 
-/// Code can count the rows only if it does both, in any of its passes.
-struct SizeUse {
-  bool measures = true;  // a tensor
-  bool computes = true;  // with a number, or branches on one
+/// What some code may do. It can count the rows only if it does the first two, in any of its
+/// passes.
+struct CodeTraits {
+  bool measures = true;        // a tensor
+  bool computes = true;        // with a number, or branches on one
+  bool has_threshold = false;  // it branches on which of two numbers is the larger
+  bool has_counter = false;
 };
 
 /// Ranks call its functions at the same time, and a backward pass may do so after the call.
@@ -54,9 +57,8 @@ struct Chain {
   std::function<std::string(size_t begin)> changed;
   /// If set, returns what puts those layers' attributes and their containers back as they are now.
   std::function<std::function<void()>(size_t begin, size_t end)> save_attributes;
-  /// Calls a function that runs some layers, forward or backward, and tells what their code may
-  /// have done. If it is not set, any code may do both.
-  std::function<SizeUse(const std::function<void()>&)> uses_sizes;
+  /// If set, calls a function that runs some layers, forward or backward, and tells of their code.
+  std::function<CodeTraits(const std::function<void()>&)> watch_code;
   /// The loss, or a sum and a count.
   std::function<Tensors(Value output, Tensors targets)> loss;
   /// A value's structure as bytes for another process, and back. The first may throw.

@@ -47,8 +47,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Header::Underway, skip, destination, extent)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Header, items, value, structure, skips, underway, next_stream,
                                    is_postponed)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(EagerReport, is_random, uses_half_precision, may_count_rows,
-                                   may_count_in_backward, keeps_rows, written, divisor, shares,
-                                   outputs, barrier, sync_points)
+                                   may_count_in_backward, has_threshold, keeps_rows, written,
+                                   divisor, shares, outputs, barrier, sync_points)
 }  // namespace pipeline
 }  // namespace headrace
 // NOLINTEND(misc-use-internal-linkage)

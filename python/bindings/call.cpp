@@ -109,11 +109,11 @@ detail::Chain to_chain(py::handle source) {
       return std::function<void()>(method_of<void>(borrow(save)(begin, end), "restore_modules"));
     };
   }
-  chain.uses_sizes = [judge = share(source.attr("uses_sizes"))](const std::function<void()>& run) {
+  chain.watch_code = [judge = share(source.attr("traits_of"))](const std::function<void()>& run) {
     const py::gil_scoped_acquire gil;
-    const auto [measures, computes] =
-        borrow(judge)(code_entered_by(run)).cast<std::pair<bool, bool>>();
-    return detail::SizeUse{.measures = measures, .computes = computes};
+    const auto [measures, computes, has_threshold, has_counter] =
+        borrow(judge)(code_entered_by(run)).cast<std::tuple<bool, bool, bool, bool>>();
+    return detail::CodeTraits{measures, computes, has_threshold, has_counter};
   };
   chain.loss = [loss = method_of<Tensors>(source, "loss")](const detail::Value& output,
                                                            const Tensors& targets) {

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from headrace._sizes import uses_sizes
+from headrace._code import traits_of
 from headrace._skip import skips_of
 from headrace._snapshot import Snapshot
 from headrace._state import FunctionState
@@ -45,7 +45,7 @@ class Chain:
     If it `rewinds`, a recomputation finds that state as the first run did, and leaves no trace.
     """
 
-    uses_sizes = staticmethod(uses_sizes)
+    traits_of = staticmethod(traits_of)
     write_structure = staticmethod(write_structure)
     read_structure = staticmethod(read_structure)
 

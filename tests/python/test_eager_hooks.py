@@ -79,9 +79,46 @@ def test_a_hook_costs_the_overlap_only_if_it_mixes_rows(layout, hook, count):
     assert bool(twins.pipe.plan.barriers) == (hook in MIXING)
 
 
-def test_a_hook_that_branches_on_the_number_of_rows_gets_the_whole_batch():
-    twins = Twins(with_hook("rows first", lambda g: -g if len(g) > 8 else g), **OPTIONS)
-    assert twins.step(sequences(), target=sequences()).pipe.plan.barriers
+@pytest.mark.parametrize("threshold", [8, 15, 16])
+def test_a_hook_that_branches_on_the_number_of_rows_gets_the_whole_batch(threshold):
+    model = with_hook("rows first", lambda g: -g if len(g) > threshold else g)
+    twins = Twins(model, **OPTIONS | {"microbatches": 4}).step(sequences(), target=sequences())
+    assert bool(twins.pipe.plan.barriers) == (threshold < 16)
+
+
+@pytest.mark.parametrize("threshold", range(1, 12))
+def test_a_counter_that_passes_a_threshold_is_refused_wherever_that_falls(threshold):
+    state = {"calls": 0}
+
+    def layer(_m, h):
+        state["calls"] += 1
+        return h.tanh() if state["calls"] > threshold else h
+
+    twins = Twins(around(layer), **OPTIONS)
+    twins.reference[1].function = lambda _m, h: h
+
+    def train():
+        for _ in range(threshold):  # for as long as the plain model stays below it
+            twins.step(sequences(), target=sequences())
+
+    with pytest.raises(hr.Error, match="counter"):
+        train()
+
+
+def test_a_counter_for_a_log_goes_with_new_lengths_and_a_cache():
+    state, table = {"calls": 0}, functools.cache(lambda length: torch.ones(length, 1) / length)
+
+    def layer(_m, h):
+        state["calls"] += 1
+        return h * table(h.size(1))
+
+    twins = Twins(around(layer), **OPTIONS)
+    for length in (5, 5, 7, 7, 5, 3, 7):
+        twins.pipe.step(sequences(length=length), target=sequences(length=length))
+    for mode in (torch.no_grad, torch.enable_grad):
+        with mode():
+            twins.pipe(sequences())
+    assert not twins.pipe.plan.barriers
 
 
 @pytest.mark.parametrize("dim", [0, 1])
@@ -314,3 +351,13 @@ def test_a_tensor_that_is_filled_once_under_an_outside_flag_is_refused():
 
     with pytest.raises(hr.Error, match=REFUSAL):
         hr.Pipeline(around(layer), F.mse_loss, **OPTIONS).step(sequences(), target=sequences())
+
+
+def test_a_layer_that_asks_for_its_first_parameter_may_be_annealed():
+    def layer(m, h):
+        return h.to(next(m.parameters()).dtype) * m.temperature
+
+    twins = Twins(around(layer, inner=nn.Linear(6, 6), temperature=1.0), **OPTIONS)
+    for temperature in (1.0, 0.9, 0.8):
+        twins.model[1].temperature = twins.reference[1].temperature = temperature
+        twins.step(sequences(), target=sequences())

@@ -1,12 +1,13 @@
 #include "headrace/pipeline/eager/batch.h"
 
-#include <ATen/ops/cat.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/ones_like.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <numeric>
 #include <ranges>
 #include <set>
 #include <utility>
@@ -155,18 +156,23 @@ bool EagerBatch::may_count_in_backward() const {
           std::ranges::any_of(all_tasks(), &EagerTask::has_user_code));
 }
 
-// A backward pass needs its activations, so the whole batch will not do. This takes the first
-// micro-batch twice over.
+// A backward pass needs its activations, so this has only twice the first micro-batch's rows,
+// unless a threshold may lie between those and the whole batch's.
 void EagerBatch::check_backward() const {
   const c10::AutoGradMode grad_mode(true);
   const Chunk& first = chunks()[0];
-  Chunk twice{.rows = 2 * first.rows, .seed = first.seed};
+  const std::vector<int64_t>& all = whole_.value().rows;
+  const bool has_threshold = elsewhere_.has_threshold || context_.checked->has_threshold;
+  Chunk more{.rows = has_threshold ? std::reduce(all.begin(), all.end()) : 2 * first.rows,
+             .seed = first.seed};
   for (size_t i = 0; i < first.views.size(); ++i) {
-    const at::Tensor copy = independent_copy(first.views[i]);
-    twice.views.push_back(i < dims_.size() && dims_[i] ? at::cat({copy, copy}, *dims_[i]) : copy);
+    at::Tensor& copy = more.views.emplace_back(independent_copy(first.views[i]));
+    if (i >= dims_.size() || !dims_[i]) continue;
+    const at::Tensor rows = at::arange(more.rows, at::dtype(c10::kLong).device(copy.device()));
+    copy = copy.index_select(dims_[i].value(), rows.remainder(first.rows));
   }
-  twice.arguments = twice.views;
-  EagerBatch batch(*this, std::move(twice));
+  more.arguments = more.views;
+  EagerBatch batch(*this, std::move(more));
   batch.run(runtime::Passes::forward, nullptr);
   batch.run_backward_on_ones(last_task(0).used_outputs());
   context_.checked->backward = true;
@@ -303,6 +309,7 @@ std::pair<EagerReport, graph::Tensors> EagerBatch::share(EagerReport own, graph:
   own.uses_half_precision = uses_half_precision();
   own.may_count_rows = context_.rows && context_.rows->may_count_rows();
   own.may_count_in_backward = may_count_in_backward();
+  own.has_threshold = context_.checked != nullptr && context_.checked->has_threshold;
   own.keeps_rows = checks_forward() && context_.rows.value().keeps_rows();
   elsewhere_.keeps_rows = false;
   own.written = std::exchange(written_, {});
@@ -321,6 +328,7 @@ std::pair<EagerReport, graph::Tensors> EagerBatch::share(EagerReport own, graph:
     elsewhere_.uses_half_precision |= report.uses_half_precision;
     elsewhere_.keeps_rows |= report.keeps_rows;
     elsewhere_.may_count_rows |= report.may_count_rows;
+    elsewhere_.has_threshold |= report.has_threshold;
     elsewhere_.may_count_in_backward |= report.may_count_in_backward;
   }
   comm::Message& last = gathered[context_.layout->plan.stages.back().rank];

@@ -128,6 +128,7 @@ struct EagerReport {
   bool may_count_rows = false;  // these two as in `RowRegistry`
   bool keeps_rows = false;
   bool may_count_in_backward = false;
+  bool has_threshold = false;  // as in `Checked`
   /// As `StageArguments::take_back` returns them. Their contents are the message's last tensors.
   std::vector<std::pair<size_t, size_t>> written;
   // From the last stage:

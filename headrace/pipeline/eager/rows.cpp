@@ -126,6 +126,8 @@ void RowTracker::refuse(std::string cause) {
 
 void RowTracker::admit(const at::Tensor& tensor, const RowNote& note) {
   calls_.add_input(tensor);
+  for (int64_t dim = 0; dispatch::is_plain(tensor) && dim < tensor.dim(); ++dim)
+    input_sizes_ = dispatch::mix_seed(input_sizes_, tensor.size(dim));
   add_region(tensor, note);
   if (stage_ == 0 || forward_ != nullptr || !dispatch::is_plain(tensor) || !follows_rows(note.kind))
     return;
@@ -201,6 +203,8 @@ void RowTracker::observe(const Operator& op, Stack& stack, dispatch::Proceed pro
     varies |= tensor.requires_grad() || follows_rows(operand.note.kind);
     note_shape(operand);
   }
+  if (const uint64_t numbers = varies ? digest_numbers(op, stack) : 0)
+    call_numbers_ = dispatch::mix_seed(call_numbers_, numbers);
   const bool is_digested = varies || (is_outermost && is_one_of(op, {"narrow", "select", "slice"}));
   const Stack arguments = is_digested ? stack : Stack();
   ++depth_;

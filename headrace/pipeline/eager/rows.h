@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "headrace/dispatch/random.h"
 #include "headrace/graph/graph.h"
 #include "headrace/pipeline/eager/dry_run.h"
 #include "headrace/pipeline/eager/row_registry.h"
@@ -85,6 +86,11 @@ class RowTracker {
   void finish_backward();
   /// Whether it has multiplied a gradient by a number, or the like.
   [[nodiscard]] bool has_gradient_numbers() const { return run_.may_count; }
+  /// After `finish`: of its inputs' sizes, and of its calls with their numbers. No cache changes
+  /// them.
+  [[nodiscard]] std::pair<uint64_t, uint64_t> digests() const {
+    return {input_sizes_, dispatch::mix_seed(run_.calls, call_numbers_)};
+  }
   /// After `finish`.
   ForwardRows take_forward_rows();
 
@@ -155,8 +161,10 @@ class RowTracker {
   int stage_;
   RowRegistry::Run run_;
   CallDigest calls_;
-  ForwardRows own_rows_;  // in a forward pass
-  int depth_ = 0;         // of the operators that are running
+  ForwardRows own_rows_;      // in a forward pass
+  uint64_t input_sizes_ = 0;  // two digests
+  uint64_t call_numbers_ = 0;
+  int depth_ = 0;  // of the operators that are running
   shard::Axes axes_;
   bool is_in_composite_ = false;
   std::unordered_multimap<const void*, Region> regions_;

@@ -142,7 +142,8 @@ runtime::Messages EagerTask::forward(runtime::Messages received) {
       options_.microbatch == 0 && context_.checked != nullptr && !context_.checked->has_run;
   try {
     if (!watches_code) run();
-    if (watches_code && watch_code(run)) rows.value().suspect_counting();
+    const detail::CodeTraits code = watches_code ? watch_code(run) : detail::CodeTraits();
+    if (watches_code && code.measures && code.computes) rows.value().suspect_counting();
   } catch (...) {
     if (is_split) blame_microbatch(*rows, comm::describe(std::current_exception()));
     throw;
@@ -164,6 +165,7 @@ runtime::Messages EagerTask::forward(runtime::Messages received) {
 void EagerTask::finish_tracking(RowTracker& rows, const Tensors& outputs) {
   rows.note_outputs(outputs);
   rows.finish();
+  check_counter(rows);
   if (has_user_code_) forward_rows_ = rows.take_forward_rows();
 }
 
@@ -261,17 +263,33 @@ void EagerTask::check_attributes(RowTracker& rows) const {
   }
 }
 
-// Returns whether the code that `run` has entered may count the rows on its own.
-bool EagerTask::watch_code(const std::function<void()>& run) const {
-  detail::SizeUse use;
-  if (context_.chain.uses_sizes) {
-    use = context_.chain.uses_sizes(run);
+detail::CodeTraits EagerTask::watch_code(const std::function<void()>& run) const {
+  detail::CodeTraits code;
+  if (context_.chain.watch_code) {
+    code = context_.chain.watch_code(run);
   } else {
     run();
   }
-  if (use.measures) context_.checked->measures = true;
-  if (use.computes) context_.checked->computes = true;
-  return use.measures && use.computes;
+  if (code.measures) context_.checked->measures = true;
+  if (code.computes) context_.checked->computes = true;
+  if (code.has_counter) context_.checked->has_counter = true;
+  return code;
+}
+
+// A counter may pass a threshold just between two steps, and so look like a change of the caller's.
+void EagerTask::check_counter(const RowTracker& rows) const {
+  Checked* checked = context_.checked;
+  if (options_.microbatch > 0 || checked == nullptr || !checked->has_counter) return;
+  const auto [sizes, computation] = rows.digests();
+  const std::scoped_lock lock(checked->mutex);
+  if (checked->computations
+          .try_emplace(concat(options_.stage, ' ', sizes, dispatch::describe_modes()), computation)
+          .first->second == computation)
+    return;
+  fail(
+      "Pipeline: stage ", options_.stage, " computes otherwise than in an earlier call, and the ",
+      "layers seem to keep a counter outside their modules, which each micro-batch advances. Keep ",
+      "it in a module or count in the training loop, or use compile=True.");
 }
 
 bool EagerTask::watch_layers() const {
@@ -384,7 +402,7 @@ void EagerTask::observe_backward(Pass pass, c10::function_ref<void()> run) {
   const dispatch::Interception interception(observer_);
   if (options_.microbatch == 0 && has_user_code_ && context_.checked != nullptr &&
       !context_.checked->backward) {
-    watch_code(run);
+    if (watch_code(run).has_threshold) context_.checked->has_threshold = true;
   } else {
     run();
   }

@@ -5,6 +5,8 @@
 
 #include <atomic>
 #include <functional>
+#include <map>
+#include <mutex>
 #include <optional>
 #include <shared_mutex>
 #include <vector>
@@ -26,8 +28,13 @@ struct Checked {
   bool has_run = false;
   bool forward = false;  // these two: a run on other rows has computed the same
   bool backward = false;
-  std::atomic<bool> measures = false;  // these two as in `SizeUse`, for this process's stages
+  std::atomic<bool> measures = false;  // these four as in `CodeTraits`, for this process's stages
   std::atomic<bool> computes = false;
+  std::atomic<bool> has_threshold = false;  // in a backward pass
+  std::atomic<bool> has_counter = false;
+  std::mutex mutex;
+  /// With a counter, what the first micro-batch has computed with, by its stage, sizes and modes.
+  std::map<std::string, uint64_t> computations;
 };
 
 /// What all tasks of a batch share.
@@ -136,7 +143,8 @@ class EagerTask final : public runtime::Task {
            RowTracker* rows) const;
   void check_attributes(RowTracker& rows) const;
   void observe_backward(Pass pass, c10::function_ref<void()> run);
-  bool watch_code(const std::function<void()>& run) const;
+  detail::CodeTraits watch_code(const std::function<void()>& run) const;
+  void check_counter(const RowTracker& rows) const;
   [[nodiscard]] bool watch_layers() const;
   void check_unchanged() const;
   void note_loss(const detail::Tensors& outputs);
