@@ -62,5 +62,6 @@ def traits_of(entered: Mapping[CodeType, Mapping[str, Any]]) -> tuple[bool, bool
         any(not _MEASURES.isdisjoint(code.co_names) for code in own),
         any(map(_computes, own)),
         any(map(_has_threshold, own)),
-        any(map(_has_counter, own)),
+        # Installed packages count for ends of their own, as those that torch.cond calls do.
+        any(_has_counter(code) for code in own if "-packages/" not in code.co_filename),
     )
